@@ -1,0 +1,47 @@
+"""The one place that turns "cpu" or "cuda" into a device, a dtype, a collective back end and an attention kernel."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tandem.errors import InputError
+
+
+@dataclass(frozen=True)
+class Compute:
+    device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def backend(self) -> str:
+        return "nccl" if self.on_gpu else "gloo"
+
+    @property
+    def flash_attention(self) -> bool:
+        """torch's variable-length kernel wants half precision, and Ampere or newer."""
+        return self.on_gpu and self.dtype != torch.float32 and torch.cuda.get_device_capability(self.device)[0] >= 8
+
+    def spare_bytes(self) -> int:
+        """What the embedded engine may use for its KV cache. On a GPU that leaves room for a trainer."""
+        return torch.cuda.mem_get_info(self.device)[0] // 4 if self.on_gpu else 1 << 30
+
+    def __str__(self) -> str:
+        where = torch.cuda.get_device_name(self.device) if self.on_gpu else f"{torch.get_num_threads()} CPU threads"
+        return f"{self.dtype} on {where}"
+
+
+def choose(kind: str, dtype: str, index: int = 0) -> Compute:
+    """`kind` is cpu, cuda or auto. Ray shows an actor only its own GPU, which is therefore number 0."""
+    if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
+        return Compute(torch.device("cpu"), getattr(torch, dtype))
+    if not torch.cuda.is_available():
+        raise InputError(
+            f"The run was given a GPU, but torch {torch.__version__} finds none. Install a CUDA build of torch that "
+            "suits the driver, or run on the CPU with --cluster.gpus_per_node 0."
+        )
+    torch.cuda.set_device(index)
+    return Compute(torch.device("cuda", index), getattr(torch, dtype))

@@ -1,0 +1,1 @@
+"""The embedded engine: a small server on transformers' models that speaks SGLang's protocol."""

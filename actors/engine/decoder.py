@@ -1,0 +1,94 @@
+"""A transformers model with our own KV cache, in which each running sequence has one row."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+from actors.device import Compute
+from tandem.models.architecture import read_architecture
+
+Attend = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+"""One layer's cache, query, key and value ([batch, heads, tokens, head size]) give [batch, tokens, heads, head size]."""
+
+
+def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:
+    return options["attend"](options["kv_rows"][module.layer_idx], query, key, value), None
+
+
+AttentionInterface.register("tandem", _attention)
+
+
+class Decoder:
+    def __init__(self, folder: Path, compute: Compute, cache_tokens: int | None = None) -> None:
+        self.folder, self.compute = folder, compute
+        self.architecture = shape = read_architecture(folder)
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=compute.dtype, attn_implementation="tandem")
+        self._model = model.to(compute.device).eval().requires_grad_(False)
+        self.parameters: dict[str, Tensor] = dict(self._model.named_parameters())
+        self._cache = self._new_cache(0, 0)
+        token_bytes = shape.num_layers * 2 * shape.num_kv_heads * shape.head_size * compute.dtype.itemsize
+        self.cache_tokens = cache_tokens or compute.spare_bytes() // token_bytes
+        """The most that rows times length may be."""
+
+    def reserve(self, num_rows: int, length: int, rows_in_use: int) -> None:
+        """Makes room, and keeps what the first `rows_in_use` rows hold. The cache is reused while it suffices."""
+        old = self._cache
+        if num_rows <= old.shape[2] and length <= old.shape[4]:
+            return
+        length = -(-length // 32) * 32
+        roomy = 1 << (num_rows - 1).bit_length()  # Groups arrive one after another: don't copy for each.
+        self._cache = self._new_cache(max(num_rows, min(roomy, self.cache_tokens // length)), length)
+        kept = min(length, old.shape[4])
+        self._cache[:, :, :rows_in_use, :, :kept] = old[:, :, :rows_in_use, :, :kept]
+
+    def move(self, source: int, target: int, length: int) -> None:
+        self._cache[:, :, target, :, :length] = self._cache[:, :, source, :, :length]
+
+    def prefill(self, prompts: Sequence[Sequence[int]], rows: Sequence[slice]) -> Tensor:
+        """Computes each prompt once, and caches it in all of its rows. Returns logits, [prompts, vocabulary]."""
+        lengths = [len(prompt) for prompt in prompts]
+
+        def attend(cache: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            outputs = []
+            for q, k, v, own in zip(*(x.split(lengths, dim=2) for x in (query, key, value)), rows, strict=True):
+                cache[0, own, :, : k.shape[2]], cache[1, own, :, : k.shape[2]] = k, v
+                outputs.append(scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))
+            return torch.cat(outputs, dim=2).transpose(1, 2)
+
+        tokens = self._tensor([token for prompt in prompts for token in prompt])
+        positions = self._tensor([position for length in lengths for position in range(length)])
+        hidden = self._forward(tokens[None], positions[None], attend)
+        return self._model.lm_head(hidden[0, self._tensor(lengths).cumsum(0) - 1])
+
+    def decode(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
+        """Feeds one token to each of the first rows. Returns logits, [rows, vocabulary]."""
+        num_rows, length, at = len(tokens), max(positions) + 1, self._tensor(positions)
+        rows = torch.arange(num_rows, device=at.device)
+        visible = (torch.arange(length, device=at.device) <= at[:, None])[:, None, None]
+
+        def attend(cache: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            keys, values = cache[:, :num_rows, :, :length]
+            keys[rows, :, at], values[rows, :, at] = key[:, :, 0], value[:, :, 0]
+            # The heads that share a key pose as several queries of one head, so the cache is read once.
+            grouped = query.reshape(num_rows, key.shape[1], -1, query.shape[3])
+            return scaled_dot_product_attention(grouped, keys, values, attn_mask=visible).flatten(1, 2)[:, None]
+
+        return self._model.lm_head(self._forward(self._tensor(tokens)[:, None], at[:, None], attend)[:, 0])
+
+    def _forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        output = self._model.model(tokens, position_ids=positions, use_cache=False, attend=attend, kv_rows=self._cache)
+        return output.last_hidden_state
+
+    def _new_cache(self, num_rows: int, length: int) -> Tensor:
+        shape = self.architecture
+        size = (shape.num_layers, 2, num_rows, shape.num_kv_heads, length, shape.head_size)
+        # Zeros, because a masked NaN would still spread.
+        return torch.zeros(size, dtype=self.compute.dtype, device=self.compute.device)
+
+    def _tensor(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, device=self.compute.device)

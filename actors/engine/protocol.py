@@ -1,0 +1,72 @@
+"""The bodies of SGLang's requests, as far as the embedded engine serves them."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class SamplingParams(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    max_new_tokens: int = Field(128, ge=0)
+    temperature: float = Field(1.0, ge=0)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: int = Field(-1, ge=-1)
+    n: int = Field(1, ge=1, le=4096)
+    sampling_seed: int | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+
+
+class Generate(BaseModel):
+    input_ids: list[int] | list[list[int]] | None = None
+    text: str | list[str] | None = None
+    sampling_params: SamplingParams | list[SamplingParams] = SamplingParams()
+    rid: str | None = None
+    return_logprob: bool = False
+    # SGLang has these and we don't. They are named so that asking for one is an error, not an empty answer.
+    logprob_start_len: Literal[-1] | None = None
+    top_logprobs_num: Literal[0] | None = None
+    stream: Literal[False] = False
+
+
+class Abort(BaseModel):
+    rid: str = ""
+    abort_all: bool = False
+
+
+class Pause(BaseModel):
+    mode: Literal["abort", "retract", "in_place"] = "abort"
+
+
+class Group(BaseModel):
+    group_name: str = "weight_update_group"
+
+
+class InitGroup(Group):
+    master_address: str
+    master_port: int
+    rank_offset: int
+    world_size: int
+    backend: Literal["nccl", "gloo"] = "nccl"
+
+
+class FromDistributed(Group):
+    names: list[str]
+    dtypes: list[Literal["float32", "bfloat16", "float16"]]
+    shapes: list[list[int]]
+    weight_version: str | None = None
+
+
+class FromDisk(BaseModel):
+    model_path: str
+    weight_version: str | None = None
+
+
+class NewVersion(BaseModel):
+    new_version: str
+    abort_all_requests: bool = True
+
+
+class Refusal(Exception):
+    """The request is wrong, or comes at the wrong time. The client gets status 400 and the message."""

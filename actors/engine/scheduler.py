@@ -1,0 +1,149 @@
+"""Continuous batching: sequences join the batch as they come, and leave it as they end."""
+
+import random
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from actors.engine.decoder import Decoder
+from actors.engine.protocol import SamplingParams
+from actors.engine.sampling import sample
+
+MAX_RUNNING = 256
+PREFILL_TOKENS = 2048
+"""Prompts are computed together up to this many tokens."""
+
+ABORTED = {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}
+
+
+@dataclass(eq=False)
+class Generation:
+    """One sequence, from its request to its end."""
+
+    id: str
+    prompt: list[int]
+    params: SamplingParams
+    stop_tokens: frozenset[int]
+    random: random.Random
+    on_finish: Callable[[], object] = lambda: None
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[str] = field(default_factory=list)
+    """Of the weights that sampled each token."""
+    cached_tokens: int = 0
+    """How much of the prompt was computed for another sequence."""
+    finish_reason: dict[str, Any] | None = None
+
+    @property
+    def max_length(self) -> int:
+        return len(self.prompt) + self.params.max_new_tokens
+
+    def finish(self, reason: dict[str, Any]) -> None:
+        self.finish_reason = reason
+        self.on_finish()
+
+
+class Scheduler:
+    """Not thread-safe: make all calls from one thread."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._waiting: deque[list[Generation]] = deque()  # Each entry has one context, which it computes once.
+        self._running: list[Generation] = []  # Number i owns row i of the cache.
+        self.weight_version = "default"
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    @property
+    def holds_cache(self) -> bool:
+        return bool(self._running)
+
+    def add(self, generations: list[Generation]) -> None:
+        for generation in generations:
+            if generation.params.max_new_tokens == 0:
+                generation.finish({"type": "length", "length": 0})
+        wanted = (generation for generation in generations if not generation.finish_reason)
+        self._waiting += (list(same) for _, same in groupby(wanted, key=lambda generation: generation.prompt))
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """Gives their first token to the sequences that can join now, or else a token to every running one."""
+        if joining := self._admit():
+            self._prefill(joining)
+        elif self._running:
+            last_tokens = [generation.tokens[-1] for generation in self._running]
+            positions = [len(generation.prompt) + len(generation.tokens) - 1 for generation in self._running]
+            self._extend(self._running, self._decoder.decode(last_tokens, positions))
+        self._drop_finished()
+
+    def abort(self, chosen: Callable[[Generation], bool] = lambda _: True) -> None:
+        for generation in filter(chosen, [*self._running, *(each for entry in self._waiting for each in entry)]):
+            generation.finish(ABORTED)
+        left = ([generation for generation in entry if not generation.finish_reason] for entry in self._waiting)
+        self._waiting = deque(filter(None, left))
+        self._drop_finished()
+
+    def retract(self) -> None:
+        """Forgets the cache. The running sequences wait again, and will be computed anew up to where they were."""
+        self._waiting.extendleft([generation] for generation in reversed(self._running))
+        self._running = []
+
+    def _admit(self) -> list[list[Generation]]:
+        """Moves entries that fit from waiting to running. One is split only if it wouldn't fit even alone."""
+        joining: list[list[Generation]] = []
+        num_before, num_tokens = len(self._running), 0
+        while self._waiting and num_tokens < PREFILL_TOKENS:
+            entry = self._waiting[0]
+            length = max(generation.max_length for generation in self._running + entry)
+            room = min(MAX_RUNNING, self._decoder.cache_tokens // length) - len(self._running)
+            if len(entry) > room and self._running:
+                break
+            taken = self._waiting.popleft()[: max(1, room)]
+            if rest := entry[len(taken) :]:
+                self._waiting.appendleft(rest)
+            joining.append(taken)
+            self._running += taken
+            num_tokens += len(taken[0].prompt) + len(taken[0].tokens)
+        if joining:
+            length = max(generation.max_length for generation in self._running)
+            self._decoder.reserve(len(self._running), length, rows_in_use=num_before)
+        return joining
+
+    def _prefill(self, entries: list[list[Generation]]) -> None:
+        generations = [generation for entry in entries for generation in entry]
+        rows, start = [], len(self._running) - len(generations)
+        for entry in entries:
+            rows.append(slice(start, start + len(entry)))
+            start += len(entry)
+            for follower in entry[1:]:
+                follower.cached_tokens = len(follower.prompt)
+        logits = self._decoder.prefill([entry[0].prompt + entry[0].tokens for entry in entries], rows)
+        self._extend(generations, logits[[index for index, entry in enumerate(entries) for _ in entry]])
+
+    def _extend(self, generations: list[Generation], logits: Tensor) -> None:
+        params = [generation.params for generation in generations]
+        tokens, logprobs = sample(logits, params, [generation.random.random() for generation in generations])
+        for generation, token, logprob in zip(generations, tokens, logprobs, strict=True):
+            generation.tokens.append(token)
+            generation.logprobs.append(logprob)
+            generation.versions.append(self.weight_version)
+            if token in generation.stop_tokens:
+                generation.finish({"type": "stop", "matched": token})
+            elif len(generation.tokens) == generation.params.max_new_tokens:
+                generation.finish({"type": "length", "length": len(generation.tokens)})
+
+    def _drop_finished(self) -> None:
+        """The last row fills each gap, so the batch stays the first rows of the cache."""
+        for row in reversed(range(len(self._running))):
+            if self._running[row].finish_reason:
+                last = self._running.pop()
+                if row < len(self._running):
+                    self._decoder.move(len(self._running), row, len(last.prompt) + len(last.tokens) - 1)
+                    self._running[row] = last

@@ -1,0 +1,193 @@
+"""The engine's HTTP endpoints. The event loop only talks; one thread owns the model and the scheduler."""
+
+import asyncio
+import hmac
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+import orjson
+import pydantic
+import torch
+from aiohttp import web
+
+from actors.engine import protocol
+from actors.engine.decoder import Decoder
+from actors.engine.protocol import Refusal
+from actors.engine.scheduler import MAX_RUNNING, Scheduler
+from actors.engine.updates import Updates
+from actors.engine.wire import Wire
+from tandem.models.architecture import FAMILIES
+from tandem.models.tokenizer import Tokenizer
+
+Body = TypeVar("Body", bound=pydantic.BaseModel)
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+MAX_REQUEST_BYTES = 256 << 20
+
+
+class Server:
+    def __init__(self, decoder: Decoder, key: str) -> None:
+        self._decoder, self._key = decoder, key
+        self._scheduler, self._updates = Scheduler(decoder), Updates(decoder)
+        self._wire = Wire(Tokenizer(decoder.folder), decoder.architecture)
+        # Each thread has its own idea of the current GPU.
+        select_gpu = partial(torch.cuda.set_device, decoder.compute.device) if decoder.compute.on_gpu else None
+        self._thread = ThreadPoolExecutor(1, initializer=select_gpu)
+        self._work = asyncio.Event()
+        self._paused = False
+        self._rids: set[str] = set()
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[self._guard], client_max_size=MAX_REQUEST_BYTES)
+        for handler in (self.health, self.model_info, self.server_info, self.flush_cache):
+            app.router.add_get(f"/{handler.__name__}", handler)
+        for handler in (
+            *(self.generate, self.abort_request, self.pause_generation, self.continue_generation, self.flush_cache),
+            *(self.init_weights_update_group, self.destroy_weights_update_group, self.update_weight_version),
+            *(self.begin_weight_update, self.end_weight_update),
+            *(self.update_weights_from_distributed, self.update_weights_from_disk),
+        ):
+            app.router.add_post(f"/{handler.__name__}", handler)
+        return app
+
+    async def run(self) -> None:
+        """Steps the scheduler whenever there is work. An error in a step ends the server."""
+        while True:
+            await self._work.wait()
+            self._work.clear()
+            while self._scheduler.busy and not self._paused:
+                await self._in_turn(self._scheduler.step)
+
+    async def health(self, _: web.Request) -> web.Response:
+        return web.Response(status=503 if self._paused else 200)
+
+    async def model_info(self, _: web.Request) -> web.Response:
+        folder, family = str(self._decoder.folder), self._decoder.architecture.family
+        return _json(
+            {"model_path": folder, "tokenizer_path": folder, "is_generation": True}
+            | {"model_type": family, "architectures": [FAMILIES[family]]}
+            | {"weight_version": self._scheduler.weight_version}
+        )
+
+    async def server_info(self, _: web.Request) -> web.Response:
+        decoder = self._decoder
+        return _json(
+            {"model_path": str(decoder.folder), "context_length": decoder.architecture.context_length, "tp_size": 1}
+            | {"device": decoder.compute.device.type, "dtype": str(decoder.compute.dtype).removeprefix("torch.")}
+            | {"max_total_tokens": decoder.cache_tokens, "max_running_requests": MAX_RUNNING}
+        )
+
+    async def generate(self, request: web.Request) -> web.Response:
+        body = await _read(request, protocol.Generate)
+        generations, as_list = self._wire.read(body)
+        rid = body.rid or generations[0].id
+        if rid in self._rids:
+            raise Refusal(f"Duplicate request ID detected: {rid}")
+        self._rids.add(rid)
+        finished = asyncio.Semaphore(0)
+        for generation in generations:
+            generation.on_finish = partial(asyncio.get_running_loop().call_soon_threadsafe, finished.release)
+        try:
+            await self._in_turn(self._scheduler.add, generations)
+            self._work.set()
+            for _ in generations:
+                await finished.acquire()
+        except asyncio.CancelledError:  # The client has gone.
+            self._thread.submit(self._scheduler.abort, set(generations).__contains__)
+            raise
+        finally:
+            self._rids.remove(rid)
+        version = self._scheduler.weight_version
+        replies = [self._wire.write(each, version, with_logprobs=body.return_logprob) for each in generations]
+        return _json(replies if as_list else replies[0])
+
+    async def abort_request(self, request: web.Request) -> web.Response:
+        body = await _read(request, protocol.Abort)
+        if body.abort_all or body.rid:
+            await self._in_turn(self._scheduler.abort, lambda each: body.abort_all or each.id.startswith(body.rid))
+        return web.Response()
+
+    async def pause_generation(self, request: web.Request) -> web.Response:
+        body = await _read(request, protocol.Pause)
+        self._paused = True
+        scheduler = self._scheduler
+        await self._in_turn({"abort": scheduler.abort, "retract": scheduler.retract}.get(body.mode, lambda: None))
+        return _json({"message": "Generation paused successfully.", "status": "ok"})
+
+    async def continue_generation(self, _: web.Request) -> web.Response:
+        self._paused = False
+        self._work.set()
+        return _json({"message": "Generation continued successfully.", "status": "ok"})
+
+    async def flush_cache(self, _: web.Request) -> web.Response:
+        """No cache outlives its sequence here, so this only says whether one is in use."""
+        if self._scheduler.holds_cache:
+            return web.Response(status=400, text="Flush cache failed.\n")
+        return web.Response(text="Cache flushed.\n")
+
+    async def init_weights_update_group(self, request: web.Request) -> web.Response:
+        return await self._update(self._updates.join_group, await _read(request, protocol.InitGroup))
+
+    async def destroy_weights_update_group(self, request: web.Request) -> web.Response:
+        return await self._update(self._updates.leave_group, await _read(request, protocol.Group))
+
+    async def begin_weight_update(self, _: web.Request) -> web.Response:
+        return await self._update(self._updates.begin)
+
+    async def end_weight_update(self, _: web.Request) -> web.Response:
+        return await self._update(self._updates.end)
+
+    async def update_weights_from_distributed(self, request: web.Request) -> web.Response:
+        body = await _read(request, protocol.FromDistributed)
+        return await self._update(self._updates.from_broadcast, body, version=body.weight_version)
+
+    async def update_weights_from_disk(self, request: web.Request) -> web.Response:
+        body = await _read(request, protocol.FromDisk)
+        return await self._update(self._updates.from_disk, body, version=body.weight_version)
+
+    async def update_weight_version(self, request: web.Request) -> web.Response:
+        body = await _read(request, protocol.NewVersion)
+        if body.abort_all_requests:
+            await self._in_turn(self._scheduler.abort)
+        version = self._scheduler.weight_version = body.new_version
+        return _json({"success": True, "message": f"Weight version updated to {version}", "new_version": version})
+
+    async def _update(self, action: Callable[..., None], *arguments: Any, version: str | None = None) -> web.Response:
+        def act() -> None:  # Both in one turn, so that no step comes between the weights and their version.
+            action(*arguments)
+            self._scheduler.weight_version = version or self._scheduler.weight_version
+
+        try:
+            await self._in_turn(act)
+        except Refusal as refusal:
+            return _json({"success": False, "message": str(refusal)}, status=400)
+        return _json({"success": True, "message": "Success"})
+
+    async def _in_turn(self, function: Callable[..., None], *arguments: Any) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        offered = request.headers.get("Authorization", "").encode(errors="replace")
+        if request.path != "/health" and not hmac.compare_digest(offered, f"Bearer {self._key}".encode()):
+            return _json({"error": "Unauthorized"}, status=401)
+        try:
+            return await handler(request)
+        except Refusal as refusal:
+            return _json({"error": {"message": str(refusal)}}, status=400)
+
+
+async def _read(request: web.Request, body: type[Body]) -> Body:
+    try:
+        return body.model_validate_json(await request.read() or b"{}")
+    except pydantic.ValidationError as error:
+        # For a field that may be one value or a list, the longest path is the form that was meant.
+        problem = max(error.errors(), key=lambda each: len(each["loc"]))
+        names = [part for part in problem["loc"] if isinstance(part, str) and part.isidentifier() and part.islower()]
+        raise Refusal(f"{'.'.join(names) or 'The body'}: {problem['msg']}.") from None
+
+
+def _json(content: Any, status: int = 200) -> web.Response:
+    return web.Response(body=orjson.dumps(content), status=status, content_type="application/json")

@@ -1,0 +1,49 @@
+"""Megatron's optimizer, with our settings."""
+
+from typing import Any
+
+import torch
+from megatron.core import optimizer as megatron_optimizer
+from megatron.core.distributed import DistributedDataParallel
+
+from actors.device import Compute
+from actors.trainer import workarounds
+from tandem.config.schema import OptimizerConfig
+
+
+class Optimizer:
+    """AdamW, which keeps float32 master weights under a bfloat16 model."""
+
+    def __init__(self, model: DistributedDataParallel, settings: OptimizerConfig, compute: Compute) -> None:
+        self._settings = settings
+        config = megatron_optimizer.OptimizerConfig(
+            optimizer="adam",
+            lr=settings.lr,
+            weight_decay=settings.weight_decay,
+            clip_grad=settings.clip_grad,
+            bf16=compute.dtype == torch.bfloat16,
+            params_dtype=compute.dtype,
+        )
+        self.megatron = megatron_optimizer.get_megatron_optimizer(config, [model])
+        self._apply_settings()
+
+    def step(self) -> float:
+        """Returns the gradient's norm before clipping."""
+        _, grad_norm, _ = self.megatron.step()
+        return float(grad_norm)
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes the moments and the step count from a checkpoint. The settings stay this run's."""
+        self.megatron.load_state_dict(state)
+        for part in self.megatron.chained_optimizers:
+            workarounds.separate_adam_steps(part.optimizer)
+        self._apply_settings()
+
+    def _apply_settings(self) -> None:
+        settings = self._settings
+        for group in self.megatron.param_groups:
+            group["lr"], group["betas"] = settings.lr, (settings.beta1, settings.beta2)
+            group["weight_decay"] = settings.weight_decay * group["wd_mult"]
+            if "fused" in group:  # torch's AdamW, which otherwise makes a pass over memory for each operation
+                group["fused"] = True

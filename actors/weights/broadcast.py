@@ -1,0 +1,44 @@
+"""The group over which the trainer sends weights to the servers."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+
+class BroadcastGroup:
+    """Stands apart from the process's default group, under the store keys that SGLang uses for its side."""
+
+    def __init__(self, store: dist.Store, name: str, backend: str, rank: int, size: int, timeout: timedelta) -> None:
+        on_gpu = backend == "nccl"
+        self._device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        for prefix in (name, f"{name}/", f"{self._device.type}/"):
+            store = dist.PrefixStore(prefix, store)
+        self._timeout = timeout
+        self._group: dist.ProcessGroupNCCL | dist.ProcessGroupGloo
+        if on_gpu:
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = timeout
+            self._group = dist.ProcessGroupNCCL(store, rank, size, options)
+        else:
+            self._group = dist.ProcessGroupGloo(store, rank, size, timeout)
+
+    def send(self, tensor: torch.Tensor) -> None:
+        self._broadcast(tensor.to(self._device).contiguous())
+
+    def receive(self, into: torch.Tensor, dtype: torch.dtype) -> None:
+        """Straight into `into` where device and dtype allow."""
+        direct = into.device == self._device and into.dtype == dtype and into.is_contiguous()
+        buffer = into if direct else torch.empty(into.shape, dtype=dtype, device=self._device)
+        self._broadcast(buffer)
+        if not direct:
+            into.copy_(buffer)
+
+    def close(self) -> None:
+        """Doesn't wait for the other members, since the trainer may be dead."""
+        self._group.abort()
+
+    def _broadcast(self, tensor: torch.Tensor) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank, options.timeout = 0, self._timeout
+        self._group.broadcast([tensor], options).wait()

@@ -1,0 +1,95 @@
+"""The `tandem` command. Each verb imports what it needs itself, so that none waits for another's imports."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from tandem.errors import InputError, TandemError
+from tandem.messages import printable
+
+app = typer.Typer(
+    help="Post-train language models with reinforcement learning.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,  # They would print local variables, and so secrets.
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help"]},
+)
+
+
+@app.command(
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+    options_metavar="[EXPERIMENT or FILE.yaml] [--model M] [--dotted.key VALUE]... [OPTIONS]",
+)
+def run(
+    context: typer.Context,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check everything, and start nothing.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the dry run as JSON.")] = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Return once the job is submitted.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on though what is learned has changed.")] = False,
+    extra_env_vars: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="A JSON object, or K=V words with shell quoting.")
+    ] = None,
+) -> None:
+    """Run and follow a job. The same command again resumes it.
+
+    --model takes smollm2, qwen, another name from scripts/models/, a Hub id or a folder. With no data.train, the run
+    trains on a built-in task. `tandem settings` lists every key.
+    """
+    if as_json and not dry_run:
+        raise InputError("--json goes with --dry-run.")
+    from driver.execute import execute
+
+    arguments = [*context.args, *(f"--extra-env-vars={text}" for text in extra_env_vars or [])]
+    arguments += ["--resume"] if resume else []
+    raise typer.Exit(execute(arguments, dry_run=dry_run, as_json=as_json, detach=detach))
+
+
+@app.command()
+def doctor(
+    address: Annotated[str | None, typer.Option("--cluster.address", help="Also ask this cluster's nodes.")] = None,
+    python: Annotated[str | None, typer.Option("--cluster.python", help="The interpreter there.")] = None,
+) -> None:
+    """Show the hardware and software that Tandem finds."""
+    from driver.doctor import doctor
+
+    raise typer.Exit(doctor(address, python))
+
+
+@app.command()
+def settings() -> None:
+    """List every setting, with its default."""
+    from driver.display.settings import reference
+
+    print(reference(), end="")
+
+
+@app.command()
+def env() -> None:
+    """Print the exports that let plain `ray` commands reach this home's head."""
+    from driver import head
+
+    ours = head.running()
+    if ours is None:
+        raise InputError("No Ray head of this TANDEM_HOME is running. `tandem run` starts one.")
+    for name, value in ours.client_env().items():
+        print(f"export {name}={shlex.quote(value)}")
+
+
+@app.command()
+def down() -> None:
+    """End this home's Ray head, and everything on it."""
+    from driver import head
+
+    print("Ended the Ray head and all that was on it." if head.down() else "No Ray head of this home was running.")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="tandem")
+    except TandemError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -1,0 +1,34 @@
+"""The settings reference, from the schema. `tandem settings` prints it, and docs/settings.md is a copy."""
+
+import json
+from itertools import groupby
+
+from pydantic.fields import FieldInfo
+
+from tandem.config.schema import KEYS, LEARNING
+
+INTRODUCTION = """\
+# Settings
+
+Later wins: these defaults, a YAML file or a named experiment, then `--dotted.key value`. In YAML a key is nested or
+dotted. `null` unsets a key. Relative paths count from the folder in which the command is typed.
+
+A key marked * changes what is learned: a run resumes with another value only under `--resume`.
+"""
+
+
+def reference() -> str:
+    lines = [INTRODUCTION]
+    for section, keys in groupby(KEYS, key=lambda key: key.rpartition(".")[0]):
+        lines += [f"## {section or 'Top level'}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+        for key in keys:
+            field = KEYS[key]
+            lines.append(f"| `{key}`{' *' if LEARNING in field.metadata else ''} | {_default(field)} | {field.description} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required() or field.default_factory or field.default in (None, {}):
+        return ""
+    return f"`{field.default if isinstance(field.default, str) else json.dumps(field.default)}`"

@@ -1,0 +1,88 @@
+"""The first thing that `train.py` does: whatever a driver has not done for it."""
+
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from driver import preflight
+from driver.head import USER_HOME
+from driver.nodes import join_cluster, probe_nodes
+from driver.prepare import prepare
+from tandem import secrets
+from tandem.config.load import parse
+from tandem.environment import job_environment
+from tandem.errors import TandemError
+from tandem.hardware import Node
+from tandem.messages import say
+from tandem.models.architecture import read_architecture
+from tandem.plan import Plan
+
+
+@contextmanager
+def enter_job(arguments: Sequence[str]) -> Iterator[Plan]:
+    """Yields a checked, prepared run, and turns an error of the block into a message and an exit status."""
+    with reporting_errors():
+        yield _plan(arguments)
+
+
+@contextmanager
+def reporting_errors() -> Iterator[None]:
+    try:
+        yield
+    except TandemError as error:
+        say("\n".join([f"error: {error}", *getattr(error, "__notes__", [])]))
+        sys.exit(error.exit_code)
+    except Exception:
+        say(f"error: {traceback.format_exc().rstrip()}")
+        sys.exit(1)
+
+
+def _plan(arguments: Sequence[str]) -> Plan:
+    if {"-h", "--help"} & set(arguments):
+        print("usage: train.py [EXPERIMENT or FILE.yaml] [--dotted.key VALUE]...\n`tandem settings` lists the keys.")
+        sys.exit(0)
+    request = parse(arguments)
+    config = request.config
+    credentials = secrets.load(os.environ.get(secrets.FILE_VARIABLE)) | request.secrets
+    if USER_HOME in os.environ:
+        os.environ["HOME"] = os.environ[USER_HOME]
+    os.environ.update(config.env | credentials)
+
+    checked = preflight.check(request, _nodes)
+    if checked.finished:
+        say("\n".join(checked.notes))
+        sys.exit(0)
+    say(checked.layout.describe())
+    prepared = prepare(checked, _stage)
+    checked = prepared.checked
+    for note in checked.notes:
+        say(note)
+
+    addresses = [node.address for node in checked.nodes]
+    env = job_environment(config, checked.layout, addresses[0], addresses, os.environ)
+    env |= {"HOME": os.environ["HOME"]} if USER_HOME in os.environ else {}
+    os.environ.update(env)
+    return Plan(
+        config=config,
+        architecture=read_architecture(prepared.model_folder),
+        model_folder=prepared.model_folder,
+        initial_checkpoint=prepared.initial_checkpoint,
+        layout=checked.layout,
+        learning=checked.learning,
+        one_node=len(addresses) == 1 and not config.cluster.autoscale,
+        env=env,
+        secrets=credentials,
+    )
+
+
+def _nodes() -> list[Node]:
+    join_cluster()
+    return probe_nodes()
+
+
+@contextmanager
+def _stage(what: str) -> Iterator[None]:
+    say(f"{what}...")
+    yield

@@ -1,0 +1,114 @@
+"""`python -m driver.execute`: check, prepare, ensure a head, submit, follow."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import yaml
+
+from driver import cluster, head, job, preflight
+from driver.display.terminal import job_progress, show, stage
+from driver.preflight import Checked
+from driver.prepare import prepare
+from tandem import paths, secrets
+from tandem.config.load import parse
+from tandem.config.schema import ClusterConfig
+from tandem.environment import job_environment
+from tandem.errors import InputError
+from tandem.hardware import Node, this_node
+from tandem.layout import trusted_nodes
+
+
+def execute(arguments: Sequence[str], *, dry_run: bool = False, as_json: bool = False, detach: bool = False) -> int:
+    """Returns the exit status."""
+    request = parse(arguments)
+    config = request.config
+    os.environ.update({name: value for name, value in (config.env | request.secrets).items() if name.startswith("HF_")})
+    foreign = cluster.foreign_address(config.cluster.address)
+    checked = preflight.check(request, partial(_find_nodes, config.cluster, foreign, dry_run), dry_run=dry_run)
+    host = None if foreign else ours.host if (ours := head.running()) else head.own_address()
+    if not foreign and not dry_run:
+        _check_torch(checked)
+    python = (config.cluster.python if foreign else None) or sys.executable
+    entrypoint = [python, str(paths.shipped("train.py")), *request.arguments()]
+    env = job_environment(config, checked.layout, host, [node.address for node in checked.nodes], os.environ)
+    env |= _homes(foreign=bool(foreign)) | {secrets.FILE_VARIABLE: str(secrets.file_for(config.run.dir))}
+
+    if dry_run:
+        _print_dry_run(checked, entrypoint, env, as_json=as_json)
+        return 0
+    if checked.finished:
+        show("\n".join(checked.notes))
+        return 0
+
+    if foreign:  # Its nodes may not share this machine's disks, so there the job prepares the model.
+        target = cluster.connect_to_foreign(foreign)
+    else:
+        prepare(checked, stage)
+        with stage("Checking the Ray head" if head.running() else "Starting a Ray head"):
+            target = cluster.connect_to_head(head.ensure())
+    secrets.store(secrets.file_for(config.run.dir), secrets.in_shell(os.environ) | request.secrets)
+    name = job.submit(target, entrypoint, env)
+    show(f"Submitted job {name} to {target.client.get_address()}. The run's folder is {config.run.dir}.")
+    return 0 if detach else _follow(target, name, foreign=bool(foreign))
+
+
+def _find_nodes(settings: ClusterConfig, foreign: str | None, dry_run: bool) -> list[Node]:
+    if dry_run and settings.hardware:
+        return trusted_nodes(settings)
+    if foreign:
+        return cluster.connect_to_foreign(foreign).nodes()
+    if settings.nodes > 1 and (ours := head.running()):  # Other nodes may have joined it.
+        return cluster.connect_to_head(ours).nodes()
+    return [this_node()]
+
+
+def _check_torch(checked: Checked) -> None:
+    if checked.layout.device == "cuda" and version("torch").endswith("+cpu"):
+        raise InputError(
+            f"This machine has GPUs, but torch {version('torch')} can't use them. Install a CUDA build of torch, "
+            "or run on the CPU with --cluster.gpus_per_node 0."
+        )
+
+
+def _homes(*, foreign: bool) -> dict[str, str]:
+    """Someone else's cluster keeps its own HOME, and its own TANDEM_HOME unless the user names one."""
+    if not foreign:
+        return {"HOME": str(Path.home()), "TANDEM_HOME": str(paths.home())}
+    return {"TANDEM_HOME": str(paths.home())} if os.environ.get("TANDEM_HOME") else {}
+
+
+def _print_dry_run(checked: Checked, entrypoint: list[str], env: dict[str, str], *, as_json: bool) -> None:
+    config = checked.request.config.model_dump(mode="json")
+    if as_json:
+        report = {"config": config, "env": env, "entrypoint": entrypoint, "files": {}, "layout": asdict(checked.layout)}
+        print(json.dumps(report, indent=2))
+    else:
+        print(yaml.safe_dump({"config": config, "env": env}, sort_keys=False, width=1000))
+    show("\n".join([checked.layout.describe(), *checked.notes, "This was a dry run: nothing was started."]))
+
+
+def _follow(target: cluster.Cluster, name: str, *, foreign: bool) -> int:
+    try:
+        with job_progress() as show_message:
+            status = job.follow(target, name, show_message)
+    except KeyboardInterrupt:
+        with stage("Stopping the job"):
+            job.stop(target, name)
+        status = job.STOPPED
+    if status not in (0, 2):
+        show("The same command resumes the run.")
+    if not foreign:
+        show("The Ray head stays up for the next run. `tandem down` ends it, and all that is on it.")
+    return status
+
+
+if __name__ == "__main__":
+    from driver.cli import main
+
+    main(["run", *sys.argv[1:]])

@@ -1,0 +1,123 @@
+"""Everything that can be known to be wrong before anything starts. The quickest checks come first."""
+
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from driver.hub import HubError, ModelSource
+from tandem.config.load import Request
+from tandem.config.schema import KEYS, LEARNING, Config
+from tandem.data.prompts import Renderer
+from tandem.data.rows import Row, read_rows
+from tandem.errors import InputError
+from tandem.hardware import Node
+from tandem.layout import Layout, plan_layout
+from tandem.models.architecture import read_architecture
+from tandem.models.scripts import check_model_args
+from tandem.models.tokenizer import Tokenizer
+from tandem.models.weights import check_weights, fingerprint
+from tandem.rewards.builtin import LABEL_CHECKS
+from tandem.rewards.pool import check_reward
+from tandem.run import checkpoints
+from tandem.run.folder import RunFolder
+
+ROWS_TO_RENDER = 200
+"""Enough to show a template or a tokenizer that can't work. The session renders them all."""
+
+
+@dataclass(frozen=True)
+class Checked:
+    request: Request
+    model: ModelSource
+    nodes: Sequence[Node]
+    layout: Layout
+    learning: dict[str, Any]
+    """It has the model only once the weights are at hand."""
+    notes: tuple[str, ...] = ()
+    finished: bool = False
+    """The run folder already holds what is asked for."""
+
+
+def check(request: Request, find_nodes: Callable[[], Sequence[Node]], *, dry_run: bool = False) -> Checked:
+    config = request.config
+    folder = RunFolder(config.run.dir)
+    folder.check_usable()
+    model = ModelSource.of(config.model)
+    if config.checkpoint.load and not checkpoints.latest_step(folder.checkpoints):
+        checkpoints.find(config.checkpoint.load)
+    files = [_read_data(source, config) for source in (config.data.train, config.data.eval) if source]
+    reward = check_reward(config.reward, {**os.environ, **config.env, **request.secrets})
+    nodes = find_nodes()
+    checked = Checked(request, model, nodes, plan_layout(config, nodes), _learning(config, files[0], reward))
+
+    try:
+        description = model.fetch(weights=False)
+    except HubError as error:
+        if not (dry_run and model.script):
+            raise
+        return replace(checked, notes=(f"The model was not checked, and a real run would stop here. {error}",))
+    _check_model(config, model, description, files)
+    return check_against_run(checked, model.at_hand(weights=True))
+
+
+def check_against_run(checked: Checked, weights: Path | None) -> Checked:
+    """Holds the request against the weights, if they are there yet, and against what the run folder has."""
+    config, learning = checked.request.config, checked.learning
+    if weights:
+        check_weights(weights, read_architecture(weights))
+        learning = learning | {"model": fingerprint(weights)}
+    folder = RunFolder(config.run.dir)
+    record, step = folder.record(), checkpoints.latest_step(folder.checkpoints)
+    has_work = step > 0 or any(folder.rollouts.glob("*.parquet"))
+    before = record.get("learning", {}) if has_work else {}
+    changed = {key: f"{key}: {before[key]} -> {now}" for key, now in learning.items() if before.get(key, now) != now}
+
+    another_run = "To start another run, give --run.tag NAME or another --run.dir."
+    if "model" in changed:
+        raise InputError(f"The run in {folder.path} trains another model than {config.model}. {another_run}")
+    if changed and not checked.request.resume:
+        listing = "".join(f"\n  {change}" for change in changed.values())
+        raise InputError(
+            f"These settings change what the run in {folder.path} learns:{listing}\n"
+            f"{another_run} To go on from step {step} with them, add --resume."
+        )
+    if step > config.run.steps:
+        raise InputError(f"The run in {folder.path} is at step {step}, past run.steps {config.run.steps}. {another_run}")
+    notes = tuple(f"From step {step + 1} on, {change}." for change in changed.values())
+    finished = record.get("state") == "finished" and step == config.run.steps and folder.hf.is_dir()
+    if finished:
+        notes = (f"The run has finished its {step} steps, and its model is in {folder.hf}. Raise run.steps to go on.",)
+    return replace(checked, learning=learning, notes=notes, finished=finished)
+
+
+def _read_data(source: str, config: Config) -> list[Row]:
+    rows = read_rows(source, config.data)
+    if check_label := LABEL_CHECKS.get(config.reward.name):
+        for row in rows:
+            try:
+                check_label(row.label)
+            except ValueError as error:
+                raise InputError(f"{row.where}: {error}. Mend the label, or choose another reward.name.") from None
+    return rows
+
+
+def _check_model(config: Config, model: ModelSource, folder: Path, files: list[list[Row]]) -> None:
+    architecture = read_architecture(folder)
+    if model.script:
+        check_model_args(model.script.arguments, architecture, f"scripts/models/{model.script.name}.sh")
+    renderer = Renderer(Tokenizer(folder), architecture, config.data.chat_template, config.rollout.max_tokens)
+    for rows in files:
+        if not any([renderer.fits(renderer.render(row)) for row in rows[:ROWS_TO_RENDER]]):  # noqa: C419 (render all)
+            renderer.render_all(rows)  # Raises unless a later one fits.
+
+
+def _learning(config: Config, rows: list[Row], reward: str) -> dict[str, Any]:
+    """Data and reward count by their contents, so moving a file changes nothing and editing one does."""
+    digest = hashlib.sha256()
+    for row in rows:
+        digest.update(repr((row.prompt, row.label, row.metadata)).encode())
+    settings = {key: value for key, value in config.flat().items() if LEARNING in KEYS[key].metadata}
+    return settings | {"data.train": f"{len(rows)} rows, digest {digest.hexdigest()[:16]}", "reward.name": reward}

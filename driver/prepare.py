@@ -1,0 +1,96 @@
+"""Downloads a model and converts it to torch_dist, once for all runs of this home."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+from driver.preflight import Checked, check_against_run
+from tandem import paths
+from tandem.environment import LOOPBACK, python_path, torch_network
+from tandem.errors import RunError
+from tandem.models.weights import fingerprint, weight_files
+from tandem.run import checkpoints
+
+Stage = Callable[[str], AbstractContextManager[object]]
+"""Shows the user what is going on while its block runs."""
+
+CONVERT_SECONDS = 4 * 3600
+MANIFEST = "tandem.json"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    checked: Checked
+    model_folder: Path
+    initial_checkpoint: Path
+
+
+def prepare(checked: Checked, stage: Stage) -> Prepared:
+    config = checked.request.config
+    folder = checked.model.at_hand(weights=True)
+    if folder is None:
+        with stage(f"Downloading {checked.model.name}"):
+            folder = checked.model.fetch(weights=True)
+        checked = check_against_run(checked, folder)
+    own = config.run.dir / "checkpoints"
+    if step := checkpoints.latest_step(own):
+        return Prepared(checked, folder, checkpoints.path_of(own, step))
+    return Prepared(checked, folder, checkpoints.find(config.checkpoint.load or converted(folder, stage)))
+
+
+def converted(model: Path, stage: Stage) -> Path:
+    """The model's torch_dist folder, which is made now unless a whole one exists."""
+    stamps = [path.stat().st_mtime_ns for path in weight_files(model)]  # for an edit that the fingerprint would miss
+    key = hashlib.sha256(f"{fingerprint(model)} {stamps}".encode()).hexdigest()[:16]
+    target = paths.home() / "converted" / f"{key}_torch_dist"
+    if _is_whole(target, key):
+        return target
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        # The lock only saves work. Where it doesn't hold, each run converts into a draft of its own.
+        with stage("Converting the model to torch_dist"), filelock.FileLock(f"{target}.lock", timeout=CONVERT_SECONDS):
+            if not _is_whole(target, key):
+                _convert(model, target, key)
+    except (filelock.Timeout, subprocess.TimeoutExpired):
+        raise RunError(f"The conversion of {model} has not ended after {CONVERT_SECONDS // 3600} hours.") from None
+    return target
+
+
+def _convert(model: Path, target: Path, key: str) -> None:
+    log = target.with_suffix(".log")
+    # One process on the CPU: the GPUs may be another run's, and the work is only copying.
+    env = {**torch_network(LOOPBACK), **os.environ, **python_path(os.environ), "CUDA_VISIBLE_DEVICES": ""}
+    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch, log.open("wb") as output:
+        draft = Path(scratch) / "draft"
+        torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", "--standalone", f"--local-addr={LOOPBACK}"]
+        tool = [str(paths.shipped("tools/convert_hf_to_torch_dist.py")), f"--hf-checkpoint={model}", f"--save={draft}"]
+        result = subprocess.run(
+            [*torchrun, "--nproc-per-node=1", *tool], env=env, stdout=output, stderr=output, timeout=CONVERT_SECONDS
+        )
+        if result.returncode:
+            raise RunError(f"The conversion of {model} failed. The end of {log}:\n{paths.tail(log, 50)}")
+        (draft / MANIFEST).write_text(json.dumps({"key": key, "source": str(model), "sizes": _sizes(draft)}, indent=2))
+        if not _is_whole(target, key):
+            shutil.rmtree(target, ignore_errors=True)
+            draft.rename(target)
+
+
+def _is_whole(folder: Path, key: str) -> bool:
+    with suppress(OSError, ValueError, KeyError):
+        manifest = json.loads((folder / MANIFEST).read_text())
+        return manifest["key"] == key and manifest["sizes"] == _sizes(folder)
+    return False
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in (folder / checkpoints.RELEASE).iterdir()}

@@ -1,0 +1,1 @@
+"""From rewards to a loss, as pure functions."""

@@ -1,0 +1,191 @@
+"""Defaults, then a YAML file, then `--dotted.key value`."""
+
+import json
+import os
+import typing
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import yaml
+
+from tandem.config.schema import BUILTIN_TRAIN, KEYS, Config, absolute
+from tandem.environment import check_variables, is_secret, parse_variables
+from tandem.errors import InputError, did_you_mean
+from tandem.models.scripts import find_script
+from tandem.paths import shipped
+from tandem.text import read_text
+
+Settings = dict[str, Any]
+"""Values by dotted key, not yet validated."""
+
+SECTIONS = {key.split(".")[0] for key in KEYS if "." in key}
+COMMAND_FLAGS = ("resume", "extra-env-vars", "dry-run", "detach", "json")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a command line asks for."""
+
+    config: Config
+    resume: bool = False
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    """The user's variables that look like credentials. They are kept out of `config`."""
+
+    def arguments(self) -> list[str]:
+        """A command line that gives the same config from any folder."""
+        # Every key is spelt out: on the cluster, a default may be another folder or another version's.
+        flags = [f"--{key}={_as_text(value)}" for key, value in self.config.flat().items()]
+        return [*flags, *(["--resume"] if self.resume else [])]
+
+
+def parse(arguments: Sequence[str]) -> Request:
+    """Reads `[EXPERIMENT or FILE.yaml] [--dotted.key VALUE]... [--extra-env-vars TEXT] [--resume]`."""
+    source, flags = _split(arguments)
+    settings: Settings = {}
+    if source:
+        settings = read_yaml(_find_experiment(source))
+    variables = dict(settings.pop("env", {}))
+    extra: dict[str, str] = {}
+    resume = False
+    for flag, value in flags:
+        if flag == "resume" and value is None:
+            resume = True
+        elif flag == "extra-env-vars":
+            extra |= parse_variables(_required(flag, value))
+        elif flag == "env":
+            variables |= parse_variables(_required(flag, value))
+        elif flag.startswith("env."):
+            variables[flag.removeprefix("env.")] = _required(flag, value)
+        else:
+            key = _known(flag.replace("-", "_"), f"--{flag}")
+            settings[key] = _from_text(key, value)
+
+    variables = check_variables(variables | extra)
+    secrets = {name: value for name, value in variables.items() if is_secret(name, value)}
+    settings["env"] = {name: value for name, value in variables.items() if name not in secrets}
+    return Request(_validate(_with_defaults(settings, source)), resume, secrets)
+
+
+def read_yaml(path: Path) -> Settings:
+    try:
+        document = yaml.load(read_text(path), _StrictLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: {error.problem}.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not YAML: {error}") from None
+    if not isinstance(document, dict):
+        raise InputError(f"{path} should hold settings as `key: value` lines, such as `model: qwen`.")
+
+    settings: Settings = {}
+    for name, value in document.items():
+        if name in SECTIONS and not isinstance(value, dict | None):
+            raise InputError(f"{path}: `{name}` is a section. Put its keys under it, indented.")
+        entries = {f"{name}.{key}": item for key, item in (value or {}).items()} if name in SECTIONS else {name: value}
+        settings |= {_known(str(key), f"{key} in {path}"): item for key, item in entries.items()}
+    settings["env"] = settings.get("env") or {}
+    if not isinstance(settings["env"], dict):
+        raise InputError(f"{path}: `env` should hold `NAME: value` lines.")
+    return settings
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """Refuses a repeated key, where PyYAML would drop the first value in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _split(arguments: Sequence[str]) -> tuple[str | None, list[tuple[str, str | None]]]:
+    source = None
+    flags: list[tuple[str, str | None]] = []
+    for word in arguments:
+        if word.startswith("--"):
+            flag, equals, value = word[2:].partition("=")
+            flags.append((flag, value if equals else None))
+        elif flags and flags[-1][1] is None and flags[-1][0] != "resume":
+            flags[-1] = (flags[-1][0], word)
+        elif source is None and not word.startswith("-"):
+            source = word
+        else:
+            raise InputError(f"Unexpected argument {word!r}. Settings are written as --dotted.key value.")
+    return source, flags
+
+
+def _find_experiment(source: str) -> Path:
+    if source.lower().endswith((".yaml", ".yml")) or Path(source).is_file():
+        return absolute(source)
+    named = {path.stem: path for path in sorted(shipped("experiments").glob("*.yaml"))}
+    if source not in named:
+        raise InputError(
+            f"{source!r} is neither a YAML file nor an experiment ({', '.join(named)}). "
+            f"A model is given as --model {source}."
+        )
+    return named[source]
+
+
+def _known(key: str, as_written: str) -> str:
+    if key in KEYS:
+        return key
+    same_name = [known for known in KEYS if known.rpartition(".")[2] == key]
+    hint = f" Did you mean {' or '.join(same_name)}?" if same_name else did_you_mean(key, [*KEYS, *COMMAND_FLAGS])
+    raise InputError(f"Unknown setting {as_written}.{hint or ' See `tandem settings`.'}")
+
+
+def _required(flag: str, value: str | None) -> str:
+    if value is None:
+        raise InputError(f"--{flag} needs a value.")
+    return value
+
+
+def _from_text(key: str, value: str | None) -> Any:
+    """Leaves text as text: the schema's type decides what it means, so `[1,1]` or `007` can be a name."""
+    annotation = KEYS[key].annotation
+    if value is None and annotation is bool:
+        return True
+    if value == "null" and type(None) in typing.get_args(annotation):
+        return None
+    return _required(key, value or None)
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _with_defaults(settings: Settings, source: str | None) -> Settings:
+    if settings.get("data.train", BUILTIN_TRAIN) == BUILTIN_TRAIN:
+        settings = read_yaml(shipped("experiments/lookup.yaml")) | settings
+    if not settings.get("model"):
+        raise InputError("Which model? Give --model smollm2, --model qwen, a Hub id or a folder.")
+    model = str(settings["model"])
+    if model.startswith(("/", ".", "~")) or (Path(model).is_dir() and not find_script(model)):
+        settings["model"] = str(absolute(model))
+    if settings.get("run.dir") is None:
+        name = Path(source).stem if source else Path(os.path.abspath(model)).name  # noqa: PTH100 (a link keeps its name)
+        tag = settings.get("run.tag")
+        settings["run.dir"] = f"runs/{name}" if tag is None else f"runs/{name}-{tag}"
+    return settings
+
+
+def _validate(settings: Settings) -> Config:
+    nested: dict[str, Any] = {}
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    try:
+        return Config.model_validate(nested)
+    except pydantic.ValidationError as error:
+        problems = [
+            f"{'.'.join(map(str, problem['loc']))} is {problem['input']!r}, but it "
+            f"{problem['msg'].removeprefix('Value error, ').removeprefix('Input ').removeprefix('String ')}."
+            for problem in error.errors()
+        ]
+        raise InputError("\n".join(problems)) from None

@@ -1,0 +1,224 @@
+"""Every setting, with its type, default and meaning. docs/settings.md is generated from this file."""
+
+from collections.abc import Iterator
+from functools import reduce
+from operator import getitem
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic.fields import FieldInfo
+
+from tandem.hardware import HARDWARE
+
+LEARNING = "learning"
+"""Marks a key that changes what is learned. A run resumes with another value of it only under `--resume`."""
+
+BUILTIN_TRAIN, BUILTIN_EVAL = "builtin:lookup", "builtin:lookup-eval"
+
+
+def absolute(path: Path | str) -> Path:
+    return Path(path).expanduser().resolve()
+
+
+def _data_source(source: str) -> str:
+    return source if source in (BUILTIN_TRAIN, BUILTIN_EVAL) else str(absolute(source))
+
+
+def _reward_name(name: str) -> str:
+    file, colon, function = name.rpartition(":")
+    return f"{absolute(file)}:{function}" if colon and file.endswith(".py") else name
+
+
+def _hardware(kind: str) -> str:
+    if kind.upper() not in HARDWARE:
+        raise ValueError(f"should be one of {', '.join(HARDWARE)}")
+    return kind.upper()
+
+
+def _unsharded(size: int) -> int:
+    if size != 1:
+        raise ValueError("can only be 1: this version trains with data parallelism (trainer.dp) alone")
+    return size
+
+
+Folder = Annotated[Path, AfterValidator(absolute)]
+DataSource = Annotated[str, AfterValidator(_data_source)]
+Unsharded = Annotated[int, AfterValidator(_unsharded)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
+
+
+class RunConfig(Section):
+    dir: Folder
+    """The run's folder. Defaults to `runs/NAME` or `runs/NAME-TAG`, after the experiment or the model."""
+    tag: str | None = Field(None, pattern=r"^[\w.=+-]+$")
+    """Tells apart runs of one experiment or model."""
+    steps: int = Field(100, ge=1)
+    """How many rollout batches to train on."""
+    seed: Annotated[int, LEARNING] = Field(0, ge=0)
+    """Seeds the order of the prompts and every sample."""
+    deterministic: bool = False
+    """Decode one group at a time, so that the same command gives the same bits on one CPU machine."""
+    on_failure: Literal["keep", "free"] = "keep"
+    """Whether the servers wait for the next trainer after a failure."""
+    idle_minutes: float = Field(30, gt=0)
+    """How long they wait."""
+
+
+class DataConfig(Section):
+    train: Annotated[DataSource, LEARNING] = BUILTIN_TRAIN
+    """A JSON Lines file of prompts. Without one, the run takes its defaults from `experiments/lookup.yaml`."""
+    eval: DataSource | None = None
+    """Held-out prompts in the same form."""
+    prompt_key: Annotated[str, LEARNING] = "prompt"
+    """The column with the text or the list of messages."""
+    label_key: Annotated[str | None, LEARNING] = "label"
+    """The column that the reward sees as `sample.label`; `null` if there is none."""
+    chat_template: Annotated[bool, LEARNING] = True
+    """`false` sends a text prompt as it is."""
+    shuffle: Annotated[bool, LEARNING] = True
+    """`false` keeps the file's order."""
+
+
+class RolloutConfig(Section):
+    prompts: Annotated[int, LEARNING] = Field(8, ge=1)
+    """Prompts a step."""
+    samples: Annotated[int, LEARNING] = Field(8, ge=2)
+    """Samples a prompt. GRPO compares them with each other."""
+    max_tokens: Annotated[int, LEARNING] = Field(256, ge=1)
+    """The longest response."""
+    temperature: Annotated[float, LEARNING] = Field(1.0, ge=0.001)
+    """Used for sampling and for the trainer's log-probs alike."""
+    engine: Literal["auto", "embedded"] = "auto"
+    """The server to start. `auto` is the embedded engine."""
+    servers: int | None = Field(None, ge=1)
+    """How many to start. Defaults to the GPUs that the trainer leaves, or to 1 on a CPU."""
+    max_staleness: int = Field(0, ge=0, le=0)
+    """0 is on-policy, and the only value so far."""
+    timeout_seconds: float = Field(3600, gt=0)
+    """The longest wait for a server to start, take weights or generate a batch."""
+
+
+class RewardConfig(Section):
+    name: Annotated[str, AfterValidator(_reward_name), LEARNING] = "first_number"
+    """A built-in, `file.py:function` or `package.module:function`."""
+    path: Folder = Field(default_factory=Path.cwd)
+    """Where to look for a module that isn't installed. Defaults to the current folder."""
+    workers: int = Field(2, ge=1)
+    """Processes that score, one sample each at a time."""
+    timeout_seconds: float = Field(60, gt=0)
+    """A sample that takes longer is left out, and its process replaced."""
+
+
+class AlgorithmConfig(Section):
+    name: Annotated[Literal["grpo"], LEARNING] = "grpo"
+    """How rewards become a loss."""
+    average: Annotated[Literal["sample", "token"], LEARNING] = "sample"
+    """Mean within each sample and then across them, or over all tokens of the batch."""
+
+
+class OptimizerConfig(Section):
+    lr: Annotated[float, LEARNING] = Field(1e-6, ge=0)
+    """AdamW's learning rate, constant."""
+    beta1: Annotated[float, LEARNING] = Field(0.9, ge=0, lt=1)
+    """Decay of the first moment."""
+    beta2: Annotated[float, LEARNING] = Field(0.999, ge=0, lt=1)
+    """Decay of the second moment."""
+    weight_decay: Annotated[float, LEARNING] = Field(0.0, ge=0)
+    """Applies to matrices, not to norms and biases."""
+    clip_grad: Annotated[float, LEARNING] = Field(1.0, gt=0)
+    """The largest gradient norm."""
+
+
+class TrainerConfig(Section):
+    dp: int | None = Field(None, ge=1)
+    """Data-parallel ranks. Defaults to half of the GPUs, or to 1 on a CPU."""
+    tp: Unsharded = 1
+    """Tensor-parallel size. Only 1 so far."""
+    pp: Unsharded = 1
+    """Pipeline-parallel size. Only 1 so far."""
+    cp: Unsharded = 1
+    """Context-parallel size. Only 1 so far."""
+    ep: Unsharded = 1
+    """Expert-parallel size. Only 1 so far."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """For trainer and servers. `auto` is bfloat16 on a GPU and float32 on a CPU. The optimizer keeps float32."""
+    token_budget: int | None = Field(None, ge=1)
+    """Tokens in a micro-batch, which sets activation memory. Defaults to 8192 on a GPU and 1024 on a CPU."""
+    skip_zero_advantage: bool = True
+    """Don't compute samples whose loss is exactly zero. The gradient is the same."""
+    timeout_seconds: float = Field(3600, gt=0)
+    """The longest wait for the ranks to start, train a step or save."""
+
+
+class CheckpointConfig(Section):
+    every: int = Field(20, ge=0)
+    """Steps between checkpoints. The last step always has one; 0 saves no others."""
+    keep: int = Field(2, ge=1)
+    """How many of the newest to keep."""
+    load: Folder | None = None
+    """Start a new run from another run's folder, its `checkpoints/`, or one `iter_...` in there."""
+    load_optimizer: bool = True
+    """`false` takes only the weights from `checkpoint.load`."""
+
+
+class EvalConfig(Section):
+    every: int = Field(0, ge=0)
+    """Steps between evaluations, which are greedy. There is always one before and one after training."""
+
+
+class ClusterConfig(Section):
+    address: str | None = None
+    """A Ray cluster that someone else owns, as `http://HOST:8265` or `HOST:6379`. Defaults to `RAY_ADDRESS`."""
+    python: str | None = None
+    """The interpreter on that cluster. Defaults to the path of the one that runs the driver."""
+    nodes: int = Field(1, ge=1)
+    """How many nodes to use."""
+    gpus_per_node: int | None = Field(None, ge=0)
+    """Defaults to all there are. 0 runs on the CPU."""
+    hardware: Annotated[str, AfterValidator(_hardware)] | None = None
+    """`H100`, `H200`, `B200`, `GB200` or `GB300`. A dry run takes it on trust; a real run checks it."""
+    autoscale: bool = False
+    """The cluster grows on demand, so wait for what is missing instead of refusing."""
+    wait_minutes: float = Field(10, gt=0)
+    """The longest wait for GPUs that are busy or still to come."""
+    cuda_core_dump: bool = False
+    """Write a small CUDA core dump into the run folder when a kernel faults."""
+
+
+class Config(Section):
+    model: str
+    """A name from `scripts/models/`, a Hub id or a folder."""
+    env: dict[str, str] = {}
+    """Variables for the job, its actors and its servers. `--extra-env-vars` goes on top."""
+    run: RunConfig
+    data: DataConfig = DataConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    reward: RewardConfig = Field(default_factory=RewardConfig)
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
+    cluster: ClusterConfig = ClusterConfig()
+
+    def flat(self) -> dict[str, Any]:
+        """Plain values by dotted key."""
+        nested = self.model_dump(mode="json")
+        return {key: reduce(getitem, key.split("."), nested) for key in KEYS}
+
+
+def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from _fields(field.annotation, f"{name}.")
+        else:
+            yield prefix + name, field
+
+
+KEYS = dict(_fields(Config))

@@ -1,0 +1,29 @@
+"""The built-in task: read one of three counts back. A 135M model learns it in minutes on a CPU."""
+
+import random
+from typing import Any
+
+THINGS = ("books", "cars", "cats", "coins", "cups", "dogs", "eggs", "hats", "keys", "pens")
+NUM_TRAIN, NUM_HELD_OUT = 512, 128
+
+PREFILL = "The answer is"
+"""Starts the reply. Without it a small model mostly learns to be brief, not to look things up."""
+
+
+def lookup_rows(*, held_out: bool) -> list[dict[str, Any]]:
+    """The same rows on every machine. No held-out question is among the training ones."""
+    generator = random.Random(0)
+    answers: dict[str, int] = {}
+    while len(answers) < NUM_TRAIN + NUM_HELD_OUT:
+        counts = dict(zip(generator.sample(THINGS, 3), generator.sample(range(2, 10), 3), strict=True))
+        asked = generator.choice(list(counts))
+        listing = ", ".join(f"{number} {thing}" for thing, number in counts.items())
+        answers[f"{listing}. How many {asked}?"] = counts[asked]
+    rows = [
+        {
+            "prompt": [{"role": "user", "content": question}, {"role": "assistant", "content": PREFILL}],
+            "label": str(answer),
+        }
+        for question, answer in answers.items()
+    ]
+    return rows[NUM_TRAIN:] if held_out else rows[:NUM_TRAIN]

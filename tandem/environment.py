@@ -1,0 +1,130 @@
+"""The environment variables of a job, its actors and its servers."""
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import psutil
+
+from tandem import paths
+from tandem.config.schema import Config
+from tandem.errors import InputError
+from tandem.layout import Layout
+
+FORWARDED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "NVTE_", "PYTORCH_", "HF_")
+"""Prefixes of the variables that follow a job from the shell that submits it."""
+
+LOOPBACK = "127.0.0.1"
+SERVER_KEY = "TANDEM_SERVER_KEY"
+
+MALLOC_TUNING = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184:glibc.malloc.hugetlb=1"
+"""Makes glibc reuse freed tensors' memory. Otherwise each one costs page faults, at a tenth of memory's speed."""
+
+CORE_DUMP_FLAGS = (
+    "skip_nonrelocated_elf_images,skip_global_memory,skip_shared_memory,skip_local_memory,skip_constbank_memory"
+)
+
+SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|CREDENTIALS?)$|SECRET|PASSWORD", re.IGNORECASE)
+URL_WITH_PASSWORD = re.compile(r"://[^/@\s]*:[^/@\s]+@")
+
+
+def job_environment(
+    config: Config, layout: Layout, head: str | None, node_addresses: Iterable[str], shell: Mapping[str, str]
+) -> dict[str, str]:
+    """Later wins: our defaults, the shell's NCCL_* and the like, then the config's. It holds no secret.
+
+    What only the nodes can tell is left out while unknown; the job calls this again once it has asked them.
+    """
+    env = {"PYTHONUNBUFFERED": "1", "RAY_USE_UVLOOP": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+    if head is not None:
+        env["MASTER_ADDR"] = head
+    if layout.nvlink is not None:
+        env["NCCL_NVLS_ENABLE"] = str(int(layout.nvlink))
+    if layout.device == "cpu":
+        env["GLIBC_TUNABLES"] = shell.get("GLIBC_TUNABLES", MALLOC_TUNING)
+    if config.cluster.cuda_core_dump:
+        env |= {
+            "CUDA_ENABLE_COREDUMP_ON_EXCEPTION": "1",
+            "CUDA_COREDUMP_SHOW_PROGRESS": "1",
+            "CUDA_COREDUMP_GENERATION_FLAGS": CORE_DUMP_FLAGS,
+            "CUDA_COREDUMP_FILE": f"{config.run.dir}/cuda_coredump_%h.%p.%t",
+        }
+    env |= {name: value for name, value in shell.items() if name.startswith(FORWARDED) and not is_secret(name, value)}
+    env |= config.env
+    # These two are lists that the job can't work without, so the user's entries are added to ours.
+    env |= python_path({**shell, **config.env})
+    return env | bypass_proxy([*([head] if head else []), *node_addresses], {**shell, **config.env})
+
+
+def python_path(shell: Mapping[str, str]) -> dict[str, str]:
+    """Lets a child process import Tandem from a checkout, and whatever the user's PYTHONPATH names."""
+    theirs = [os.path.realpath(entry) for entry in shell.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    entries = theirs if paths.INSTALLED else [str(paths.CODE_ROOT), *theirs]
+    return {"PYTHONPATH": os.pathsep.join(dict.fromkeys(entries))} if entries else {}
+
+
+def bypass_proxy(hosts: Iterable[str], shell: Mapping[str, str]) -> dict[str, str]:
+    """Keeps calls inside the cluster away from an HTTP proxy. Libraries differ in which spelling they read."""
+    theirs = f"{shell.get('no_proxy', '')},{shell.get('NO_PROXY', '')}".split(",")
+    entries = dict.fromkeys(entry.strip() for entry in [*theirs, "localhost", LOOPBACK, *hosts] if entry.strip())
+    return dict.fromkeys(("no_proxy", "NO_PROXY"), "*" if "*" in entries else ",".join(entries))
+
+
+def torch_network(address: str) -> dict[str, str]:
+    """Defaults that keep torch.distributed on the interface that has `address`."""
+    # Left alone, gloo listens wherever the host's name points.
+    env = {
+        "GLOO_SOCKET_IFNAME": interface
+        for interface, entries in psutil.net_if_addrs().items()
+        if any(entry.address == address for entry in entries)
+    }
+    # For a log line, torch asks the name server about each peer, even about 127.0.0.1.
+    return env | ({"RES_OPTIONS": "attempts:0"} if address == LOOPBACK else {})
+
+
+def safe_for_ray(env: Mapping[str, str]) -> dict[str, str]:
+    """Ray expands `$NAME` in a runtime env and has no escape, so our processes set such values themselves."""
+    return {name: value for name, value in env.items() if "$" not in value}
+
+
+def is_secret(name: str, value: str) -> bool:
+    """By its name, unless it is a mere switch such as HF_HUB_DISABLE_IMPLICIT_TOKEN=1."""
+    return bool(SECRET_NAME.search(name) or URL_WITH_PASSWORD.search(value)) and value not in ("0", "1", "true", "false")
+
+
+def parse_variables(text: str) -> dict[str, str]:
+    """Reads a JSON object, or `K=V` words with shell quoting."""
+    forms = """Write a JSON object such as {"A": "1"}, or words such as A=1 B="x y"."""
+    if text.lstrip().startswith("{"):
+        try:
+            return check_variables(json.loads(text, parse_int=str, parse_float=str))
+        except json.JSONDecodeError as error:
+            raise InputError(f"The variables {_redacted(text)} are not JSON: {error.msg}. {forms}") from None
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise InputError(f"The variables {_redacted(text)} can't be read: {error}. {forms}") from None
+    for word in words:
+        if "=" not in word:
+            raise InputError(f"The variables {_redacted(text)} hold a word that is not NAME=value. {forms}")
+    return check_variables(dict(word.split("=", 1) for word in words))
+
+
+def check_variables(variables: Mapping[Any, Any]) -> dict[str, str]:
+    for name, value in variables.items():
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)):
+            raise InputError(f"{name!r} can't be the name of an environment variable.")
+        if not isinstance(value, str | int | float) or "\0" in str(value):
+            raise InputError(f"The variable {name} should be text, a number, true or false.")
+    return {str(name): value if isinstance(value, str) else json.dumps(value) for name, value in variables.items()}
+
+
+def _redacted(text: str) -> str:
+    """Malformed text for an error message, cut where a secret may begin."""
+    for word in re.finditer(r"\w+", text):
+        if SECRET_NAME.search(word[0]):
+            return repr(f"{text[: word.end()]}...")
+    return repr(URL_WITH_PASSWORD.sub("://...@", text))

@@ -1,0 +1,1 @@
+"""What Tandem knows about a model without loading it."""

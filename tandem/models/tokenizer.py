@@ -1,0 +1,78 @@
+"""A model's tokenizer and chat template, without the torch that `AutoTokenizer` imports."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from tandem.errors import InputError
+from tandem.models.architecture import read_json
+from tandem.text import read_text
+
+Messages = list[dict[str, Any]]
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        text = read_text(folder / "tokenizer.json")
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # tokenizers raises nothing more specific
+            raise InputError(f"{folder / 'tokenizer.json'} can't be read: {error}") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        settings = self._optional("special_tokens_map.json") | self._optional("tokenizer_config.json")
+        self._special: dict[str, str] = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in settings.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        self._template = self._find_template(settings.get("chat_template"))
+
+    @property
+    def stop_tokens(self) -> set[int]:
+        """Every id that the model's files say ends a response."""
+        ids = [self._backend.token_to_id(self._special.get("eos_token", ""))]
+        for name in ("config.json", "generation_config.json"):
+            value = self._optional(name).get("eos_token_id")
+            ids += value if isinstance(value, list) else [value]
+        return {token for token in ids if token is not None}
+
+    def render(self, messages: Messages) -> str:
+        """The text up to where the model goes on. A last message of the assistant's is a prefilled reply."""
+        from transformers.utils.chat_template_utils import render_jinja_template  # a second that text prompts don't pay
+
+        if self._template is None:
+            raise InputError(
+                f"{self.folder} has no chat template. Use an instruct model, or text prompts with "
+                "--data.chat_template false."
+            )
+        prefilled = messages[-1]["role"] == "assistant"
+        texts, _ = render_jinja_template(
+            [messages],
+            chat_template=self._template,
+            add_generation_prompt=not prefilled,
+            continue_final_message=prefilled,
+            **self._special,
+        )
+        return texts[0]
+
+    def encode(self, text: str, *, rendered: bool) -> list[int]:
+        """A template writes the special tokens that its model needs. Other text gets them, but never twice."""
+        has_bos = "bos_token" in self._special and text.startswith(self._special["bos_token"])
+        return self._backend.encode(text, add_special_tokens=not (rendered or has_bos)).ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._backend.decode(tokens, skip_special_tokens=True)
+
+    def _optional(self, name: str) -> dict[str, Any]:
+        return read_json(self.folder / name) if (self.folder / name).exists() else {}
+
+    def _find_template(self, in_settings: str | list[dict[str, str]] | None) -> str | None:
+        if (self.folder / "chat_template.jinja").exists():
+            return read_text(self.folder / "chat_template.jinja")
+        if isinstance(in_settings, list):
+            return next((entry["template"] for entry in in_settings if entry["name"] == "default"), None)
+        return in_settings

@@ -1,0 +1,31 @@
+"""What the driver hands to the actors: a run that has been checked, and whose model is ready."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tandem.config.schema import Config
+from tandem.layout import Layout
+from tandem.models.architecture import Architecture
+from tandem.run.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    architecture: Architecture
+    model_folder: Path
+    """The Hugging Face files."""
+    initial_checkpoint: Path
+    """Where a run without checkpoints of its own starts: the converted model, or `checkpoint.load`."""
+    layout: Layout
+    learning: dict[str, Any]
+    """Whatever shapes what is learned, with files by their contents."""
+    one_node: bool
+    """The cluster is one machine, so nothing needs to listen beyond loopback."""
+    env: dict[str, str]
+    secrets: dict[str, str] = field(repr=False)
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.config.run.dir)

@@ -1,0 +1,55 @@
+"""Publish by rename: a file or folder has its final name only once it is whole."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def draft_of(path: Path) -> Path:
+    """Where `path` is written. The dot hides it from globs and from pyarrow."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def write_file(path: Path, content: str | bytes, mode: int = 0o666) -> None:
+    draft = draft_of(path.with_name(f"{path.name}.{uuid.uuid4().hex}"))
+    try:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def begin_folder(path: Path) -> None:
+    """Makes an empty draft, in place of whatever an interrupted writer left."""
+    shutil.rmtree(draft_of(path), ignore_errors=True)
+    draft_of(path).mkdir(parents=True)
+
+
+def finish_folder(path: Path) -> None:
+    """Gives the draft its name. An older folder of that name is deleted only afterwards."""
+    older = path.with_name(f".{path.name}.replaced")
+    if path.exists():
+        shutil.rmtree(older, ignore_errors=True)
+        path.rename(older)
+    draft_of(path).rename(path)
+    shutil.rmtree(older, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Takes the name away first, so that no half-deleted folder bears it."""
+    shutil.rmtree(draft_of(path), ignore_errors=True)
+    shutil.rmtree(path.rename(draft_of(path)))
+
+
+@contextmanager
+def publishing(path: Path) -> Iterator[Path]:
+    """Yields a draft folder that becomes `path` if the block succeeds."""
+    begin_folder(path)
+    yield draft_of(path)
+    finish_folder(path)
