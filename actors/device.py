@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from actors import cpu_matmul
 from tandem.errors import InputError
 
 
@@ -37,6 +38,7 @@ class Compute:
 def choose(kind: str, dtype: str, index: int = 0) -> Compute:
     """`kind` is cpu, cuda or auto. Ray shows an actor only its own GPU, which is therefore number 0."""
     if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
+        cpu_matmul.install()
         return Compute(torch.device("cpu"), getattr(torch, dtype))
     if not torch.cuda.is_available():
         raise InputError(

@@ -1,5 +1,6 @@
 """What an actor does first, before it imports torch."""
 
+import json
 import math
 import os
 import sys
@@ -29,6 +30,8 @@ def enter_node(plan: Plan, name: str, *, uses_torch: bool = True) -> tuple[str, 
     with log.open("ab") as file:
         for descriptor in (1, 2, sys.stdout.fileno(), sys.stderr.fileno()):
             os.dup2(file.fileno(), descriptor)
+    variables = {name: os.environ[name] for name in plan.env if name not in plan.secrets}
+    print(f"Process {os.getpid()} on {node}, with the variables {json.dumps(variables)}", flush=True)
     return address, log
 
 

@@ -1,5 +1,6 @@
 """The Ray cluster that a job goes to: this home's head, or one that someone else owns."""
 
+import logging
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -66,6 +67,7 @@ def _connect(address: str) -> Cluster:
     os.environ["RAY_API_SERVER_ADDRESS"] = address
     from ray.job_submission import JobSubmissionClient
 
+    logging.getLogger(JobSubmissionClient.__module__).setLevel(logging.WARNING)
     try:
         return Cluster(JobSubmissionClient(address))
     except Exception as error:  # Ray's, requests' and gRPC's errors share no other base.

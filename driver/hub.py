@@ -47,7 +47,11 @@ class ModelSource:
         if not isinstance(config, str):
             return None
         folder = Path(config).parent
-        needed = [folder / "tokenizer.json", folder / "tokenizer_config.json", *(weight_files(folder) if weights else [])]
+        needed = [
+            folder / "tokenizer.json",
+            folder / "tokenizer_config.json",
+            *(weight_files(folder) if weights else []),
+        ]
         return folder if all(path.exists() for path in needed) else None
 
     def fetch(self, *, weights: bool) -> Path:

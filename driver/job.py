@@ -50,7 +50,9 @@ def follow(cluster: Cluster, job: str, show: Callable[[str], None]) -> int:
         return STOPPED
     code = info.driver_exit_code
     if not log.has_error:
-        how = f"was killed by signal {-code}" if code and code < 0 else f"failed: {(info.message or '').splitlines()[0]}"
+        how = (
+            f"was killed by signal {-code}" if code and code < 0 else f"failed: {(info.message or '').splitlines()[0]}"
+        )
         show("\n".join([*log.chatter, f"error: The job {how}"]))
     return 2 if code == 2 and log.has_error else 1
 

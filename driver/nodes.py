@@ -31,7 +31,9 @@ def probe_nodes() -> list[Node]:
     here = ray.get_runtime_context().get_node_id()
     probe = ray.remote(num_cpus=0, runtime_env={"env_vars": python_path(os.environ)})(_with_all_gpus_visible)
     calls = {
-        node["NodeID"]: probe.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], False)).remote()
+        node["NodeID"]: probe.options(
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], False)
+        ).remote()
         for node in alive
         if node["NodeID"] != here and node["Resources"].get("GPU")
     }

@@ -85,7 +85,9 @@ def check_against_run(checked: Checked, weights: Path | None) -> Checked:
             f"{another_run} To go on from step {step} with them, add --resume."
         )
     if step > config.run.steps:
-        raise InputError(f"The run in {folder.path} is at step {step}, past run.steps {config.run.steps}. {another_run}")
+        raise InputError(
+            f"The run in {folder.path} is at step {step}, past run.steps {config.run.steps}. {another_run}"
+        )
     notes = tuple(f"From step {step + 1} on, {change}." for change in changed.values())
     finished = record.get("state") == "finished" and step == config.run.steps and folder.hf.is_dir()
     if finished:

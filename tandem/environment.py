@@ -92,7 +92,12 @@ def safe_for_ray(env: Mapping[str, str]) -> dict[str, str]:
 
 def is_secret(name: str, value: str) -> bool:
     """By its name, unless it is a mere switch such as HF_HUB_DISABLE_IMPLICIT_TOKEN=1."""
-    return bool(SECRET_NAME.search(name) or URL_WITH_PASSWORD.search(value)) and value not in ("0", "1", "true", "false")
+    return bool(SECRET_NAME.search(name) or URL_WITH_PASSWORD.search(value)) and value not in (
+        "0",
+        "1",
+        "true",
+        "false",
+    )
 
 
 def parse_variables(text: str) -> dict[str, str]:

@@ -104,7 +104,9 @@ class ServerClient:
         except aiohttp.ClientError as error:
             raise self._failure(f"was lost during /{endpoint}: {error}") from None
         if response.status != 200 and not (may_refuse and response.status == 400):
-            raise self._failure(f"answered /{endpoint} with {response.status}: {content[:500].decode(errors='replace')}")
+            raise self._failure(
+                f"answered /{endpoint} with {response.status}: {content[:500].decode(errors='replace')}"
+            )
         return orjson.loads(content)
 
     def _failure(self, what: str) -> RunError:

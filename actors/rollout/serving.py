@@ -81,7 +81,9 @@ class Rollout:
         """Returns its process id."""
         options = placement.options(self._plan) | {"name": self._names.session, "lifetime": "detached"}
         self.session = ray.remote(SessionActor).options(**options).remote()
-        [(pid, notes)] = results([self.session.start.remote(self._plan, self.servers)], "reading prompts", self._timeout)
+        [(pid, notes)] = results(
+            [self.session.start.remote(self._plan, self.servers)], "reading prompts", self._timeout
+        )
         for note in notes:
             say(note)
         return pid
@@ -114,7 +116,9 @@ class SessionActor:
             rows = read_rows(source, config.data) if source else []
             prompts = renderer.render_all(rows) if rows else []
             if dropped := len(rows) - len(prompts):
-                notes.append(f"Dropped {dropped} of {len(rows)} prompts of {source}: with a response they exceed the context.")
+                notes.append(
+                    f"Dropped {dropped} of {len(rows)} prompts of {source}: with a response they exceed the context."
+                )
             return prompts
 
         task = Task(

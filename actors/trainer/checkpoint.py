@@ -28,7 +28,14 @@ def load(path: Path, policy: Policy, optimizer: Optimizer, *, with_optimizer: bo
     """The optimizer starts afresh if the checkpoint has none, or if `with_optimizer` is false."""
     try:
         _check_shapes(path, policy)
-        with_optimizer = with_optimizer and "optimizer" in dist_checkpointing.load_common_state_dict(str(path))
+        saved = dist_checkpointing.load_common_state_dict(str(path)).get("optimizer") if with_optimizer else None
+        with_optimizer = saved is not None
+        # Under bfloat16, Adam's state is nested one level deeper, beside the master weights.
+        if saved is not None and ("optimizer" in saved) != policy.config.bf16:
+            raise InputError(
+                f"The optimizer in {path} goes on only with trainer.dtype {'float32' if policy.config.bf16 else 'bfloat16'}. "
+                "Keep that, or start a new run with --checkpoint.load and --checkpoint.load_optimizer false."
+            )
         state = dist_checkpointing.load(_state(policy, optimizer if with_optimizer else None, loading=True), str(path))
     except CheckpointingException as error:
         raise InputError(f"The checkpoint {path} can't be loaded: {error}") from None
@@ -56,7 +63,9 @@ def _check_shapes(path: Path, policy: Policy) -> None:
     }
     entries = _state(policy, None, loading=True)["model"].values()
     built = [part for entry in entries for part in (entry.build() if hasattr(entry, "build") else [entry])]
-    wanted = {part.key: tuple(part.global_shape) for part in built if isinstance(part, dist_checkpointing.ShardedTensor)}
+    wanted = {
+        part.key: tuple(part.global_shape) for part in built if isinstance(part, dist_checkpointing.ShardedTensor)
+    }
     for key in sorted(saved.keys() | wanted.keys()):
         if saved.get(key) != wanted.get(key):
             raise InputError(

@@ -7,7 +7,6 @@ from megatron.core import optimizer as megatron_optimizer
 from megatron.core.distributed import DistributedDataParallel
 
 from actors.device import Compute
-from actors.trainer import workarounds
 from tandem.config.schema import OptimizerConfig
 
 
@@ -36,8 +35,6 @@ class Optimizer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes the moments and the step count from a checkpoint. The settings stay this run's."""
         self.megatron.load_state_dict(state)
-        for part in self.megatron.chained_optimizers:
-            workarounds.separate_adam_steps(part.optimizer)
         self._apply_settings()
 
     def _apply_settings(self) -> None:

@@ -41,7 +41,9 @@ class Trainer:
         self.policy = Policy(model, compute)
         config = self.policy.config
         config.finalize_model_grads_func = finalize_model_grads
-        self._ddp = DistributedDataParallel(config, DistributedDataParallelConfig(grad_reduce_in_fp32=True), self.policy)
+        self._ddp = DistributedDataParallel(
+            config, DistributedDataParallelConfig(grad_reduce_in_fp32=True), self.policy
+        )
         self.optimizer = Optimizer(self._ddp, optimizer, compute)
 
     def train(self, samples: Sequence[Sample]) -> Metrics:

@@ -23,10 +23,3 @@ def write_checkpoints_in_threads() -> None:
     """
     filesystem_async._results_queue = queue.Queue()
     filesystem_async.mp = SimpleNamespace(get_context=lambda _: multiprocessing.dummy)
-
-
-def separate_adam_steps(adam: torch.optim.Optimizer) -> None:
-    """megatron-core 0.16: loading gives all parameters one `step` tensor, which each of them then increments."""
-    for state in adam.state.values():
-        if "step" in state:
-            state["step"] = state["step"].clone()

@@ -23,7 +23,9 @@ def reference() -> str:
         lines += [f"## {section or 'Top level'}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         for key in keys:
             field = KEYS[key]
-            lines.append(f"| `{key}`{' *' if LEARNING in field.metadata else ''} | {_default(field)} | {field.description} |")
+            lines.append(
+                f"| `{key}`{' *' if LEARNING in field.metadata else ''} | {_default(field)} | {field.description} |"
+            )
         lines.append("")
     return "\n".join(lines)
 

@@ -161,10 +161,10 @@ def _as_text(value: Any) -> str:
 
 
 def _with_defaults(settings: Settings, source: str | None) -> Settings:
-    if settings.get("data.train", BUILTIN_TRAIN) == BUILTIN_TRAIN:
-        settings = read_yaml(shipped("experiments/lookup.yaml")) | settings
     if not settings.get("model"):
         raise InputError("Which model? Give --model smollm2, --model qwen, a Hub id or a folder.")
+    if settings.get("data.train", BUILTIN_TRAIN) == BUILTIN_TRAIN:
+        settings = read_yaml(shipped("experiments/lookup.yaml")) | settings
     model = str(settings["model"])
     if model.startswith(("/", ".", "~")) or (Path(model).is_dir() and not find_script(model)):
         settings["model"] = str(absolute(model))

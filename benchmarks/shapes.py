@@ -1,0 +1,58 @@
+"""The three shapes of a step, with prompts already rendered for SmolLM2 so that both systems get the same tokens."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+from tandem.data.lookup import PREFILL, THINGS, lookup_rows
+
+NAMES = ("Amy", "Ann", "Ben", "Bob", "Dan", "Eva", "Joe", "Kim", "Max", "Sam", "Sue", "Tom")
+SAMPLES_PER_PROMPT = 8
+LEARNING_RATE = 3e-5
+
+
+@dataclass(frozen=True)
+class Shape:
+    prompts: int
+    max_tokens: int
+    steps: int
+
+
+SHAPES = {
+    "short": Shape(prompts=4, max_tokens=8, steps=12),
+    "long-prompts": Shape(prompts=4, max_tokens=64, steps=4),
+    "long-answers": Shape(prompts=2, max_tokens=160, steps=4),
+}
+
+
+def write_prompts(shape: str, path: Path, gsm8k: Path | None) -> None:
+    if shape == "short":
+        rows = [(row["prompt"][0]["content"], PREFILL, row["label"]) for row in lookup_rows(held_out=False)]
+    elif shape == "long-prompts":
+        rows = [_notes(random.Random(seed)) for seed in range(64)]
+    else:
+        rows = [(row["question"], "", row["answer"].rpartition("####")[2].strip()) for row in _gsm8k(gsm8k)[:64]]
+    with path.open("w") as file:
+        for question, prefill, label in rows:
+            prompt = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{prefill}"
+            print(json.dumps({"prompt": prompt, "label": label}), file=file)
+
+
+def _notes(generator: random.Random) -> tuple[str, str, str]:
+    facts = [(name, generator.randint(10, 99), generator.choice(THINGS)) for name in generator.sample(NAMES, 9)]
+    notes = " ".join(f"{name} went out and bought {number} {thing}." for name, number, thing in facts)
+    name, number, thing = generator.choice(facts)
+    question = f"How many {thing} did {name} buy? Reply in one short sentence."
+    return f"Read the notes and answer the question. {notes} {question}", "", str(number)
+
+
+def _gsm8k(path: Path | None) -> list[dict[str, str]]:
+    """GSM8K (Cobbe et al., OpenAI, MIT licence), from its JSON Lines file or from the Hub."""
+    if path:
+        return [json.loads(line) for line in path.read_text().splitlines() if line.strip()]
+    import pyarrow.parquet as pq
+    from huggingface_hub import hf_hub_download
+
+    file = hf_hub_download("openai/gsm8k", "main/train-00000-of-00001.parquet", repo_type="dataset")
+    return pq.read_table(file).to_pylist()

@@ -1,0 +1,83 @@
+import random
+
+import pytest
+import torch
+
+from actors.engine.decoder import Decoder
+from actors.engine.protocol import SamplingParams
+from actors.engine.sampling import sample
+from actors.engine.scheduler import Generation, Scheduler
+from tests import tiny
+
+
+def wanted(prompt, seeds, stop=(), **params):
+    return [Generation("", list(prompt), SamplingParams(**params), frozenset(stop), random.Random(n)) for n in seeds]
+
+
+def drain(scheduler):
+    while scheduler.busy:
+        scheduler.step()
+
+
+@pytest.mark.parametrize(("name", "cache_tokens"), [("qwen", 100_000), ("llama", 300), ("qwen", 1)])
+def test_logprobs_are_those_of_transformers_however_sequences_come_and_go(name, cache_tokens, cpu, request):
+    folder, generator = request.getfixturevalue(name), random.Random(0)
+    scheduler, generations = Scheduler(Decoder(folder, cpu, cache_tokens)), []
+    for number in range(12):
+        prompt = generator.choices(range(tiny.VOCABULARY), k=generator.randint(1, 10 * number + 1))
+        params = {"max_new_tokens": generator.randint(1, 30), "temperature": generator.choice([0, 0.7, 1])}
+        generations += (new := wanted(prompt, range(generator.randint(1, 6)), stop=range(20), **params))
+        scheduler.add(new)
+        for _ in range(generator.randint(0, 4)):
+            scheduler.step()
+        if number == 7:
+            scheduler.retract()
+    drain(scheduler)
+
+    reference = tiny.load(folder)
+    for each in generations:
+        expected = tiny.logprobs(reference, each.prompt, each.tokens, each.params.temperature or 1)
+        assert each.logprobs == pytest.approx(expected.tolist(), abs=5e-5)
+        assert min(each.tokens[:-1], default=20) >= 20
+        assert each.finish_reason["type"] == ("stop" if each.tokens[-1] < 20 else "length")
+    assert {each.finish_reason["type"] for each in generations} == {"stop", "length"}
+
+
+def test_a_prompt_is_computed_once_and_a_finished_sequence_leaves_at_once(qwen, cpu):
+    decoder, fed = Decoder(qwen, cpu), []
+    decoder._model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
+    scheduler = Scheduler(decoder)
+    scheduler.add(wanted(range(50), [0, 1, 2], max_new_tokens=2) + wanted(range(50), [3], max_new_tokens=4))
+    drain(scheduler)
+    assert fed == [50, 4, 1, 1]
+
+
+def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(qwen, cpu):
+    scheduler = Scheduler(Decoder(qwen, cpu))
+    alone, group = wanted([5, 6], [3], max_new_tokens=12), wanted([5, 6], range(5), max_new_tokens=12)
+    for generations in (alone, wanted([9] * 30, [0], max_new_tokens=5) + group):
+        scheduler.add(generations)
+        drain(scheduler)
+    assert alone[0].tokens == group[3].tokens
+    assert len({tuple(each.tokens) for each in group}) == 5
+
+
+@pytest.mark.parametrize(
+    ("params", "expected"),
+    [
+        ({}, [0.1, 0.5, 0.0, 0.4]),
+        ({"temperature": 0.5}, [1 / 42, 25 / 42, 0, 16 / 42]),
+        ({"temperature": 0}, [0, 1, 0, 0]),
+        ({"top_k": 1}, [0, 1, 0, 0]),
+        ({"top_p": 0.6}, [0, 5 / 9, 0, 4 / 9]),
+    ],
+)
+def test_tokens_are_drawn_from_the_right_distribution(params, expected):
+    logits = torch.tensor([0.1, 0.5, 0.0, 0.4]).log().expand(1000, -1)
+    tokens, _ = sample(logits, [SamplingParams(**params)] * 1000, [(n + 0.5) / 1000 for n in range(1000)])
+    assert [tokens.count(token) / 1000 for token in range(4)] == pytest.approx(expected, abs=1.5e-3)
+
+
+def test_an_impossible_token_is_never_drawn():
+    logits = torch.tensor([0.0, 0.3, 0.7, 0.0]).log().expand(2, -1)
+    assert sample(logits, [SamplingParams()] * 2, [0.0, 1 - 2**-53])[0] == [1, 2]

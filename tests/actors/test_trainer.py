@@ -1,0 +1,187 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from megatron.core.dist_checkpointing.strategies import filesystem_async
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+from actors import device
+from actors.trainer import model as model_module
+from actors.trainer.trainer import StepSettings, Trainer
+from actors.weights.files import read_tensor
+from actors.weights.mapping import export_tensors, import_tensors
+from tandem.config.schema import AlgorithmConfig, OptimizerConfig
+from tandem.errors import InputError, RunError
+from tandem.models.architecture import read_architecture
+from tandem.models.weights import stored_tensors
+from tests import tiny
+
+pytestmark = pytest.mark.usefixtures("megatron")
+
+REWARDS = [[1, 0, 0, 0.5], [1, 1, 1], [0, None, 2], [0, 1, 2]]
+
+
+def make_trainer(folder, *, dtype="float32", temperature=1.0, budget=512, skip=True, average="sample", **optimizer):
+    shape, stored = read_architecture(folder), stored_tensors(folder)
+    settings = StepSettings(AlgorithmConfig(average=average), temperature, budget, skip)
+    trainer = Trainer(shape, device.choose("cpu", dtype), OptimizerConfig(**{"lr": 1e-3} | optimizer), settings)
+    import_tensors(shape, trainer.policy.parameters_by_global_name(), lambda name: read_tensor(name, stored[name]))
+    trainer.optimizer.megatron.reload_model_params()
+    return trainer
+
+
+def make_batch(reference, seed=0, rewards=REWARDS, temperature=1.0):
+    generator, samples = np.random.default_rng(seed), []
+    for group, own in enumerate(rewards):
+        prompt = generator.integers(0, tiny.VOCABULARY, generator.integers(1, 40))
+        for index, reward in enumerate(own):
+            response = generator.integers(0, tiny.VOCABULARY, generator.integers(2, 20) if index else 1)
+            served = tiny.logprobs(reference, prompt, response, temperature).detach().numpy()
+            samples.append(tiny.sample(group, prompt, response, reward, logprobs=served))
+    return samples
+
+
+def clip(parameters, limit):
+    return torch.nn.utils.clip_grad_norm_(parameters, limit).item()
+
+
+def weights(trainer):
+    return {name: tensor.clone() for name, tensor in trainer.tensors()}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen", {}),
+        ("llama", {}),
+        ("qwen", {"temperature": 0.7, "average": "token"}),
+        ("llama", {"budget": 45, "skip": False}),
+        ("qwen", {"budget": 1}),
+        ("qwen", {"chunk": 7}),
+    ],
+)
+def test_the_gradient_is_that_of_plain_transformers(name, options, request, monkeypatch):
+    folder, options = request.getfixturevalue(name), dict(options)
+    monkeypatch.setattr(model_module, "LOGITS_PER_CHUNK", options.pop("chunk", 1000) * tiny.VOCABULARY)
+    reference, temperature = tiny.load(folder), options.get("temperature", 1.0)
+    batch = make_batch(reference, temperature=temperature)
+    loss = tiny.grpo_loss(reference, batch, temperature, options.get("average", "sample"))
+    loss.backward()
+
+    trainer = make_trainer(folder, clip_grad=1e9, **options)
+    metrics = trainer.train(batch)
+    gradients = {key: value.main_grad for key, value in trainer.policy.parameters_by_global_name().items()}
+    ours = dict(export_tensors(read_architecture(folder), gradients))
+    for key, parameter in reference.named_parameters():
+        assert (ours[key] - parameter.grad).norm() <= 1e-4 * parameter.grad.norm(), key
+    assert metrics["grad_norm"] == pytest.approx(clip(reference.parameters(), 1e9), rel=1e-4)
+    assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-6)
+    assert metrics["logprob_gap"] < 1e-5
+    assert metrics["trained_samples"] == (8 if options.get("skip", True) else 12)
+
+
+def test_the_gap_is_the_mean_absolute_difference(qwen):
+    batch = make_batch(tiny.load(qwen))
+    off = [dataclasses.replace(each, logprobs=each.logprobs + (-1) ** n * 0.25) for n, each in enumerate(batch)]
+    assert make_trainer(qwen).train(off)["logprob_gap"] == pytest.approx(0.25, abs=1e-5)
+
+
+def test_steps_follow_adamw_even_where_there_is_nothing_to_learn(llama):
+    reference = tiny.load(llama)
+    trainer = make_trainer(llama, beta1=0.8, beta2=0.95, weight_decay=0.1, clip_grad=0.5)
+    groups = [
+        {"params": [each for each in reference.parameters() if each.dim() == dim], "weight_decay": decay}
+        for dim, decay in ((2, 0.1), (1, 0.0))
+    ]
+    adam, start = torch.optim.AdamW(groups, lr=1e-3, betas=(0.8, 0.95)), weights(trainer)
+    for seed, rewards in enumerate([REWARDS, [[1, 1], [0, 0]], REWARDS]):
+        batch = make_batch(reference, seed, rewards)
+        adam.zero_grad()
+        tiny.grpo_loss(reference, batch).backward()
+        norm = clip(reference.parameters(), 0.5)
+        adam.step()
+        metrics = trainer.train(batch)
+        assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-4)
+        assert metrics["logprob_gap"] < 1e-4
+    for name, tensor in trainer.tensors():
+        expected = reference.get_parameter(name)
+        assert (tensor - expected).norm() < 1e-2 * (expected - start[name]).norm(), name
+
+
+def test_bfloat16_keeps_updates_that_are_too_small_for_it(qwen):
+    reference = tiny.load(qwen)
+    batch, trainer = make_batch(reference), make_trainer(qwen, dtype="bfloat16", lr=1e-6)
+    tiny.grpo_loss(reference, batch).backward()
+    masters = trainer.optimizer.megatron.get_parameters()
+    before = [each.clone() for each in masters]
+    metrics = trainer.train(batch)
+    assert metrics["grad_norm"] == pytest.approx(clip(reference.parameters(), 1), rel=0.05)
+    assert {tensor.dtype for _, tensor in trainer.tensors()} == {torch.bfloat16}
+    assert max((now - then).abs().max().item() for now, then in zip(masters, before, strict=True)) == pytest.approx(
+        1e-6, 0.2
+    )
+
+
+def resumed_and_unbroken(folder, other, path, **options):
+    batches = [make_batch(tiny.load(folder), seed) for seed in range(3)]
+    unbroken, resumed = make_trainer(folder, **options), make_trainer(other, **options)
+    unbroken.train(batches[0])
+    unbroken.save(path)
+    resumed.load(path)
+    for batch in batches[1:]:
+        unbroken.train(batch)
+        resumed.train(batch)
+    return weights(resumed), weights(unbroken)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_checkpoint_goes_on_bit_for_bit(dtype, qwen, other_qwen, tmp_path):
+    torch.testing.assert_close(*resumed_and_unbroken(qwen, other_qwen, tmp_path / "c", dtype=dtype), rtol=0, atol=0)
+
+
+def test_a_checkpoint_does_not_bring_back_its_learning_rate(qwen, tmp_path):
+    batch, first, second = make_batch(tiny.load(qwen)), make_trainer(qwen), make_trainer(qwen, lr=0)
+    first.train(batch)
+    first.save(tmp_path / "c")
+    second.load(tmp_path / "c")
+    second.train(batch)
+    torch.testing.assert_close(weights(second), weights(first), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("saved", "loaded"), [("float32", "bfloat16"), ("bfloat16", "float32")])
+def test_a_checkpoint_of_another_dtype_gives_its_weights(saved, loaded, qwen, other_qwen, tmp_path):
+    first, second = make_trainer(qwen, dtype=saved), make_trainer(other_qwen, dtype=loaded, lr=0)
+    batch = make_batch(tiny.load(qwen))
+    first.train(batch)
+    first.save(tmp_path / "c")
+    with pytest.raises(InputError, match=f"trainer.dtype {saved}"):
+        second.load(tmp_path / "c")
+    second.load(tmp_path / "c", with_optimizer=False)
+    second.train(batch)
+    torch.testing.assert_close(weights(second), weights(first), rtol=1e-2, atol=0, check_dtype=False)
+
+
+def test_a_checkpoint_of_another_model_is_refused(qwen, tmp_path):
+    make_trainer(qwen).save(tmp_path / "c")
+    with pytest.raises(InputError, match=r"another model: its embedding.* is \(320, 64\)"):
+        make_trainer(tiny.save_model(tmp_path / "larger", vocab_size=400)).load(tmp_path / "c")
+
+
+def test_a_gradient_that_is_not_a_number_stops_the_run(qwen):
+    trainer = make_trainer(qwen)
+    trainer.policy.decoder.final_layernorm.weight.data[0] = torch.nan
+    with pytest.raises(RunError, match="norm is nan"):
+        trainer.train(make_batch(tiny.load(qwen)))
+
+
+def test_megatrons_norm_still_ignores_the_dtype(qwen):
+    config = make_trainer(qwen, dtype="bfloat16").policy.config
+    assert WrappedTorchNorm(config, hidden_size=4).weight.dtype == torch.float32
+
+
+def test_megatrons_writer_still_asks_for_processes(qwen, tmp_path, monkeypatch):
+    asked, get_context = [], filesystem_async.mp.get_context
+    monkeypatch.setattr(filesystem_async.mp, "get_context", lambda method: asked.append(method) or get_context(method))
+    make_trainer(qwen).save(tmp_path / "c")
+    assert asked == ["fork"]

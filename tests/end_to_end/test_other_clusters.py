@@ -1,0 +1,133 @@
+"""A head that the driver didn't start, and heads that come and go."""
+
+import json
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from contextlib import ExitStack, suppress
+
+import psutil
+import pytest
+
+from tests.commands import ROOT, User, alive, flags, steps_of, succeeded, wait_for
+from tests.end_to_end.conftest import make_task
+from tests.end_to_end.test_launch import variables_in
+
+
+@pytest.fixture(scope="module")
+def visitor(tmp_path_factory):
+    """A user with an empty home, and the token of someone else's quiet head that declares 2 GPUs and 1 CPU."""
+    owner, temp_dir = tmp_path_factory.mktemp("owner"), tempfile.mkdtemp(dir="/tmp")
+    (owner / "ray_bootstrap_config.yaml").write_text("{}")
+    (owner / "token").write_text(secrets.token_hex(16))
+    with ExitStack() as held:
+        ports = [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(4)]
+    access = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": owner / "token", "RAY_USAGE_STATS_ENABLED": 0}
+    user = User(tmp_path_factory.mktemp("visitor"), **access, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0)
+    quiet = {"HOME": str(owner), "RAY_TMPDIR": temp_dir, "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
+    options = {"node-ip-address": "127.0.0.1", "dashboard-host": "127.0.0.1", "resources": '{"TPU": 0}'}
+    names = ("port", "dashboard-port", "dashboard-agent-listen-port", "ray-client-server-port")
+    options |= dict(zip(names, ports, strict=True)) | {"num-gpus": 2, "num-cpus": 1}
+    env = user.env | quiet | {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0"}
+    del env["CUDA_VISIBLE_DEVICES"]
+    with (owner / "log").open("wb") as log:
+        command = ["ray", "start", "--head", "--block", "--disable-usage-stats", *flags(options)]
+        head = psutil.Popen(command, env=env, cwd=owner, stdout=log, stderr=subprocess.STDOUT, start_new_session=True)
+    try:
+        wait_for(lambda: socket.socket().connect_ex(("127.0.0.1", ports[2])) == 0)
+        user.address, user.dashboard = f"127.0.0.1:{ports[0]}", f"http://127.0.0.1:{ports[1]}"
+        yield user
+    finally:
+        for process in [head, *head.children(recursive=True)]:
+            with suppress(psutil.Error):
+                process.kill()
+        head.wait()
+        shutil.rmtree(temp_dir, ignore_errors=True)
+
+
+def submit(visitor, settings, *options):
+    job = ["python", ROOT / "train.py", *flags(settings | {"cluster.gpus_per_node": 0})]
+    return visitor.run("ray", "job", "submit", "--address", visitor.dashboard, *options, "--", *job)
+
+
+def test_a_plain_submit_checks_converts_and_gives_actors_the_drivers_environment(visitor, first_runs, regular, qwen):
+    settings = make_task(visitor.folder, qwen, "plain")
+    assert not visitor.home.exists()
+    assert "Converting the model" in succeeded(submit(visitor, settings)).stdout
+
+    driven, final = first_runs.two_ranks.dir, "hf/model.safetensors"
+    assert (settings["run.dir"] / final).read_bytes() == (first_runs.one_rank.dir / final).read_bytes()
+    for name in ("trainer-0", "server-0", "session"):
+        expected = variables_in(driven / f"logs/{name}.log")
+        del expected["HOME"]  # Only a head of ours needs it given back.
+        assert variables_in(settings["run.dir"] / f"logs/{name}.log") == expected
+
+
+def test_a_run_dir_in_rays_working_directory_is_refused(visitor, qwen, tmp_path):
+    (tmp_path / "notes.txt").touch()
+    result = submit(visitor, {"model": qwen}, "--working-dir", tmp_path)
+    assert result.returncode != 0
+    assert "inside Ray's temporary working directory" in result.stdout
+
+
+def test_the_size_of_that_cluster_is_checked_before_anything_is_submitted(visitor, qwen):
+    command = ("run", "--model", qwen, "--cluster.address", visitor.dashboard)
+    for extra, message in ((["--cluster.gpus_per_node=4"], "needs 4 GPUs"), ([], "needs 2 CPUs")):
+        result = visitor.tandem(*command, *extra)
+        assert (result.returncode, message in result.stderr, "Submitted" in result.stderr) == (2, True, False)
+    waiting = visitor.tandem(
+        *command,
+        "--cluster.autoscale=true",
+        "--cluster.wait_minutes=0.02",
+        "--trainer.dp=4",
+        "--cluster.gpus_per_node=5",
+    )
+    assert (waiting.returncode, "there is no room for the trainer" in waiting.stderr) == (1, True)
+
+
+def test_the_driver_uses_that_cluster_and_starts_no_head(visitor, llama):
+    settings = make_task(visitor.folder, llama, "driven") | {"cluster.gpus_per_node": 0, "run.steps": 2}
+    succeeded(visitor.tandem("run", *flags(settings), RAY_ADDRESS=visitor.address))
+    assert [line["logprob_gap"] < 1e-4 for line in steps_of(settings["run.dir"])] == [True, True]
+    assert not (visitor.home / "heads").exists()
+    assert "127.0.0.1: 1 CPU, 2 x" in succeeded(visitor.tandem("doctor", RAY_ADDRESS=visitor.dashboard)).stdout
+
+
+def ensure_head(user):
+    succeeded(user.run("python", "-c", "from driver import head; head.ensure()"))
+    return user.head()
+
+
+def test_a_killed_head_is_replaced_and_down_ends_only_this_homes_processes(user, first_runs, regular, qwen):
+    old, old_processes = ensure_head(user), user.processes()
+    assert ensure_head(user) == old
+    os.kill(old["pid"], signal.SIGKILL)
+
+    settings = make_task(user.folder, qwen) | {"checkpoint.load": first_runs.one_rank.dir}
+    (user.folder / "task/hold-0").touch()
+    succeeded(user.tandem("run", "--detach", *flags(settings)))
+    assert user.head()["pid"] != old["pid"]
+    wait_for((user.folder / "task/reached-0").exists)
+    processes, others = user.processes(), regular.head()
+    assert any("actors.engine" in process.cmdline() for process in processes if alive(process.pid))
+
+    succeeded(user.tandem("down"))
+    assert [process for process in processes + old_processes if alive(process.pid)] == []
+    assert regular.head() == others
+    succeeded(regular.ray("status"))
+
+
+def test_a_recorded_pid_that_is_now_someone_elses_is_left_alone(user):
+    bystander = psutil.Popen(["sleep", "600"])
+    record = {"pid": bystander.pid, "started": 1.0, "host": "127.0.0.1", "port": 1, "dashboard_port": 1}
+    (folder := user.home / "heads" / socket.gethostname()).mkdir(parents=True)
+    (folder / "head.json").write_text(json.dumps(record | {"temp_dir": str(user.folder / "gone")}))
+    try:
+        assert "No Ray head" in succeeded(user.tandem("down")).stdout
+        assert bystander.poll() is None
+    finally:
+        bystander.kill()

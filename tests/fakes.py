@@ -1,0 +1,70 @@
+"""Stand-ins for what a test machine lacks: the Hub, and nvidia-smi."""
+
+import hashlib
+import json
+from http.server import BaseHTTPRequestHandler
+from urllib.parse import urlsplit
+
+COMMIT = "0123456789abcdef0123456789abcdef01234567"
+
+LEGEND = "\nLegend:\n\n  X    = Self\n  NV#  = Connection traversing a bonded set of # NVLinks\n"
+
+
+def topology(num_gpus, link):
+    names = [f"GPU{n}" for n in range(num_gpus)]
+    rows = ["\t".join([name, *(" X " if other == name else link for other in names), "0-47"]) for name in names]
+    return "\n".join(["\t\x1b[4m" + "\t".join(names) + "\tCPU Affinity\x1b[0m", *rows, LEGEND])
+
+
+def nvidia_smi(folder, name, num_gpus, link="NV18"):
+    """Returns a folder to put on PATH."""
+    folder.mkdir(exist_ok=True)
+    (folder / "topo").write_text(topology(num_gpus, link))
+    (folder / "names").write_text(f"{name}\n" * num_gpus)
+    script = folder / "nvidia-smi"
+    script.write_text(f'#!/bin/sh\nif [ "$1" = topo ]; then cat "{folder}/topo"; else cat "{folder}/names"; fi\n')
+    script.chmod(0o755)
+    return folder
+
+
+def hub(repos, status=404):
+    """A handler that serves folders by Hub id to the real client, and answers the rest with `status`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        requests = []  # noqa: RUF012
+
+        def do_GET(self):
+            path = urlsplit(self.path).path
+            self.requests.append((self.command, path))
+            for repo, folder in repos.items():
+                files = {file.name: file for file in folder.iterdir()}
+                if path.startswith(f"/api/models/{repo}/tree/"):
+                    tree = [
+                        {"type": "file", "path": n, "size": f.stat().st_size, "oid": oid(f)} for n, f in files.items()
+                    ]
+                    return self.answer(200, json.dumps(tree).encode())
+                if path.startswith(f"/api/models/{repo}"):
+                    info = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+                    return self.answer(200, json.dumps(info).encode())
+                if path.startswith(f"/{repo}/resolve/") and (file := files.get(path.rpartition("/")[2])):
+                    return self.answer(200, file.read_bytes(), {"ETag": f'"{oid(file)}"', "X-Repo-Commit": COMMIT})
+            return self.answer(status, b"{}")
+
+        do_HEAD = do_GET
+
+        def answer(self, code, body, headers=None):
+            self.send_response(code)
+            for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    return Handler
+
+
+def oid(file):
+    return hashlib.sha1(str(file).encode()).hexdigest()

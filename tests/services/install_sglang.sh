@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Installs stock SGLang for the contract tests on a CPU, in a venv of its own. Usage: install_sglang.sh VENV
+set -euo pipefail
+venv=$1
+"${PYTHON:-python3}" -m venv "$venv"
+install=("$venv/bin/pip" install --quiet --no-compile)
+
+"${install[@]}" torch==2.13.0
+# What the server imports on a CPU. Its declared dependencies are CUDA builds.
+"${install[@]}" IPython aiohttp blake3 dill einops fastapi jsonschema loguru meteorjson msgspec numpy \
+  openai==2.8.0 packaging partial_json_parser pillow prometheus-client psutil pybase64 pydantic python-dateutil \
+  python-multipart pyzmq requests scipy sentencepiece setproctitle soundfile tokenizers==0.23.2 tqdm \
+  transformers==5.19.0 triton==3.9.0 uvicorn uvloop xxhash zstandard
+"${install[@]}" --no-deps apache-tvm-ffi==0.1.11 compressed-tensors==0.18.0 gguf sglang==1.0.1 torchvision==0.28.0 \
+  xgrammar==0.2.9

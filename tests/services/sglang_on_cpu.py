@@ -1,0 +1,64 @@
+"""`python -m sglang.launch_server` where its compiled packages can't load. SGLang itself is not changed.
+
+The server's spawned children import this file again, which gives them the same stand-ins.
+"""
+
+import importlib.machinery
+import os
+import runpy
+import sys
+import types
+
+os.environ.update(SGLANG_USE_CPU_ENGINE="1", SGLANG_HOST_IP="127.0.0.1", TORCHDYNAMO_DISABLE="1")
+
+
+class Absent(type):
+    """A name of sgl_kernel's. It can be imported and probed for, but no request may come to use it."""
+
+    def __getattr__(cls, name):
+        return absent(name)
+
+    def __call__(cls, *_, **__):
+        if sys._getframe(1).f_code.co_name != "<module>":
+            raise RuntimeError(f"{cls.__name__} has no CPU build")
+
+
+def absent(name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return Absent(name, (), {})
+
+
+class KernelImporter:
+    def find_spec(self, name, *_):
+        wanted = name.partition(".")[0] == "sgl_kernel"
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if wanted else None
+
+    def create_module(self, _):
+        return None
+
+    def exec_module(self, module):
+        module.__getattr__ = absent
+
+
+def seeded_noise(seeds, positions, columns):
+    """The one kernel that seeded sampling needs: 32 well-mixed bits for each seed, position and token."""
+    rows = []
+    for seed, position in zip(seeds.view(torch.int64).tolist(), positions.tolist(), strict=True):
+        generator = torch.Generator().manual_seed(hash((seed, position)))
+        rows.append(torch.randint(2**32, columns.shape, generator=generator))
+    return torch.stack(rows).to(torch.uint32)
+
+
+sys.meta_path.append(KernelImporter())
+# This torchvision is built for CUDA, and only this module of it needs its compiled part.
+sys.modules["torchvision._meta_registrations"] = types.ModuleType("torchvision._meta_registrations")
+
+import torch  # noqa: E402
+
+kernels = torch.library.Library("sgl_kernel", "FRAGMENT")
+kernels.define("murmur_hash32_cpu(Tensor seed, Tensor positions, Tensor cols) -> Tensor")
+kernels.impl("murmur_hash32_cpu", seeded_noise, "CPU")
+
+if __name__ == "__main__":
+    runpy.run_module("sglang.launch_server", run_name="__main__")

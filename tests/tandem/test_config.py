@@ -1,0 +1,109 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tandem.config.load import parse
+from tandem.errors import InputError
+
+
+@pytest.fixture(autouse=True)
+def in_tmp(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_flags_win_over_yaml_and_yaml_over_defaults(tmp_path):
+    (tmp_path / "sweep.yaml").write_text("model: qwen\noptimizer:\n  lr: 1e-5\nrun.steps: 7\ndata:\n  train: x.jsonl\n")
+    config = parse(["sweep.yaml", "--run.steps", "9", "--rollout.max-tokens=33", "--run.deterministic"]).config
+    assert (config.optimizer.lr, config.run.steps, config.rollout.max_tokens) == (1e-5, 9, 33)
+    assert config.run.deterministic
+    assert config.rollout.samples == 8
+    assert (config.run.dir, config.data.train) == (tmp_path / "runs/sweep", str(tmp_path / "x.jsonl"))
+
+
+def test_the_built_in_tasks_settings_stay_out_of_a_run_on_other_data():
+    built_in, own = parse(["--model", "qwen"]).config, parse(["--model", "qwen", "--data.train", "x.jsonl"]).config
+    assert (built_in.rollout.max_tokens, built_in.data.eval) == (8, "builtin:lookup-eval")
+    assert (own.rollout.max_tokens, own.data.eval, own.optimizer.lr) == (256, None, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [
+        (["--model", "qwen"], "qwen"),
+        (["--model", "a/b-c", "--run.tag", "007"], "b-c-007"),
+        (["--model", "/models/m/"], "m"),
+        (["lookup", "--model", "qwen"], "lookup"),
+    ],
+)
+def test_the_run_folder_is_named_after_the_experiment_or_the_model(arguments, name, tmp_path):
+    assert parse(arguments).config.run.dir == tmp_path / "runs" / name
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--optimiser.lr", "1"], "Did you mean optimizer.lr"),
+        (["--lr", "1"], "Did you mean optimizer.lr"),
+        (["--optimizer.lr", "fast"], "optimizer.lr is 'fast'"),
+        (["--optimizer.lr", "nan"], "finite"),
+        (["--run.steps", "0"], "run.steps is '0', but it should be greater"),
+        (["--run.steps"], "--run.steps needs a value"),
+        (["--run.dir", ""], "--run.dir needs a value"),
+        (["--run.tag", "../x"], "run.tag"),
+        (["--trainer.tp", "2"], "can only be 1"),
+        (["--cluster.hardware", "A1000"], "H100, H200"),
+        (["--run.steps", "1", "2"], "neither a YAML file nor an experiment"),
+        (["-x"], "Unexpected argument"),
+    ],
+)
+def test_a_wrong_flag_is_named(arguments, message):
+    with pytest.raises(InputError, match=message):
+        parse(["--model", "qwen", *arguments])
+
+
+def test_a_model_is_required():
+    with pytest.raises(InputError, match="--model"):
+        parse([])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model: a\nrun:\n  step: 3\n", "run.step in .*Did you mean run.steps"),
+        ("model: a\nmodel: b\n", "line 2: `model` is given twice"),
+        ("model: a\nrun:\n\tsteps: 3\n", "line 3"),
+        ("model: a\nrun: 3\n", "`run` is a section"),
+        ("- model\n", "key: value"),
+        ("model: a\nenv: [A]\n", "`env` should hold"),
+    ],
+)
+def test_a_wrong_file_is_named(text, message, tmp_path):
+    (tmp_path / "x.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        parse(["x.yaml"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_yaml_as_windows_saves_it(encoding, tmp_path):
+    (tmp_path / "x.yaml").write_bytes("model: qwen\r\nrun:\r\n  steps: 3\r\n".encode(encoding))
+    assert parse(["x.yaml"]).config.run.steps == 3
+
+
+def test_extra_variables_go_on_top_and_secrets_stay_out_of_the_config(tmp_path):
+    (tmp_path / "x.yaml").write_text("model: qwen\nenv:\n  A: 1\n  B: true\n  C: yaml\n  HF_TOKEN: hunter2\n")
+    request = parse(["x.yaml", "--extra-env-vars", "C=extra MY_API_KEY=hunter3", "--env.C", "flag", "--env.D", "d"])
+    assert request.config.env == {"A": "1", "B": "true", "C": "extra", "D": "d"}
+    assert request.secrets == {"HF_TOKEN": "hunter2", "MY_API_KEY": "hunter3"}
+    assert "hunter" not in repr(request) + "".join(request.arguments())
+
+
+text = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1)
+
+
+@given(key=text, value=text, lr=st.floats(0, 1), shuffle=st.booleans())
+def test_the_jobs_arguments_give_the_same_config(key, value, lr, shuffle):
+    typed = [f"--data.prompt_key={key}", f"--env.A={value}", f"--optimizer.lr={lr}", f"--data.shuffle={shuffle}"]
+    request = parse(["--model", "qwen", "--data.eval", "null", "--resume", *typed])
+    assert (request.config.data.prompt_key, request.config.data.eval) == (key, None)
+    again = parse(request.arguments())
+    assert (again.config, again.resume) == (request.config, True)
