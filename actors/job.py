@@ -74,9 +74,7 @@ class Job:
             values, step = self.rollout.evaluate(), self.trainer.step
             line = {f"eval/{name}": value for name, value in values.items()}
             metrics.append(self.folder.metrics, {"step": step, **line, "attempt": self._attempt})
-            say(
-                f"held out, after {count(step, 'step')}: accuracy {values['accuracy']:.1%}, reward {values['reward']:.3f}"
-            )
+            say(f"held out at step {step}: accuracy {values['accuracy']:.1%}, reward {values['reward']:.3f}")
             self._report_failures(values)
 
     def _report_failures(self, values: metrics.Metrics) -> None:

@@ -75,7 +75,7 @@ def wait_until_placed(group: PlacementGroup, plan: Plan, what: str) -> None:
         free = ray.available_resources()
         raise RunError(
             f"After {minutes:g} minutes (cluster.wait_minutes) there is no room for {what}: {group.bundle_count} x "
-            f"{plan.layout.bundle}, and the cluster has {free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs free."
+            f"{plan.layout.bundle}, and {free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs are free."
         )
 
 

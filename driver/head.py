@@ -244,11 +244,13 @@ def _owns(head: Head, port: int) -> bool:
 
 
 def _members(head: Head) -> set[psutil.Process]:
-    """The head's descendants, and orphans of a killed head, which only its private folder still marks."""
+    """The head's descendants, and the orphans of a head that was killed."""
     roots = {leader} if (leader := head.process()) else set()
     for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if process.environ().get("RAY_TMPDIR") == head.temp_dir:
+        with suppress(psutil.Error, OSError):
+            # A process that renames itself wipes its environment, but stays in the head's session and folder.
+            in_session = os.getsid(process.pid) == head.pid and Path(process.cwd()) == _folder()
+            if in_session or process.environ().get("RAY_TMPDIR") == head.temp_dir:
                 roots.add(process)
     members = set(roots)
     for process in roots:

@@ -76,11 +76,8 @@ def bypass_proxy(hosts: Iterable[str], shell: Mapping[str, str]) -> dict[str, st
 def torch_network(address: str) -> dict[str, str]:
     """Defaults that keep torch.distributed on the interface that has `address`."""
     # Left alone, gloo listens wherever the host's name points.
-    env = {
-        "GLOO_SOCKET_IFNAME": interface
-        for interface, entries in psutil.net_if_addrs().items()
-        if any(entry.address == address for entry in entries)
-    }
+    interfaces = {entry.address: name for name, entries in psutil.net_if_addrs().items() for entry in entries}
+    env = {"GLOO_SOCKET_IFNAME": interfaces[address]} if address in interfaces else {}
     # For a log line, torch asks the name server about each peer, even about 127.0.0.1.
     return env | ({"RES_OPTIONS": "attempts:0"} if address == LOOPBACK else {})
 

@@ -13,7 +13,7 @@ from actors.device import Compute
 from tandem.models.architecture import read_architecture
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-"""One layer's cache, query, key and value ([batch, heads, tokens, head size]) give [batch, tokens, heads, head size]."""
+"""A layer's cache, query, key and value, [batch, heads, tokens, head size], give [batch, tokens, heads, head size]."""
 
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:

@@ -41,6 +41,7 @@ class Server:
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._guard], client_max_size=MAX_REQUEST_BYTES)
+        handler: Handler
         for handler in (self.health, self.model_info, self.server_info, self.flush_cache):
             app.router.add_get(f"/{handler.__name__}", handler)
         for handler in (

@@ -32,7 +32,7 @@ class Wire:
             raise Refusal(f"There are {len(prompts)} prompts, but {len(all_params)} sampling_params.")
 
         rid = request.rid or uuid.uuid4().hex
-        generations = []
+        generations: list[Generation] = []
         for prompt, own in zip(prompts, all_params, strict=True):
             self._check(prompt, own)
             stop_tokens = frozenset() if own.ignore_eos else self._end_tokens.union(own.stop_token_ids or ())

@@ -32,8 +32,9 @@ def load(path: Path, policy: Policy, optimizer: Optimizer, *, with_optimizer: bo
         with_optimizer = saved is not None
         # Under bfloat16, Adam's state is nested one level deeper, beside the master weights.
         if saved is not None and ("optimizer" in saved) != policy.config.bf16:
+            dtype = "float32" if policy.config.bf16 else "bfloat16"
             raise InputError(
-                f"The optimizer in {path} goes on only with trainer.dtype {'float32' if policy.config.bf16 else 'bfloat16'}. "
+                f"The optimizer in {path} goes on only with trainer.dtype {dtype}. "
                 "Keep that, or start a new run with --checkpoint.load and --checkpoint.load_optimizer false."
             )
         state = dist_checkpointing.load(_state(policy, optimizer if with_optimizer else None, loading=True), str(path))

@@ -63,6 +63,6 @@ def install() -> None:
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
             vars(module)["torch"] = stand_in
     torch.Tensor.type = _type_name  # type: ignore[method-assign, assignment]
-    torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign, assignment]
+    torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign]
     # Megatron wraps small functions in torch.compile, which on a CPU calls a C++ compiler for each new shape.
     torch.compiler.set_stance("force_eager")

@@ -1,6 +1,7 @@
 """The group over which the trainer sends weights to the servers."""
 
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,7 +16,7 @@ class BroadcastGroup:
         for prefix in (name, f"{name}/", f"{self._device.type}/"):
             store = dist.PrefixStore(prefix, store)
         self._timeout = timeout
-        self._group: dist.ProcessGroupNCCL | dist.ProcessGroupGloo
+        self._group: Any  # torch's stubs lack the back ends' collectives
         if on_gpu:
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = timeout

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+SGLANG_VENV ?= $(CURDIR)/.venv-sglang
+export SGLANG_VENV
+
+.PHONY: setup run test test-services test-full lint benchmark
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(SGLANG_VENV)/.installed: tests/services/install_sglang.sh
+	PYTHON=$(PYTHON) bash $< $(SGLANG_VENV)
+	touch $@
+
+run: setup
+	$(BIN)/python -m driver.execute --model smollm2 $(ARGS)
+
+test: setup
+	$(BIN)/pytest -m 'not slow and not services' $(ARGS)
+
+# Real SGLang and real Slurm. Slurm needs root, and Debian's munge, slurmctld, slurmd and slurm-client.
+test-services: setup $(SGLANG_VENV)/.installed
+	$(BIN)/pytest -m services $(ARGS)
+
+test-full: setup $(SGLANG_VENV)/.installed
+	$(BIN)/pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: setup
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python -m benchmarks.step_time $(ARGS)
