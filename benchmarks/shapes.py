@@ -17,12 +17,14 @@ class Shape:
     prompts: int
     max_tokens: int
     steps: int
+    trl_micro_batches: tuple[int, ...]
+    """TRL runs with each, and its best counts."""
 
 
 SHAPES = {
-    "short": Shape(prompts=4, max_tokens=8, steps=12),
-    "long-prompts": Shape(prompts=4, max_tokens=64, steps=4),
-    "long-answers": Shape(prompts=2, max_tokens=160, steps=4),
+    "short": Shape(prompts=4, max_tokens=8, steps=12, trl_micro_batches=(16, 32)),
+    "long-prompts": Shape(prompts=4, max_tokens=64, steps=3, trl_micro_batches=(8,)),
+    "long-answers": Shape(prompts=2, max_tokens=160, steps=3, trl_micro_batches=(8,)),
 }
 
 

@@ -68,16 +68,21 @@ def compare(name: str, model: Path, scratch: Path, arguments: argparse.Namespace
     write_prompts(name, prompts, arguments.gsm8k)
     tuning = {"GLIBC_TUNABLES": MALLOC_TUNING}
 
-    peer = {}
-    for size in arguments.trl_micro_batch:
-        folder = scratch / f"{name}-trl-{size}"
+    def peer(kernel: str, size: int) -> Result:
+        folder = scratch / f"{name}-trl-{kernel}-{size}"
         flags = {"model": model, "shape": name, "prompts-file": prompts, "folder": folder}
-        flags |= {"steps": steps, "micro-batch": size}
-        peer[size] = measure("benchmarks.trl_grpo", flags, folder, tuning | {"OMP_NUM_THREADS": str(num_cores())})
-        print(f"{name}, TRL with micro-batches of {size}: {peer[size]}", file=sys.stderr)
-    best = min(peer.values(), key=lambda result: result.seconds)
+        flags |= {"steps": steps, "micro-batch": size, "kernel": kernel}
+        result = measure("benchmarks.trl_grpo", flags, folder, tuning | {"OMP_NUM_THREADS": str(num_cores())})
+        print(f"{name}, TRL with {kernel} products and micro-batches of {size}: {result}", file=sys.stderr)
+        return result
 
-    cells = [name, str(best)]
+    # TRL gets our matrix kernel too, and the ratios are against whichever of its runs is the fastest.
+    tuned = {size: peer("onednn", size) for size in arguments.trl_micro_batch or shape.trl_micro_batches}
+    size = min(tuned, key=lambda each: tuned[each].seconds)
+    stock = peer("stock", size)
+    best = min(stock.seconds, tuned[size].seconds)
+
+    cells = [name, str(stock), str(tuned[size])]
     for skip in (True, False):
         folder = scratch / f"{name}-tandem-{skip}"
         flags = {"model": model, "run.dir": folder, "run.steps": steps, "checkpoint.every": 0}
@@ -90,7 +95,7 @@ def compare(name: str, model: Path, scratch: Path, arguments: argparse.Namespace
         finally:
             head.down()  # An idle head would take a little of the peer's cores.
         print(f"{name}, Tandem with skip_zero_advantage {skip}: {ours}", file=sys.stderr)
-        cells += [str(ours), f"{best.seconds / ours.seconds:.2f}"]
+        cells += [str(ours), f"{best / ours.seconds:.2f}"]
     return f"| {' | '.join(cells)} |"
 
 
@@ -99,7 +104,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
     parser.add_argument("--steps", type=int, help="instead of each shape's own number")
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl; without it, the Hub's copy is used")
-    parser.add_argument("--trl-micro-batch", type=int, nargs="+", default=[8, 16], help="TRL gets the best of these")
+    parser.add_argument("--trl-micro-batch", type=int, nargs="+", help="instead of each shape's own sizes")
     arguments = parser.parse_args()
     if arguments.steps is not None and arguments.steps < 2:
         parser.error("--steps must be at least 2, since the first step is not counted")
@@ -109,8 +114,8 @@ def main() -> None:
         os.environ["TANDEM_HOME"] = f"{scratch}/home"
         os.environ.pop("RAY_ADDRESS", None)
         rows = [compare(name, model, Path(scratch), arguments) for name in arguments.shapes]
-    print("| Shape | TRL | Tandem | Times faster | Tandem, nothing skipped | Times faster |")
-    print("|---|---|---|---|---|---|", *rows, sep="\n")
+    print("| Shape | TRL | TRL with oneDNN | Tandem | Times faster | Tandem, nothing skipped | Times faster |")
+    print("|---" * 7 + "|", *rows, sep="\n")
 
 
 if __name__ == "__main__":

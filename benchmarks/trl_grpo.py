@@ -12,6 +12,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from actors import cpu_matmul
 from benchmarks.shapes import LEARNING_RATE, SAMPLES_PER_PROMPT, SHAPES
 from tandem.rewards.builtin import first_number
 from tandem.run import metrics
@@ -46,7 +47,10 @@ def main() -> None:
         parser.add_argument(flag, type=Path, required=True)
     for flag in ("--steps", "--micro-batch"):
         parser.add_argument(flag, type=int, required=True)
+    parser.add_argument("--kernel", choices=["stock", "onednn"], required=True)
     arguments = parser.parse_args()
+    if arguments.kernel == "onednn":
+        cpu_matmul.install()
     shape = SHAPES[arguments.shape]
 
     config = GRPOConfig(

@@ -3,11 +3,14 @@ import os
 import hypothesis
 import pytest
 
+from tandem.environment import LOOPBACK, torch_network
 from tests import tiny
 from tests.commands import User
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
+
+os.environ.update(torch_network(LOOPBACK))  # Tests open torch's sockets in this process too.
 
 
 @pytest.fixture(scope="session")

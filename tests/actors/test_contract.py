@@ -86,8 +86,7 @@ def server(request, qwen, tmp_path_factory):
     command = sglang_command() if request.param == "sglang" else [sys.executable, "-m", "actors.engine"]
     command += ["--model-path", qwen, "--dtype", "float32", "--host", "127.0.0.1", "--port", str(port)]
     log, network = tmp_path_factory.mktemp("server") / "log", torch_network("127.0.0.1")
-    with log.open("wb") as output, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", network["GLOO_SOCKET_IFNAME"])
+    with log.open("wb") as output:
         env = shell_env(TANDEM_SERVER_KEY=KEY, OMP_NUM_THREADS=1, **network)
         process = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)
         found = Server(f"http://127.0.0.1:{port}", request.param)

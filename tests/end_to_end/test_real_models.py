@@ -1,18 +1,20 @@
 """Models of their true size. These download SmolLM2, and need 16 GiB of memory."""
 
 import ipaddress
+import os
 import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
 import transformers
 
-from driver.hub import ModelSource
 from tandem.data.lookup import lookup_rows
 from tandem.run.journal import Journal
 from tests import fakes, tiny
-from tests.commands import read_lines, serving, steps_of, succeeded
+from tests.commands import read_lines, serving, shell_env, steps_of, succeeded
 from tests.driver.test_mistakes import hub_env
 from tests.tandem.test_models import QWEN_HALF_B
 
@@ -21,7 +23,10 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def smollm2():
-    return ModelSource.of("smollm2").fetch(weights=True)
+    """Fetched by a process that may use the network, as this one may not."""
+    code = "from driver.hub import ModelSource; print(ModelSource.of('smollm2').fetch(weights=True))"
+    env = shell_env(HF_HUB_OFFLINE=os.environ.get("HF_HUB_OFFLINE"))
+    return subprocess.check_output([sys.executable, "-c", code], env=env, text=True).strip()
 
 
 def accuracy_by_transformers(folder):
