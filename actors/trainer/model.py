@@ -28,6 +28,7 @@ def start_megatron(compute: Compute, pipeline_stages: int = 1) -> None:
 
         cpu_adapter.install()
     workarounds.write_checkpoints_in_threads()
+    workarounds.clip_in_place()
     parallel_state.initialize_model_parallel(pipeline_model_parallel_size=pipeline_stages)
 
 

@@ -25,6 +25,7 @@ class Optimizer:
         )
         self.megatron = megatron_optimizer.get_megatron_optimizer(config, [model])
         self._apply_settings()
+        self._allocate_moments()
 
     def step(self) -> float:
         """Returns the gradient's norm before clipping."""
@@ -36,6 +37,14 @@ class Optimizer:
         """Takes the moments and the step count from a checkpoint. The settings stay this run's."""
         self.megatron.load_state_dict(state)
         self._apply_settings()
+
+    def _allocate_moments(self) -> None:
+        """torch would do it at the end of the first step, and a run that doesn't fit would fail only in its second."""
+        for adam in (part.optimizer for part in self.megatron.chained_optimizers):
+            if isinstance(adam, torch.optim.AdamW):
+                for parameter in (each for group in adam.param_groups for each in group["params"]):
+                    moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+                    adam.state[parameter] = {"step": parameter.new_zeros(()), **moments}
 
     def _apply_settings(self) -> None:
         settings = self._settings

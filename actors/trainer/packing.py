@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tandem.sample import Sample
+from tandem.sample import Sample, Tokens
 
 Indices = NDArray[np.int64]
 
@@ -23,8 +23,9 @@ class Family:
 
     @property
     def lengths(self) -> list[int]:
-        """The tokens to feed: the prompt's, then each response's but for its last, which predicts nothing."""
-        return [len(self.samples[0].prompt_tokens), *(len(sample.response_tokens) - 1 for sample in self.samples)]
+        """The tokens to feed: the prompt's, then each distinct response's."""
+        distinct = {_fed(sample).tobytes(): len(_fed(sample)) for sample in self.samples}
+        return [len(self.samples[0].prompt_tokens), *distinct.values()]
 
 
 @dataclass(frozen=True)
@@ -70,13 +71,15 @@ def pack(families: Sequence[Family]) -> Pack:
         tokens.append(prompt)
         positions.append(np.arange(len(prompt)))
         end += len(prompt)
-        last_of_prompt = end - 1
+        last_of_prompt, starts = end - 1, {}
         for sample in family.samples:
-            fed = sample.response_tokens[:-1]
-            tokens.append(fed)
-            positions.append(len(prompt) + np.arange(len(fed)))
-            predictors += [np.array([last_of_prompt]), end + np.arange(len(fed))]
-            end += len(fed)
+            fed = _fed(sample)
+            if (key := fed.tobytes()) not in starts:  # Short answers are often the same, and are then fed once.
+                starts[key] = end
+                tokens.append(fed)
+                positions.append(len(prompt) + np.arange(len(fed)))
+                end += len(fed)
+            predictors += [np.array([last_of_prompt]), starts[key] + np.arange(len(fed))]
     samples = [sample for family in families for sample in family.samples]
     weights = np.array([weight for family in families for weight in family.weights], dtype=np.float32)
     return Pack(
@@ -96,18 +99,24 @@ def placeholder() -> Pack:
     return Pack(one, one, [[1]], none, none, no_floats, no_floats)
 
 
+def _fed(sample: Sample) -> Tokens:
+    """A response's last token predicts nothing."""
+    return sample.response_tokens[:-1]
+
+
 def _split(group: Family, limit: int) -> list[Family]:
     """Each part repeats the prompt."""
-    prompt_length, *response_lengths = group.lengths
+    if sum(group.lengths) <= limit:
+        return [group]
     parts: list[Family] = []
     size = 0
-    for sample, weight, length in zip(group.samples, group.weights, response_lengths, strict=True):
-        if not parts or size + length > limit:
+    for sample, weight in zip(group.samples, group.weights, strict=True):
+        if not parts or size + len(_fed(sample)) > limit:
             parts.append(Family([], []))
-            size = prompt_length
+            size = len(sample.prompt_tokens)
         parts[-1].samples.append(sample)
         parts[-1].weights.append(weight)
-        size += length
+        size += len(_fed(sample))
     return parts
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing.strategies import filesystem_async
+from megatron.core.optimizer import clip_grads
+from megatron.core.utils import local_multi_tensor_scale
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -23,3 +25,13 @@ def write_checkpoints_in_threads() -> None:
     """
     filesystem_async._results_queue = queue.Queue()
     filesystem_async.mp = SimpleNamespace(get_context=lambda _: multiprocessing.dummy)
+
+
+def clip_in_place() -> None:
+    """megatron-core 0.16: without TransformerEngine or Apex, clipping makes a scaled copy of each gradient."""
+
+    def scale(_chunk_size: int, _flag: Any, source_and_target: list[list[torch.Tensor]], factor: float) -> None:
+        torch._foreach_mul_(source_and_target[1], factor)  # Clipping passes the gradients as both.
+
+    if clip_grads.multi_tensor_scale_impl is local_multi_tensor_scale:
+        clip_grads.multi_tensor_scale_impl = scale

@@ -52,6 +52,14 @@ def test_a_prompt_is_fed_once_unless_its_group_is_over_the_budget():
     assert (fed(90), fed(70)) == ([90], [70, 70])
 
 
+def test_responses_that_differ_only_in_their_last_token_are_fed_once():
+    samples = [sample(0, [1, 2], response) for response in ([3, 4, 5], [6, 7], [3, 4, 8])]
+    [[families]] = plan_micro_batches(samples, [1] * 3, 100, 1)
+    packed = pack(families)
+    assert (packed.tokens.tolist(), packed.lengths) == ([1, 2, 3, 4, 6], [[2, 2, 1]])
+    assert packed.predictors.tolist() == [1, 2, 3, 1, 4, 1, 2, 3]
+
+
 def test_ranks_get_even_shares():
     generator = np.random.default_rng(0)
     samples = batch([(generator.integers(20, 200), generator.integers(1, 400, size=8)) for _ in range(64)])

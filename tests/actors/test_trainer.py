@@ -5,6 +5,7 @@ import pytest
 import torch
 from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
+from megatron.core.utils import local_multi_tensor_scale
 
 from actors import device
 from actors.trainer import model as model_module
@@ -37,6 +38,8 @@ def make_batch(reference, seed=0, rewards=REWARDS, temperature=1.0):
         prompt = generator.integers(0, tiny.VOCABULARY, generator.integers(1, 40))
         for index, reward in enumerate(own):
             response = generator.integers(0, tiny.VOCABULARY, generator.integers(2, 20) if index else 1)
+            if index == 3:  # the same response again, with another reward
+                response = samples[-1].response_tokens
             served = tiny.logprobs(reference, prompt, response, temperature).detach().numpy()
             samples.append(tiny.sample(group, prompt, response, reward, logprobs=served))
     return samples
@@ -185,3 +188,10 @@ def test_megatrons_writer_still_asks_for_processes(qwen, tmp_path, monkeypatch):
     monkeypatch.setattr(filesystem_async.mp, "get_context", lambda method: asked.append(method) or get_context(method))
     make_trainer(qwen).save(tmp_path / "c")
     assert asked == ["fork"]
+
+
+def test_megatrons_clipping_still_copies():
+    gradients = [torch.ones(3)]
+    with torch.profiler.profile() as profile:
+        local_multi_tensor_scale(0, None, [gradients, gradients], 0.5)
+    assert "aten::copy_" in {event.name for event in profile.events() if event.cpu_parent is None}
