@@ -46,4 +46,5 @@ def choose(kind: str, dtype: str, index: int = 0) -> Compute:
             "suits the driver, or run on the CPU with --cluster.gpus_per_node 0."
         )
     torch.cuda.set_device(index)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and ours change with every token.
     return Compute(torch.device("cuda", index), getattr(torch, dtype))

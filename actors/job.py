@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import ray
-from ray.util.placement_group import PlacementGroup
 
 from actors import placement
-from actors.placement import results
+from actors.placement import Names, results
 from actors.rollout.serving import Rollout
+from actors.rollout.warden import Warden, free_run
 from actors.trainer.ranks import Ranks
-from tandem.errors import RunError
 from tandem.messages import copy_to, count, say
 from tandem.plan import Plan
 from tandem.run import metrics
@@ -18,14 +17,15 @@ from tandem.run.journal import Journal
 
 
 class Job:
-    def __init__(self, plan: Plan, attempt: int, rollout: Rollout, group: PlacementGroup) -> None:
-        self.config, self.folder, self.rollout = plan.config, plan.folder, rollout
+    def __init__(self, plan: Plan, attempt: int) -> None:
+        self.config, self.folder = plan.config, plan.folder
         self._attempt, self._timeout = attempt, plan.config.rollout.timeout_seconds
 
+        self.rollout = rollout = Rollout(plan)
         rollout.drop_unfit_servers()
-        placement.wait_until_placed(group, plan, "the trainer")
-        self.trainer = Ranks(plan, group)
-        rollout.start_servers()
+        trainer_group, server_group = placement.reserve(plan)
+        self.trainer = Ranks(plan, trainer_group)
+        rollout.start_servers(server_group)
         rollout.drain()
         journal = Journal(self.folder.rollouts)
         if self.folder.record().get("learning") != plan.learning:
@@ -85,29 +85,25 @@ class Job:
 @contextmanager
 def running(plan: Plan) -> Iterator[Job]:
     """Success frees everything. Failure leaves the servers and the session for the next attempt."""
-    group = placement.claim_trainer_group(plan)
-    folder, run, rollout = plan.folder, plan.config.run, Rollout(plan)
-    attempt = folder.begin_attempt()
-    copy_to(folder.logs / "job.log")
-    say(f"Attempt {attempt}: starting the trainer and the servers. Their logs are in {folder.logs}.")
-    try:
-        yield Job(plan, attempt, rollout, group)
-    except BaseException as error:
-        with suppress(OSError):  # A full disk may be why we are here.
-            folder.update(state="stopped" if isinstance(error, SystemExit | KeyboardInterrupt) else "failed")
-        # It is the session that frees idle servers, so none may stay without one.
-        if run.on_failure == "keep" and placement.find_actor(placement.Names.of(plan).session):
-            error.add_note(
-                f"The servers stay up for {count(run.idle_minutes, 'minute')}, and the same command goes on with them."
-            )
-        else:
-            with suppress(RunError):
-                rollout.free()
-        raise
-    finally:
-        ray.util.remove_placement_group(group)
-    rollout.free()
-    folder.update(state="finished")
+    folder, run, names = plan.folder, plan.config.run, Names.of(plan)
+    with placement.owning(plan):
+        attempt = folder.begin_attempt()
+        copy_to(folder.logs / "job.log")
+        say(f"Attempt {attempt}: starting the trainer and the servers. Their logs are in {folder.logs}.")
+        detached = {"name": names.warden, "lifetime": "detached", "get_if_exists": True, "max_restarts": -1}
+        ray.remote(Warden).options(**detached, **placement.options(plan)).remote(names, run).set_patience.remote(run)
+        try:
+            yield Job(plan, attempt)
+        except BaseException as error:
+            with suppress(OSError):  # A full disk may be why we are here.
+                folder.update(state="stopped" if isinstance(error, SystemExit | KeyboardInterrupt) else "failed")
+            if run.on_failure == "keep" and placement.find_actor(names.keeper(0)):
+                error.add_note(f"The servers stay up for {count(run.idle_minutes, 'minute')}, for the next attempt.")
+            else:
+                free_run(names)
+            raise
+        free_run(names)
+        folder.update(state="finished")
     accuracies = [line["eval/accuracy"] for line in metrics.read(folder.metrics) if "eval/accuracy" in line]
     gain = f" Held-out accuracy went from {accuracies[0]:.1%} to {accuracies[-1]:.1%}." if accuracies else ""
     say(f"Finished.{gain} The model is in {folder.hf}.")

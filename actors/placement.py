@@ -1,10 +1,12 @@
 """Ray's side of a run: its names, its reserved resources, and waiting for its actors."""
 
 import hashlib
+import itertools
 import os
+import random
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tandem.environment import safe_for_ray
 from tandem.errors import InputError, RunError, TandemError
+from tandem.messages import say
 from tandem.plan import Plan
 
 CLAIM_SECONDS = 5
@@ -31,8 +34,12 @@ class Names:
         return cls(hashlib.sha256(os.fsencode(plan.folder.path)).hexdigest()[:16])
 
     @property
-    def trainer(self) -> str:
-        return f"{self.run}-trainer"
+    def owner(self) -> str:
+        return f"{self.run}-owner"
+
+    @property
+    def warden(self) -> str:
+        return f"{self.run}-warden"
 
     @property
     def servers(self) -> str:
@@ -58,25 +65,68 @@ def find_actor(name: str) -> Any:
     return None
 
 
-def claim_trainer_group(plan: Plan) -> PlacementGroup:
-    """The group is named and ends with its job, so whoever holds it owns the run."""
-    name, deadline = Names.of(plan).trainer, time.monotonic() + CLAIM_SECONDS
-    while time.monotonic() < deadline:
-        if not find_group(name):
-            with suppress(ray.exceptions.RaySystemError):  # Another job took the name just now.
-                return ray.util.placement_group([plan.layout.bundle] * plan.layout.num_ranks, name=name)
-        time.sleep(0.25)
-    raise InputError(f"Another job is training {plan.folder.path}. Stop it, or start a new run with --run.tag.")
+def end_actor(name: str) -> None:
+    """Returns once the name is free."""
+    if actor := find_actor(name):
+        ray.kill(actor)
+    deadline = time.monotonic() + 60
+    while find_actor(name):
+        if time.monotonic() > deadline:
+            raise RunError(f"Ray's actor {name} is still there a minute after it was killed.")
+        time.sleep(0.05)
 
 
-def wait_until_placed(group: PlacementGroup, plan: Plan, what: str) -> None:
-    minutes = plan.config.cluster.wait_minutes
-    if not group.wait(minutes * 60):
-        free = ray.available_resources()
-        raise RunError(
-            f"After {minutes:g} minutes (cluster.wait_minutes) there is no room for {what}: {group.bundle_count} x "
-            f"{plan.layout.bundle}, and {free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs are free."
-        )
+@contextmanager
+def owning(plan: Plan) -> Iterator[None]:
+    """Holds a named group of no real size. Ray gives a name to one job at a time, and frees it when that job dies."""
+    name, deadline, claim = Names.of(plan).owner, time.monotonic() + CLAIM_SECONDS, None
+    while claim is None:
+        if time.monotonic() > deadline:
+            raise InputError(f"Another job is training {plan.folder.path}. Stop it, or start a new run with --run.tag.")
+        if find_group(name):
+            time.sleep(0.25)
+            continue
+        with suppress(ray.exceptions.RaySystemError):  # Another job took the name just now.
+            claim = ray.util.placement_group([{"memory": 1}], name=name)
+    try:
+        yield
+    finally:
+        ray.util.remove_placement_group(claim)
+
+
+def reserve(plan: Plan) -> tuple[PlacementGroup, PlacementGroup]:
+    """Room for the trainer, which ends with the job, and for the servers, which outlives it."""
+    layout, cluster, name = plan.layout, plan.config.cluster, Names.of(plan).servers
+    kept, deadline = find_group(name), time.monotonic() + cluster.wait_minutes * 60
+    if kept and not kept.wait(1):  # A killed job's request that was never met.
+        ray.util.remove_placement_group(kept)
+        kept = None
+    for turn in itertools.count():
+        trainer = ray.util.placement_group([layout.bundle] * layout.num_ranks)
+        servers = kept or ray.util.placement_group([layout.bundle] * layout.num_servers, name=name, lifetime="detached")
+        # Two runs may each get half of what they need. So each lets go after a while, unless nodes are to come.
+        left = max(1.0, deadline - time.monotonic())
+        patience = left if cluster.autoscale else min(left, random.uniform(2, 6))
+        if trainer.wait(patience) and servers.wait(patience):
+            break
+        for group in [trainer] if kept else [trainer, servers]:
+            ray.util.remove_placement_group(group)
+        if time.monotonic() > deadline:
+            raise RunError(f"Gave up after {cluster.wait_minutes:g} minutes (cluster.wait_minutes). {_shortage(plan)}")
+        if turn == 0:
+            say(f"Waiting up to {cluster.wait_minutes:g} minutes. {_shortage(plan)}")
+        time.sleep(random.uniform(0, 2))
+    return trainer, servers
+
+
+def _shortage(plan: Plan) -> str:
+    layout, total = plan.layout, ray.cluster_resources()
+    size = " and ".join(f"{amount:g} {resource}" for resource, amount in layout.bundle.items())
+    return (
+        f"There is no room for {layout.num_ranks + layout.num_servers} processes of {size} each, on a cluster of "
+        f"{total.get('GPU', 0):g} GPU and {total.get('CPU', 0):g} CPU. Other runs may hold them, or the servers of a "
+        "failed run, which stay for its run.idle_minutes."
+    )
 
 
 def options(plan: Plan, group: PlacementGroup | None = None, index: int = 0) -> dict[str, Any]:

@@ -37,17 +37,21 @@ def reporting_errors() -> Iterator[None]:
     except Exception:
         say(f"error: {traceback.format_exc().rstrip()}")
         sys.exit(1)
+    except (SystemExit, KeyboardInterrupt) as stop:
+        for note in getattr(stop, "__notes__", []):
+            say(note)
+        raise
 
 
 def _plan(arguments: Sequence[str]) -> Plan:
     if {"-h", "--help"} & set(arguments):
         print("usage: train.py [EXPERIMENT or FILE.yaml] [--dotted.key VALUE]...\n`tandem settings` lists the keys.")
         sys.exit(0)
-    request = parse(arguments)
-    config = request.config
-    credentials = secrets.load(os.environ.get(secrets.FILE_VARIABLE)) | request.secrets
     if USER_HOME in os.environ:
         os.environ["HOME"] = os.environ[USER_HOME]
+    request = parse(arguments)
+    config = request.config
+    credentials = secrets.load(os.environ) | request.secrets
     os.environ.update(config.env | credentials)
 
     checked = preflight.check(request, _nodes)

@@ -30,14 +30,17 @@ def execute(arguments: Sequence[str], *, dry_run: bool = False, as_json: bool = 
     config = request.config
     os.environ.update({name: value for name, value in (config.env | request.secrets).items() if name.startswith("HF_")})
     foreign = cluster.foreign_address(config.cluster.address)
-    checked = preflight.check(request, partial(_find_nodes, config.cluster, foreign, dry_run), dry_run=dry_run)
+    find_nodes = partial(_find_nodes, config.cluster, foreign, dry_run)
+    checked = preflight.check(request, find_nodes, dry_run=dry_run, runs_here=not foreign)
     host = None if foreign else ours.host if (ours := head.running()) else head.own_address()
     if not foreign and not dry_run:
         _check_torch(checked)
-    python = (config.cluster.python if foreign else None) or sys.executable
-    entrypoint = [python, str(paths.shipped("train.py")), *request.arguments()]
+    if foreign and config.cluster.python:
+        entrypoint = [config.cluster.python, "-P", "-m", "driver.train_here", *request.arguments()]
+    else:
+        entrypoint = [sys.executable, str(paths.shipped("train.py")), *request.arguments()]
     env = job_environment(config, checked.layout, host, [node.address for node in checked.nodes], os.environ)
-    env |= _homes(foreign=bool(foreign)) | {secrets.FILE_VARIABLE: str(secrets.file_for(config.run.dir))}
+    env |= _homes(foreign=bool(foreign)) | secrets.pointer(secrets.file_for(config.run.dir), request.secrets)
 
     if dry_run:
         _print_dry_run(checked, entrypoint, env, as_json=as_json)

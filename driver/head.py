@@ -39,6 +39,8 @@ class Head:
     port: int
     dashboard_port: int
     temp_dir: str
+    gpus: str = "none"
+    """Those that it was started with, and so gives to every job."""
 
     @property
     def address(self) -> str:
@@ -79,6 +81,11 @@ def ensure() -> Head:
     with _lock():
         # The ports are tried first: against a dead address, `ray status` takes a minute to give up.
         if head := running():
+            if head.gpus != (wanted := _gpus()):
+                raise InputError(
+                    f"The running Ray head has the GPUs {head.gpus}, but this shell has {wanted} "
+                    "(CUDA_VISIBLE_DEVICES). End it with `tandem down`, or start a second one with another TANDEM_HOME."
+                )
             if problem := status_problem(head.address, head.client_env()):
                 raise RunError(f"The Ray head at {head.address} runs, but {problem}\n`tandem down` ends it.")
             return head
@@ -131,6 +138,10 @@ def _lock() -> Iterator[None]:
             yield
     except filelock.Timeout:
         raise RunError(f"Another Tandem has been starting or ending the head of {paths.home()} for minutes.") from None
+
+
+def _gpus() -> str:
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "all") if this_node().gpus else "none"
 
 
 def _ray_env(host: str) -> dict[str, str]:
@@ -195,7 +206,7 @@ def _start(preferred_ports: tuple[int, int]) -> Head | None:
             stderr=log,
             start_new_session=True,
         )
-    head = Head(process.pid, _age_at_boot(psutil.Process(process.pid)), host, port, dashboard_port, temp_dir)
+    head = Head(process.pid, _age_at_boot(psutil.Process(process.pid)), host, port, dashboard_port, temp_dir, _gpus())
     write_file(folder / "head.json", json.dumps(asdict(head)))
 
     deadline = time.monotonic() + START_SECONDS

@@ -9,7 +9,6 @@ from tandem.errors import InputError, did_you_mean
 from tandem.models.scripts import ALIASES, ModelScript, all_scripts, find_script
 from tandem.models.weights import COMPANION_FILES, INDEX, weight_files
 
-DESCRIPTION = ["config.json", INDEX, *COMPANION_FILES]
 WEIGHTS = ["model*.safetensors"]
 
 
@@ -64,7 +63,9 @@ class ModelSource:
         if not (weights and sys.stderr.isatty()):
             disable_progress_bars()
         try:
-            return Path(snapshot_download(self.name, allow_patterns=DESCRIPTION + (WEIGHTS if weights else [])))
+            # The config comes last: in the cache, it vouches for the files that a model may or may not have.
+            snapshot_download(self.name, allow_patterns=[INDEX, *COMPANION_FILES, *(WEIGHTS if weights else [])])
+            return Path(snapshot_download(self.name, allow_patterns=["config.json"]))
         except Exception as error:  # Its errors, its HTTP library's and the disk's share no other base.
             reason = next(iter(str(error.__cause__ or error).strip().splitlines()), type(error).__name__)
             raise HubError(

@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
+import aiohttp
+
 from driver.cluster import Cluster
 from tandem.environment import safe_for_ray
 from tandem.errors import RunError
@@ -33,7 +35,7 @@ def follow(cluster: Cluster, job: str, show: Callable[[str], None]) -> int:
     log = _Log(show)
     try:
         while True:
-            with suppress(RuntimeError):  # The stream broke. If the job goes on, so do we.
+            with suppress(RuntimeError, aiohttp.ClientError):  # The stream broke. If the job goes on, so do we.
                 asyncio.run(log.stream(cluster, job))
             info = cluster.client.get_job_info(job)
             if info.status.is_terminal():
@@ -50,9 +52,8 @@ def follow(cluster: Cluster, job: str, show: Callable[[str], None]) -> int:
         return STOPPED
     code = info.driver_exit_code
     if not log.has_error:
-        how = (
-            f"was killed by signal {-code}" if code and code < 0 else f"failed: {(info.message or '').splitlines()[0]}"
-        )
+        reason = (info.message or "").partition("\n")[0]
+        how = f"was killed by signal {-code}." if code and code < 0 else f"failed: {reason}"
         show("\n".join([*log.chatter, f"error: The job {how}"]))
     return 2 if code == 2 and log.has_error else 1
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from driver.hub import HubError, ModelSource
 from tandem.config.load import Request
-from tandem.config.schema import KEYS, LEARNING, Config
+from tandem.config.schema import KEYS, LEARNING, CheckpointConfig, Config
 from tandem.data.prompts import Renderer
 from tandem.data.rows import Row, read_rows
-from tandem.errors import InputError
+from tandem.errors import InputError, naming_bad_paths
 from tandem.hardware import Node
 from tandem.layout import Layout, plan_layout
 from tandem.models.architecture import read_architecture
@@ -41,17 +41,21 @@ class Checked:
     """The run folder already holds what is asked for."""
 
 
-def check(request: Request, find_nodes: Callable[[], Sequence[Node]], *, dry_run: bool = False) -> Checked:
+@naming_bad_paths()
+def check(
+    request: Request, find_nodes: Callable[[], Sequence[Node]], *, dry_run: bool = False, runs_here: bool = True
+) -> Checked:
+    """A machine that only submits need not be able to write the run folder: the job checks again."""
     config = request.config
     folder = RunFolder(config.run.dir)
-    folder.check_usable()
-    model = ModelSource.of(config.model)
-    if config.checkpoint.load and not checkpoints.latest_step(folder.checkpoints):
-        checkpoints.find(config.checkpoint.load)
+    if runs_here:
+        folder.check_usable()
+    model, origin = ModelSource.of(config.model), _origin(config.checkpoint, folder)
     files = [_read_data(source, config) for source in (config.data.train, config.data.eval) if source]
     reward = check_reward(config.reward, {**os.environ, **config.env, **request.secrets})
     nodes = find_nodes()
-    checked = Checked(request, model, nodes, plan_layout(config, nodes), _learning(config, files[0], reward))
+    learning = _learning(config, files[0], reward) | {"checkpoint.load": origin}
+    checked = Checked(request, model, nodes, plan_layout(config, nodes), learning)
 
     try:
         description = model.fetch(weights=False)
@@ -93,6 +97,20 @@ def check_against_run(checked: Checked, weights: Path | None) -> Checked:
     if finished:
         notes = (f"The run has finished its {step} steps, and its model is in {folder.hf}. Raise run.steps to go on.",)
     return replace(checked, learning=learning, notes=notes, finished=finished)
+
+
+def _origin(settings: CheckpointConfig, folder: RunFolder) -> str | None:
+    """Which checkpoint the run starts, or started, from. Once the run has one of its own, that one may be gone."""
+    asked, loaded = settings.load, "" if settings.load_optimizer else " without its optimizer"
+    if not checkpoints.latest_step(folder.checkpoints):
+        return f"{checkpoints.find(asked)}{loaded}" if asked else None
+    recorded = folder.record().get("learning", {}).get("checkpoint.load")
+    if asked and not Path((recorded or "").removesuffix(loaded)).is_relative_to(asked):
+        raise InputError(
+            f"checkpoint.load starts a new run, but {folder.path} holds one that did not start from {asked}. "
+            "Give --run.tag NAME or another --run.dir."
+        )
+    return recorded
 
 
 def _read_data(source: str, config: Config) -> list[Row]:

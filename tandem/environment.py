@@ -27,8 +27,8 @@ CORE_DUMP_FLAGS = (
     "skip_nonrelocated_elf_images,skip_global_memory,skip_shared_memory,skip_local_memory,skip_constbank_memory"
 )
 
-SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|CREDENTIALS?)$|SECRET|PASSWORD", re.IGNORECASE)
-URL_WITH_PASSWORD = re.compile(r"://[^/@\s]*:[^/@\s]+@")
+SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|PAT|CREDENTIALS?)(_?\d+)?$|SECRET|PASSWORD", re.IGNORECASE)
+URL_WITH_LOGIN = re.compile(r"://[^/@\s]+@")
 
 
 def job_environment(
@@ -78,8 +78,10 @@ def torch_network(address: str) -> dict[str, str]:
     # Left alone, gloo listens wherever the host's name points.
     interfaces = {entry.address: name for name, entries in psutil.net_if_addrs().items() for entry in entries}
     env = {"GLOO_SOCKET_IFNAME": interfaces[address]} if address in interfaces else {}
-    # For a log line, torch asks the name server about each peer, even about 127.0.0.1.
-    return env | ({"RES_OPTIONS": "attempts:0"} if address == LOOPBACK else {})
+    if address == LOOPBACK:
+        env["NCCL_SOCKET_IFNAME"] = interfaces.get(address, "lo")  # Between nodes, NCCL's own choice is the better.
+        env["RES_OPTIONS"] = "attempts:0"  # For a log line, torch would ask the name server who 127.0.0.1 is.
+    return env
 
 
 def safe_for_ray(env: Mapping[str, str]) -> dict[str, str]:
@@ -89,7 +91,7 @@ def safe_for_ray(env: Mapping[str, str]) -> dict[str, str]:
 
 def is_secret(name: str, value: str) -> bool:
     """By its name, unless it is a mere switch such as HF_HUB_DISABLE_IMPLICIT_TOKEN=1."""
-    return bool(SECRET_NAME.search(name) or URL_WITH_PASSWORD.search(value)) and value not in (
+    return bool(SECRET_NAME.search(name) or URL_WITH_LOGIN.search(value)) and value not in (
         "0",
         "1",
         "true",
@@ -129,4 +131,4 @@ def _redacted(text: str) -> str:
     for word in re.finditer(r"\w+", text):
         if SECRET_NAME.search(word[0]):
             return repr(f"{text[: word.end()]}...")
-    return repr(URL_WITH_PASSWORD.sub("://...@", text))
+    return repr(URL_WITH_LOGIN.sub("://...@", text))

@@ -80,7 +80,7 @@ def _divide(config: Config, num_gpus: int, gpu_nodes: Sequence[Node]) -> Layout:
         dtype=trainer.dtype if trainer.dtype != "auto" else "bfloat16" if num_gpus else "float32",
         num_ranks=num_ranks,
         num_servers=num_servers,
-        token_budget=trainer.token_budget or (8192 if num_gpus else 1024),
+        token_budget=trainer.token_budget or (4096 if num_gpus else 1024),
         shared_gpu=shared_gpu,
         nvlink=None if None in links else all(links) if links else bool(num_gpus and config.cluster.hardware),
     )

@@ -3,19 +3,23 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from tandem import paths
 from tandem.environment import is_secret
+from tandem.errors import InputError
 from tandem.publish import write_file
 
 FILE_VARIABLE = "TANDEM_SECRETS_FILE"
+NAMES_VARIABLE = "TANDEM_SECRETS_REQUIRED"
+OWN = ("RAY_", FILE_VARIABLE, NAMES_VARIABLE)
 
 
 def in_shell(shell: Mapping[str, str]) -> dict[str, str]:
-    """The shell's credentials, except Ray's own: the cluster already has the right ones."""
-    return {name: value for name, value in shell.items() if is_secret(name, value) and not name.startswith("RAY_")}
+    """The shell's credentials, except Ray's, of which the cluster already has the right ones."""
+    return {name: value for name, value in shell.items() if is_secret(name, value) and not name.startswith(OWN)}
 
 
 def file_for(run_dir: Path) -> Path:
@@ -27,9 +31,18 @@ def store(path: Path, secrets: Mapping[str, str]) -> None:
     write_file(path, json.dumps(dict(secrets)), mode=0o600)
 
 
-def load(path: str | None) -> dict[str, str]:
-    """Nothing on a node that doesn't see the file, where the cluster's own environment has to serve."""
-    try:
-        return json.loads(Path(path).read_text()) if path else {}
-    except OSError:
-        return {}
+def pointer(path: Path, required: Iterable[str]) -> dict[str, str]:
+    """The variables that tell a job where its secrets are, and which of them the user asked for by name."""
+    return {FILE_VARIABLE: str(path), NAMES_VARIABLE: ",".join(required)}
+
+
+def load(env: Mapping[str, str]) -> dict[str, str]:
+    """On a node that doesn't see the file, the cluster's own environment has to serve."""
+    with suppress(KeyError, OSError):
+        return json.loads(Path(env[FILE_VARIABLE]).read_text())
+    if missing := [name for name in env.get(NAMES_VARIABLE, "").split(",") if name and name not in env]:
+        raise InputError(
+            f"{', '.join(missing)} should have come in {env[FILE_VARIABLE]}, which the cluster can't read. Put "
+            "TANDEM_HOME on storage that it shares, or set such secrets on the cluster."
+        )
+    return {}

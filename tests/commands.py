@@ -18,7 +18,7 @@ BIN = Path(sys.executable).parent
 
 def shell_env(**changes):
     """The caller's environment, less whatever would lead a test to a cluster or GPU that isn't its own."""
-    foreign = ("RAY_", "MASTER_", "TANDEM_", "SLURM_", "CUDA_VISIBLE_DEVICES", "GLOO_", "RES_OPTIONS")
+    foreign = ("RAY_", "MASTER_", "TANDEM_", "SLURM_", "CUDA_VISIBLE_DEVICES", "GLOO_", "NCCL_", "RES_OPTIONS")
     env = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     env |= {"PATH": f"{BIN}{os.pathsep}{env['PATH']}", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     return {name: str(value) for name, value in (env | changes).items() if value is not None}

@@ -1,20 +1,20 @@
 """The job's handle on what outlives it: the servers' keepers and the session, as detached Ray actors."""
 
-import asyncio
 import os
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray.util.placement_group import PlacementGroup
 
 from actors import placement
 from actors.node import enter_node
-from actors.placement import Names, find_actor, find_group, results
+from actors.placement import Names, end_actor, find_actor, results
 from actors.rollout.client import ServerClient, ServerInfo
 from actors.rollout.keeper import Keeper, serving_settings
 from actors.rollout.session import Session, Task
+from actors.rollout.warden import free_servers
 from actors.weights.link import Link
 from tandem.data.prompts import Prompt, Renderer
 from tandem.data.rows import read_rows
@@ -47,7 +47,7 @@ class Rollout:
         if earlier := find_actor(self._names.session):
             with suppress(RunError):  # If it is dead or stuck, its batch is generated again.
                 results([earlier.close.remote()], "finishing the last attempt's batch", self._timeout)
-            _end(earlier, self._names.session)
+            end_actor(self._names.session)
 
     def drop_unfit_servers(self) -> None:
         """Frees an earlier job's servers if their settings aren't this one's."""
@@ -61,12 +61,8 @@ class Rollout:
             self.drain()
         free_servers(self._names)
 
-    def start_servers(self) -> None:
+    def start_servers(self, group: PlacementGroup) -> None:
         plan, names = self._plan, self._names
-        group = find_group(names.servers) or ray.util.placement_group(
-            [plan.layout.bundle] * plan.layout.num_servers, name=names.servers, lifetime="detached"
-        )
-        placement.wait_until_placed(group, plan, "the servers")
         detached = {"lifetime": "detached", "get_if_exists": True}
         keepers = [
             ray.remote(Keeper)
@@ -95,17 +91,11 @@ class Rollout:
     def evaluate(self) -> Metrics:
         return results([self.session.evaluate.remote()], "evaluating", self._timeout)[0]
 
-    def free(self) -> None:
-        free_servers(self._names)
-        if session := find_actor(self._names.session):
-            _end(session, self._names.session)
-
 
 class SessionActor:
-    """Carries calls to a Session, and frees the servers if no trainer comes back for them."""
+    """Carries calls to a Session."""
 
     async def start(self, plan: Plan, servers: list[ServerInfo]) -> tuple[int, list[str]]:
-        self._watch = asyncio.create_task(self._free_when_abandoned(plan))
         enter_node(plan, "session", uses_torch=False)
         config, notes = plan.config, []
         renderer = Renderer(
@@ -151,35 +141,3 @@ class SessionActor:
 
     async def close(self) -> None:
         await self._session.close()
-
-    async def _free_when_abandoned(self, plan: Plan) -> None:
-        names, run = Names.of(plan), plan.config.run
-        patience = run.idle_minutes * 60 if run.on_failure == "keep" else 0
-        last_seen = time.monotonic()
-        while True:
-            await asyncio.sleep(2)
-            if await asyncio.to_thread(find_group, names.trainer):
-                last_seen = time.monotonic()
-            elif time.monotonic() - last_seen > patience:
-                print("No trainer came back: freeing the servers.")
-                await asyncio.to_thread(free_servers, names)
-                ray.kill(ray.get_runtime_context().current_actor)
-
-
-def free_servers(names: Names) -> None:
-    """Each server goes with its keeper."""
-    if group := find_group(names.servers):
-        for index in range(group.bundle_count):
-            if keeper := find_actor(names.keeper(index)):
-                _end(keeper, names.keeper(index))
-        ray.util.remove_placement_group(group)
-
-
-def _end(actor: Any, name: str) -> None:
-    """Returns once the name is free again."""
-    ray.kill(actor)
-    deadline = time.monotonic() + 60
-    while find_actor(name):
-        if time.monotonic() > deadline:
-            raise RunError(f"Ray's actor {name} is still there a minute after it was killed.")
-        time.sleep(0.05)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import typing
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ import yaml
 
 from tandem.config.schema import BUILTIN_TRAIN, KEYS, Config, absolute
 from tandem.environment import check_variables, is_secret, parse_variables
-from tandem.errors import InputError, did_you_mean
+from tandem.errors import InputError, did_you_mean, naming_bad_paths
 from tandem.models.scripts import find_script
 from tandem.paths import shipped
 from tandem.text import read_text
@@ -41,6 +42,7 @@ class Request:
         return [*flags, *(["--resume"] if self.resume else [])]
 
 
+@naming_bad_paths()
 def parse(arguments: Sequence[str]) -> Request:
     """Reads `[EXPERIMENT or FILE.yaml] [--dotted.key VALUE]... [--extra-env-vars TEXT] [--resume]`."""
     source, flags = _split(arguments)
@@ -64,6 +66,11 @@ def parse(arguments: Sequence[str]) -> Request:
             settings[key] = _from_text(key, value)
 
     variables = check_variables(variables | extra)
+    if "CUDA_VISIBLE_DEVICES" in variables:
+        raise InputError(
+            "Ray sets CUDA_VISIBLE_DEVICES for each rank and server. To choose GPUs, set it in the shell that starts "
+            "the head, or give --cluster.gpus_per_node."
+        )
     secrets = {name: value for name, value in variables.items() if is_secret(name, value)}
     settings["env"] = {name: value for name, value in variables.items() if name not in secrets}
     return Request(_validate(_with_defaults(settings, source)), resume, secrets)
@@ -113,6 +120,11 @@ def _split(arguments: Sequence[str]) -> tuple[str | None, list[tuple[str, str | 
             flags.append((flag, value if equals else None))
         elif flags and flags[-1][1] is None and flags[-1][0] != "resume":
             flags[-1] = (flags[-1][0], word)
+        elif re.match(r"[\w.]+=", word):  # Its value is not shown: it may be a secret.
+            raise InputError(
+                f"Unexpected argument {word.partition('=')[0]}=... A setting is written as --dotted.key value, and "
+                "all of --extra-env-vars goes in one pair of quotes."
+            )
         elif source is None and not word.startswith("-"):
             source = word
         else:

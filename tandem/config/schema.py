@@ -1,5 +1,6 @@
 """Every setting, with its type, default and meaning. docs/settings.md is generated from this file."""
 
+import os
 from collections.abc import Iterator
 from functools import reduce
 from operator import getitem
@@ -18,7 +19,7 @@ BUILTIN_TRAIN, BUILTIN_EVAL = "builtin:lookup", "builtin:lookup-eval"
 
 
 def absolute(path: Path | str) -> Path:
-    return Path(path).expanduser().resolve()
+    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 (pathlib raises on ~nobody and on loops)
 
 
 def _data_source(source: str) -> str:
@@ -149,7 +150,7 @@ class TrainerConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """For trainer and servers. `auto` is bfloat16 on a GPU and float32 on a CPU. The optimizer keeps float32."""
     token_budget: int | None = Field(None, ge=1)
-    """Tokens in a micro-batch, which sets activation memory. Defaults to 8192 on a GPU and 1024 on a CPU."""
+    """Tokens in a micro-batch, which sets activation memory. Defaults to 4096 on a GPU and 1024 on a CPU."""
     skip_zero_advantage: bool = True
     """Don't compute samples whose loss is exactly zero. The gradient is the same."""
     timeout_seconds: float = Field(3600, gt=0)

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import psutil
+
 from tandem.config.schema import RewardConfig
 from tandem.environment import python_path
 from tandem.errors import InputError
@@ -57,9 +59,12 @@ class Worker:
 
     async def stop(self) -> None:
         process, self._process = self._process, None
-        if process:
-            with suppress(ProcessLookupError):
-                process.kill()
+        if process and process.returncode is None:
+            with suppress(psutil.Error):
+                worker = psutil.Process(process.pid)
+                for each in [*worker.children(recursive=True), worker]:  # A sandbox that it started may be what hangs.
+                    with suppress(psutil.Error):
+                        each.kill()
             await process.wait()
 
     async def _exchange(self, request: bytes, seconds: float) -> dict[str, Any]:

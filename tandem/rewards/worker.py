@@ -39,6 +39,8 @@ def main(name: str, search_path: str) -> None:
     # The user's code may print or read. Neither may touch the two pipes.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    for pipe in (requests, replies):
+        os.register_at_fork(after_in_child=pipe.close)
 
     def reply(message: dict[str, Any]) -> None:
         print(json.dumps(message), file=replies, flush=True)

@@ -125,4 +125,6 @@ def test_a_finished_run_is_left_alone_and_a_changed_one_needs_resume(first_runs,
     changed = regular.tandem("run", *flags(run.settings | {"optimizer.lr": 0.5, "run.steps": 8}))
     assert changed.returncode == 2
     assert all(part in changed.stderr for part in ("optimizer.lr: 0.001 -> 0.5", "--run.tag", "--resume"))
+    ignored = regular.tandem("run", *flags(run.settings), "--checkpoint.load", first_runs.two_ranks.dir)
+    assert (ignored.returncode, "checkpoint.load starts a new run" in ignored.stderr) == (2, True)
     assert record_of(run.dir)["attempt"] == 1

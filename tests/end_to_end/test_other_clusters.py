@@ -13,7 +13,8 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
-from tests.commands import ROOT, User, alive, flags, steps_of, succeeded, wait_for
+from tests import fakes
+from tests.commands import BIN, ROOT, User, alive, finish, flags, steps_of, succeeded, wait_for
 from tests.end_to_end.conftest import make_task
 from tests.end_to_end.test_launch import variables_in
 
@@ -86,15 +87,47 @@ def test_the_size_of_that_cluster_is_checked_before_anything_is_submitted(visito
         "--trainer.dp=4",
         "--cluster.gpus_per_node=5",
     )
-    assert (waiting.returncode, "there is no room for the trainer" in waiting.stderr) == (1, True)
+    assert (waiting.returncode, "There is no room for 5 processes" in waiting.stderr) == (1, True)
 
 
 def test_the_driver_uses_that_cluster_and_starts_no_head(visitor, llama):
     settings = make_task(visitor.folder, llama, "driven") | {"cluster.gpus_per_node": 0, "run.steps": 2}
+    settings["cluster.python"] = BIN / "python"
     succeeded(visitor.tandem("run", *flags(settings), RAY_ADDRESS=visitor.address))
     assert [line["logprob_gap"] < 1e-4 for line in steps_of(settings["run.dir"])] == [True, True]
     assert not (visitor.home / "heads").exists()
     assert "127.0.0.1: 1 CPU, 2 x" in succeeded(visitor.tandem("doctor", RAY_ADDRESS=visitor.dashboard)).stdout
+
+
+RESERVE = """
+import sys, time
+from pathlib import Path
+from types import SimpleNamespace as Some
+import ray
+from actors import placement
+from tandem.config.schema import ClusterConfig
+
+ray.init(sys.argv[1], namespace="test")
+layout = Some(bundle={"GPU": 1}, num_ranks=1, num_servers=1)
+plan = Some(layout=layout, folder=Some(path=sys.argv[2]), config=Some(cluster=ClusterConfig(wait_minutes=1)))
+create = ray.util.placement_group
+
+def in_step_with_the_other(*arguments, **options):
+    group = create(*arguments, **options)
+    Path(f"{sys.argv[2]}.half").touch()
+    while len(list(Path().glob("*.half"))) < 2:
+        time.sleep(0.05)
+    return group
+
+ray.util.placement_group = in_step_with_the_other
+for group in placement.reserve(plan):
+    ray.util.remove_placement_group(group)
+"""
+
+
+def test_two_runs_that_each_hold_half_of_the_gpus_both_get_their_turn(visitor):
+    for process in [visitor.start("python", "-c", RESERVE, visitor.address, name) for name in "ab"]:
+        succeeded(finish(process))
 
 
 def ensure_head(user):
@@ -105,6 +138,22 @@ def ensure_head(user):
 def test_a_killed_head_is_replaced_and_down_ends_only_this_homes_processes(user, first_runs, regular, qwen):
     old, old_processes = ensure_head(user), user.processes()
     assert ensure_head(user) == old
+    with_gpus = {
+        "PATH": f"{fakes.nvidia_smi(user.folder / 'bin', 'H100', 2)}:{user.env['PATH']}",
+        "CUDA_VISIBLE_DEVICES": 1,
+    }
+    assert (
+        "this shell has 1"
+        in user.tandem(
+            "run",
+            "--model",
+            qwen,
+            "--cluster.gpus_per_node=0",
+            "--checkpoint.load",
+            first_runs.one_rank.dir,
+            **with_gpus,
+        ).stderr
+    )
     os.kill(old["pid"], signal.SIGKILL)
 
     settings = make_task(user.folder, qwen) | {"checkpoint.load": first_runs.one_rank.dir}

@@ -53,6 +53,9 @@ def test_the_run_folder_is_named_after_the_experiment_or_the_model(arguments, na
         (["--trainer.tp", "2"], "can only be 1"),
         (["--cluster.hardware", "A1000"], "H100, H200"),
         (["--run.steps", "1", "2"], "neither a YAML file nor an experiment"),
+        (["--extra-env-vars", "A=1", "HF_TOKEN=hunter2"], r"^Unexpected argument HF_TOKEN=\.\.\. [^2]*$"),
+        (["--env.CUDA_VISIBLE_DEVICES", "1"], "Ray sets"),
+        (["--model", "x" * 300], "File name too long"),
         (["-x"], "Unexpected argument"),
     ],
 )

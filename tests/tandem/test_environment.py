@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tandem import secrets
 from tandem.config.load import parse
 from tandem.environment import is_secret, job_environment, parse_variables
 from tandem.errors import InputError
@@ -53,6 +54,7 @@ def test_any_value_survives_either_form(variables):
 
 def test_what_counts_as_a_secret():
     assert all(is_secret(name, "x") for name in ("HF_TOKEN", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY", "DB_PASSWORD"))
+    assert is_secret("OPENAI_API_KEY_2", "x")
     assert is_secret("HF_ENDPOINT", "https://me:x@mirror.example")
     assert not any(is_secret(name, "x") for name in ("TOKENIZERS_PARALLELISM", "HF_TOKEN_PATH", "MAX_TOKENS", "MONKEY"))
     assert not is_secret("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
@@ -85,3 +87,10 @@ def test_the_job_computes_the_drivers_environment_again_from_its_own():
     arguments = ("--env.PYTHONPATH=/mine", "--env.no_proxy=corp.example")
     first = environment(*arguments, shell={"NCCL_DEBUG": "INFO"})
     assert environment(*arguments, shell=first) == first
+
+
+def test_a_secret_that_was_asked_for_and_cannot_arrive_is_an_error(tmp_path):
+    env = secrets.pointer(tmp_path / "unseen.json", ["HF_TOKEN"])
+    assert secrets.load(env | {"HF_TOKEN": "the cluster's own"}) == {}
+    with pytest.raises(InputError, match="HF_TOKEN should have come in"):
+        secrets.load(env)

@@ -16,7 +16,7 @@ def moody(sample):
     print("noise on standard output")
     match sample.response:
         case "raise": return 1 / 0
-        case "hang": time.sleep(600)
+        case "hang": os.fork(), time.sleep(600)
         case "crash": os._exit(1)
         case "nan": return float("nan")
         case "none": return None
