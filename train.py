@@ -2,38 +2,37 @@
 
 import sys
 
-from actors.job import Job, running
+from actors.job import Job
+from actors.supervisor import supervise
 from driver.entry import enter_job
 from tandem.run.metrics import Stopwatch
 
 
 def train(job: Job) -> None:
-    config, rollout, trainer = job.config, job.rollout, job.trainer
+    """Goes on from the trainer's checkpoint. It is called again with a new trainer if this one dies."""
+    config, trainer = job.config, job.trainer
 
-    if job.caught_up:
-        job.sync_weights()
-        if trainer.step == 0 or job.due(config.eval.every):
-            job.evaluate()
+    job.sync_weights()
+    if trainer.step == 0 or job.due(config.eval.every):
+        job.evaluate()
 
     while trainer.step < config.run.steps:
         timed = Stopwatch()
         with timed("generate"):
-            batch = rollout.batch(trainer.step + 1)
+            batch = job.next_batch()
         with timed("train"):
-            learned = trainer.train(batch.samples)
-        with timed("sync"):
-            if job.caught_up:
-                job.sync_weights()
-        job.record_step(batch.metrics | learned | timed.read())
+            learned = job.train_on(batch)
+        with job.recording(batch.metrics | learned, timed), timed("sync"):
+            job.sync_weights()
 
         if job.due(config.checkpoint.every):
-            trainer.save()
-        if job.due(config.eval.every) and job.caught_up:
+            trainer.save(wait=trainer.step == config.run.steps)
+        if job.due(config.eval.every):
             job.evaluate()
 
-    trainer.export(job.folder.hf)
+    job.export()
 
 
 if __name__ == "__main__":
-    with enter_job(sys.argv[1:]) as plan, running(plan) as job:
-        train(job)
+    with enter_job(sys.argv[1:]) as plan:
+        supervise(plan, train)

@@ -1,109 +1,163 @@
-"""One attempt at a run: it brings up trainer and rollout, joins them, and records what happens."""
+"""One attempt at a run: a fresh trainer, joined to the rollout. It records what happens."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from types import TracebackType
+from typing import TypeVar
 
-import ray
+from ray.util.placement_group import PlacementGroup
 
-from actors import placement
-from actors.placement import Names, results
-from actors.rollout.serving import Rollout
-from actors.rollout.warden import Warden, free_run
+from actors.rollout.fleet import NeedsWeights, Version
+from actors.rollout.serving import Batch, Rollout
+from actors.stopping import Stop, Stopper
+from actors.sync import WeightSync
 from actors.trainer.ranks import Ranks
-from tandem.messages import copy_to, count, say
+from tandem.errors import RunError, WrongWeights
+from tandem.messages import count, say
 from tandem.plan import Plan
-from tandem.run import metrics
-from tandem.run.journal import Journal
+from tandem.run import changes, journal
+from tandem.run.fence import Fence
+from tandem.run.folder import RunWriter
+from tandem.run.metrics import Metrics, Stopwatch
+
+T = TypeVar("T")
 
 
 class Job:
-    def __init__(self, plan: Plan, attempt: int) -> None:
-        self.config, self.folder = plan.config, plan.folder
-        self._attempt, self._timeout = attempt, plan.config.rollout.timeout_seconds
+    """However its block ends, a trainer that can still save does, and the ranks are ended."""
 
-        self.rollout = rollout = Rollout(plan)
-        rollout.drop_unfit_servers()
-        trainer_group, server_group = placement.reserve(plan)
-        self.trainer = Ranks(plan, trainer_group)
-        rollout.start_servers(server_group)
-        rollout.drain()
-        journal = Journal(self.folder.rollouts)
-        if self.folder.record().get("learning") != plan.learning:
-            journal.set_aside(self.trainer.step, attempt)
-        self.folder.save_config(plan.config)
-        self.folder.update(learning=plan.learning, step=self.trainer.step)
-        self._journalled = min(journal.last_step, self.config.run.steps)
-        if attempt > 1 and self._journalled:
-            replayed = count(max(0, self._journalled - self.trainer.step), "step")
-            say(f"Resuming after step {self.trainer.step}, with {replayed} to retrain from the journal.")
+    def __init__(self, plan: Plan, writer: RunWriter, stopper: Stopper, rollout: Rollout, room: PlacementGroup) -> None:
+        self.config, self._plan, self._writer, self._stopper, self._rollout = (
+            plan.config,
+            plan,
+            writer,
+            stopper,
+            rollout,
+        )
+        self._attempt = writer.begin_attempt()
+        say(f"Attempt {self._attempt}: starting the trainer.")
+        self.trainer = Ranks(plan, room, Fence.take(plan.folder.checkpoints), self._attempt)
+        self._sync = WeightSync(plan, self.trainer, rollout, self._meanwhile)
+        self._longest_update = 0.0
 
-        session_pid = rollout.start_session()
-        trainer_pids = self.trainer.settle()
-        [self._link] = results([self.trainer.first.offer_link.remote()], "opening the weights' link", self._timeout)
-        calls = [side.join.remote(self._link) for side in (self.trainer.first, rollout.session)]
-        results(calls, "linking trainer and servers", self._timeout)
-        servers = [{"url": server.url, "pid": server.pid} for server in rollout.servers]
-        self.folder.update(state="running", session_pid=session_pid, trainer_pids=trainer_pids, servers=servers)
+    def __enter__(self) -> "Job":
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        try:
+            if isinstance(error, Stop):
+                say(f"Stopping, because {error}.")
+                self._save_before_leaving()
+            elif isinstance(error, RunError) and self._writer.fence.held:
+                with suppress(RunError, OSError):  # The first error is the one to show.
+                    self._save_before_leaving()
+        finally:
+            self.trainer.end()
+
+    def start(self) -> None:
+        plan, writer = self._plan, self._writer
+        self.trainer.load(self._stopper.check)
+        step = self.trainer.step
+        last_valid = changes.last_valid_batch(writer.record, plan.learning, step)
+        self._rollout.start_session(last_valid, self._meanwhile)
+        since = writer.record.get("learning_since", 0) if last_valid is None else step
+        writer.save_config(plan.config)
+        writer.update(learning=plan.learning, learning_since=since, setup=changes.setup_of(plan.config), step=step)
+        ahead = min(journal.last_step(plan.folder.rollouts), self.config.run.steps) - step
+        if step or ahead > 0:
+            say(f"Resuming after step {step}, with {count(max(0, ahead), 'step')} to retrain from the journal.")
+        self.trainer.settle(self._stopper.check)
+        writer.update(state="running", dtype=plan.layout.dtype)
 
     @property
-    def caught_up(self) -> bool:
-        """False while the journal already has the next batch, which then needs no weights on the servers."""
-        return self.trainer.step >= self._journalled
-
-    def sync_weights(self) -> None:
-        receiving = self.rollout.session.receive_weights.remote(self._link, self._attempt, self.trainer.step)
-        results([receiving, self.trainer.first.send_weights.remote()], "sending weights", self._timeout)
+    def replaying(self) -> bool:
+        """The next batch is in the journal or under way, so the servers have to be left as they are."""
+        step = self.trainer.step
+        return step < self.config.run.steps and self._rollout.call("has_begun", step + 1, meanwhile=self._meanwhile)
 
     def due(self, every: int) -> bool:
         """Every so many steps, and at the last one."""
         step = self.trainer.step
         return step == self.config.run.steps or (every > 0 and step % every == 0)
 
-    def record_step(self, values: metrics.Metrics) -> None:
-        step = self.trainer.step
-        metrics.append(self.folder.metrics, {"step": step, **values, "attempt": self._attempt})
-        self.folder.update(step=step)
-        say(
-            f"step {step}/{self.config.run.steps}  reward {values['reward']:.3f}  grad norm {values['grad_norm']:.3g}"
-            f"  log-prob gap {values['logprob_gap']:.1e}  {values['step_seconds']:.1f} s"
-        )
-        self._report_failures(values)
+    def next_batch(self) -> Batch:
+        self._check_stop()
+        return self._with_weights(lambda: self._rollout.batch(self.trainer.position, self._meanwhile))
+
+    def train_on(self, batch: Batch) -> Metrics:
+        self._check_stop()
+        started = time.monotonic()
+        try:
+            learned = self.trainer.train(batch.samples, batch.next_group)
+        except WrongWeights:
+            self._rollout.call("discard", self.trainer.step + 1)
+            raise
+        self._longest_update = max(self._longest_update, time.monotonic() - started)
+        return learned
+
+    def sync_weights(self) -> None:
+        if not self.replaying:
+            self._push()
 
     def evaluate(self) -> None:
-        if self.config.data.eval:
-            values, step = self.rollout.evaluate(), self.trainer.step
-            line = {f"eval/{name}": value for name, value in values.items()}
-            metrics.append(self.folder.metrics, {"step": step, **line, "attempt": self._attempt})
+        step = self.trainer.step
+        if self.config.data.eval and not self.replaying:
+            values = self._with_weights(lambda: self._rollout.call("evaluate", step, meanwhile=self._meanwhile))
+            self._writer.add_metrics({"step": step} | {f"eval/{name}": value for name, value in values.items()})
             say(f"held out at step {step}: accuracy {values['accuracy']:.1%}, reward {values['reward']:.3f}")
             self._report_failures(values)
 
-    def _report_failures(self, values: metrics.Metrics) -> None:
-        if failures := values["reward_failures"]:
-            say(f"The reward failed on {count(failures, 'sample')}, left out. See {self.folder.logs / 'session.log'}.")
-
-
-@contextmanager
-def running(plan: Plan) -> Iterator[Job]:
-    """Success frees everything. Failure leaves the servers and the session for the next attempt."""
-    folder, run, names = plan.folder, plan.config.run, Names.of(plan)
-    with placement.owning(plan):
-        attempt = folder.begin_attempt()
-        copy_to(folder.logs / "job.log")
-        say(f"Attempt {attempt}: starting the trainer and the servers. Their logs are in {folder.logs}.")
-        detached = {"name": names.warden, "lifetime": "detached", "get_if_exists": True, "max_restarts": -1}
-        ray.remote(Warden).options(**detached, **placement.options(plan)).remote(names, run).set_patience.remote(run)
+    @contextmanager
+    def recording(self, values: Metrics, timed: Stopwatch) -> Iterator[None]:
+        """Writes the step's line after the block, also if that is cut short: the step may be saved all the same."""
         try:
-            yield Job(plan, attempt)
-        except BaseException as error:
-            with suppress(OSError):  # A full disk may be why we are here.
-                folder.update(state="stopped" if isinstance(error, SystemExit | KeyboardInterrupt) else "failed")
-            if run.on_failure == "keep" and placement.find_actor(names.keeper(0)):
-                error.add_note(f"The servers stay up for {count(run.idle_minutes, 'minute')}, for the next attempt.")
-            else:
-                free_run(names)
-            raise
-        free_run(names)
-        folder.update(state="finished")
-    accuracies = [line["eval/accuracy"] for line in metrics.read(folder.metrics) if "eval/accuracy" in line]
-    gain = f" Held-out accuracy went from {accuracies[0]:.1%} to {accuracies[-1]:.1%}." if accuracies else ""
-    say(f"Finished.{gain} The model is in {folder.hf}.")
+            yield
+        finally:
+            self._record_step(values | timed.read())
+
+    def export(self) -> None:
+        self.trainer.export(self._writer.fence)
+
+    def _record_step(self, values: Metrics) -> None:
+        step = self.trainer.step
+        self._writer.add_metrics({"step": step, **values})
+        self._writer.update(step=step)
+        learned = "skipped (trainer.skip_steps)"
+        if "grad_norm" in values:
+            learned = f"grad norm {values['grad_norm']:.3g}  log-prob gap {values['logprob_gap']:.1e}"
+        reward, seconds = values["reward"], values["step_seconds"]
+        say(f"step {step}/{self.config.run.steps}  reward {reward:.3f}  {learned}  {seconds:.1f} s")
+        self._report_failures(values)
+
+    def _with_weights(self, ask: Callable[[], T]) -> T:
+        """A server that was replaced in the meantime gets its weights without waiting for the next step."""
+        while True:
+            try:
+                return ask()
+            except NeedsWeights:
+                self._push()
+
+    def _push(self) -> None:
+        self._writer.fence.check()
+        self._sync.push(Version(self._attempt, self.trainer.step))
+
+    def _meanwhile(self) -> None:
+        self.trainer.tend()
+        self._check_stop()
+
+    def _check_stop(self) -> None:
+        self._stopper.check(seconds_needed=1.5 * (self._longest_update + self.trainer.save_seconds))
+
+    def _save_before_leaving(self) -> None:
+        if self.trainer.intact:
+            self.trainer.save(wait=True)
+            if self.trainer.step:
+                self._writer.update(step=self.trainer.step)
+                say(f"The checkpoint of step {self.trainer.step} is saved.")
+
+    def _report_failures(self, values: Metrics) -> None:
+        if failures := values["reward_failures"]:
+            say(
+                f"The reward failed on {count(failures, 'sample')}, left out. See {self._plan.folder.logs}/session.log."
+            )

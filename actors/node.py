@@ -12,13 +12,15 @@ from tandem.environment import LOOPBACK, torch_network
 from tandem.errors import InputError
 from tandem.hardware import num_cores
 from tandem.plan import Plan
+from tandem.run import checkpoints
 
 
 def enter_node(plan: Plan, name: str, *, uses_torch: bool = True) -> tuple[str, Path]:
     """Takes on the run's environment and a log file. Returns the address to listen on, and the log."""
     node = ray.util.get_node_ip_address()
-    for path in (plan.folder.record_file, plan.model_folder, plan.initial_checkpoint):
-        if not path.exists():
+    needs_start = name.startswith("trainer") and not checkpoints.latest_step(plan.folder.checkpoints)
+    for path in (plan.folder.record_file, plan.model_folder, plan.initial_checkpoint if needs_start else None):
+        if path and not path.exists():
             raise InputError(
                 f"The node {node} doesn't see {path}. All nodes must share run.dir, the model's folder (HF_HOME for "
                 "a download) and TANDEM_HOME."

@@ -3,6 +3,7 @@
 import shlex
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -46,6 +47,42 @@ def run(
     arguments = [*context.args, *(f"--extra-env-vars={text}" for text in extra_env_vars or [])]
     arguments += ["--resume"] if resume else []
     raise typer.Exit(execute(arguments, dry_run=dry_run, as_json=as_json, detach=detach))
+
+
+@app.command()
+def status(
+    run_dir: Annotated[
+        Path | None, typer.Argument(help="Without it, every run of this home that holds something.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show how far a run is, and what it holds."""
+    from driver import runs
+
+    runs.status(run_dir, as_json=as_json)
+
+
+@app.command()
+def logs(
+    run_dir: Path,
+    process: Annotated[str, typer.Argument(help="job, session, trainer-N or server-N.")] = "job",
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
+) -> None:
+    """Show a run's log."""
+    from driver import runs
+
+    runs.logs(run_dir, process, follow=follow)
+
+
+@app.command()
+def stop(
+    run_dir: Path,
+    wait_minutes: Annotated[float, typer.Option(min=0, help="How long to wait for the step and the checkpoint.")] = 30,
+) -> None:
+    """Checkpoint a run, stop it, and free its servers."""
+    from driver import runs
+
+    runs.stop(run_dir, wait_minutes)
 
 
 @app.command()

@@ -25,7 +25,7 @@ def doctor(address: str | None, python: str | None) -> int:
         print(f"Cluster       {foreign}", flush=True)
         target = cluster.connect_to_foreign(foreign)
         name = job.submit(target, [python or sys.executable, "-P", "-m", "driver.doctor"], python_path(os.environ))
-        return job.follow(target, name, lambda line: print(f"  {printable(line)}"))
+        return job.follow(target, name, lambda line: print(f"  {printable(line)}")).exit_code
     if not node.gpus:
         print("nvidia-smi shows no GPU, so runs here use the CPU.")
     elif _version("torch").endswith("+cpu"):

@@ -13,11 +13,12 @@ from driver.prepare import prepare
 from tandem import secrets
 from tandem.config.load import parse
 from tandem.environment import job_environment
-from tandem.errors import TandemError
+from tandem.errors import TandemError, full_disk
 from tandem.hardware import Node
 from tandem.messages import say
 from tandem.models.architecture import read_architecture
 from tandem.plan import Plan
+from tandem.run.folder import RunFolder
 
 
 @contextmanager
@@ -31,16 +32,13 @@ def enter_job(arguments: Sequence[str]) -> Iterator[Plan]:
 def reporting_errors() -> Iterator[None]:
     try:
         yield
-    except TandemError as error:
-        say("\n".join([f"error: {error}", *getattr(error, "__notes__", [])]))
+    except Exception as raised:
+        error = full_disk(raised) or raised
+        if not isinstance(error, TandemError):
+            say(f"error: {traceback.format_exc().rstrip()}")
+            sys.exit(1)
+        say("\n".join([f"error: {error}", *getattr(raised, "__notes__", [])]))
         sys.exit(error.exit_code)
-    except Exception:
-        say(f"error: {traceback.format_exc().rstrip()}")
-        sys.exit(1)
-    except (SystemExit, KeyboardInterrupt) as stop:
-        for note in getattr(stop, "__notes__", []):
-            say(note)
-        raise
 
 
 def _plan(arguments: Sequence[str]) -> Plan:
@@ -58,6 +56,7 @@ def _plan(arguments: Sequence[str]) -> Plan:
     if checked.finished:
         say("\n".join(checked.notes))
         sys.exit(0)
+    RunFolder(config.run.dir).check_no_job()
     say(checked.layout.describe())
     prepared = prepare(checked, _stage)
     checked = prepared.checked

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -9,6 +10,7 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
+import psutil
 import yaml
 
 from driver import cluster, head, job, preflight
@@ -17,11 +19,14 @@ from driver.preflight import Checked
 from driver.prepare import prepare
 from tandem import paths, secrets
 from tandem.config.load import parse
-from tandem.config.schema import ClusterConfig
-from tandem.environment import job_environment
-from tandem.errors import InputError
+from tandem.config.schema import ClusterConfig, RunConfig
+from tandem.environment import STARTED_AT, job_environment
+from tandem.errors import STOPPED, InputError
 from tandem.hardware import Node, this_node
 from tandem.layout import trusted_nodes
+from tandem.messages import what_survives
+from tandem.run.folder import RunFolder
+from tandem.run.status import status_of
 
 
 def execute(arguments: Sequence[str], *, dry_run: bool = False, as_json: bool = False, detach: bool = False) -> int:
@@ -49,6 +54,9 @@ def execute(arguments: Sequence[str], *, dry_run: bool = False, as_json: bool = 
         show("\n".join(checked.notes))
         return 0
 
+    if not foreign and not head.running():
+        head.clear_remains()  # The job of a dead head may linger, and pass for a live one.
+    RunFolder(config.run.dir).check_no_job()
     if foreign:  # Its nodes may not share this machine's disks, so there the job prepares the model.
         target = cluster.connect_to_foreign(foreign)
     else:
@@ -56,9 +64,14 @@ def execute(arguments: Sequence[str], *, dry_run: bool = False, as_json: bool = 
         with stage("Checking the Ray head" if head.running() else "Starting a Ray head"):
             target = cluster.connect_to_head(head.ensure())
     secrets.store(secrets.file_for(config.run.dir), secrets.in_shell(os.environ) | request.secrets)
-    name = job.submit(target, entrypoint, env)
+    name = job.submit(target, entrypoint, env | {STARTED_AT: str(psutil.Process().create_time())})
     show(f"Submitted job {name} to {target.client.get_address()}. The run's folder is {config.run.dir}.")
-    return 0 if detach else _follow(target, name, foreign=bool(foreign))
+    if detach:  # On our own head the job has its run within seconds, and then `tandem status` and `stop` find it.
+        return 0 if foreign else job.follow(target, name, show, to_the_end=False).exit_code
+    exit_code = _follow(target, name, config.run)
+    if not foreign:
+        show("The Ray head stays up for the next run. `tandem down` ends it, and all that is on it.")
+    return exit_code
 
 
 def _find_nodes(settings: ClusterConfig, foreign: str | None, dry_run: bool) -> list[Node]:
@@ -96,19 +109,29 @@ def _print_dry_run(checked: Checked, entrypoint: list[str], env: dict[str, str],
     show("\n".join([checked.layout.describe(), *checked.notes, "This was a dry run: nothing was started."]))
 
 
-def _follow(target: cluster.Cluster, name: str, *, foreign: bool) -> int:
+def _follow(target: cluster.Cluster, name: str, run: RunConfig) -> int:
+    folder, signals = RunFolder(run.dir), []
+
+    def stop_job(number: int, _: object) -> None:
+        signals.append(number)
+        if signals.count(signal.SIGINT) > 1:
+            raise KeyboardInterrupt
+        if len(signals) == 1:
+            target.client.stop_job(name)
+            show("Asked the job to checkpoint and leave. Ctrl-C again stops waiting for that.")
+
+    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(each, stop_job)
     try:
         with job_progress() as show_message:
-            status = job.follow(target, name, show_message)
+            outcome = job.follow(target, name, show_message)
     except KeyboardInterrupt:
-        with stage("Stopping the job"):
-            job.stop(target, name)
-        status = job.STOPPED
-    if status not in (0, 2):
-        show("The same command resumes the run.")
-    if not foreign:
-        show("The Ray head stays up for the next run. `tandem down` ends it, and all that is on it.")
-    return status
+        show(f"The job is still on its way out. `tandem status {folder.quoted}` shows what is running.")
+        return STOPPED
+    if not outcome.explained and folder.record():
+        kept = run.on_failure == "keep" and status_of(folder).servers
+        show(what_survives(folder.quoted, run.idle_minutes if kept else None))
+    return outcome.exit_code
 
 
 if __name__ == "__main__":

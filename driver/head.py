@@ -18,7 +18,7 @@ import filelock
 import psutil
 
 from tandem import paths
-from tandem.environment import FORWARDED, LOOPBACK, bypass_proxy, is_secret
+from tandem.environment import FORWARDED, LOOPBACK, PATIENT_STOP, bypass_proxy, is_secret
 from tandem.errors import InputError, RunError
 from tandem.hardware import this_node
 from tandem.publish import write_file
@@ -98,6 +98,14 @@ def ensure() -> Head:
         raise RunError(f"Ray's head did not start. The end of {log}:\n{paths.tail(log)}")
 
 
+def clear_remains() -> None:
+    """Ends what a head that died has left behind."""
+    if recorded():
+        with _lock():
+            if not running():
+                _stop()
+
+
 def down() -> bool:
     """Ends the head and everything on it. Returns whether anything was running."""
     with _lock():
@@ -171,7 +179,8 @@ def _start(preferred_ports: tuple[int, int]) -> Head | None:
         for name, value in os.environ.items()
         if not is_secret(name, value) and not name.startswith((*FORWARDED, "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"))
     }
-    env |= _ray_env(host) | {
+    env |= _ray_env(host) | PATIENT_STOP
+    env |= {
         "HOME": str(folder),
         USER_HOME: str(Path.home()),
         "TANDEM_HOME": str(paths.home()),

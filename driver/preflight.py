@@ -21,7 +21,7 @@ from tandem.models.tokenizer import Tokenizer
 from tandem.models.weights import check_weights, fingerprint
 from tandem.rewards.builtin import LABEL_CHECKS
 from tandem.rewards.pool import check_reward
-from tandem.run import checkpoints
+from tandem.run import changes, checkpoints
 from tandem.run.folder import RunFolder
 
 ROWS_TO_RENDER = 200
@@ -76,12 +76,16 @@ def check_against_run(checked: Checked, weights: Path | None) -> Checked:
     folder = RunFolder(config.run.dir)
     record, step = folder.record(), checkpoints.latest_step(folder.checkpoints)
     has_work = step > 0 or any(folder.rollouts.glob("*.parquet"))
-    before = record.get("learning", {}) if has_work else {}
-    changed = {key: f"{key}: {before[key]} -> {now}" for key, now in learning.items() if before.get(key, now) != now}
+    changed = changes.differences(record.get("learning", {}) if has_work else {}, learning)
 
     another_run = "To start another run, give --run.tag NAME or another --run.dir."
     if "model" in changed:
         raise InputError(f"The run in {folder.path} trains another model than {config.model}. {another_run}")
+    if step and record.get("dtype", checked.layout.dtype) != checked.layout.dtype:
+        raise InputError(
+            f"The run in {folder.path} goes on only with trainer.dtype {record['dtype']}. To take its weights along, "
+            f"start a new run with --run.tag NAME --checkpoint.load {folder.quoted} --checkpoint.load_optimizer false."
+        )
     if changed and not checked.request.resume:
         listing = "".join(f"\n  {change}" for change in changed.values())
         raise InputError(
@@ -92,7 +96,8 @@ def check_against_run(checked: Checked, weights: Path | None) -> Checked:
         raise InputError(
             f"The run in {folder.path} is at step {step}, past run.steps {config.run.steps}. {another_run}"
         )
-    notes = tuple(f"From step {step + 1} on, {change}." for change in changed.values())
+    notes = tuple(f"Changed {change}. It holds from step {step + 1} on." for change in changed.values())
+    notes += tuple(changes.explain_setup(record.get("setup", {}), config))
     finished = record.get("state") == "finished" and step == config.run.steps and folder.hf.is_dir()
     if finished:
         notes = (f"The run has finished its {step} steps, and its model is in {folder.hf}. Raise run.steps to go on.",)
@@ -140,4 +145,6 @@ def _learning(config: Config, rows: list[Row], reward: str) -> dict[str, Any]:
     for row in rows:
         digest.update(repr((row.prompt, row.label, row.metadata)).encode())
     settings = {key: value for key, value in config.flat().items() if LEARNING in KEYS[key].metadata}
+    if config.optimizer.schedule != "constant":
+        settings["optimizer.decay_steps"] = config.optimizer.decay_steps or config.run.steps
     return settings | {"data.train": f"{len(rows)} rows, digest {digest.hexdigest()[:16]}", "reward.name": reward}

@@ -20,6 +20,7 @@ from tandem.environment import LOOPBACK, python_path, torch_network
 from tandem.errors import RunError
 from tandem.models.weights import fingerprint, weight_files
 from tandem.run import checkpoints
+from tandem.run.folder import RunFolder
 
 Stage = Callable[[str], AbstractContextManager[object]]
 """Shows the user what is going on while its block runs."""
@@ -32,7 +33,7 @@ MANIFEST = "tandem.json"
 class Prepared:
     checked: Checked
     model_folder: Path
-    initial_checkpoint: Path
+    initial_checkpoint: Path | None
 
 
 def prepare(checked: Checked, stage: Stage) -> Prepared:
@@ -42,17 +43,17 @@ def prepare(checked: Checked, stage: Stage) -> Prepared:
         with stage(f"Downloading {checked.model.name}"):
             folder = checked.model.fetch(weights=True)
         checked = check_against_run(checked, folder)
-    own = config.run.dir / "checkpoints"
-    if step := checkpoints.latest_step(own):
-        return Prepared(checked, folder, checkpoints.path_of(own, step))
-    return Prepared(checked, folder, checkpoints.find(config.checkpoint.load or converted(folder, stage)))
+    if not checkpoints.latest_step(RunFolder(config.run.dir).checkpoints):
+        return Prepared(checked, folder, checkpoints.find(config.checkpoint.load or converted(folder, stage)))
+    # Only if all its checkpoints are damaged does the run need its start again, so that isn't converted for it.
+    target, key = _place_for(folder)
+    at_hand = not checked.learning["checkpoint.load"] and _is_whole(target, key)
+    return Prepared(checked, folder, checkpoints.find(target) if at_hand else None)
 
 
 def converted(model: Path, stage: Stage) -> Path:
     """The model's torch_dist folder, which is made now unless a whole one exists."""
-    stamps = [path.stat().st_mtime_ns for path in weight_files(model)]  # for an edit that the fingerprint would miss
-    key = hashlib.sha256(f"{fingerprint(model)} {stamps}".encode()).hexdigest()[:16]
-    target = paths.home() / "converted" / f"{key}_torch_dist"
+    target, key = _place_for(model)
     if _is_whole(target, key):
         return target
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -64,6 +65,12 @@ def converted(model: Path, stage: Stage) -> Path:
     except (filelock.Timeout, subprocess.TimeoutExpired):
         raise RunError(f"The conversion of {model} has not ended after {CONVERT_SECONDS // 3600} hours.") from None
     return target
+
+
+def _place_for(model: Path) -> tuple[Path, str]:
+    stamps = [path.stat().st_mtime_ns for path in weight_files(model)]  # for an edit that the fingerprint would miss
+    key = hashlib.sha256(f"{fingerprint(model)} {stamps}".encode()).hexdigest()[:16]
+    return paths.home() / "converted" / f"{key}_torch_dist", key
 
 
 def _convert(model: Path, target: Path, key: str) -> None:

@@ -19,6 +19,10 @@ FORWARDED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "NVTE_", "PYTORCH_", "HF_")
 
 LOOPBACK = "127.0.0.1"
 SERVER_KEY = "TANDEM_SERVER_KEY"
+STARTED_AT = "TANDEM_STARTED_AT"
+"""When the user's command began, which is where `run.hours` counts from."""
+PATIENT_STOP = {"RAY_JOB_STOP_WAIT_TIME_S": "1800"}
+"""Ray would kill a job 3 seconds after asking it to stop, which is no time for a checkpoint."""
 
 MALLOC_TUNING = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184:glibc.malloc.hugetlb=1"
 """Makes glibc reuse freed tensors' memory. Otherwise each one costs page faults, at a tenth of memory's speed."""

@@ -1,8 +1,12 @@
 """The failures that Tandem explains itself. Anything else is a bug, and keeps its traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+STOPPED = 130
+"""The exit status of a run that was stopped on purpose."""
 
 
 class TandemError(Exception):
@@ -19,6 +23,32 @@ class InputError(TandemError):
 
 class RunError(TandemError):
     """Something broke while the run was going."""
+
+
+class BadBatch(RunError):
+    """The trainer refused a batch. If it had taken no update on it yet, its weights are still those of a whole step."""
+
+    def __init__(self, message: str, untouched: bool = False) -> None:
+        super().__init__(message)
+        self.untouched = untouched
+
+
+class WrongWeights(BadBatch):
+    """The batch was sampled from other weights than the trainer's."""
+
+
+def full_disk(error: BaseException | None) -> RunError | None:
+    """The error to show instead, if this one or one of its causes says that there is no room."""
+    while error and not (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)):
+        error = error.__cause__ or error.__context__
+    return (
+        None
+        if error is None
+        else RunError(
+            f"The disk is full ({error}). The last checkpoint and the journal are whole. Make room, or lower "
+            "checkpoint.keep and rollout.keep."
+        )
+    )
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

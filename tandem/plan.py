@@ -16,8 +16,8 @@ class Plan:
     architecture: Architecture
     model_folder: Path
     """The Hugging Face files."""
-    initial_checkpoint: Path
-    """Where a run without checkpoints of its own starts: the converted model, or `checkpoint.load`."""
+    initial_checkpoint: Path | None
+    """Where the run started: the converted model, or `checkpoint.load`. One with checkpoints may no longer have it."""
     layout: Layout
     learning: dict[str, Any]
     """Whatever shapes what is learned, with files by their contents."""
@@ -25,6 +25,10 @@ class Plan:
     """The cluster is one machine, so nothing needs to listen beyond loopback."""
     env: dict[str, str]
     secrets: dict[str, str] = field(repr=False)
+
+    @property
+    def max_logprob_gap(self) -> float:
+        return self.config.trainer.max_logprob_gap or (0.01 if self.layout.dtype == "float32" else 0.25)
 
     @property
     def folder(self) -> RunFolder:

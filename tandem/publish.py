@@ -13,13 +13,16 @@ def draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def write_file(path: Path, content: str | bytes, mode: int = 0o666) -> None:
-    draft = draft_of(path.with_name(f"{path.name}.{uuid.uuid4().hex}"))
+def write_file(
+    path: Path, content: str | bytes, mode: int = 0o666, *, drafts: Path | None = None, durable: bool = True
+) -> None:
+    draft = draft_of((drafts or path.parent) / f"{path.name}.{uuid.uuid4().hex}")
     try:
         with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -39,12 +42,6 @@ def finish_folder(path: Path) -> None:
         path.rename(older)
     draft_of(path).rename(path)
     shutil.rmtree(older, ignore_errors=True)
-
-
-def remove_folder(path: Path) -> None:
-    """Takes the name away first, so that no half-deleted folder bears it."""
-    shutil.rmtree(draft_of(path), ignore_errors=True)
-    shutil.rmtree(path.rename(draft_of(path)))
 
 
 @contextmanager

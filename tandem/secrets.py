@@ -1,8 +1,6 @@
 """Credentials reach a job in a private file. Ray shows a job's arguments and runtime env to anyone who asks."""
 
-import hashlib
 import json
-import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +9,7 @@ from tandem import paths
 from tandem.environment import is_secret
 from tandem.errors import InputError
 from tandem.publish import write_file
+from tandem.run.folder import RunFolder
 
 FILE_VARIABLE = "TANDEM_SECRETS_FILE"
 NAMES_VARIABLE = "TANDEM_SECRETS_REQUIRED"
@@ -23,7 +22,7 @@ def in_shell(shell: Mapping[str, str]) -> dict[str, str]:
 
 
 def file_for(run_dir: Path) -> Path:
-    return paths.home() / "secrets" / f"{hashlib.sha256(os.fsencode(run_dir)).hexdigest()[:16]}.json"
+    return paths.home() / "secrets" / f"{RunFolder(run_dir).key}.json"
 
 
 def store(path: Path, secrets: Mapping[str, str]) -> None:

@@ -31,9 +31,9 @@ class User:
         self.folder, self.home = folder, folder / "home"
         self.env = shell_env(TANDEM_HOME=self.home, **env)
 
-    def start(self, *command, **env):
+    def start(self, *command, output=subprocess.PIPE, **env):
         merged = {name: str(value) for name, value in (self.env | env).items() if value is not None}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+        pipes = {"stdout": output, "stderr": output, "stdin": subprocess.DEVNULL}
         return subprocess.Popen(list(map(str, command)), cwd=self.folder, env=merged, text=True, **pipes)
 
     def run(self, *command, **env):

@@ -62,6 +62,7 @@ class Server:
                 await self._in_turn(self._scheduler.step)
 
     async def health(self, _: web.Request) -> web.Response:
+        await self._in_turn(lambda: None)  # A model thread that is stuck must not pass for healthy.
         return web.Response(status=503 if self._paused else 200)
 
     async def model_info(self, _: web.Request) -> web.Response:

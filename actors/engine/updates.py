@@ -11,6 +11,7 @@ from actors.engine.protocol import Refusal
 from actors.rendezvous import join_store
 from actors.weights.broadcast import BroadcastGroup
 from actors.weights.files import read_tensor
+from actors.weights.link import JOIN_SECONDS
 from tandem.errors import InputError
 from tandem.models.weights import check_weights
 
@@ -39,7 +40,8 @@ class Updates:
         if request.group_name in self._groups:
             raise Refusal(f"The group {request.group_name} exists already. Destroy it first.")
         try:
-            store = join_store(request.master_address, request.master_port, request.world_size, TIMEOUT)
+            patience = timedelta(seconds=JOIN_SECONDS)
+            store = join_store(request.master_address, request.master_port, request.world_size, patience)
             self._groups[request.group_name] = BroadcastGroup(
                 store, request.group_name, request.backend, request.rank_offset, request.world_size, TIMEOUT
             )

@@ -10,7 +10,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from actors.weights.link import GROUP_NAME, Link
+from actors.weights.link import GROUP_NAME, JOIN_SECONDS, Link
 from tandem.errors import RunError
 from tandem.paths import tail
 from tandem.sample import Tokens
@@ -32,14 +32,18 @@ class Reply:
     weight_version: str
 
 
+class ServerError(RunError):
+    """The server's fault and not the request's, so another server may answer it."""
+
+
 class ServerClient:
-    def __init__(self, server: ServerInfo, timeout_seconds: float) -> None:
+    def __init__(self, server: ServerInfo, timeout_seconds: float, hang_seconds: float) -> None:
+        """Generating may take `timeout_seconds`, and any other request `hang_seconds`."""
         self.server = server
-        self._timeout_seconds = timeout_seconds
+        self._timeout_seconds, self._hang_seconds = timeout_seconds, hang_seconds
         # aiohttp ignores HTTP_PROXY unless told otherwise. SGLang closes idle connections after 5 seconds.
         self._http = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {server.key}", "Content-Type": "application/json"},
-            timeout=aiohttp.ClientTimeout(total=timeout_seconds),
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
         )
 
@@ -48,22 +52,24 @@ class ServerClient:
     ) -> list[Reply]:
         """One request, so that equal prompts reach the server together and are computed once."""
         params = [{"max_new_tokens": max_tokens, "temperature": temperature, "sampling_seed": seed} for seed in seeds]
-        replies = await self._post("generate", input_ids=list(prompts), sampling_params=params, return_logprob=True)
+        body = {"input_ids": list(prompts), "sampling_params": params, "return_logprob": True}
+        replies = orjson.loads(await self._send("generate", body, self._timeout_seconds))
         return [self._read(reply["meta_info"]) for reply in replies]
 
-    async def join(self, link: Link, rank: int, world_size: int) -> None:
-        """Joins a trainer's broadcast group, after clearing what a dead trainer may have left open."""
+    async def get(self, endpoint: str, seconds: float) -> None:
+        await self._send(endpoint, None, seconds)
+
+    async def leave_link(self) -> None:
+        """Clears what a dead trainer or a broken push may have left open."""
         await self._post("end_weight_update", may_refuse=True)
         await self._post("destroy_weights_update_group", may_refuse=True, group_name=GROUP_NAME)
-        await self._post(
-            "init_weights_update_group",
-            master_address=link.address,
-            master_port=link.port,
-            rank_offset=rank,
-            world_size=world_size,
-            group_name=GROUP_NAME,
-            backend=link.backend,
-        )
+
+    async def join(self, link: Link, rank: int, world_size: int) -> None:
+        """Joins a trainer's broadcast group."""
+        await self.leave_link()
+        body = {"master_address": link.address, "master_port": link.port, "rank_offset": rank, "world_size": world_size}
+        body |= {"group_name": GROUP_NAME, "backend": link.backend}
+        await self._send("init_weights_update_group", body, self._hang_seconds + 2 * JOIN_SECONDS)
 
     async def receive_weights(self, link: Link, version: str) -> None:
         """Runs while the trainer sends. The version is set last, so mixed weights never bear it."""
@@ -84,31 +90,41 @@ class ServerClient:
     async def close(self) -> None:
         await self._http.close()
 
+    def failure(self, what: str) -> ServerError:
+        log = f"\nThe end of {self.server.log}:\n{tail(self.server.log, 10)}" if self.server.log else ""
+        return ServerError(f"The server at {self.server.url} {what}.{log}")
+
     def _read(self, meta_info: dict[str, Any]) -> Reply:
         entries, reason = meta_info.get("output_token_logprobs"), meta_info["finish_reason"]
         if reason["type"] == "abort" or not entries:
-            raise self._failure(f"aborted a request: {reason.get('message')}")
+            raise self.failure(f"aborted a request: {reason.get('message')}")
         logprobs = np.array([entry[0] for entry in entries], dtype=np.float32)  # JSON's null becomes NaN
         if not np.isfinite(logprobs).all():
-            raise self._failure("gave log-probs that are not numbers, so its weights are broken")
+            raise self.failure("gave log-probs that are not numbers, so its weights are broken")
         tokens = np.array([entry[1] for entry in entries], dtype=np.int32)
         return Reply(tokens, logprobs, reason["type"], meta_info["weight_version"])
 
-    async def _post(self, endpoint: str, *, may_refuse: bool = False, **body: Any) -> Any:
-        data = orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
+    async def _post(self, endpoint: str, *, may_refuse: bool = False, **body: Any) -> None:
+        await self._send(endpoint, body, self._hang_seconds, may_refuse=may_refuse)
+
+    async def _send(self, endpoint: str, body: object, seconds: float, *, may_refuse: bool = False) -> bytes:
+        if self._http.closed:
+            raise self.failure("was taken out")
+        method, data = (
+            ("GET", None) if body is None else ("POST", orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY))
+        )
         try:
-            async with self._http.post(f"{self.server.url}/{endpoint}", data=data) as response:
+            async with self._http.request(
+                method, f"{self.server.url}/{endpoint}", data=data, timeout=aiohttp.ClientTimeout(total=seconds)
+            ) as response:
                 content = await response.read()
         except TimeoutError:
-            raise self._failure(f"gave no answer to /{endpoint} in {self._timeout_seconds:g} seconds") from None
+            raise self.failure(f"gave no answer to /{endpoint} in {seconds:g} seconds") from None
         except aiohttp.ClientError as error:
-            raise self._failure(f"was lost during /{endpoint}: {error}") from None
+            raise self.failure(f"was lost during /{endpoint}: {error}") from None
         if response.status != 200 and not (may_refuse and response.status == 400):
-            raise self._failure(
+            failure = self.failure(
                 f"answered /{endpoint} with {response.status}: {content[:500].decode(errors='replace')}"
             )
-        return orjson.loads(content)
-
-    def _failure(self, what: str) -> RunError:
-        log = f"\nThe end of {self.server.log}:\n{tail(self.server.log, 10)}" if self.server.log else ""
-        return RunError(f"The server at {self.server.url} {what}.{log}")
+            raise RunError(str(failure)) if response.status == 400 else failure
+        return content

@@ -5,12 +5,17 @@ import secrets
 import socket
 import subprocess
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 from actors.node import enter_node, share_cores
 from actors.rollout.client import ServerInfo
 from tandem.environment import SERVER_KEY
 from tandem.plan import Plan
+from tandem.run.changes import code_digest
+from tandem.run.pulse import Pulse
+
+EXIT_SECONDS = 120
 
 
 def serving_settings(plan: Plan) -> dict[str, Any]:
@@ -18,26 +23,44 @@ def serving_settings(plan: Plan) -> dict[str, Any]:
     layout = plan.layout
     return {
         "model": (plan.model_folder, plan.learning["model"]),
-        "servers": (layout.num_servers, layout.bundle, layout.dtype, plan.one_node),
-        "env": plan.env,
+        "number": layout.num_servers,
+        "placement": (layout.bundle, plan.one_node),
+        "dtype": layout.dtype,
+        "engine": (plan.config.rollout.engine, code_digest("server")),
+        "environment": plan.env,
     }
+
+
+@dataclass
+class Running:
+    process: subprocess.Popen[bytes]
+    info: ServerInfo
 
 
 class Keeper:
     def __init__(self, index: int, settings: dict[str, Any]) -> None:
         self._index, self._settings = index, settings
-        self._running: tuple[subprocess.Popen[bytes], ServerInfo] | None = None
+        self._running: Running | None = None
+        self._pulse: Pulse | None = None
 
     def settings(self) -> dict[str, Any]:
         return self._settings
 
-    def ensure_server(self, plan: Plan) -> ServerInfo:
+    def ensure_server(self, plan: Plan, failed: ServerInfo | None) -> ServerInfo:
         """Returns at once. Requests queue on the socket until the server has loaded its model."""
-        if self._running is None or self._running[0].poll() is not None:
+        if self._running and self._running.info == failed:
+            self._running.process.kill()
+            self._running.process.wait(EXIT_SECONDS)  # Its GPU's memory is free only then.
+        if self._running is None or self._running.process.poll() is not None:
             self._running = self._start(plan)
-        return self._running[1]
+        info, older = self._running.info, self._pulse
+        facts = {"url": info.url, "gpus": plan.layout.bundle.get("GPU", 0)}
+        self._pulse = Pulse(plan.folder.pulse(f"server-{self._index}"), lambda: facts, info.pid)
+        if older:
+            older.close()
+        return info
 
-    def _start(self, plan: Plan) -> tuple[subprocess.Popen[bytes], ServerInfo]:
+    def _start(self, plan: Plan) -> Running:
         address, log = enter_node(plan, f"server-{self._index}")
         share_cores(plan, plan.layout.num_servers)
         key = secrets.token_urlsafe(32)
@@ -51,4 +74,4 @@ class Keeper:
                 pass_fds=[listener.fileno()],
                 env={**os.environ, SERVER_KEY: key},
             )
-            return process, ServerInfo(f"http://{address}:{listener.getsockname()[1]}", key, process.pid, log)
+            return Running(process, ServerInfo(f"http://{address}:{listener.getsockname()[1]}", key, process.pid, log))

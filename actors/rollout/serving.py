@@ -1,6 +1,6 @@
 """The job's handle on what outlives it: the servers' keepers and the session, as detached Ray actors."""
 
-import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,135 +9,148 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from actors import placement
-from actors.node import enter_node
-from actors.placement import Names, end_actor, find_actor, results
-from actors.rollout.client import ServerClient, ServerInfo
+from actors.placement import Names, end_actor, find_actor
 from actors.rollout.keeper import Keeper, serving_settings
-from actors.rollout.session import Session, Task
+from actors.rollout.session_actor import SessionActor
 from actors.rollout.warden import free_servers
-from actors.weights.link import Link
-from tandem.data.prompts import Prompt, Renderer
-from tandem.data.rows import read_rows
+from actors.waiting import Died, Late, Meanwhile, are_done, results
 from tandem.errors import RunError
-from tandem.messages import say
-from tandem.models.tokenizer import Tokenizer
+from tandem.messages import count, say
 from tandem.plan import Plan
-from tandem.rewards.pool import RewardPool
+from tandem.run import changes
+from tandem.run.checkpoints import Position
+from tandem.run.fence import Fence
 from tandem.run.journal import Journal
-from tandem.run.metrics import Metrics, summarize
-from tandem.sample import Sample
+from tandem.run.metrics import Metrics
+from tandem.run.pulse import Watch
+
+MAX_SESSIONS_A_CALL = 4
 
 
 @dataclass(frozen=True)
 class Batch:
     samples: ray.ObjectRef
     """They go from the session to the ranks without passing through the job."""
+    next_group: int
     metrics: Metrics
 
 
 class Rollout:
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._names = plan, Names.of(plan)
+    """It serves all attempts of a job. A session that dies or freezes is replaced, and the call is made again."""
+
+    def __init__(self, plan: Plan, owner: Fence) -> None:
+        self._plan, self._names, self._owner = plan, Names.of(plan), owner
         self._timeout = plan.config.rollout.timeout_seconds
-        self.session: Any = None
-        self.servers: list[ServerInfo] = []
+        self._session: Any = None
 
-    def drain(self) -> None:
-        """Lets an earlier job's session finish its batch, and ends it: its code and settings are that job's."""
-        if earlier := find_actor(self._names.session):
-            with suppress(RunError):  # If it is dead or stuck, its batch is generated again.
-                results([earlier.close.remote()], "finishing the last attempt's batch", self._timeout)
-            end_actor(self._names.session)
-
-    def drop_unfit_servers(self) -> None:
+    def drop_unfit_servers(self, meanwhile: Meanwhile) -> None:
         """Frees an earlier job's servers if their settings aren't this one's."""
-        keeper = find_actor(self._names.keeper(0))
-        with suppress(RunError):
-            if keeper and results([keeper.settings.remote()], "asking a keeper", 60) == [serving_settings(self._plan)]:
+        if keeper := find_actor(self._names.keeper(0)):
+            theirs: dict[str, Any] = {}
+            with suppress(Died, Late):
+                [theirs] = results([keeper.settings.remote()], "asking a keeper", 60, meanwhile)
+            if not (changed := [key for key, ours in serving_settings(self._plan).items() if theirs.get(key) != ours]):
                 say("Attaching to the servers that are still running.")
                 return
-        if keeper:
-            say("The servers' settings have changed: restarting them.")
-            self.drain()
+            say(f"Restarting the servers, for a change in their {' and '.join(changed)}.")
+            if not changes.differences(self._plan.folder.record().get("learning", {}), self._plan.learning):
+                self._drain(meanwhile)
+            end_actor(self._names.session)
         free_servers(self._names)
 
     def start_servers(self, group: PlacementGroup) -> None:
-        plan, names = self._plan, self._names
-        detached = {"lifetime": "detached", "get_if_exists": True}
-        keepers = [
+        plan = self._plan
+        lasting = {"lifetime": "detached", "get_if_exists": True, "max_restarts": -1, "max_task_retries": -1}
+        self._keepers = [
             ray.remote(Keeper)
-            .options(name=names.keeper(index), **detached, **placement.options(plan, group, index))
+            .options(name=self._names.keeper(index), **lasting, **placement.options(plan, group, index))
             .remote(index, serving_settings(plan))
             for index in range(plan.layout.num_servers)
         ]
-        calls = [keeper.ensure_server.remote(plan) for keeper in keepers]
-        self.servers = results(calls, "starting the servers", self._timeout)
+        self._starting = [keeper.ensure_server.remote(plan, None) for keeper in self._keepers]
 
-    def start_session(self) -> int:
-        """Returns its process id."""
-        options = placement.options(self._plan) | {"name": self._names.session, "lifetime": "detached"}
-        self.session = ray.remote(SessionActor).options(**options).remote()
-        [(pid, notes)] = results(
-            [self.session.start.remote(self._plan, self.servers)], "reading prompts", self._timeout
-        )
-        for note in notes:
-            say(note)
-        return pid
+    def start_session(self, last_valid_batch: int | None, meanwhile: Meanwhile) -> None:
+        """An earlier job's session has that job's code and settings, so it finishes its batch and is replaced."""
+        if self._session and last_valid_batch is None:
+            return
+        results(self._starting, "starting the servers", self._timeout, meanwhile)
+        if last_valid_batch is None:
+            self._drain(meanwhile)
+        self._open_session(last_valid_batch)
 
-    def batch(self, step: int) -> Batch:
-        samples, metrics = self.session.batch.options(num_returns=2).remote(step)
-        return Batch(samples, *results([metrics], f"generating batch {step}", self._timeout))
+    def batch(self, after: Position, meanwhile: Meanwhile) -> Batch:
+        def ask() -> Batch:
+            samples, summary = self._session.batch.options(num_returns=2).remote(after)
+            return Batch(samples, *self._wait(summary, f"generating batch {after.step + 1}", meanwhile))
 
-    def evaluate(self) -> Metrics:
-        return results([self.session.evaluate.remote()], "evaluating", self._timeout)[0]
+        return self._insisting(ask, meanwhile)
 
+    def call(self, method: str, *arguments: object, meanwhile: Meanwhile | None = None) -> Any:
+        def ask() -> Any:
+            call = getattr(self._session, method).remote(*arguments)
+            return self._wait(call, f"waiting for the session's {method}", meanwhile)
 
-class SessionActor:
-    """Carries calls to a Session."""
+        return self._insisting(ask, meanwhile)
 
-    async def start(self, plan: Plan, servers: list[ServerInfo]) -> tuple[int, list[str]]:
-        enter_node(plan, "session", uses_torch=False)
-        config, notes = plan.config, []
-        renderer = Renderer(
-            Tokenizer(plan.model_folder), plan.architecture, config.data.chat_template, config.rollout.max_tokens
-        )
+    def _insisting(self, ask: Callable[[], Any], meanwhile: Meanwhile | None) -> Any:
+        sessions_left = MAX_SESSIONS_A_CALL
+        while True:
+            try:
+                self._wait(self._opening, "reading the prompts", meanwhile)
+                return ask()
+            except Died as error:
+                if not (sessions_left := sessions_left - 1):
+                    raise RunError(f"{error}\nSee {self._plan.folder.logs / 'session.log'}.") from None
+                self._owner.check()
+                say(f"{error} Replacing the session.")
+                self._open_session()
 
-        def load(source: str | None) -> list[Prompt]:
-            rows = read_rows(source, config.data) if source else []
-            prompts = renderer.render_all(rows) if rows else []
-            if dropped := len(rows) - len(prompts):
-                notes.append(
-                    f"Dropped {dropped} of {len(rows)} prompts of {source}: with a response they exceed the context."
-                )
-            return prompts
+    def _open_session(self, last_valid_batch: int | None = None) -> None:
+        self._owner.check()
+        end_actor(self._names.session)
+        plan, fence = self._plan, Fence.take(self._plan.folder.rollouts)
+        if last_valid_batch is not None and (steps := Journal(fence).set_aside(last_valid_batch)):
+            say(f"Set aside {count(len(steps), 'journalled step')} from {steps[0]} on. Their prompts are drawn again.")
+        options = placement.options(plan) | {"name": self._names.session, "lifetime": "detached"}
+        self._watch = Watch([plan.folder.pulse("session")], plan.config.run.hang_seconds)
+        self._session = ray.remote(SessionActor).options(**options).remote()
+        self._opening = self._session.start.remote(plan, self._keepers, fence)
+        self._news = self._session.news.remote()
 
-        task = Task(
-            train=load(config.data.train),
-            held_out=load(config.data.eval),
-            tokenizer=renderer.tokenizer,
-            rollout=config.rollout,
-            seed=config.run.seed,
-            shuffle=config.data.shuffle,
-            deterministic=config.run.deterministic,
-        )
-        rewards = RewardPool(config.reward)
-        await rewards.start()
-        clients = [ServerClient(server, config.rollout.timeout_seconds) for server in servers]
-        self._session = Session(task, clients, rewards, Journal(plan.folder.rollouts))
-        return os.getpid(), notes
+    def _wait(self, call: ray.ObjectRef, what: str, meanwhile: Meanwhile | None) -> Any:
+        def look() -> None:
+            self._pass_on_news()
+            self._check_pulse(self._watch)
+            if meanwhile:
+                meanwhile()
 
-    async def join(self, link: Link) -> None:
-        await self._session.join(link)
+        try:
+            return results([call], what, self._timeout, look)[0]
+        finally:
+            self._pass_on_news()
 
-    async def receive_weights(self, link: Link, attempt: int, step: int) -> None:
-        await self._session.receive_weights(link, attempt, step)
+    def _pass_on_news(self) -> None:
+        if are_done([self._news]):
+            with suppress(Died):
+                for text in results([self._news], "asking for news", self._timeout)[0]:
+                    say(text)
+                self._news = self._session.news.remote()
 
-    async def batch(self, step: int) -> tuple[list[Sample], Metrics]:
-        samples = await self._session.batch(step)
-        return samples, summarize(samples)
+    def _check_pulse(self, watch: Watch) -> None:
+        if watch.silent():
+            raise Died(f"The session gave no sign of life for {self._plan.config.run.hang_seconds:g} seconds.")
 
-    async def evaluate(self) -> Metrics:
-        return summarize(await self._session.evaluate())
+    def _drain(self, meanwhile: Meanwhile) -> None:
+        if not (earlier := find_actor(self._names.session)):
+            return
+        closing, plan = earlier.close.remote(), self._plan
+        watch = Watch([plan.folder.pulse("session")], plan.config.run.hang_seconds, started=True)
+        if not are_done([closing], seconds=2):
+            say("Waiting for the batch that the servers are still generating.")
 
-    async def close(self) -> None:
-        await self._session.close()
+        def look() -> None:
+            self._check_pulse(watch)
+            meanwhile()
+
+        with suppress(Died, Late):  # What it had finished is on disk, and the rest is generated again.
+            results([closing], "finishing the last job's batch", self._timeout, look)

@@ -3,25 +3,27 @@
 import asyncio
 import dataclasses
 import sys
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from actors.rollout.client import ServerClient
-from actors.weights.link import Link
+from actors.rollout.client import Reply
+from actors.rollout.fleet import Fleet, NeedsWeights, Version
 from tandem.config.schema import RolloutConfig
 from tandem.data.order import draws, sample_seed
 from tandem.data.prompts import Prompt
 from tandem.errors import RunError
 from tandem.models.tokenizer import Tokenizer
 from tandem.rewards.pool import RewardError, RewardPool
+from tandem.run.checkpoints import Position
 from tandem.run.journal import Journal
 from tandem.sample import Sample
 
 T = TypeVar("T")
 
-REQUESTS_PER_SERVER = 64
 EVAL_PROMPTS_PER_REQUEST = 32
+PROBE_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,6 @@ class Task:
     rollout: RolloutConfig
     seed: int
     shuffle: bool
-    deterministic: bool
 
 
 @dataclass(frozen=True)
@@ -46,59 +47,123 @@ class Order:
     seed: int
 
 
+@dataclass(frozen=True)
+class Work:
+    """A batch or an evaluation. It goes on when whoever asked for it dies, and the next one who asks gets it."""
+
+    kind: str
+    step: int
+    """Of the weights that it is sampled from."""
+    task: asyncio.Task[list[Sample]]
+
+
 class Session:
-    def __init__(self, task: Task, servers: Sequence[ServerClient], rewards: RewardPool, journal: Journal) -> None:
-        self._task, self._servers, self._rewards, self._journal = task, servers, rewards, journal
-        # A server takes its next request when it has finished one, so a slow one gets fewer. With one at a
-        # time, timing can't change what is decoded together, and so can't change the bits.
-        self._slots: asyncio.Queue[ServerClient] = asyncio.Queue()
-        for server in list(servers) * (1 if task.deterministic else REQUESTS_PER_SERVER):
-            self._slots.put_nowait(server)
-        self._busy = asyncio.Lock()
-        self._served: tuple[int, str] | None = None  # step and version; None while the weights are unknown or mixed
+    def __init__(
+        self, task: Task, fleet: Fleet, rewards: RewardPool, journal: Journal, tell: Callable[[str], None]
+    ) -> None:
+        self._task, self.fleet, self._rewards, self.journal, self._tell = task, fleet, rewards, journal, tell
+        self._work: Work | None = None
 
-    async def join(self, link: Link) -> None:
-        async with self._busy:
-            size = len(self._servers) + 1
-            await _all(server.join(link, rank, size) for rank, server in enumerate(self._servers, start=1))
+    def has_begun(self, step: int) -> bool:
+        work = self._running()
+        return step in self.journal or bool(work and (work.kind, work.step) == ("batch", step - 1))
 
-    async def receive_weights(self, link: Link, attempt: int, step: int) -> None:
-        async with self._busy:
-            self._served, version = None, f"{attempt}.{step}"
-            await _all(server.receive_weights(link, version) for server in self._servers)
-            self._served = step, version
-
-    async def batch(self, step: int) -> list[Sample]:
+    async def batch(self, after: Position) -> list[Sample]:
         """From the journal if it is there. Otherwise it is generated, and on disk before anyone sees it."""
-        async with self._busy:
-            if step in self._journal:
-                return await asyncio.to_thread(self._journal.read, step)
-            if self._served is None or self._served[0] != step - 1:
-                raise RunError(f"Batch {step} is not in the journal, and the servers don't hold step {step - 1}.")
-            task = self._task
-            groups = []
-            for draw in draws(step, task.rollout.prompts, len(task.train), task.seed, task.shuffle):
-                prompt = task.train[draw.index]
-                seeds = (sample_seed(task.seed, draw.epoch, prompt.row.index, n) for n in range(task.rollout.samples))
-                groups.append([Order(draw.group, prompt, seed) for seed in seeds])
-            samples = await self._collect(groups, task.rollout.temperature)
-            await asyncio.to_thread(self._journal.write, step, samples)
-            return samples
+        step = after.step + 1
+        if step in self.journal:
+            try:
+                return await asyncio.to_thread(self.journal.read, step)
+            except RunError as error:
+                self._tell(f"{error} That batch and the later ones are generated again.")
+                await self.discard(step)
+        return await self._do("batch", after.step, lambda: self._generate_batch(after))
 
-    async def evaluate(self) -> list[Sample]:
+    async def evaluate(self, step: int) -> list[Sample]:
         """One greedy response to each held-out prompt."""
-        async with self._busy:
-            orders = [Order(number, prompt, seed=0) for number, prompt in enumerate(self._task.held_out)]
-            size = EVAL_PROMPTS_PER_REQUEST
-            return await self._collect([orders[at : at + size] for at in range(0, len(orders), size)], temperature=0)
+        orders = [Order(number, prompt, seed=0) for number, prompt in enumerate(self._task.held_out)]
+        requests = [
+            orders[at : at + EVAL_PROMPTS_PER_REQUEST] for at in range(0, len(orders), EVAL_PROMPTS_PER_REQUEST)
+        ]
+        return await self._do("evaluation", step, lambda: self._collect(step, requests, temperature=0))
+
+    async def wanting(self, version: Version) -> list[str]:
+        """The servers that should get these weights now. Those that are at work with equal ones are left to it."""
+        if self._work and self._work.step != version.step:
+            await self._drop_work()
+        servers = await self.fleet.up()
+        busy = self._running()
+        return [each.id for each in servers if not (each.serves(version.step) and (busy or each.version == version))]
+
+    async def probe(self, ids: list[str]) -> dict[str, tuple[str, Sample]]:
+        """For each server, its URL and a short sample."""
+        order, rollout = Order(0, self._task.train[0], seed=0), self._task.rollout
+        length = min(PROBE_TOKENS, rollout.max_tokens)
+        replies = await self.fleet.probe(
+            ids, lambda client: client.generate([order.prompt.tokens], [order.seed], length, rollout.temperature)
+        )
+        return {server.id: (server.client.server.url, self._sample(order, reply)) for server, reply in replies.items()}
+
+    async def discard(self, step: int) -> None:
+        """Sets aside this batch and the later ones, and trusts no server until it has had weights again."""
+        await self._drop_work()
+        self.fleet.distrust()
+        await asyncio.to_thread(self.journal.set_aside, step - 1)
 
     async def close(self) -> None:
-        """Waits for the batch in flight to reach the journal."""
-        async with self._busy:
-            await self._rewards.close()
-            await _all(server.close() for server in self._servers)
+        """Lets the batch in flight reach the journal, as long as a server can work on it."""
+        if (work := self._running()) and work.kind == "batch":
+            with suppress(RunError):
+                await self._finish(work, lambda: not any(each.serves(work.step) for each in self.fleet.servers))
+        await self._drop_work()
+        await self._rewards.close()
+        await self.fleet.close()
 
-    async def _collect(self, requests: list[list[Order]], temperature: float) -> list[Sample]:
+    def _running(self) -> Work | None:
+        return self._work if self._work and not self._work.task.done() else None
+
+    async def _do(self, kind: str, step: int, begin: Callable[[], Coroutine[Any, Any, list[Sample]]]) -> list[Sample]:
+        if not self._work or (self._work.kind, self._work.step) != (kind, step):
+            await self._drop_work()
+            self._work = Work(kind, step, asyncio.create_task(begin()))
+        return await self._finish(self._work, lambda: any(each.lacks(step) for each in self.fleet.servers))
+
+    async def _finish(self, work: Work, stuck: Callable[[], bool]) -> list[Sample]:
+        watching = asyncio.create_task(self.fleet.until(stuck))
+        try:
+            await asyncio.wait([work.task, watching], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            watching.cancel()
+        if not work.task.done():
+            raise watching.exception() or NeedsWeights()
+        if work.task.cancelled():
+            raise RunError(f"The {work.kind} after step {work.step} was dropped for other work.")
+        return work.task.result()
+
+    async def _drop_work(self) -> None:
+        work, self._work = self._work, None
+        if work:
+            work.task.cancel()
+            await asyncio.gather(work.task, return_exceptions=True)
+
+    async def _generate_batch(self, after: Position) -> list[Sample]:
+        task, step = self._task, after.step + 1
+        await asyncio.to_thread(self.journal.set_aside, step)  # If there are later ones, they followed another.
+        groups = await asyncio.to_thread(self.journal.read_groups, step)
+        requests = []
+        for draw in draws(after.next_group, task.rollout.prompts, len(task.train), task.seed, task.shuffle):
+            prompt = task.train[draw.index]
+            seeds = (sample_seed(task.seed, draw.epoch, prompt.row.index, n) for n in range(task.rollout.samples))
+            requests += [] if draw.group in groups else [[Order(draw.group, prompt, seed) for seed in seeds]]
+        fresh = await self._collect(after.step, requests, task.rollout.temperature, keep=True, alone=not groups)
+        samples = sorted([*fresh, *(each for group in groups.values() for each in group)], key=lambda each: each.group)
+        await asyncio.to_thread(self.journal.write, step, samples)
+        return samples
+
+    async def _collect(
+        self, step: int, requests: list[list[Order]], temperature: float, *, keep: bool = False, alone: bool = True
+    ) -> list[Sample]:
+        """With `keep`, each group is saved as it is finished. If they are `alone`, some sample must have a reward."""
         failures: list[str] = []
 
         async def score(sample: Sample) -> Sample:
@@ -110,39 +175,32 @@ class Session:
                 return sample
 
         async def generate_and_score(orders: list[Order]) -> list[Sample]:
-            return await _all(map(score, await self._generate(orders, temperature)))
+            prompts, seeds = [order.prompt.tokens for order in orders], [order.seed for order in orders]
+            replies = await self.fleet.generate(step, prompts, seeds, self._task.rollout.max_tokens, temperature)
+            samples = await _all(score(self._sample(*each)) for each in zip(orders, replies, strict=True))
+            if keep and any(sample.reward is not None for sample in samples):
+                await asyncio.to_thread(self.journal.write_group, step + 1, samples)
+            return samples
 
         samples = [sample for part in await _all(map(generate_and_score, requests)) for sample in part]
-        if len(failures) == len(samples):
+        if alone and len(failures) == len(samples):
             raise RunError(f"The reward failed on all {len(samples)} samples. The first was {failures[0]}")
         return samples
 
-    async def _generate(self, orders: list[Order], temperature: float) -> list[Sample]:
-        prompts, seeds = [order.prompt.tokens for order in orders], [order.seed for order in orders]
-        server = await self._slots.get()
-        try:
-            replies = await server.generate(prompts, seeds, self._task.rollout.max_tokens, temperature)
-        finally:
-            self._slots.put_nowait(server)
-        expected = self._served[1] if self._served else None
-        if other := {reply.weight_version for reply in replies} - {expected}:
-            raise RunError(f"The server at {server.server.url} sampled from weights {other.pop()}, not {expected}.")
-        return [
-            Sample(
-                group=order.group,
-                row=order.prompt.row.index,
-                prompt=order.prompt.text,
-                prompt_tokens=order.prompt.tokens,
-                response=self._task.tokenizer.decode(reply.tokens.tolist()),
-                response_tokens=reply.tokens,
-                logprobs=reply.logprobs,
-                finish_reason=reply.finish_reason,
-                weight_version=reply.weight_version,
-                label=order.prompt.row.label,
-                metadata=order.prompt.row.metadata,
-            )
-            for order, reply in zip(orders, replies, strict=True)
-        ]
+    def _sample(self, order: Order, reply: Reply) -> Sample:
+        return Sample(
+            group=order.group,
+            row=order.prompt.row.index,
+            prompt=order.prompt.text,
+            prompt_tokens=order.prompt.tokens,
+            response=self._task.tokenizer.decode(reply.tokens.tolist()),
+            response_tokens=reply.tokens,
+            logprobs=reply.logprobs,
+            finish_reason=reply.finish_reason,
+            weight_version=reply.weight_version,
+            label=order.prompt.row.label,
+            metadata=order.prompt.row.metadata,
+        )
 
 
 async def _all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

@@ -2,33 +2,64 @@
 
 import threading
 import time
+from contextlib import suppress
 
 import ray
 
-from actors.placement import Names, end_actor, find_group
+from actors import placement
+from actors.placement import Names, end_actor, find_group, try_to_own
 from tandem.config.schema import RunConfig
+from tandem.plan import Plan
+from tandem.run.folder import RunFolder
+from tandem.run.pulse import Pulse
 
-POLL_SECONDS = 2
+POLL_SECONDS = 1
 
 
 class Warden:
     """A detached actor that starts before anything else is reserved, so that no kill can leave GPUs unwatched."""
 
     def __init__(self, names: Names, run: RunConfig) -> None:
-        self.set_patience(run)
+        self._last_owned = time.monotonic()
+        self._pulse: Pulse | None = None
+        self.follow(run)
         threading.Thread(target=self._watch, args=(names,), daemon=True).start()
 
-    def set_patience(self, run: RunConfig) -> None:
+    def follow(self, run: RunConfig) -> None:
+        self._folder = RunFolder(run.dir)
         self._patience = run.idle_minutes * 60 if run.on_failure == "keep" else 0
+        with suppress(OSError):  # It has to keep watch on a full disk too.
+            older, self._pulse = self._pulse, Pulse(self._folder.pulse("warden"), self._facts)
+            if older:
+                older.close()
+
+    def _seconds_left(self) -> float:
+        return self._patience - (time.monotonic() - self._last_owned)
+
+    def _facts(self) -> dict[str, int]:
+        return {"idle_seconds_left": max(0, round(self._seconds_left() / 10) * 10)}
 
     def _watch(self, names: Names) -> None:
-        last_owned = time.monotonic()
         while True:
             time.sleep(POLL_SECONDS)
-            if find_group(names.owner):
-                last_owned = time.monotonic()
-            elif time.monotonic() - last_owned > self._patience:
-                free_run(names)
+            with suppress(Exception):  # Whatever failed, it looks again: nobody else will.
+                if find_group(names.owner):
+                    self._last_owned = time.monotonic()
+                # It owns the run while it frees it, so that a job which starts just now waits.
+                elif self._abandoned() and (claim := try_to_own(names)):
+                    try:
+                        free_run(names)
+                    finally:
+                        ray.util.remove_placement_group(claim)
+
+    def _abandoned(self) -> bool:
+        return self._seconds_left() <= 0 or self._folder.stop_request.exists() or not self._folder.record_file.exists()
+
+
+def post_warden(plan: Plan) -> None:
+    names, run = Names.of(plan), plan.config.run
+    lasting = {"name": names.warden, "lifetime": "detached", "get_if_exists": True, "max_restarts": -1}
+    ray.remote(Warden).options(**lasting, **placement.options(plan)).remote(names, run).follow.remote(run)
 
 
 def free_servers(names: Names) -> None:
@@ -40,6 +71,6 @@ def free_servers(names: Names) -> None:
 
 
 def free_run(names: Names) -> None:
-    free_servers(names)
     end_actor(names.session)
+    free_servers(names)
     end_actor(names.warden)

@@ -1,27 +1,83 @@
 """Saves and loads Megatron's torch_dist checkpoints. Every rank calls these together."""
 
+import errno
+import shutil
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.core import CheckpointingException
+from torch.distributed.checkpoint import CheckpointException
 
 from actors.trainer.model import Policy
 from actors.trainer.optimizer import Optimizer
-from tandem import publish
-from tandem.errors import InputError
+from tandem.errors import InputError, RunError, full_disk
+from tandem.run import checkpoints
 
 
-def save(path: Path, policy: Policy, optimizer: Optimizer | None) -> None:
-    """`path` appears only once every rank has written its part."""
-    if dist.get_rank() == 0:
-        publish.begin_folder(path)
-    dist.barrier()
-    dist_checkpointing.save(_state(policy, optimizer, loading=False), str(publish.draft_of(path)))
-    if dist.get_rank() == 0:
-        publish.finish_folder(path)
-    dist.barrier()
+class Saving:
+    """A checkpoint that a thread is writing. With `copy`, training may go on meanwhile."""
+
+    def __init__(self, folder: Path, policy: Policy, optimizer: Optimizer | None, *, copy: bool) -> None:
+        self.folder, self._started, self.seconds = folder, time.monotonic(), 0.0
+        self._device = next(policy.parameters()).device
+        with _explaining(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            state = _state(policy, optimizer, loading=False)
+            self._request = dist_checkpointing.save(state, str(folder), async_sharded_save=True)
+        # From a GPU, this is a copy already.
+        buckets = self._request.preload_fn() if self._request.preload_fn else []
+        if copy and self._device.type == "cpu":
+            for _, _, (_, tensors) in buckets:
+                tensors[:] = [(item, tensor.clone()) for item, tensor in tensors]
+        thread = ThreadPoolExecutor(1)
+        self._writing = thread.submit(self._write, buckets, dist.get_rank())
+        thread.shutdown(wait=False)
+
+    def written(self) -> bool:
+        """By every rank."""
+        done = torch.tensor(int(self._writing.done()), device=self._device)
+        dist.all_reduce(done, dist.ReduceOp.MIN)
+        return bool(done)
+
+    def finish(self) -> dict[str, str]:
+        """Waits for all ranks, writes the metadata, and returns the checksums of the tensors' files."""
+        with _explaining(self.folder):
+            own = self._writing.result()
+            for finalize in self._request.finalize_fns:
+                finalize()
+        parts: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(parts, own)
+        return {name: checksum for part in parts for name, checksum in part.items()}
+
+    def _write(self, buckets: list[Any], rank: int) -> dict[str, str]:
+        if self._request.async_fn:
+            _, _, results = self._request.async_fn_args
+            self._request.async_fn(rank, buckets, results)
+        sums = checkpoints.checksums(self.folder.glob(f"__{rank}_*"))
+        self.seconds = time.monotonic() - self._started
+        return sums
+
+
+@contextmanager
+def _explaining(folder: Path) -> Iterator[None]:
+    """torch's writer hides the cause of a failed write, so the free space is looked up."""
+    try:
+        yield
+    except (CheckpointException, OSError, RuntimeError):
+        if folder.exists() and shutil.disk_usage(folder).free < 1 << 20:
+            error = OSError(errno.ENOSPC, "No space left for a checkpoint", str(folder.parent.parent))
+        if failure := full_disk(error):
+            raise failure from None
+        if isinstance(error, CheckpointException):  # It is no Exception, and Ray would take it for a crash.
+            raise RunError(f"The checkpoint {folder.name} could not be written: {error}") from None
+        raise
 
 
 def load(path: Path, policy: Policy, optimizer: Optimizer, *, with_optimizer: bool) -> None:

@@ -7,15 +7,15 @@ from pathlib import Path
 import torch.distributed as dist
 
 from actors import device
-from actors.trainer import checkpoint
+from actors.trainer.checkpoint import Saving
 from actors.trainer.model import Policy, start_megatron
 from actors.weights.files import read_tensor
 from actors.weights.mapping import import_tensors
+from tandem import publish
 from tandem.errors import InputError
 from tandem.models.architecture import read_architecture
 from tandem.models.scripts import check_model_args
 from tandem.models.weights import DTYPES, check_weights
-from tandem.publish import write_file
 from tandem.run import checkpoints
 
 
@@ -37,7 +37,12 @@ def convert(source: Path, target: Path, model_args: Sequence[str]) -> None:
     start_megatron(compute, max(n for n in range(1, size + 1) if size % n == 0 and model.num_layers % n == 0))
     policy = Policy(model, compute)
     import_tensors(model, policy.parameters_by_global_name(), lambda name: read_tensor(name, stored[name]))
-    checkpoint.save(target / checkpoints.RELEASE, policy, optimizer=None)
+    release = target / checkpoints.RELEASE
     if dist.get_rank() == 0:
-        write_file(target / checkpoints.TRACKER, checkpoints.RELEASE)
+        publish.begin_folder(release)
+    dist.barrier()
+    Saving(publish.draft_of(release), policy, optimizer=None, copy=False).finish()
+    if dist.get_rank() == 0:
+        publish.finish_folder(release)
+        publish.write_file(target / checkpoints.TRACKER, checkpoints.RELEASE)
     dist.destroy_process_group()

@@ -1,10 +1,12 @@
 """Megatron's optimizer, with our settings."""
 
+import math
 from typing import Any
 
 import torch
 from megatron.core import optimizer as megatron_optimizer
 from megatron.core.distributed import DistributedDataParallel
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 
 from actors.device import Compute
 from tandem.config.schema import OptimizerConfig
@@ -27,10 +29,18 @@ class Optimizer:
         self._apply_settings()
         self._allocate_moments()
 
-    def step(self) -> float:
-        """Returns the gradient's norm before clipping."""
-        _, grad_norm, _ = self.megatron.step()
-        return float(grad_norm)
+    @torch.no_grad()
+    def step(self, lr: float) -> float:
+        """Returns the gradient's norm before clipping. If that is not finite, nothing has changed."""
+        self.megatron.prepare_grads()
+        grad_norm = float(self.megatron.get_grad_norm())
+        if math.isfinite(grad_norm):  # Megatron's own step would go on, and fill the weights with NaN.
+            for group in self.megatron.param_groups:
+                group["lr"] = lr
+            for part in self.megatron.chained_optimizers:
+                clip_grad_by_total_norm_fp32(part.get_parameters(), self._settings.clip_grad, grad_norm)
+            self.megatron.step_with_ready_grads()
+        return grad_norm
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -49,7 +59,7 @@ class Optimizer:
     def _apply_settings(self) -> None:
         settings = self._settings
         for group in self.megatron.param_groups:
-            group["lr"], group["betas"] = settings.lr, (settings.beta1, settings.beta2)
+            group["betas"] = settings.beta1, settings.beta2
             group["weight_decay"] = settings.weight_decay * group["wd_mult"]
             if "fused" in group:  # torch's AdamW, which otherwise makes a pass over memory for each operation
                 group["fused"] = True

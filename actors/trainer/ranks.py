@@ -1,7 +1,6 @@
-"""The job's handle on the trainer's ranks, and the Ray actor that carries calls to each."""
+"""The job's handle on the trainer's ranks."""
 
-import os
-from datetime import timedelta
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,138 +8,171 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from actors import placement
-from actors.node import enter_node, share_cores
-from actors.placement import results
-from actors.weights.link import GROUP_NAME, Link, make_buckets
-from tandem.errors import RunError
-from tandem.models.weights import tensor_shapes
+from actors.trainer.rank_actor import DeviceFault, RankActor
+from actors.waiting import Died, Late, Meanwhile, are_done, results
+from actors.weights.link import Link
+from tandem.errors import BadBatch, InputError, RunError
+from tandem.messages import say
 from tandem.plan import Plan
 from tandem.run import checkpoints
+from tandem.run.checkpoints import Position
+from tandem.run.fence import Fence
 from tandem.run.metrics import Metrics
+from tandem.run.pulse import Watch
 from tandem.sample import Sample
 
 
+class TrainerLost(RunError):
+    """A rank died or hung. Unlike an exception in its code, that may not happen again."""
+
+
 class Ranks:
-    """Starting and saving go on in the background. The next call waits for them, and raises their errors."""
+    """Loading and saving go on in the background. The next call waits for them, and raises their errors."""
 
-    def __init__(self, plan: Plan, group: PlacementGroup) -> None:
-        self._timeout = plan.config.trainer.timeout_seconds
-        self.step = checkpoints.latest_step(plan.folder.checkpoints)
+    def __init__(self, plan: Plan, group: PlacementGroup, fence: Fence, attempt: int) -> None:
+        self._plan, self._fence, self._timeout = plan, fence, plan.config.trainer.timeout_seconds
+        numbers = range(plan.layout.num_ranks)
+        self._watch = Watch([plan.folder.pulse(f"trainer-{rank}") for rank in numbers], plan.config.run.hang_seconds)
+        actor = ray.remote(RankActor)
+        self._ranks = [actor.options(**placement.options(plan, group, n)).remote(plan, n, attempt) for n in numbers]
+        self._first = self._ranks[0]  # It holds the whole model, so it alone sends weights and exports them.
+        self._background: tuple[list[ray.ObjectRef], str] = self._all("enter"), "starting"
+        self._sending: list[ray.ObjectRef] = []
+        self._saved_step = 0
+        self.position = Position()
+        self.intact = False
+        """The ranks have trained, hold the weights of a whole step, and can save them."""
+        self.save_seconds = 0.0
+        """The longest that a checkpoint has taken."""
+
+    @property
+    def step(self) -> int:
         """How many batches the weights have been trained on."""
-        self._ranks = [
-            ray.remote(RankActor).options(**placement.options(plan, group, rank)).remote(plan, rank)
-            for rank in range(plan.layout.num_ranks)
-        ]
-        self.first = self._ranks[0]
-        """It holds the whole model, so it alone sends weights and exports them."""
-        meeting_point = self.first.host.remote()
-        self._background = [rank.start.remote(meeting_point, self.step) for rank in self._ranks], "starting the trainer"
+        return self.position.step
 
-    def settle(self) -> list[Any]:
-        (calls, what), self._background = self._background, ([], "")
-        return results(calls, what, self._timeout)
+    def load(self, meanwhile: Meanwhile) -> None:
+        """Starts loading the newest checkpoint that is whole."""
+        self.settle(meanwhile)
+        folder, own = self._plan.folder.checkpoints, None
+        while not own and (step := checkpoints.latest_step(folder)):
+            if damage := self._damage(path := checkpoints.path_of(folder, step), meanwhile):
+                aside = checkpoints.set_aside(self._fence, step)
+                say(f"WARNING: {path} is damaged: {damage}. It is now {aside.name}. Going back to the one before.")
+            else:
+                own, self.position, self._saved_step = path, checkpoints.position_of(path), step
+        source = own or self._plan.initial_checkpoint
+        if source is None:
+            raise RunError(f"No checkpoint in {folder} is whole. The same command trains the run from its start.")
+        if not own and (source / checkpoints.MANIFEST).exists() and (damage := self._damage(source, meanwhile)):
+            raise InputError(f"checkpoint.load: {source} is damaged: {damage}.")
+        with_optimizer = bool(own) or self._plan.config.checkpoint.load_optimizer
+        self._background = self._all("start", self._first.host.remote(), source, with_optimizer), "loading"
 
-    def train(self, samples: ray.ObjectRef) -> Metrics:
+    def train(self, samples: ray.ObjectRef, next_group: int) -> Metrics:
         self.settle()
-        calls = [rank.train.remote(samples) for rank in self._ranks]
-        metrics = results(calls, f"training step {self.step + 1}", self._timeout)[0]
-        self.step += 1
+        step, self.intact = self.step + 1, False
+        try:
+            metrics = self._wait(self._all("train", samples, step), f"training step {step}")[0]
+        except BadBatch as error:
+            self.intact = error.untouched
+            raise
+        self.position, self.intact = Position(step, next_group), True
         return metrics
 
-    def save(self) -> None:
-        """The checkpoint is written while the servers generate."""
+    def measure(self, samples: Sequence[Sample]) -> list[float]:
+        """The log-prob gap of each sample."""
         self.settle()
-        self._background = [rank.save.remote(self.step) for rank in self._ranks], f"saving step {self.step}"
+        return self._wait(self._all("measure", samples), "checking the servers' weights")[0]
 
-    def export(self, target: Path) -> None:
+    def save(self, *, wait: bool = False) -> None:
+        """Unless told to wait, the ranks copy their state while the servers generate, and write it in a thread."""
         self.settle()
-        results([self.first.export.remote(target)], "writing the final model", self._timeout)
+        what = f"saving step {self.step}"
+        if self.step != self._saved_step:
+            self._background, self._saved_step = (self._all("save", self._fence, self.position, wait), what), self.step
+        if wait:
+            self.settle()
+            self._wait(self._all("finish_saving", True), what)
 
+    def export(self, fence: Fence) -> None:
+        self.save(wait=True)
+        self._wait([self._first.export.remote(fence)], "writing the final model")
 
-class RankActor:
-    """Its methods import torch and Megatron themselves: the environment has to be set before that."""
+    def offer_link(self, num_servers: int) -> Link:
+        self.settle()
+        return self._wait([self._first.offer_link.remote(num_servers)], "opening the weights' link")[0]
 
-    def __init__(self, plan: Plan, rank: int) -> None:
-        self._plan, self._rank = plan, rank
-        self._timeout = timedelta(seconds=plan.config.trainer.timeout_seconds)
+    def begin_on_link(self, method: str) -> None:
+        self.settle()
+        self._sending = [getattr(self._first, method).remote()]
 
-    def host(self) -> tuple[str, int]:
-        """Opens the store at which the ranks meet. Called on rank 0, before `start`."""
-        self._enter()
-        from actors.rendezvous import host_store
+    def finish_on_link(self) -> str | None:
+        """For when the servers' side is over. Returns what went wrong."""
+        calls, self._sending = self._sending, []
+        return self._wait(calls, "sending weights", seconds=self._plan.config.run.hang_seconds + 30)[0]
 
-        self._store = host_store(self._address, self._plan.layout.num_ranks, self._timeout)
-        return self._address, self._store.port
+    def tend(self) -> None:
+        """For while the job waits for something else: publishes a written checkpoint, and notices a lost rank."""
+        if self._sending and are_done(self._sending):
+            self._wait(self._sending, "sending weights")
+        if not self._sending and are_done(self._background[0]):
+            self.settle()
+            self._background = self._all("finish_saving", False), "waiting for the servers"
+        self._check_pulses("waiting for the servers")
 
-    def start(self, meeting_point: tuple[str, int], step: int) -> int:
-        """Loads the checkpoint of `step`, and returns the process id."""
-        if self._rank:
-            self._enter()
-        import torch.distributed as dist
+    def settle(self, meanwhile: Meanwhile | None = None) -> None:
+        calls, what = self._background
+        for seconds in filter(None, self._wait(calls, what, meanwhile)):
+            self.save_seconds = max(self.save_seconds, seconds)
+        self._background = [], ""
 
-        from actors import device
-        from actors.rendezvous import join_store
-        from actors.trainer.model import start_megatron
-        from actors.trainer.trainer import StepSettings, Trainer
+    def end(self) -> None:
+        for rank in self._ranks:
+            ray.kill(rank)
+        self._fence.release()
 
-        plan, config, layout = self._plan, self._plan.config, self._plan.layout
-        compute = device.choose(layout.device, layout.dtype)
-        store = join_store(*meeting_point, layout.num_ranks, self._timeout)
-        dist.init_process_group(
-            compute.backend, store=store, rank=self._rank, world_size=layout.num_ranks, timeout=self._timeout
-        )
-        start_megatron(compute)
-        settings = StepSettings(
-            config.algorithm, config.rollout.temperature, layout.token_budget, config.trainer.skip_zero_advantage
-        )
-        self._trainer = Trainer(plan.architecture, compute, config.optimizer, settings)
-        source = checkpoints.path_of(plan.folder.checkpoints, step) if step else plan.initial_checkpoint
-        self._trainer.load(source, with_optimizer=step > 0 or config.checkpoint.load_optimizer)
-        print(f"Loaded {source}: {compute}, {'Flash' if compute.flash_attention else 'SDPA'} attention.", flush=True)
-        # NCCL refuses two ranks on one GPU, so there the weights go through host memory.
-        self._link_backend = "gloo" if layout.shared_gpu else compute.backend
-        return os.getpid()
+    def _all(self, method: str, *arguments: object) -> list[ray.ObjectRef]:
+        return [getattr(rank, method).remote(*arguments) for rank in self._ranks]
 
-    def train(self, samples: list[Sample]) -> Metrics:
-        import torch
+    def _damage(self, path: Path, meanwhile: Meanwhile) -> str | None:
+        return next(filter(None, self._wait(self._all("damage", path), f"checking {path.name}", meanwhile)), None)
+
+    def _wait(
+        self, calls: list[ray.ObjectRef], what: str, meanwhile: Meanwhile | None = None, seconds: float | None = None
+    ) -> list[Any]:
+        def look() -> None:
+            self._check_pulses(what)
+            if meanwhile:
+                meanwhile()
 
         try:
-            return self._trainer.train(samples)
-        except torch.OutOfMemoryError as error:
-            raise RunError(
-                f"Rank {self._rank} ran out of memory while training. Lower trainer.token_budget, which is "
-                f"{self._plan.layout.token_budget}. {error}"
-            ) from None
+            return results(calls, what, seconds or self._timeout, look)
+        except RunError as error:
+            self.intact = False
+            if isinstance(error, TrainerLost | BadBatch):
+                raise
+            # When a rank dies, the others' collectives raise, and their error may come first.
+            if dead := self._find_dead(what):
+                raise TrainerLost(dead) from None
+            if isinstance(error, Died | Late | DeviceFault):
+                raise TrainerLost(f"The trainer was lost. {error}") from None
+            raise
 
-    def save(self, step: int) -> None:
-        folder = self._plan.folder.checkpoints
-        self._trainer.save(checkpoints.path_of(folder, step))
-        if self._rank == 0:
-            checkpoints.announce(folder, step, self._plan.config.checkpoint.keep)
+    def _check_pulses(self, what: str) -> None:
+        if silent := self._watch.silent():
+            self.intact = False
+            raise TrainerLost(
+                f"Rank {silent.stem.removeprefix('trainer-')} gave no sign of life for "
+                f"{self._plan.config.run.hang_seconds:g} seconds (run.hang_seconds) while {what}."
+            )
 
-    def export(self, target: Path) -> None:
-        from actors.weights.files import write_model
-
-        write_model(target, self._plan.model_folder, self._plan.architecture, self._trainer.tensors())
-
-    def offer_link(self) -> Link:
-        from actors.rendezvous import host_store
-
-        layout = self._plan.layout
-        self._link_store = host_store(self._address, layout.num_servers + 1, self._timeout)
-        buckets = make_buckets(tensor_shapes(self._plan.architecture))
-        return Link(self._address, self._link_store.port, self._link_backend, layout.dtype, buckets)
-
-    def join(self, link: Link) -> None:
-        from actors.weights.broadcast import BroadcastGroup
-
-        size = self._plan.layout.num_servers + 1
-        self._servers = BroadcastGroup(self._link_store, GROUP_NAME, link.backend, 0, size, self._timeout)
-
-    def send_weights(self) -> None:
-        for _, tensor in self._trainer.tensors():
-            self._servers.send(tensor)
-
-    def _enter(self) -> None:
-        self._address, _ = enter_node(self._plan, f"trainer-{self._rank}")
-        share_cores(self._plan, self._plan.layout.num_ranks)
+    def _find_dead(self, what: str) -> str | None:
+        pings = self._all("__ray_ready__")
+        are_done(pings, seconds=3)  # A rank that is stuck in a collective never answers.
+        for rank, ping in enumerate(pings):
+            try:
+                results([ping] if are_done([ping]) else [], what, self._timeout)
+            except Died as error:
+                log = self._plan.folder.logs / f"trainer-{rank}.log"
+                return f"{str(error).replace('A process', f'Rank {rank}', 1)} Its log is {log}."
+        return None

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from actors.weights.link import JOIN_SECONDS
+
 
 class BroadcastGroup:
     """Stands apart from the process's default group, under the store keys that SGLang uses for its side."""
@@ -22,7 +24,7 @@ class BroadcastGroup:
             options._timeout = timeout
             self._group = dist.ProcessGroupNCCL(store, rank, size, options)
         else:
-            self._group = dist.ProcessGroupGloo(store, rank, size, timeout)
+            self._group = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=JOIN_SECONDS))
 
     def send(self, tensor: torch.Tensor) -> None:
         self._broadcast(tensor.to(self._device).contiguous())
@@ -35,9 +37,15 @@ class BroadcastGroup:
         if not direct:
             into.copy_(buffer)
 
+    def flush(self) -> None:
+        """NCCL only queues its work, and a dead member would otherwise block some later, unrelated kernel."""
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
     def close(self) -> None:
         """Doesn't wait for the other members, since the trainer may be dead."""
         self._group.abort()
+        del self._group  # Only this closes gloo's sockets, which lets go of members that wait for us.
 
     def _broadcast(self, tensor: torch.Tensor) -> None:
         options = dist.BroadcastOptions()

@@ -7,6 +7,8 @@ from tandem.models.weights import Shape
 
 BUCKET_ELEMENTS = 64 << 20
 GROUP_NAME = "tandem"
+JOIN_SECONDS = 20
+"""Both sides begin to join at the same moment, so one that takes longer is dead."""
 
 Bucket = dict[str, Shape]
 

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from pydantic.fields import FieldInfo
 
-from tandem.config.schema import KEYS, LEARNING
+from tandem.config.schema import KEYS, LEARNING, SERVING
 
 INTRODUCTION = """\
 # Settings
@@ -13,7 +13,8 @@ INTRODUCTION = """\
 Later wins: these defaults, a YAML file or a named experiment, then `--dotted.key value`. In YAML a key is nested or
 dotted. `null` unsets a key. Relative paths count from the folder in which the command is typed.
 
-A key marked * changes what is learned: a run resumes with another value only under `--resume`.
+A key marked * changes what is learned: a run resumes with another value only under `--resume`. A change to
+one marked † restarts the servers. Any other may change between two commands, and takes effect.
 """
 
 
@@ -23,14 +24,13 @@ def reference() -> str:
         lines += [f"## {section or 'Top level'}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         for key in keys:
             field = KEYS[key]
-            lines.append(
-                f"| `{key}`{' *' if LEARNING in field.metadata else ''} | {_default(field)} | {field.description} |"
-            )
+            mark = " *" if LEARNING in field.metadata else " †" if SERVING in field.metadata else ""
+            lines.append(f"| `{key}`{mark} | {_default(field)} | {field.description} |")
         lines.append("")
     return "\n".join(lines)
 
 
 def _default(field: FieldInfo) -> str:
-    if field.is_required() or field.default_factory or field.default in (None, {}):
+    if field.is_required() or field.default_factory or field.default in (None, {}, ()):
         return ""
     return f"`{field.default if isinstance(field.default, str) else json.dumps(field.default)}`"

@@ -39,6 +39,16 @@ def token_weights(samples: Sequence[Sample], algorithm: AlgorithmConfig) -> list
     return [value / denominator(sample) if value else 0.0 for sample, value in zip(samples, values, strict=True)]
 
 
-def policy_loss(logprobs: "Tensor", weights: "Tensor") -> "Tensor":
-    """The surrogate for one on-policy step. The old policy is this one, so the ratio is 1 and is never clipped."""
-    return -(weights * (logprobs - logprobs.detach()).exp()).sum()
+def split_updates(samples: Sequence[Sample], num_updates: int) -> list[list[Sample]]:
+    """Consecutive parts of a batch, of whole groups, as even as can be."""
+    places = {group: place for place, group in enumerate(sorted({sample.group for sample in samples}))}
+    parts: list[list[Sample]] = [[] for _ in range(num_updates)]
+    for sample in samples:
+        parts[places[sample.group] * num_updates // len(places)].append(sample)
+    return parts
+
+
+def policy_loss(logprobs: "Tensor", old_logprobs: "Tensor", weights: "Tensor", clip: float) -> "Tensor":
+    """PPO's clipped surrogate."""
+    ratio = (logprobs - old_logprobs).exp()
+    return -(weights * ratio).minimum(weights * ratio.clamp(1 - clip, 1 + clip)).sum()

@@ -193,7 +193,7 @@ def _validate(settings: Settings) -> Config:
         section, _, name = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[name] = value
     try:
-        return Config.model_validate(nested)
+        config = Config.model_validate(nested)
     except pydantic.ValidationError as error:
         problems = [
             f"{'.'.join(map(str, problem['loc']))} is {problem['input']!r}, but it "
@@ -201,3 +201,11 @@ def _validate(settings: Settings) -> Config:
             for problem in error.errors()
         ]
         raise InputError("\n".join(problems)) from None
+    if config.optimizer.updates > config.rollout.prompts:
+        raise InputError(
+            f"optimizer.updates is {config.optimizer.updates}, but each update needs at least one of a step's "
+            f"{config.rollout.prompts} prompts (rollout.prompts)."
+        )
+    if config.optimizer.schedule != "constant" and config.optimizer.min_lr > config.optimizer.lr:
+        raise InputError(f"optimizer.min_lr is {config.optimizer.min_lr:g}, which is above optimizer.lr.")
+    return config

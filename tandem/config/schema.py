@@ -7,13 +7,15 @@ from operator import getitem
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.fields import FieldInfo
 
 from tandem.hardware import HARDWARE
 
 LEARNING = "learning"
 """Marks a key that changes what is learned. A run resumes with another value of it only under `--resume`."""
+SERVING = "serving"
+"""Marks a key whose change restarts the servers."""
 
 BUILTIN_TRAIN, BUILTIN_EVAL = "builtin:lookup", "builtin:lookup-eval"
 
@@ -43,8 +45,19 @@ def _unsharded(size: int) -> int:
     return size
 
 
+def _step_list(value: Any) -> Any:
+    return (
+        value.strip("[]").replace(",", " ").split()
+        if isinstance(value, str)
+        else [value]
+        if type(value) is int
+        else value
+    )
+
+
 Folder = Annotated[Path, AfterValidator(absolute)]
 DataSource = Annotated[str, AfterValidator(_data_source)]
+Steps = Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(_step_list)]
 Unsharded = Annotated[int, AfterValidator(_unsharded)]
 
 
@@ -65,8 +78,14 @@ class RunConfig(Section):
     """Seeds the order of the prompts and every sample."""
     deterministic: bool = False
     """Decode one group at a time, so that the same command gives the same bits on one CPU machine."""
+    hours: float | None = Field(None, gt=0)
+    """A budget for each command. The run checkpoints and leaves within it, and the same command goes on."""
+    max_restarts: int = Field(3, ge=0)
+    """How often a job replaces a trainer that died or hung."""
+    hang_seconds: float = Field(60, ge=3)
+    """A rank, a server or the session that gives no sign of life for this long is replaced."""
     on_failure: Literal["keep", "free"] = "keep"
-    """Whether the servers wait for the next trainer after a failure."""
+    """Whether the servers wait for the next trainer after a failure, Ctrl-C or a signal."""
     idle_minutes: float = Field(30, gt=0)
     """How long they wait."""
 
@@ -95,12 +114,14 @@ class RolloutConfig(Section):
     """The longest response."""
     temperature: Annotated[float, LEARNING] = Field(1.0, ge=0.001)
     """Used for sampling and for the trainer's log-probs alike."""
-    engine: Literal["auto", "embedded"] = "auto"
+    engine: Annotated[Literal["auto", "embedded"], SERVING] = "auto"
     """The server to start. `auto` is the embedded engine."""
-    servers: int | None = Field(None, ge=1)
+    servers: Annotated[int | None, SERVING] = Field(None, ge=1)
     """How many to start. Defaults to the GPUs that the trainer leaves, or to 1 on a CPU."""
     max_staleness: int = Field(0, ge=0, le=0)
     """0 is on-policy, and the only value so far."""
+    keep: int | None = Field(None, ge=1)
+    """How many of the newest batches the journal keeps, beside those after the oldest checkpoint. Defaults to all."""
     timeout_seconds: float = Field(3600, gt=0)
     """The longest wait for a server to start, take weights or generate a batch."""
 
@@ -121,11 +142,23 @@ class AlgorithmConfig(Section):
     """How rewards become a loss."""
     average: Annotated[Literal["sample", "token"], LEARNING] = "sample"
     """Mean within each sample and then across them, or over all tokens of the batch."""
+    clip: Annotated[float, LEARNING] = Field(0.2, gt=0, lt=1)
+    """How far a token's probability ratio may leave 1 in the later updates of a step."""
 
 
 class OptimizerConfig(Section):
     lr: Annotated[float, LEARNING] = Field(1e-6, ge=0)
-    """AdamW's learning rate, constant."""
+    """AdamW's learning rate, at its highest."""
+    schedule: Annotated[Literal["constant", "linear", "cosine"], LEARNING] = "constant"
+    """How it falls to `optimizer.min_lr`."""
+    warmup_steps: Annotated[int, LEARNING] = Field(0, ge=0)
+    """Steps in which it first rises from 0."""
+    decay_steps: Annotated[int | None, LEARNING] = Field(None, ge=1)
+    """The step at whose end the fall is complete. Defaults to `run.steps`."""
+    min_lr: Annotated[float, LEARNING] = Field(0.0, ge=0)
+    """Where it ends."""
+    updates: Annotated[int, LEARNING] = Field(1, ge=1)
+    """Optimizer updates a step, each on its share of the batch's groups."""
     beta1: Annotated[float, LEARNING] = Field(0.9, ge=0, lt=1)
     """Decay of the first moment."""
     beta2: Annotated[float, LEARNING] = Field(0.999, ge=0, lt=1)
@@ -147,12 +180,18 @@ class TrainerConfig(Section):
     """Context-parallel size. Only 1 so far."""
     ep: Unsharded = 1
     """Expert-parallel size. Only 1 so far."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], SERVING] = "auto"
     """For trainer and servers. `auto` is bfloat16 on a GPU and float32 on a CPU. The optimizer keeps float32."""
     token_budget: int | None = Field(None, ge=1)
     """Tokens in a micro-batch, which sets activation memory. Defaults to 4096 on a GPU and 1024 on a CPU."""
     skip_zero_advantage: bool = True
     """Don't compute samples whose loss is exactly zero. The gradient is the same."""
+    skip_steps: Annotated[Steps, LEARNING] = ()
+    """Steps whose batches are not trained on, such as `7,12`: the way past a gradient that is not a number."""
+    max_logprob_gap: float | None = Field(None, gt=0)
+    """A larger `logprob_gap` means that a server has other weights. Defaults to 0.01, or to 0.25 in bfloat16."""
+    stall_seconds: float = Field(600, gt=0)
+    """A rank that spends longer on one micro-batch is taken to hang: it logs its stack and is replaced."""
     timeout_seconds: float = Field(3600, gt=0)
     """The longest wait for the ranks to start, train a step or save."""
 
@@ -188,14 +227,14 @@ class ClusterConfig(Section):
     """The cluster grows on demand, so wait for what is missing instead of refusing."""
     wait_minutes: float = Field(10, gt=0)
     """The longest wait for GPUs that are busy or still to come."""
-    cuda_core_dump: bool = False
+    cuda_core_dump: Annotated[bool, SERVING] = False
     """Write a small CUDA core dump into the run folder when a kernel faults."""
 
 
 class Config(Section):
     model: str
     """A name from `scripts/models/`, a Hub id or a folder."""
-    env: dict[str, str] = {}
+    env: Annotated[dict[str, str], SERVING] = {}
     """Variables for the job, its actors and its servers. `--extra-env-vars` goes on top."""
     run: RunConfig
     data: DataConfig = DataConfig()

@@ -1,4 +1,4 @@
-"""Which prompts a step gets, and their seeds. Both follow from the step's number, so there is no position to lose."""
+"""Which prompts come next, and their seeds. Both follow from one number: how many were drawn before."""
 
 import hashlib
 from dataclasses import dataclass
@@ -16,10 +16,10 @@ class Draw:
     index: int
 
 
-def draws(step: int, per_step: int, num_prompts: int, seed: int, shuffle: bool) -> list[Draw]:
-    """Steps count from 1. Each epoch gives out every prompt once."""
+def draws(first_group: int, count: int, num_prompts: int, seed: int, shuffle: bool) -> list[Draw]:
+    """Each epoch gives out every prompt once."""
     result = []
-    for group in range((step - 1) * per_step, step * per_step):
+    for group in range(first_group, first_group + count):
         epoch, place = divmod(group, num_prompts)
         result.append(Draw(group, epoch, int(_permutation(seed, epoch, num_prompts)[place]) if shuffle else place))
     return result

@@ -1,14 +1,29 @@
-"""The names in a `checkpoints/` folder. A checkpoint gets its name when it is whole, so a name can be trusted."""
+"""A `checkpoints/` folder. A checkpoint gets its name when it is whole, and its manifest shows later damage."""
 
+import json
 import re
+import zlib
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from tandem.errors import InputError
-from tandem.publish import remove_folder, write_file
+from tandem.publish import write_file
+from tandem.run.fence import Fence
 
 TRACKER = "latest_checkpointed_iteration.txt"
+MANIFEST = "tandem.json"
 RELEASE = "release"
 """Megatron's name for a converted model: weights, and no optimizer."""
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a run has come."""
+
+    step: int = 0
+    next_group: int = 0
+    """How many prompts it has drawn."""
 
 
 def path_of(folder: Path, step: int) -> Path:
@@ -24,11 +39,55 @@ def latest_step(folder: Path) -> int:
     return max(saved_steps(folder), default=0)
 
 
-def announce(folder: Path, step: int, keep: int) -> None:
-    """Points Megatron's tools at a new checkpoint, and then drops the oldest."""
-    write_file(folder / TRACKER, str(step))
-    for old in saved_steps(folder)[:-keep]:
-        remove_folder(path_of(folder, old))
+def checksums(files: Iterable[Path]) -> dict[str, str]:
+    sums = {}
+    for path in files:
+        crc = 0
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                crc = zlib.crc32(block, crc)
+            sums[path.name] = f"{file.tell()} bytes with CRC-32 {crc:08x}"
+    return sums
+
+
+def publish(fence: Fence, draft: Path, position: Position, sums: dict[str, str], keep: int) -> None:
+    """Gives a written checkpoint its manifest and its name, and only then drops the oldest."""
+    sums = sums | checksums(path for path in draft.iterdir() if path.name not in sums)
+    write_file(draft / MANIFEST, json.dumps(asdict(position) | {"files": sums}, indent=2))
+    fence.move(draft, path_of(fence.folder, position.step))
+    fence.write(fence.folder / TRACKER, str(position.step))
+    for old in saved_steps(fence.folder)[:-keep]:
+        fence.remove(path_of(fence.folder, old))
+
+
+def position_of(path: Path) -> Position:
+    manifest = json.loads((path / MANIFEST).read_text())
+    return Position(manifest["step"], manifest["next_group"])
+
+
+def damage(path: Path, share: slice = slice(None)) -> str | None:
+    """What is wrong with a checkpoint's files, or with one rank's share of them."""
+    try:
+        position_of(path)
+        expected = dict(sorted(json.loads((path / MANIFEST).read_text())["files"].items())[share])
+        found = checksums(path / name for name in expected)
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return f"{MANIFEST} can't be read"
+    return next((f"{name} is {found[name]}, not {was}" for name, was in expected.items() if found[name] != was), None)
+
+
+def set_aside(fence: Fence, step: int) -> Path:
+    """Keeps a damaged checkpoint under a name that nothing loads."""
+    fence.check()
+    path = path_of(fence.folder, step)
+    aside = path.rename(path.with_name(f"damaged_{path.name}_{fence.drafts.name[-6:]}"))
+    if latest := latest_step(fence.folder):
+        fence.write(fence.folder / TRACKER, str(latest))
+    else:
+        (fence.folder / TRACKER).unlink(missing_ok=True)
+    return aside
 
 
 def is_checkpoint(path: Path) -> bool:

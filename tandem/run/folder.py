@@ -1,7 +1,9 @@
 """The run folder: where things are in it, and what it records about the run."""
 
+import hashlib
 import json
 import os
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,8 @@ import yaml
 from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.models.architecture import read_json
-from tandem.publish import write_file
+from tandem.run import metrics, pulse
+from tandem.run.fence import Fence
 
 FORMAT = 1
 
@@ -19,6 +22,16 @@ FORMAT = 1
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    @property
+    def key(self) -> str:
+        """Names what the run has outside its folder."""
+        return hashlib.sha256(os.fsencode(self.path)).hexdigest()[:16]
+
+    @property
+    def quoted(self) -> str:
+        """For a command that a message suggests."""
+        return shlex.quote(str(self.path))
 
     @property
     def record_file(self) -> Path:
@@ -44,8 +57,19 @@ class RunFolder:
     def logs(self) -> Path:
         return self.path / "logs"
 
+    @property
+    def live(self) -> Path:
+        return self.path / "live"
+
+    @property
+    def stop_request(self) -> Path:
+        return self.live / "stop"
+
+    def pulse(self, process: str) -> Path:
+        return self.live / f"{process}.json"
+
     def record(self) -> dict[str, Any]:
-        """`run.json`: the format, and the last attempt's number, state, processes and learning settings."""
+        """`run.json`: the format, and the last attempt's number, state and settings."""
         if not self.record_file.exists():
             return {}
         record = read_json(self.record_file)
@@ -56,20 +80,12 @@ class RunFolder:
             )
         return record
 
-    def update(self, **changes: Any) -> None:
-        write_file(self.record_file, json.dumps({"format": FORMAT} | self.record() | changes, indent=2) + "\n")
-
-    def begin_attempt(self) -> int:
-        self.path.mkdir(parents=True, exist_ok=True)
-        attempt = self.record().get("attempt", 0) + 1
-        self.update(attempt=attempt, state="starting", job_pid=os.getpid())
-        for folder in (self.logs, self.rollouts, self.checkpoints):
-            folder.mkdir(exist_ok=True)
-        return attempt
-
-    def save_config(self, config: Config) -> None:
-        text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-        write_file(self.path / "config.yaml", text)
+    def check_no_job(self) -> None:
+        if job := pulse.beating(self.pulse("job")):
+            raise InputError(
+                f"Another job is training {self.path}: process {job['pid']} on {job['host']}. Watch it with `tandem "
+                f"logs -f {self.quoted}`, end it with `tandem stop {self.quoted}`, or start a new run with --run.tag."
+            )
 
     def check_usable(self) -> None:
         """Refuses a place where the run would be lost, or would overwrite what isn't its own."""
@@ -89,3 +105,31 @@ class RunFolder:
                 f"run.dir {self.path} is not a Tandem run, and a run would overwrite its {', '.join(taken)}. "
                 "Choose another folder."
             )
+
+
+class RunWriter:
+    """The owner's hand in a run folder. Once another job has taken the run, each call raises Deposed."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder, self.fence = folder, Fence.take(folder.path)
+        self._record = {"format": FORMAT} | folder.record()
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return self._record
+
+    def update(self, **changes: Any) -> None:
+        self._record = self._record | changes
+        self.fence.write(self._folder.record_file, json.dumps(self._record, indent=2) + "\n")
+
+    def begin_attempt(self) -> int:
+        self.update(attempt=self._record.get("attempt", 0) + 1, state="starting", error=None)
+        return self._record["attempt"]
+
+    def save_config(self, config: Config) -> None:
+        text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+        self.fence.write(self._folder.path / "config.yaml", text)
+
+    def add_metrics(self, line: dict[str, Any]) -> None:
+        self.fence.check()
+        metrics.append(self._folder.metrics, line | {"attempt": self._record["attempt"]})

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tandem.errors import RunError
-from tandem.publish import write_file
+from tandem.run.fence import Fence
 from tandem.sample import Sample
 
 SCHEMA = pa.schema(
@@ -32,49 +33,96 @@ AS_JSON = ("label", "metadata")
 """Their types differ from file to file, and even from row to row."""
 
 
-class Journal:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+def last_step(folder: Path) -> int:
+    return max((step for step, _ in _batches(folder)), default=0)
 
-    @property
-    def last_step(self) -> int:
-        return max(self._steps(), default=0)
+
+def read_batch(folder: Path, step: int) -> list[Sample]:
+    return _decode(_path(folder, step))
+
+
+class Journal:
+    """For the one writer. Folders that begin with `_` hold what isn't a whole, valid batch, and readers skip them."""
+
+    def __init__(self, fence: Fence) -> None:
+        self._fence, self._folder = fence, fence.folder
+        self._groups = self._folder / "_groups"
 
     def __contains__(self, step: int) -> bool:
-        return self._path(step).exists()
-
-    def write(self, step: int, samples: Sequence[Sample]) -> None:
-        columns = {name: [getattr(sample, name) for sample in samples] for name in SCHEMA.names[1:]}
-        for name in AS_JSON:
-            columns[name] = [json.dumps(value, ensure_ascii=False) for value in columns[name]]
-        sink = pa.BufferOutputStream()
-        pq.write_table(pa.table({"step": [step] * len(samples), **columns}, schema=SCHEMA), sink, compression="zstd")
-        write_file(self._path(step), sink.getvalue().to_pybytes())
+        return _path(self._folder, step).exists()
 
     def read(self, step: int) -> list[Sample]:
-        try:
-            table = pq.ParquetFile(self._path(step)).read()
-        except (OSError, pa.ArrowException) as error:
-            raise RunError(f"The journal's {self._path(step)} can't be read: {error}") from None
-        columns = {}
-        for field in list(SCHEMA)[1:]:
-            if pa.types.is_large_list(field.type):
-                columns[field.name] = [cell.values.to_numpy() for cell in table[field.name]]
-            else:
-                values = table[field.name].to_pylist()
-                columns[field.name] = list(map(json.loads, values)) if field.name in AS_JSON else values
-        return [Sample(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
+        return read_batch(self._folder, step)
 
-    def set_aside(self, after_step: int, attempt: int) -> None:
-        """Moves away batches that came from weights which the run will now never have. Readers skip `_` folders."""
-        aside = self._folder / f"_set_aside_by_attempt_{attempt}"
-        for step in sorted(self._steps(), reverse=True):  # Newest first: if this is cut short, no gap is left.
-            if step > after_step:
-                aside.mkdir(exist_ok=True)
-                self._path(step).rename(aside / self._path(step).name)
+    def write(self, step: int, samples: Sequence[Sample]) -> None:
+        self._fence.write(_path(self._folder, step), _encode(step, samples))
+        self._drop_groups()
 
-    def _steps(self) -> list[int]:
-        return [int(path.stem[5:]) for path in self._folder.glob("step_*.parquet") if path.stem[5:].isdigit()]
+    def write_group(self, step: int, samples: Sequence[Sample]) -> None:
+        """Keeps a finished group of a batch that isn't whole yet."""
+        self._fence.check()
+        self._groups.mkdir(exist_ok=True)
+        path = self._groups / f"step_{step:07d}_group_{samples[0].group}.parquet"
+        self._fence.write(path, _encode(step, samples), durable=False)
 
-    def _path(self, step: int) -> Path:
-        return self._folder / f"step_{step:07d}.parquet"
+    def read_groups(self, step: int) -> dict[int, list[Sample]]:
+        groups = {}
+        for path in self._groups.glob(f"step_{step:07d}_group_*.parquet"):
+            with suppress(RunError):  # The machine lost power before the file was on disk.
+                samples = _decode(path)
+                groups[samples[0].group] = samples
+        return groups
+
+    def set_aside(self, after_step: int) -> list[int]:
+        """Moves away batches that came from weights which the run will now never have. Returns their steps."""
+        self._drop_groups(keep=after_step)
+        aside = self._folder / f"_set_aside_{len(list(self._folder.glob('_set_aside_*'))) + 1}"
+        later = [(step, path) for step, path in _batches(self._folder) if step > after_step]
+        for _, path in reversed(later):  # Newest first: if this is cut short, no gap is left.
+            self._fence.check()
+            aside.mkdir(exist_ok=True)
+            self._fence.move(path, aside / path.name)
+        return [step for step, _ in later]
+
+    def drop_up_to(self, last: int) -> None:
+        for folder in (self._folder, *self._folder.glob("_set_aside_*")):
+            for step, path in _batches(folder):
+                if step <= last:
+                    self._fence.remove(path)
+
+    def _drop_groups(self, keep: int = 0) -> None:
+        for path in self._groups.glob("*.parquet"):
+            if not path.name.startswith(f"step_{keep:07d}_"):
+                self._fence.remove(path)
+
+
+def _path(folder: Path, step: int) -> Path:
+    return folder / f"step_{step:07d}.parquet"
+
+
+def _batches(folder: Path) -> list[tuple[int, Path]]:
+    return sorted((int(path.stem[5:]), path) for path in folder.glob("step_*.parquet") if path.stem[5:].isdigit())
+
+
+def _encode(step: int, samples: Sequence[Sample]) -> bytes:
+    columns = {name: [getattr(sample, name) for sample in samples] for name in SCHEMA.names[1:]}
+    for name in AS_JSON:
+        columns[name] = [json.dumps(value, ensure_ascii=False) for value in columns[name]]
+    table, sink = pa.table({"step": [step] * len(samples), **columns}, schema=SCHEMA), pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
+    return sink.getvalue().to_pybytes()
+
+
+def _decode(path: Path) -> list[Sample]:
+    try:
+        table = pq.ParquetFile(path, page_checksum_verification=True).read()
+    except (OSError, pa.ArrowException) as error:
+        raise RunError(f"The journal's {path} can't be read: {error}") from None
+    columns = {}
+    for field in list(SCHEMA)[1:]:
+        if pa.types.is_large_list(field.type):
+            columns[field.name] = [cell.values.to_numpy() for cell in table[field.name]]
+        else:
+            values = table[field.name].to_pylist()
+            columns[field.name] = list(map(json.loads, values)) if field.name in AS_JSON else values
+    return [Sample(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]

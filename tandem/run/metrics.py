@@ -53,8 +53,10 @@ class Stopwatch:
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
-        yield
-        self._phases[f"{phase}_seconds"] = time.perf_counter() - start
+        try:
+            yield
+        finally:
+            self._phases[f"{phase}_seconds"] = time.perf_counter() - start
 
     def read(self) -> Metrics:
         return self._phases | {"step_seconds": time.perf_counter() - self._start}

@@ -1,6 +1,7 @@
 """Whole runs of a tiny model. Most share one home, and so one Ray head."""
 
 import socket
+import uuid
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 from tests.commands import User, finish, flags, serving, succeeded, write_lines
+from tests.end_to_end.drill import Drill
 
 REWARD = """
 import json, os, time
@@ -121,3 +123,32 @@ def first_runs(regular, qwen):
     outputs = [succeeded(finish(driver)) for driver in drivers]
     runs = [Run(settings, done.stdout + done.stderr) for settings, done in zip((one, two), outputs, strict=True)]
     return FirstRuns(*runs, command_lines)
+
+
+@pytest.fixture(scope="session")
+def unbroken(first_runs):
+    return first_runs.one_rank.dir
+
+
+@pytest.fixture
+def make_drill(regular, qwen):
+    drills = []
+
+    def make(user=regular):
+        drills.append(Drill(user, make_task(user.folder, qwen, f"drill-{uuid.uuid4().hex[:6]}")))
+        return drills[-1]
+
+    yield make
+    for each in drills:
+        each.clean_up()
+
+
+@pytest.fixture
+def drill(make_drill):
+    return make_drill()
+
+
+@pytest.fixture
+def lone_drill(user, make_drill):
+    """With a head of its own."""
+    return make_drill(user)

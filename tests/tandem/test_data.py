@@ -86,7 +86,9 @@ def test_the_lookup_task_has_true_labels_and_really_holds_prompts_out():
 
 @given(per_step=st.integers(1, 9), size=st.integers(1, 30), seed=st.integers(0, 2**40), shuffle=st.booleans())
 def test_each_epoch_gives_out_every_prompt_once(per_step, size, seed, shuffle):
-    drawn = [draw for step in range(1, 2 * size + 1) for draw in draws(step, per_step, size, seed, shuffle)]
+    drawn = [
+        draw for step in range(1, 2 * size + 1) for draw in draws((step - 1) * per_step, per_step, size, seed, shuffle)
+    ]
     assert [draw.group for draw in drawn] == list(range(len(drawn)))
     for epoch in (0, 1):
         indices = [draw.index for draw in drawn if draw.epoch == epoch]
@@ -94,6 +96,6 @@ def test_each_epoch_gives_out_every_prompt_once(per_step, size, seed, shuffle):
 
 
 def test_order_and_seeds_differ_by_epoch_and_seed():
-    orders = [tuple(draw.index for draw in draws(step, 20, 20, seed, True)) for step in (1, 2) for seed in (0, 1)]
+    orders = [tuple(draw.index for draw in draws(first, 20, 20, seed, True)) for first in (0, 20) for seed in (0, 1)]
     assert len(set(orders)) == 4
     assert len({sample_seed(*[int(n == place) for n in range(5)]) for place in range(6)}) == 6

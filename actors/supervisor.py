@@ -1,0 +1,77 @@
+"""Runs attempts until one finishes, the job is stopped, or trying again is no use."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+import ray
+
+from actors import placement
+from actors.job import Job
+from actors.ownership import owning
+from actors.placement import Names
+from actors.rollout.serving import Rollout
+from actors.rollout.warden import free_run, post_warden
+from actors.stopping import Stop, Stopper
+from actors.trainer.ranks import TrainerLost
+from tandem.errors import RunError, full_disk
+from tandem.messages import OWNED, count, say, what_survives
+from tandem.plan import Plan
+from tandem.run import metrics
+from tandem.run.fence import Fence
+from tandem.run.folder import RunWriter
+
+
+def supervise(plan: Plan, train: Callable[[Job], None]) -> None:
+    with owning(plan) as writer:
+        stopper = Stopper(plan, writer.fence)
+        try:
+            post_warden(plan)
+            _attempts(plan, writer, stopper, train)
+        except Stop as stop:
+            say(_leave(plan, writer, state="stopped", free=stop.frees_servers))
+            sys.exit(stop.exit_code)
+        except Exception as error:
+            writer.fence.check()  # If another job has the run now, nothing is ours to record or to free.
+            summary = str(full_disk(error) or error).partition("\n")[0]
+            error.add_note(_leave(plan, writer, state="failed", error=summary))
+            raise
+        _leave(plan, writer, state="finished", free=True)
+        lines = metrics.read(plan.folder.metrics)
+        accuracies = [line["eval/accuracy"] for line in lines if "eval/accuracy" in line]
+        gain = f" Held-out accuracy went from {accuracies[0]:.1%} to {accuracies[-1]:.1%}." if accuracies else ""
+        say(f"Finished.{gain} The model is in {plan.folder.hf}.")
+
+
+def _attempts(plan: Plan, writer: RunWriter, stopper: Stopper, train: Callable[[Job], None]) -> None:
+    rollout, most = Rollout(plan, writer.fence), plan.config.run.max_restarts
+    say(f"{OWNED} Its logs are in {plan.folder.logs}.")
+    rollout.drop_unfit_servers(stopper.check)
+    trainer_group, server_group = placement.reserve(plan, stopper.check)
+    try:
+        rollout.start_servers(server_group)
+        for restarts in range(most + 1):
+            try:
+                with Job(plan, writer, stopper, rollout, trainer_group) as job:
+                    job.start()
+                    return train(job)
+            except TrainerLost as error:
+                writer.fence.check()
+                if restarts == most:
+                    raise RunError(f"{error}\nIt is not replaced: run.max_restarts is {most}.") from None
+                say(f"{error}\nReplacing the trainer: {count(most - restarts - 1, 'more restart')} left.")
+    finally:
+        ray.util.remove_placement_group(trainer_group)
+
+
+def _leave(plan: Plan, writer: RunWriter, *, state: str, error: str | None = None, free: bool = False) -> str:
+    """Returns what to tell a user who wants to go on."""
+    names, run = Names.of(plan), plan.config.run
+    keep = not free and run.on_failure == "keep" and bool(placement.find_actor(names.keeper(0)))
+    with suppress(OSError):  # A full disk may be why we are here.
+        if not keep:
+            free_run(names)
+            Fence.take(plan.folder.rollouts).release()
+    with suppress(OSError):
+        writer.update(state=state, error=error)
+    return what_survives(plan.folder.quoted, run.idle_minutes if keep else None)

@@ -1,0 +1,185 @@
+"""The Ray actor that carries calls to one rank. Its methods import torch themselves, once the environment is set."""
+
+import faulthandler
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+from actors.node import enter_node, share_cores
+from actors.weights.link import GROUP_NAME, JOIN_SECONDS, Link, make_buckets
+from tandem.errors import BadBatch, RunError, WrongWeights
+from tandem.models.weights import tensor_shapes
+from tandem.plan import Plan
+from tandem.run import checkpoints
+from tandem.run.checkpoints import Position
+from tandem.run.fence import Fence
+from tandem.run.metrics import Metrics
+from tandem.run.pulse import Pulse
+from tandem.sample import Sample
+
+
+class DeviceFault(RunError):
+    """An error of a GPU or of the network between the ranks."""
+
+
+class RankActor:
+    def __init__(self, plan: Plan, rank: int, attempt: int) -> None:
+        self._plan, self._rank, self._attempt = plan, rank, attempt
+        self._timeout = timedelta(seconds=plan.config.trainer.timeout_seconds)
+
+    def enter(self) -> None:
+        plan = self._plan
+        self._address, _ = enter_node(plan, f"trainer-{self._rank}")
+        share_cores(plan, plan.layout.num_ranks)
+        Pulse(plan.folder.pulse(f"trainer-{self._rank}"), lambda: {"gpus": plan.layout.bundle.get("GPU", 0)})
+
+    def damage(self, path: Path) -> str | None:
+        return checkpoints.damage(path, slice(self._rank, None, self._plan.layout.num_ranks))
+
+    def host(self) -> tuple[str, int]:
+        """Opens the store at which the ranks meet. Called on rank 0, before `start`."""
+        from actors.rendezvous import host_store
+
+        self._store = host_store(self._address, self._plan.layout.num_ranks, self._timeout)
+        return self._address, self._store.port
+
+    def start(self, meeting_point: tuple[str, int], source: Path, with_optimizer: bool) -> float:
+        """Returns a first guess at the seconds that a save takes."""
+        import torch.distributed as dist
+
+        from actors import device
+        from actors.rendezvous import join_store
+        from actors.trainer.checkpoint import Saving
+        from actors.trainer.model import start_megatron
+        from actors.trainer.trainer import StepSettings, Trainer
+        from actors.weights.broadcast import BroadcastGroup
+
+        plan, config, layout = self._plan, self._plan.config, self._plan.layout
+        self._saving: tuple[Saving, Fence, Position] | None = None
+        self._servers: BroadcastGroup | None = None
+        settings = StepSettings(
+            config.algorithm,
+            config.rollout.temperature,
+            layout.token_budget,
+            config.trainer.skip_zero_advantage,
+            config.run.steps,
+        )
+        with self._phase("loading the model", "Use larger GPUs or a smaller model: each rank holds all of it."):
+            compute = device.choose(layout.device, layout.dtype)
+            store = join_store(*meeting_point, layout.num_ranks, self._timeout)
+            dist.init_process_group(
+                compute.backend, store=store, rank=self._rank, world_size=layout.num_ranks, timeout=self._timeout
+            )
+            start_megatron(compute)
+            self._trainer = Trainer(plan.architecture, compute, config.optimizer, settings, self._expect_progress)
+            started = time.monotonic()
+            self._trainer.load(source, with_optimizer=with_optimizer)
+        print(f"Loaded {source}: {compute}, {'Flash' if compute.flash_attention else 'SDPA'} attention.", flush=True)
+        # NCCL refuses two ranks on one GPU, so there the weights go through host memory.
+        self._link_backend = "gloo" if layout.shared_gpu else compute.backend
+        return 3 * (time.monotonic() - started)
+
+    def train(self, samples: list[Sample], step: int) -> Metrics:
+        plan = self._plan
+        if step in plan.config.trainer.skip_steps:
+            return {"skipped": 1}
+        # A batch of an earlier attempt came from weights that a changed layout or code may rightly not reproduce.
+        own = all(sample.weight_version.startswith(f"{self._attempt}.") for sample in samples)
+        try:
+            with self._phase(f"training step {step}", f"Lower trainer.token_budget from {plan.layout.token_budget}."):
+                metrics = self._trainer.train(samples, step, plan.max_logprob_gap if own else None)
+        except BadBatch as error:
+            skipped = ",".join(map(str, [*plan.config.trainer.skip_steps, step]))
+            advice = f"To go on without this batch, add --trainer.skip_steps {skipped} --resume, or lower optimizer.lr."
+            if isinstance(error, WrongWeights):
+                advice = "The batch is set aside. If such a gap is expected, raise trainer.max_logprob_gap."
+            raise type(error)(f"Step {step}: {error} {advice}", error.untouched) from None
+        self.finish_saving(wait=False)
+        return metrics
+
+    def measure(self, samples: Sequence[Sample]) -> list[float]:
+        with self._phase("checking the servers' weights", "Shorten the first prompt."):
+            return self._trainer.measure(samples)
+
+    def save(self, fence: Fence, position: Position, wait: bool) -> float | None:
+        self.finish_saving(wait=True)
+        fence.check()
+        draft = checkpoints.path_of(fence.drafts, position.step)
+        with self._phase(f"saving step {position.step}", "The node needs room for a copy of weights and optimizer."):
+            self._saving = self._trainer.begin_save(draft, copy=not wait), fence, position
+        return self.finish_saving(wait)
+
+    def finish_saving(self, wait: bool) -> float | None:
+        """Publishes the checkpoint if every rank has written its part. Returns the seconds that it took."""
+        if not self._saving or not (wait or self._saving[0].written()):
+            return None
+        (saving, fence, position), self._saving = self._saving, None
+        sums = saving.finish()
+        if self._rank == 0:
+            checkpoints.publish(fence, saving.folder, position, sums, self._plan.config.checkpoint.keep)
+        return saving.seconds
+
+    def export(self, fence: Fence) -> None:
+        from actors.weights.files import write_model
+
+        plan, draft = self._plan, fence.drafts / f"hf-{self._attempt}"
+        fence.check()
+        write_model(draft, plan.model_folder, plan.architecture, self._trainer.tensors())
+        fence.move(draft, plan.folder.hf)
+
+    def offer_link(self, num_servers: int) -> Link:
+        from actors.rendezvous import host_store
+
+        self._leave_link()
+        self._link_size = num_servers + 1
+        self._link_store = host_store(self._address, self._link_size, timedelta(seconds=JOIN_SECONDS))
+        buckets = make_buckets(tensor_shapes(self._plan.architecture))
+        return Link(self._address, self._link_store.port, self._link_backend, self._plan.layout.dtype, buckets)
+
+    def join(self) -> str | None:
+        """Like `send_weights`, it returns what went wrong: a server's death is no reason to lose the trainer."""
+        from actors.weights.broadcast import BroadcastGroup
+
+        try:
+            size = self._link_size
+            self._servers = BroadcastGroup(self._link_store, GROUP_NAME, self._link_backend, 0, size, self._timeout)
+        except RuntimeError as error:
+            return str(error)
+        return None
+
+    def send_weights(self) -> str | None:
+        assert self._servers
+        try:
+            for _, tensor in self._trainer.tensors():
+                self._servers.send(tensor)
+            self._servers.flush()
+        except RuntimeError as error:
+            self._leave_link()  # Servers that still wait for a tensor are let go.
+            return str(error)
+        return None
+
+    def _leave_link(self) -> None:
+        if self._servers:
+            self._servers.close()
+            self._servers = None
+
+    def _expect_progress(self) -> None:
+        """Unless this is called again in time, the process writes its stacks to the log and exits."""
+        faulthandler.dump_traceback_later(self._plan.config.trainer.stall_seconds, exit=True, file=2)
+
+    @contextmanager
+    def _phase(self, what: str, remedy: str) -> Iterator[None]:
+        import torch
+
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+                raise RunError(f"Rank {self._rank} ran out of memory while {what}. {remedy}\n{error}") from None
+            if isinstance(error, torch.distributed.DistError | torch.AcceleratorError):
+                raise DeviceFault(f"Rank {self._rank} failed while {what}: {error}") from None
+            raise
+        finally:
+            faulthandler.cancel_dump_traceback_later()

@@ -1,0 +1,30 @@
+"""A run's status, for people."""
+
+from tandem.messages import count
+from tandem.run.status import Status
+
+
+def describe(status: Status) -> str:
+    lines = [
+        f"{status.run_dir}: {status.state}, at step {status.step} of {status.steps}, attempt {status.attempt}",
+        f"  saved    checkpoint at step {status.checkpoint_step}, journal up to step {status.journal_step}",
+    ]
+    if status.error:
+        lines.append(f"  error    {status.error}")
+    if status.on_cluster:
+        waiting = "" if status.idle_seconds_left is None else f", for {status.idle_seconds_left / 60:.0f} min more"
+        lines.append(f"  holds    {count(status.gpus, 'GPU')}, started by {status.user}{waiting}")
+    if status.job_pid:
+        lines.append(f"  job      process {status.job_pid} on {status.job_host}")
+    if status.trainer_pids:
+        lines.append(f"  trainer  {_processes(status.trainer_pids)}")
+    if status.session_pid:
+        lines.append(f"  session  {_processes([status.session_pid])}")
+    for server in status.servers:
+        weights = f"serving weights {server['weight_version']}" if server["weight_version"] else "not serving"
+        lines.append(f"  server   {_processes([server['pid']])} at {server['url']}, {weights}")
+    return "\n".join(lines)
+
+
+def _processes(pids: list[int]) -> str:
+    return f"{'process' if len(pids) == 1 else 'processes'} {', '.join(map(str, pids))}"

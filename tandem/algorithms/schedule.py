@@ -1,0 +1,18 @@
+"""The learning rate follows from the step's number, so a resumed run has no scheduler's state to lose."""
+
+import math
+
+from tandem.config.schema import OptimizerConfig
+
+
+def learning_rate(settings: OptimizerConfig, total_steps: int, step: int, update: int = 0) -> float:
+    """For an optimizer update, counted from 0, of a step, counted from 1."""
+    done = (step - 1) * settings.updates + update
+    warmup, total = settings.warmup_steps * settings.updates, (settings.decay_steps or total_steps) * settings.updates
+    if done < warmup:
+        return settings.lr * (done + 1) / warmup
+    if settings.schedule == "constant":
+        return settings.lr
+    progress = min(1.0, (done - warmup) / max(1, total - warmup))
+    left = 1 - progress if settings.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    return settings.min_lr + (settings.lr - settings.min_lr) * left

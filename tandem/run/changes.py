@@ -1,0 +1,55 @@
+"""What differs between a run's last attempt and the one that is asked for, and what will be done about it."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+from tandem import paths
+from tandem.config.schema import KEYS, LEARNING, SERVING, Config
+
+CODE = {
+    "trainer": ("actors/trainer", "actors/weights", "tandem/algorithms"),
+    "server": ("actors/engine",),
+    "session": ("actors/rollout", "tandem/data", "tandem/rewards"),
+}
+TRAINER_SECTIONS = ("algorithm.", "optimizer.", "trainer.")
+
+
+def code_digest(part: str) -> str:
+    digest = hashlib.sha256()
+    for file in sorted(file for folder in CODE[part] for file in (paths.CODE_ROOT / folder).rglob("[!.]*.py")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def setup_of(config: Config) -> dict[str, Any]:
+    """Everything that doesn't shape learning, to be recorded with an attempt."""
+    settings = {key: value for key, value in config.flat().items() if LEARNING not in KEYS[key].metadata}
+    for key in ("run.dir", "run.tag", "reward.path", "checkpoint.load", "checkpoint.load_optimizer"):
+        del settings[key]
+    return settings | {f"{part} code": code_digest(part) for part in CODE}
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """Only for keys that both have: another version of Tandem may know others."""
+    return {key: f"{key}: {before[key]} -> {value}" for key, value in now.items() if before.get(key, value) != value}
+
+
+def explain_setup(before: Mapping[str, Any], config: Config) -> list[str]:
+    notes = []
+    for key, change in differences(before, setup_of(config)).items():
+        restarts_servers = key == "server code" or (key in KEYS and SERVING in KEYS[key].metadata)
+        effect = "Running servers are restarted, and nothing is lost." if restarts_servers else "It takes effect now."
+        notes.append(f"Changed {change if key in KEYS else f'the {key}'}. {effect}")
+    return notes
+
+
+def last_valid_batch(record: Mapping[str, Any], learning: Mapping[str, Any], step: int) -> int | None:
+    """For a run that goes on from the checkpoint of `step`. None if the whole journal still holds."""
+    changed = differences(record.get("learning", {}), learning)
+    if step < record.get("learning_since", 0):  # An older checkpoint than the one at which learning last changed.
+        return step
+    if not changed:
+        return None
+    # The next batch came from the checkpoint's own weights, so it stays unless it would be made differently now.
+    return step + 1 if all(key.startswith(TRAINER_SECTIONS) for key in changed) else step

@@ -1,0 +1,130 @@
+"""Makes every Python process of a run obey the files in the folder $FAULTS, so that the product needs no test hooks.
+
+A gate, such as `push-3`, holds the first process that comes to it. That one renames it to `push-3.reached`, and waits
+until the file is gone. A fault, such as `nan-3`, acts for as long as its file exists.
+"""
+
+import importlib.machinery
+import os
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+FOLDER = Path(os.environ.get("FAULTS", os.devnull))
+step = 0
+counts = Counter()
+
+
+def gate(name):
+    reached = FOLDER / f"{name}.reached"
+    try:
+        (FOLDER / name).rename(reached)
+    except OSError:
+        return
+    while reached.exists():
+        time.sleep(0.02)
+
+
+def note(log, text):
+    with (FOLDER / log).open("a") as file:
+        file.write(f"{text}\n")
+
+
+def before(owner, name):
+    def install(action):
+        original = getattr(owner, name)
+
+        def wrapper(*arguments, **options):
+            action(*arguments, **options)
+            return original(*arguments, **options)
+
+        setattr(owner, name, wrapper)
+
+    return install
+
+
+def trainer(module):
+    @before(module.Trainer, "train")
+    def _(self, samples, number, *_):
+        global step
+        step = number
+        counts["sent"] = 0
+        note("trained.log", " ".join(map(str, [step, *dict.fromkeys(sample.row for sample in samples)])))
+
+    @before(module.Policy, "forward")
+    def _(self, pack, *_):
+        gate(f"forward-{step}")
+        if (limit := FOLDER / f"memory-{step}").exists() and len(pack.tokens) > int(limit.read_text()):
+            module.torch.empty(2**50)
+
+    @before(module.Optimizer, "step")
+    def _(self, lr):
+        note("lr.log", f"{step} {lr!r}")
+        if (FOLDER / f"nan-{step}").exists():
+            self.megatron.get_parameters()[0].main_grad.view(-1)[0] = float("nan")
+        self.megatron.step_with_ready_grads = held(self.megatron, f"optimizer-{step}")
+
+    @before(module.checkpoint.checkpoints, "checksums")
+    def _(files):
+        for draft in FOLDER.parent.glob("run/checkpoints/.writer-*/iter_*"):  # Its tensors are written by now.
+            gate(f"checkpoint-{int(draft.name[5:])}")
+
+    from actors.weights.broadcast import BroadcastGroup
+
+    @before(BroadcastGroup, "send")
+    def _(self, tensor):
+        counts["sent"] += 1
+        if counts["sent"] == 10:
+            gate(f"push-{step}")
+
+
+def held(optimizer, name):
+    """The weights have moved when the gate is reached, and the step is not over."""
+
+    def step_and_wait():
+        result = type(optimizer).step_with_ready_grads(optimizer)
+        gate(name)
+        return result
+
+    return step_and_wait
+
+
+def scheduler(module):
+    @before(module.Scheduler, "_prefill")
+    def _(self, entries):
+        if entries[0][0].params.sampling_seed:  # Evaluations and probes have none.
+            counts[self.weight_version] += 1
+            if counts[self.weight_version] == 2:  # One group is finished.
+                gate(f"generation-{int(self.weight_version.partition('.')[2]) + 1}")
+
+    @before(module.Generation, "finish")
+    def _(self, reason):
+        if self.params.sampling_seed and reason["type"] != "abort":
+            note("generated.log", self.params.sampling_seed)
+
+
+def updates(module):
+    @before(module.Updates, "end")
+    def _(self):
+        counts["updates"] += self._open
+        if self._open and (FOLDER / f"garble-{counts['updates']}").exists():
+            self._decoder.parameters["model.norm.weight"].mul_(1.5)
+
+
+PATCHES = {"actors.trainer.trainer": trainer, "actors.engine.scheduler": scheduler, "actors.engine.updates": updates}
+
+
+class Patcher:
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        if name not in PATCHES:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: (execute(module), PATCHES[name](module))
+        return spec
+
+
+if "FAULTS" in os.environ:
+    sys.meta_path.insert(0, Patcher)
