@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 SGLANG_VENV ?= $(CURDIR)/.venv-sglang
 export SGLANG_VENV
 
-.PHONY: setup run test test-services test-full lint benchmark
+.PHONY: setup run test test-services test-full lint benchmark benchmark-restart soak
 
 setup: $(VENV)/.installed
 
@@ -39,3 +39,9 @@ lint: setup
 benchmark: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks.step_time $(ARGS)
+
+benchmark-restart: setup
+	$(BIN)/python -m benchmarks.restart_time $(ARGS)
+
+soak: setup
+	$(BIN)/python -m benchmarks.soak $(ARGS)

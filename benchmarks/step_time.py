@@ -5,7 +5,6 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.shapes import LEARNING_RATE, SAMPLES_PER_PROMPT, SHAPES, write_prompts
+from benchmarks.subject import scratch_home
 from driver import head
 from driver.hub import ModelSource
 from tandem.environment import MALLOC_TUNING
@@ -110,10 +110,8 @@ def main() -> None:
         parser.error("--steps must be at least 2, since the first step is not counted")
 
     model = ModelSource.of("smollm2").fetch(weights=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["TANDEM_HOME"] = f"{scratch}/home"
-        os.environ.pop("RAY_ADDRESS", None)
-        rows = [compare(name, model, Path(scratch), arguments) for name in arguments.shapes]
+    with scratch_home() as scratch:
+        rows = [compare(name, model, scratch, arguments) for name in arguments.shapes]
     print("| Shape | TRL | TRL with oneDNN | Tandem | Times faster | Tandem, nothing skipped | Times faster |")
     print("|---" * 7 + "|", *rows, sep="\n")
 

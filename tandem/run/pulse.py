@@ -25,11 +25,12 @@ class Pulse:
 
     def __init__(self, path: Path, facts: Callable[[], Facts] = dict, pid: int | None = None) -> None:
         pid = pid or os.getpid()
-        self._identity = {"pid": pid, "host": socket.gethostname(), "machine": _machine(), "born": _birth(pid)}
         self._facts, self._text, self._closed = facts, b"", False
         self._lock = threading.Lock()
         draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
         self._file = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        self._identity = {"pid": pid, "host": socket.gethostname(), "machine": _machine(), "born": _birth(pid)}
+        self._identity["inode"] = os.fstat(self._file).st_ino  # A copy of the file is no sign of life.
         self._beat()
         draft.replace(path)
         threading.Thread(target=self._keep_beating, daemon=True).start()
@@ -94,7 +95,8 @@ def beating(path: Path) -> Facts | None:
 def _facts(path: Path) -> Facts | None:
     with suppress(OSError, ValueError, KeyError, TypeError, psutil.Error):
         facts = json.loads(path.read_bytes())
-        if facts["machine"] != _machine() or _birth(facts["pid"]) == facts["born"]:
+        elsewhere = facts["machine"] != _machine()
+        if elsewhere or (facts["born"], facts["inode"]) == (_birth(facts["pid"]), path.stat().st_ino):
             return facts
     return None
 

@@ -62,7 +62,7 @@ class Server:
 
     def through_client(self, use):
         async def run():
-            client = ServerClient(ServerInfo(self.url, KEY), 120)
+            client = ServerClient(ServerInfo(self.url, KEY), 120, 120)
             try:
                 return await use(client)
             finally:

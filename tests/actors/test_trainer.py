@@ -1,4 +1,5 @@
 import dataclasses
+import threading
 
 import numpy as np
 import pytest
@@ -9,11 +10,12 @@ from megatron.core.utils import local_multi_tensor_scale
 
 from actors import device
 from actors.trainer import model as model_module
+from actors.trainer.checkpoint import Saving
 from actors.trainer.trainer import StepSettings, Trainer
 from actors.weights.files import read_tensor
 from actors.weights.mapping import export_tensors, import_tensors
 from tandem.config.schema import AlgorithmConfig, OptimizerConfig
-from tandem.errors import InputError, RunError
+from tandem.errors import BadBatch, InputError, WrongWeights
 from tandem.models.architecture import read_architecture
 from tandem.models.weights import stored_tensors
 from tests import tiny
@@ -25,7 +27,7 @@ REWARDS = [[1, 0, 0, 0.5], [1, 1, 1], [0, None, 2], [0, 1, 2]]
 
 def make_trainer(folder, *, dtype="float32", temperature=1.0, budget=512, skip=True, average="sample", **optimizer):
     shape, stored = read_architecture(folder), stored_tensors(folder)
-    settings = StepSettings(AlgorithmConfig(average=average), temperature, budget, skip)
+    settings = StepSettings(AlgorithmConfig(average=average), temperature, budget, skip, total_steps=9)
     trainer = Trainer(shape, device.choose("cpu", dtype), OptimizerConfig(**{"lr": 1e-3} | optimizer), settings)
     import_tensors(shape, trainer.policy.parameters_by_global_name(), lambda name: read_tensor(name, stored[name]))
     trainer.optimizer.megatron.reload_model_params()
@@ -47,6 +49,10 @@ def make_batch(reference, seed=0, rewards=REWARDS, temperature=1.0):
 
 def clip(parameters, limit):
     return torch.nn.utils.clip_grad_norm_(parameters, limit).item()
+
+
+def save(trainer, path):
+    trainer.begin_save(path, copy=False).finish()
 
 
 def weights(trainer):
@@ -73,7 +79,7 @@ def test_the_gradient_is_that_of_plain_transformers(name, options, request, monk
     loss.backward()
 
     trainer = make_trainer(folder, clip_grad=1e9, **options)
-    metrics = trainer.train(batch)
+    metrics = trainer.train(batch, 1)
     gradients = {key: value.main_grad for key, value in trainer.policy.parameters_by_global_name().items()}
     ours = dict(export_tensors(read_architecture(folder), gradients))
     for key, parameter in reference.named_parameters():
@@ -87,7 +93,7 @@ def test_the_gradient_is_that_of_plain_transformers(name, options, request, monk
 def test_the_gap_is_the_mean_absolute_difference(qwen):
     batch = make_batch(tiny.load(qwen))
     off = [dataclasses.replace(each, logprobs=each.logprobs + (-1) ** n * 0.25) for n, each in enumerate(batch)]
-    assert make_trainer(qwen).train(off)["logprob_gap"] == pytest.approx(0.25, abs=1e-5)
+    assert make_trainer(qwen).train(off, 1)["logprob_gap"] == pytest.approx(0.25, abs=1e-5)
 
 
 def test_steps_follow_adamw_even_where_there_is_nothing_to_learn(llama):
@@ -104,7 +110,7 @@ def test_steps_follow_adamw_even_where_there_is_nothing_to_learn(llama):
         tiny.grpo_loss(reference, batch).backward()
         norm = clip(reference.parameters(), 0.5)
         adam.step()
-        metrics = trainer.train(batch)
+        metrics = trainer.train(batch, 1)
         assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-4)
         assert metrics["logprob_gap"] < 1e-4
     for name, tensor in trainer.tensors():
@@ -118,7 +124,7 @@ def test_bfloat16_keeps_updates_that_are_too_small_for_it(qwen):
     tiny.grpo_loss(reference, batch).backward()
     masters = trainer.optimizer.megatron.get_parameters()
     before = [each.clone() for each in masters]
-    metrics = trainer.train(batch)
+    metrics = trainer.train(batch, 1)
     assert metrics["grad_norm"] == pytest.approx(clip(reference.parameters(), 1), rel=0.05)
     assert {tensor.dtype for _, tensor in trainer.tensors()} == {torch.bfloat16}
     assert max((now - then).abs().max().item() for now, then in zip(masters, before, strict=True)) == pytest.approx(
@@ -129,12 +135,12 @@ def test_bfloat16_keeps_updates_that_are_too_small_for_it(qwen):
 def resumed_and_unbroken(folder, other, path, **options):
     batches = [make_batch(tiny.load(folder), seed) for seed in range(3)]
     unbroken, resumed = make_trainer(folder, **options), make_trainer(other, **options)
-    unbroken.train(batches[0])
-    unbroken.save(path)
+    unbroken.train(batches[0], 1)
+    save(unbroken, path)
     resumed.load(path)
     for batch in batches[1:]:
-        unbroken.train(batch)
-        resumed.train(batch)
+        unbroken.train(batch, 1)
+        resumed.train(batch, 1)
     return weights(resumed), weights(unbroken)
 
 
@@ -145,10 +151,10 @@ def test_a_checkpoint_goes_on_bit_for_bit(dtype, qwen, other_qwen, tmp_path):
 
 def test_a_checkpoint_does_not_bring_back_its_learning_rate(qwen, tmp_path):
     batch, first, second = make_batch(tiny.load(qwen)), make_trainer(qwen), make_trainer(qwen, lr=0)
-    first.train(batch)
-    first.save(tmp_path / "c")
+    first.train(batch, 1)
+    save(first, tmp_path / "c")
     second.load(tmp_path / "c")
-    second.train(batch)
+    second.train(batch, 1)
     torch.testing.assert_close(weights(second), weights(first), rtol=0, atol=0)
 
 
@@ -156,26 +162,63 @@ def test_a_checkpoint_does_not_bring_back_its_learning_rate(qwen, tmp_path):
 def test_a_checkpoint_of_another_dtype_gives_its_weights(saved, loaded, qwen, other_qwen, tmp_path):
     first, second = make_trainer(qwen, dtype=saved), make_trainer(other_qwen, dtype=loaded, lr=0)
     batch = make_batch(tiny.load(qwen))
-    first.train(batch)
-    first.save(tmp_path / "c")
+    first.train(batch, 1)
+    save(first, tmp_path / "c")
     with pytest.raises(InputError, match=f"trainer.dtype {saved}"):
         second.load(tmp_path / "c")
     second.load(tmp_path / "c", with_optimizer=False)
-    second.train(batch)
+    second.train(batch, 1)
     torch.testing.assert_close(weights(second), weights(first), rtol=1e-2, atol=0, check_dtype=False)
 
 
 def test_a_checkpoint_of_another_model_is_refused(qwen, tmp_path):
-    make_trainer(qwen).save(tmp_path / "c")
+    save(make_trainer(qwen), tmp_path / "c")
     with pytest.raises(InputError, match=r"another model: its embedding.* is \(320, 64\)"):
         make_trainer(tiny.save_model(tmp_path / "larger", vocab_size=400)).load(tmp_path / "c")
 
 
-def test_a_gradient_that_is_not_a_number_stops_the_run(qwen):
-    trainer = make_trainer(qwen)
-    trainer.policy.decoder.final_layernorm.weight.data[0] = torch.nan
-    with pytest.raises(RunError, match="norm is nan"):
-        trainer.train(make_batch(tiny.load(qwen)))
+def test_a_checkpoint_holds_the_step_at_which_it_was_begun(qwen, other_qwen, tmp_path, monkeypatch):
+    batch, trainer, later = make_batch(tiny.load(qwen)), make_trainer(qwen), make_trainer(other_qwen)
+    trained, write = threading.Event(), Saving._write
+    monkeypatch.setattr(Saving, "_write", lambda *arguments: trained.wait() and write(*arguments))
+    trainer.train(batch, 1)
+    saving = trainer.begin_save(tmp_path / "c", copy=True)
+    trainer.train(batch, 2)
+    trained.set()
+    saving.finish()
+    later.load(tmp_path / "c")
+    later.train(batch, 2)
+    torch.testing.assert_close(weights(later), weights(trainer), rtol=0, atol=0)
+
+
+def test_a_refused_batch_leaves_no_trace(qwen):
+    batch, trainer, spared = make_batch(tiny.load(qwen)), make_trainer(qwen), make_trainer(qwen)
+    with pytest.raises(BadBatch, match="norm is (nan|inf)"):
+        hook = trainer.policy.decoder.final_layernorm.register_forward_hook(lambda *given: given[2] * torch.inf)
+        trainer.train(batch, 1)
+    hook.remove()
+    with pytest.raises(WrongWeights, match=r"are 0\.5 from"):
+        trainer.train([dataclasses.replace(each, logprobs=each.logprobs - 0.5) for each in batch], 1, max_gap=0.1)
+    for each in (trainer, spared):
+        each.train(batch, 1, max_gap=0.1)
+    torch.testing.assert_close(weights(trainer), weights(spared), rtol=0, atol=0)
+
+
+def test_a_second_update_follows_ppos_clipped_loss(qwen):
+    reference, trainer = tiny.load(qwen), make_trainer(qwen, updates=2, clip_grad=1e9)
+    batch, adam = make_batch(reference), torch.optim.AdamW(reference.parameters(), lr=1e-3, weight_decay=0)
+    tiny.grpo_loss(reference, [each for each in batch if each.group < 2]).backward()
+    norms = [clip(reference.parameters(), 1e9)]
+    adam.step()
+    adam.zero_grad()
+    second, ratios = [each for each in batch if each.group >= 2 and each.reward is not None], []
+    for each, advantage in zip(second, [-(0.5**0.5), 0.5**0.5, -1, 0, 1], strict=True):
+        new = tiny.logprobs(reference, each.prompt_tokens, each.response_tokens)
+        ratios.append(ratio := (new - torch.from_numpy(each.logprobs)).exp())
+        (-torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean() / 5).backward()
+    norms.append(clip(reference.parameters(), 1e9))
+    assert ((torch.cat(ratios) - 1).abs() > 0.2).any()
+    assert trainer.train(batch, 1)["grad_norm"] == pytest.approx(sum(norms) / 2, rel=1e-3)
 
 
 def test_megatrons_norm_still_ignores_the_dtype(qwen):
@@ -186,7 +229,7 @@ def test_megatrons_norm_still_ignores_the_dtype(qwen):
 def test_megatrons_writer_still_asks_for_processes(qwen, tmp_path, monkeypatch):
     asked, get_context = [], filesystem_async.mp.get_context
     monkeypatch.setattr(filesystem_async.mp, "get_context", lambda method: asked.append(method) or get_context(method))
-    make_trainer(qwen).save(tmp_path / "c")
+    save(make_trainer(qwen), tmp_path / "c")
     assert asked == ["fork"]
 
 

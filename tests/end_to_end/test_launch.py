@@ -8,7 +8,7 @@ import requests
 import torch
 import yaml
 
-from tandem.run.journal import Journal
+from tandem.run.journal import read_batch
 from tests import tiny
 from tests.commands import alive, flags, read_lines, record_of, steps_of, succeeded, wait_for
 from tests.end_to_end.conftest import AWKWARD, SECRETS, TYPED_SECRET, Proxy
@@ -30,7 +30,7 @@ def test_transformers_retraces_the_whole_run_from_its_journal(run, qwen):
     lines = steps_of(run.dir)
     assert [line["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
     for line in lines:
-        samples = Journal(run.dir / "rollouts").read(line["step"])
+        samples = read_batch(run.dir / "rollouts", line["step"])
         for each in samples:  # They were sampled from this step's weights, which the last step moved.
             expected = tiny.logprobs(model, each.prompt_tokens, each.response_tokens, 0.7)
             assert each.logprobs.tolist() == pytest.approx(expected.tolist(), abs=1e-3)
@@ -64,8 +64,8 @@ def test_the_run_folder(run):
 
 
 def test_a_finished_run_frees_its_processes(run):
-    record = record_of(run.dir)
-    pids = [record["job_pid"], record["session_pid"], *record["trainer_pids"], *(s["pid"] for s in record["servers"])]
+    pids = [json.loads(path.read_text())["pid"] for path in run.dir.glob("live/*.json") if path.stat().st_size]
+    assert len(pids) >= 4
     wait_for(lambda: not any(map(alive, pids)), 30)
 
 

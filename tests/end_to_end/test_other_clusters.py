@@ -109,7 +109,7 @@ from tandem.config.schema import ClusterConfig
 
 ray.init(sys.argv[1], namespace="test")
 layout = Some(bundle={"GPU": 1}, num_ranks=1, num_servers=1)
-plan = Some(layout=layout, folder=Some(path=sys.argv[2]), config=Some(cluster=ClusterConfig(wait_minutes=1)))
+plan = Some(layout=layout, folder=Some(key=sys.argv[2]), config=Some(cluster=ClusterConfig(wait_minutes=1)))
 create = ray.util.placement_group
 
 def in_step_with_the_other(*arguments, **options):
@@ -120,7 +120,7 @@ def in_step_with_the_other(*arguments, **options):
     return group
 
 ray.util.placement_group = in_step_with_the_other
-for group in placement.reserve(plan):
+for group in placement.reserve(plan, lambda: None):
     ray.util.remove_placement_group(group)
 """
 

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from tandem.data.lookup import lookup_rows
-from tandem.run.journal import Journal
+from tandem.run.journal import read_batch
 from tests import fakes, tiny
 from tests.commands import read_lines, serving, shell_env, steps_of, succeeded
 from tests.driver.test_mistakes import hub_env
@@ -82,7 +82,7 @@ def test_qwen_of_its_true_shape_comes_from_the_hub_and_trains(user):
 
     [step] = steps_of(user.folder / "runs/qwen")
     reference = tiny.load(model)
-    for sample in (samples := Journal(user.folder / "runs/qwen/rollouts").read(1))[:2]:
+    for sample in (samples := read_batch(user.folder / "runs/qwen/rollouts", 1))[:2]:
         expected = tiny.logprobs(reference, sample.prompt_tokens, sample.response_tokens)
         assert sample.logprobs.tolist() == pytest.approx(expected.tolist(), abs=1e-4)
     assert (len(samples), step["logprob_gap"] < 1e-4, step["grad_norm"] > 0) == (16, True, True)

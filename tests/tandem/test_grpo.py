@@ -1,7 +1,12 @@
 import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
-from tandem.algorithms.grpo import advantages, token_weights
-from tandem.config.schema import AlgorithmConfig
+from tandem.algorithms.grpo import advantages, split_updates, token_weights
+from tandem.algorithms.schedule import learning_rate
+from tandem.config.schema import AlgorithmConfig, OptimizerConfig
 from tests.tiny import sample
 
 
@@ -25,3 +30,27 @@ def test_skipped_samples_count_in_the_denominator_and_failed_ones_do_not(average
     samples = [sample(group, response=[3] * length, reward=reward) for group, length, reward in batch]
     weights = token_weights(samples, AlgorithmConfig(average=average))
     assert weights == pytest.approx([0.7071 * value for value in expected] + [0, 0, 0], abs=1e-4)
+
+
+@given(st.lists(st.integers(0, 12), min_size=1).map(sorted), st.data())
+def test_updates_share_out_whole_groups_evenly(groups, data):
+    parts = split_updates([sample(group) for group in groups], data.draw(st.integers(1, len(set(groups)))))
+    assert [each.group for part in parts for each in part] == groups
+    sizes = [len({each.group for each in part}) for part in parts]
+    assert sum(sizes) == len(set(groups))
+    assert 1 <= min(sizes) >= max(sizes) - 1
+
+
+@pytest.mark.parametrize("schedule", ["linear", "cosine"])
+def test_the_rate_falls_as_transformers_lets_it(schedule):
+    adam = torch.optim.AdamW([torch.zeros(1)], lr=0.5)
+    curve = transformers.get_scheduler(schedule, adam, num_warmup_steps=4, num_training_steps=20).lr_lambdas[0]
+    settings = OptimizerConfig(lr=0.5, schedule=schedule, warmup_steps=2, updates=2)
+    ours = [learning_rate(settings, 10, step, update) for step in range(1, 11) for update in (0, 1)]
+    assert ours[:4] == [0.125, 0.25, 0.375, 0.5]  # transformers wastes its first update on a rate of 0.
+    assert ours[4:] == pytest.approx([0.5 * curve(done) for done in range(4, 20)])
+
+
+def test_the_rate_stays_at_its_floor():
+    settings = OptimizerConfig(lr=1, min_lr=0.2, schedule="linear", decay_steps=2)
+    assert [learning_rate(settings, 99, step) for step in (1, 2, 3, 4)] == pytest.approx([1, 0.6, 0.2, 0.2])

@@ -1,0 +1,85 @@
+"""Checkpoints and the journal, when the disk or the numbers go wrong."""
+
+import os
+import subprocess
+
+import pytest
+import torch
+
+from tests import tiny
+from tests.commands import steps_of
+
+pytestmark = pytest.mark.slow
+
+
+def test_steps_go_on_while_a_checkpoint_is_written_and_it_has_no_name_until_it_is_whole(drill, unbroken):
+    drill.arm("checkpoint-2", "generation-4")
+    drill.start()
+    with drill.at("checkpoint-2"), drill.at("generation-4"):
+        assert (drill.status.step, list(drill.dir.glob("checkpoints/iter_*"))) == (3, [])
+    drill.ends(0)
+    assert drill.same_bits_as(unbroken)
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_the_bounded_journal_reaches_it(drill, unbroken):
+    drill.settings |= {"rollout.keep": 1}
+    drill.run("--run.steps=5")
+    assert [path.name for path in sorted(drill.dir.glob("checkpoints/iter_*"))] == ["iter_0000004", "iter_0000005"]
+    assert 1 not in drill.journal("row")
+    part = drill.dir / "checkpoints/iter_0000005/__0_0.distcp"
+    content = bytearray(part.read_bytes())
+    content[len(content) // 2] ^= 1
+    part.write_bytes(content)
+
+    output = drill.run()
+    assert "iter_0000005 is damaged: __0_0.distcp" in output
+    assert "Resuming after step 4, with 1 step to retrain" in output
+    assert len(drill.log("generated")) == 48
+    assert drill.same_bits_as(unbroken)
+
+
+def test_a_damaged_batch_is_generated_again(drill, unbroken):
+    drill.arm("optimizer-4")
+    drill.start()
+    with drill.at("optimizer-4"):
+        (drill.dir / "rollouts/step_0000003.parquet").write_bytes(b"PAR1")
+        drill.send("rank")
+    assert "step_0000003.parquet can't be read" in drill.ends(0)
+    assert drill.same_bits_as(unbroken)
+
+
+def test_a_gradient_that_is_no_number_stops_the_run_and_its_batch_can_be_skipped(drill):
+    drill.arm("nan-4")
+    assert "add --trainer.skip_steps 4 --resume" in drill.run(code=1)
+    assert (drill.status.attempt, drill.status.checkpoint_step) == (1, 3)
+    drill.run("--trainer.skip_steps", "4", "--resume")
+    assert ["grad_norm" in line for line in steps_of(drill.dir)] == [True, True, True, False, True, True]
+    assert len(drill.log("generated")) == 48
+    assert all(torch.isfinite(each).all() for each in tiny.load(drill.dir / "hf").parameters())
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    if os.geteuid():
+        pytest.skip("needs root, to mount a file system")
+    (disk := tmp_path / "disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "none", disk], check=True)
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@pytest.mark.parametrize(("moment", "bytes_left"), [("generation-3", 0), ("optimizer-4", 300_000)])
+def test_a_full_disk_stops_the_run_with_its_last_good_state(moment, bytes_left, small_disk, drill, unbroken):
+    drill.settings["run.dir"] = small_disk / "run"
+    drill.arm(moment)
+    drill.start()
+    with drill.at(moment):
+        drill.until(lambda: drill.status.checkpoint_step == 2)
+        space = os.statvfs(small_disk)
+        (small_disk / "filler").write_bytes(bytes(space.f_bavail * space.f_frsize - bytes_left))
+    output = drill.ends(1)
+    assert ("error: The disk is full" in output, "Traceback" in output) == (True, False), output
+    assert drill.status.checkpoint_step == 2
+    (small_disk / "filler").unlink()
+    drill.run()
+    assert drill.same_bits_as(unbroken)
