@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 SGLANG_VENV ?= $(CURDIR)/.venv-sglang
 export SGLANG_VENV
 
-.PHONY: setup run test test-services test-full lint benchmark benchmark-restart soak
+.PHONY: setup setup-gpu run test test-services test-full lint benchmark benchmark-restart benchmark-sync soak
 
 setup: $(VENV)/.installed
 
@@ -13,7 +13,16 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-$(SGLANG_VENV)/.installed: tests/services/install_sglang.sh
+# SGLang pins its own CUDA torch and transformers, so here constraints.txt gives way. TransformerEngine compiles against
+# the machine's CUDA toolkit, and Tandem runs without it.
+setup-gpu:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --editable '.[dev,sglang]'
+	touch $(VENV)/.installed
+	$(BIN)/pip install --no-build-isolation 'transformer-engine[pytorch]' || echo 'Going on without TransformerEngine.'
+	$(BIN)/tandem doctor
+
+$(SGLANG_VENV)/.installed: tests/services/install_sglang.sh tests/services/sglang_on_cpu.py
 	PYTHON=$(PYTHON) bash $< $(SGLANG_VENV)
 	touch $@
 
@@ -42,6 +51,9 @@ benchmark: setup
 
 benchmark-restart: setup
 	$(BIN)/python -m benchmarks.restart_time $(ARGS)
+
+benchmark-sync: setup
+	$(BIN)/python -m benchmarks.sync_cost $(ARGS)
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -6,9 +6,9 @@ from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import TypeVar
 
-from ray.util.placement_group import PlacementGroup
-
-from actors.rollout.fleet import NeedsWeights, Version
+from actors.placement import Room
+from actors.rollout.fleet import NeedsWeights
+from actors.rollout.place import Version
 from actors.rollout.serving import Batch, Rollout
 from actors.stopping import Stop, Stopper
 from actors.sync import WeightSync
@@ -27,14 +27,9 @@ T = TypeVar("T")
 class Job:
     """However its block ends, a trainer that can still save does, and the ranks are ended."""
 
-    def __init__(self, plan: Plan, writer: RunWriter, stopper: Stopper, rollout: Rollout, room: PlacementGroup) -> None:
-        self.config, self._plan, self._writer, self._stopper, self._rollout = (
-            plan.config,
-            plan,
-            writer,
-            stopper,
-            rollout,
-        )
+    def __init__(self, plan: Plan, writer: RunWriter, stopper: Stopper, rollout: Rollout, room: Room) -> None:
+        self.config, self._plan = plan.config, plan
+        self._writer, self._stopper, self._rollout = writer, stopper, rollout
         self._attempt = writer.begin_attempt()
         say(f"Attempt {self._attempt}: starting the trainer.")
         self.trainer = Ranks(plan, room, Fence.take(plan.folder.checkpoints), self._attempt)
@@ -57,16 +52,21 @@ class Job:
 
     def start(self) -> None:
         plan, writer = self._plan, self._writer
-        self.trainer.load(self._stopper.check)
+        self.trainer.choose_checkpoint(self._stopper.check)
+        if not plan.layout.colocated:
+            self.trainer.load()
         step = self.trainer.step
         last_valid = changes.last_valid_batch(writer.record, plan.learning, step)
-        self._rollout.start_session(last_valid, self._meanwhile)
+        self._rollout.start_session(last_valid, self._stopper.check)
         since = writer.record.get("learning_since", 0) if last_valid is None else step
         writer.save_config(plan.config)
         writer.update(learning=plan.learning, learning_since=since, setup=changes.setup_of(plan.config), step=step)
         ahead = min(journal.last_step(plan.folder.rollouts), self.config.run.steps) - step
         if step or ahead > 0:
             say(f"Resuming after step {step}, with {count(max(0, ahead), 'step')} to retrain from the journal.")
+        if plan.layout.colocated:  # The servers finish their batch first, and make room.
+            self._rollout.call("sleep", meanwhile=self._stopper.check)
+            self.trainer.load()
         self.trainer.settle(self._stopper.check)
         writer.update(state="running", dtype=plan.layout.dtype)
 
@@ -88,6 +88,8 @@ class Job:
     def train_on(self, batch: Batch) -> Metrics:
         self._check_stop()
         started = time.monotonic()
+        if self._plan.layout.colocated:
+            self._rollout.call("sleep", meanwhile=self.trainer.tend)
         try:
             learned = self.trainer.train(batch.samples, batch.next_group)
         except WrongWeights:
@@ -140,6 +142,8 @@ class Job:
 
     def _push(self) -> None:
         self._writer.fence.check()
+        if self._plan.layout.colocated:
+            self.trainer.sleep()
         self._sync.push(Version(self._attempt, self.trainer.step))
 
     def _meanwhile(self) -> None:

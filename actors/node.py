@@ -3,11 +3,14 @@
 import json
 import math
 import os
+import socket
 import sys
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import ray
 
+from actors.seats import Seat
 from tandem.environment import LOOPBACK, torch_network
 from tandem.errors import InputError
 from tandem.hardware import num_cores
@@ -15,8 +18,8 @@ from tandem.plan import Plan
 from tandem.run import checkpoints
 
 
-def enter_node(plan: Plan, name: str, *, uses_torch: bool = True) -> tuple[str, Path]:
-    """Takes on the run's environment and a log file. Returns the address to listen on, and the log."""
+def enter_node(plan: Plan, name: str, seat: Seat | None = None) -> tuple[str, Path]:
+    """Takes on the run's environment, its GPUs and a log. Returns the address to listen on, and the log."""
     node = ray.util.get_node_ip_address()
     needs_start = name.startswith("trainer") and not checkpoints.latest_step(plan.folder.checkpoints)
     for path in (plan.folder.record_file, plan.model_folder, plan.initial_checkpoint if needs_start else None):
@@ -26,15 +29,25 @@ def enter_node(plan: Plan, name: str, *, uses_torch: bool = True) -> tuple[str, 
                 "a download) and TANDEM_HOME."
             )
     address = LOOPBACK if plan.one_node else node
-    os.environ.update((torch_network(address) if uses_torch else {}) | plan.env | plan.secrets)
+    if plan.one_node and plan.config.rollout.urls and plan.layout.sync == "broadcast":
+        address = max(map(_address_towards, plan.config.rollout.urls), key=lambda each: each != LOOPBACK)
+    own = {"CUDA_VISIBLE_DEVICES": ",".join(seat.gpus)} if seat and seat.gpus else {}
+    os.environ.update((torch_network(address) if seat else {}) | plan.env | plan.secrets | own)
 
     log = plan.folder.logs / f"{name}.log"
     with log.open("ab") as file:
         for descriptor in (1, 2, sys.stdout.fileno(), sys.stderr.fileno()):
             os.dup2(file.fileno(), descriptor)
-    variables = {name: os.environ[name] for name in plan.env if name not in plan.secrets}
+    variables = {name: os.environ[name] for name in plan.env | own if name not in plan.secrets}
     print(f"Process {os.getpid()} on {node}, with the variables {json.dumps(variables)}", flush=True)
     return address, log
+
+
+def _address_towards(url: str) -> str:
+    """The one at which someone else's server can reach this machine. Nothing is sent to find it."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((urlsplit(url).hostname, 9))
+        return probe.getsockname()[0]
 
 
 def share_cores(plan: Plan, num_peers: int) -> None:

@@ -10,6 +10,7 @@ from actors import placement
 from actors.job import Job
 from actors.ownership import owning
 from actors.placement import Names
+from actors.reservation import reserve
 from actors.rollout.serving import Rollout
 from actors.rollout.warden import free_run, post_warden
 from actors.stopping import Stop, Stopper
@@ -47,12 +48,12 @@ def _attempts(plan: Plan, writer: RunWriter, stopper: Stopper, train: Callable[[
     rollout, most = Rollout(plan, writer.fence), plan.config.run.max_restarts
     say(f"{OWNED} Its logs are in {plan.folder.logs}.")
     rollout.drop_unfit_servers(stopper.check)
-    trainer_group, server_group = placement.reserve(plan, stopper.check)
+    trainer_room, server_room = reserve(plan, stopper.check)
     try:
-        rollout.start_servers(server_group)
+        rollout.start_servers(server_room)
         for restarts in range(most + 1):
             try:
-                with Job(plan, writer, stopper, rollout, trainer_group) as job:
+                with Job(plan, writer, stopper, rollout, trainer_room) as job:
                     job.start()
                     return train(job)
             except TrainerLost as error:
@@ -61,13 +62,15 @@ def _attempts(plan: Plan, writer: RunWriter, stopper: Stopper, train: Callable[[
                     raise RunError(f"{error}\nIt is not replaced: run.max_restarts is {most}.") from None
                 say(f"{error}\nReplacing the trainer: {count(most - restarts - 1, 'more restart')} left.")
     finally:
-        ray.util.remove_placement_group(trainer_group)
+        if trainer_room is not server_room:
+            ray.util.remove_placement_group(trainer_room.group)
 
 
 def _leave(plan: Plan, writer: RunWriter, *, state: str, error: str | None = None, free: bool = False) -> str:
     """Returns what to tell a user who wants to go on."""
     names, run = Names.of(plan), plan.config.run
-    keep = not free and run.on_failure == "keep" and bool(placement.find_actor(names.keeper(0)))
+    is_up = placement.actors_named(names.keepers) or placement.find_actor(names.session)
+    keep = not free and run.on_failure == "keep" and bool(is_up)
     with suppress(OSError):  # A full disk may be why we are here.
         if not keep:
             free_run(names)

@@ -47,11 +47,12 @@ def time_restart(run: Subject, case: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="such as rollout.engine=sglang")
     arguments, seconds = parser.parse_args(), {case: list[float]() for case in CASES}
     settings: dict[str, object] = {"model": "smollm2", "run.steps": 1000, "checkpoint.every": 3, "data.eval": "null"}
 
     with scratch_home() as scratch:
-        run = Subject(scratch / "run", settings)
+        run = Subject(scratch / "run", settings | dict(each.split("=", 1) for each in arguments.settings))
         run.start()
         for case in CASES * arguments.rounds:
             seconds[case].append(time_restart(run, case))

@@ -48,12 +48,13 @@ def find(victim: str, run: Subject, generator: random.Random) -> list[psutil.Pro
     if victim == "head":
         part, everything = generator.choice(HEAD_PARTS), [leader, *leader.children(recursive=True)]
         return everything if part == "everything" else [each for each in leader.children() if each.name() == part]
-    pids = {
+    by_victim: dict[str, list[int | None]] = {
         "job": [status.job_pid],
         "session": [status.session_pid],
-        "rank": status.trainer_pids,
+        "rank": [*status.trainer_pids],
         "server": [server["pid"] for server in status.servers],
-    }[victim]
+    }
+    pids = by_victim[victim]
     return [psutil.Process(generator.choice(pids))] if any(pids) else []
 
 
@@ -96,7 +97,11 @@ def main() -> None:
     arguments = parser.parse_args()
 
     with scratch_home() as scratch:
-        settings = {"model": save_tiny_model(scratch / "model"), "reward.name": f"{__file__}:noise", "data.eval": "null"}
+        settings = {
+            "model": save_tiny_model(scratch / "model"),
+            "reward.name": f"{__file__}:noise",
+            "data.eval": "null",
+        }
         settings |= {"run.deterministic": True, "run.max_restarts": arguments.kills, "run.steps": 1_000_000}
         settings |= {"rollout.prompts": 3, "rollout.samples": 4, "checkpoint.every": 3, "cluster.gpus_per_node": 0}
         broken, unbroken = Subject(scratch / "broken", settings), Subject(scratch / "unbroken", settings)

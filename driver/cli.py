@@ -89,11 +89,13 @@ def stop(
 def doctor(
     address: Annotated[str | None, typer.Option("--cluster.address", help="Also ask this cluster's nodes.")] = None,
     python: Annotated[str | None, typer.Option("--cluster.python", help="The interpreter there.")] = None,
+    gpu: Annotated[bool, typer.Option("--gpu", help="Also try the trainer, the servers and each sync here.")] = False,
+    sglang: Annotated[str | None, typer.Option("--rollout.python", help="The interpreter that has SGLang.")] = None,
 ) -> None:
     """Show the hardware and software that Tandem finds."""
-    from driver.doctor import doctor
+    from driver.doctor import doctor, try_gpu
 
-    raise typer.Exit(doctor(address, python))
+    raise typer.Exit(doctor(address, python) or (try_gpu(sglang) if gpu else 0))
 
 
 @app.command()

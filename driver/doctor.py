@@ -2,22 +2,23 @@
 
 import os
 import platform
+import subprocess
 import sys
-from importlib.metadata import PackageNotFoundError, version
 
-from driver import cluster, head, job
+from driver import cluster, head, job, software
 from tandem import paths
 from tandem.environment import python_path
+from tandem.errors import InputError
 from tandem.hardware import this_node
 from tandem.messages import printable, say
 
-PACKAGES = ("tandem-rl", "torch", "megatron-core", "ray", "transformers")
+PACKAGES = ("tandem-rl", "torch", "megatron-core", "ray", "transformers", "sglang", *software.OPTIONAL)
 
 
 def doctor(address: str | None, python: str | None) -> int:
-    node, ours = this_node(), head.running()
+    node, ours, versions = this_node(), head.running(), software.packages()
     print(f"Python        {platform.python_version()} on {platform.machine()}, {sys.executable}")
-    print(f"Packages      {', '.join(f'{name} {_version(name)}' for name in PACKAGES)}")
+    print(f"Packages      {', '.join(' '.join([name, versions.get(name, 'missing')]) for name in PACKAGES)}")
     print(f"TANDEM_HOME   {paths.home()}")
     print(f"Ray head      {f'{ours.address}, dashboard {ours.dashboard}' if ours else 'not running'}")
     print(f"This machine  {node.describe()}")
@@ -28,16 +29,21 @@ def doctor(address: str | None, python: str | None) -> int:
         return job.follow(target, name, lambda line: print(f"  {printable(line)}")).exit_code
     if not node.gpus:
         print("nvidia-smi shows no GPU, so runs here use the CPU.")
-    elif _version("torch").endswith("+cpu"):
-        print("This torch is a CPU build. Install a CUDA build to use the GPUs.")
+    elif versions.get("torch", "").endswith("+cpu"):
+        print("This torch is a CPU build. `make setup-gpu` installs one for the GPUs.")
     return 0
 
 
-def _version(package: str) -> str:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return "missing"
+def try_gpu(python: str | None) -> int:
+    if not this_node().gpus:
+        raise InputError("--gpu needs a GPU, and nvidia-smi shows none.")
+    command = [sys.executable, "-P", str(paths.shipped("tools/check_gpu.py"))]
+    if "sglang" in software.packages(python):
+        command.append(f"--sglang-python={python or sys.executable}")
+    elif python:
+        raise InputError(f"--rollout.python: {python} has no SGLang.")
+    sys.stdout.flush()
+    return subprocess.run(command, env=os.environ | python_path(os.environ)).returncode
 
 
 if __name__ == "__main__":  # as a job on the cluster

@@ -60,7 +60,7 @@ def _plan(arguments: Sequence[str]) -> Plan:
     say(checked.layout.describe())
     prepared = prepare(checked, _stage)
     checked = prepared.checked
-    for note in checked.notes:
+    for note in (*checked.advice, *checked.notes):
         say(note)
 
     addresses = [node.address for node in checked.nodes]

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -21,7 +20,7 @@ from tandem import paths, secrets
 from tandem.config.load import parse
 from tandem.config.schema import ClusterConfig, RunConfig
 from tandem.environment import STARTED_AT, job_environment
-from tandem.errors import STOPPED, InputError
+from tandem.errors import STOPPED
 from tandem.hardware import Node, this_node
 from tandem.layout import trusted_nodes
 from tandem.messages import what_survives
@@ -38,8 +37,6 @@ def execute(arguments: Sequence[str], *, dry_run: bool = False, as_json: bool = 
     find_nodes = partial(_find_nodes, config.cluster, foreign, dry_run)
     checked = preflight.check(request, find_nodes, dry_run=dry_run, runs_here=not foreign)
     host = None if foreign else ours.host if (ours := head.running()) else head.own_address()
-    if not foreign and not dry_run:
-        _check_torch(checked)
     if foreign and config.cluster.python:
         entrypoint = [config.cluster.python, "-P", "-m", "driver.train_here", *request.arguments()]
     else:
@@ -84,14 +81,6 @@ def _find_nodes(settings: ClusterConfig, foreign: str | None, dry_run: bool) -> 
     return [this_node()]
 
 
-def _check_torch(checked: Checked) -> None:
-    if checked.layout.device == "cuda" and version("torch").endswith("+cpu"):
-        raise InputError(
-            f"This machine has GPUs, but torch {version('torch')} can't use them. Install a CUDA build of torch, "
-            "or run on the CPU with --cluster.gpus_per_node 0."
-        )
-
-
 def _homes(*, foreign: bool) -> dict[str, str]:
     """Someone else's cluster keeps its own HOME, and its own TANDEM_HOME unless the user names one."""
     if not foreign:
@@ -106,7 +95,11 @@ def _print_dry_run(checked: Checked, entrypoint: list[str], env: dict[str, str],
         print(json.dumps(report, indent=2))
     else:
         print(yaml.safe_dump({"config": config, "env": env}, sort_keys=False, width=1000))
-    show("\n".join([checked.layout.describe(), *checked.notes, "This was a dry run: nothing was started."]))
+    show(
+        "\n".join(
+            [checked.layout.describe(), *checked.advice, *checked.notes, "This was a dry run: nothing was started."]
+        )
+    )
 
 
 def _follow(target: cluster.Cluster, name: str, run: RunConfig) -> int:

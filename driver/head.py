@@ -21,6 +21,7 @@ from tandem import paths
 from tandem.environment import FORWARDED, LOOPBACK, PATIENT_STOP, bypass_proxy, is_secret
 from tandem.errors import InputError, RunError
 from tandem.hardware import this_node
+from tandem.processes import wait_for_exit
 from tandem.publish import write_file
 
 RAY = [sys.executable, "-P", "-m", "ray.scripts.scripts"]
@@ -288,30 +289,16 @@ def _stop() -> bool:
     if leader := head.process():
         with suppress(psutil.Error):
             leader.terminate()
-        _wait_for({leader}, seconds=10)
+        wait_for_exit({leader}, seconds=10)
     members |= _members(head)
     for process in members:
         with suppress(psutil.Error):
             process.kill()
-    if left := _wait_for(members, seconds=60):
+    if left := wait_for_exit(members, seconds=60):
         raise RunError(f"The head's processes {sorted(process.pid for process in left)} did not end on SIGKILL.")
     shutil.rmtree(head.temp_dir, ignore_errors=True)
     (_folder() / "head.json").unlink()
     return found
-
-
-def _wait_for(processes: set[psutil.Process], seconds: float) -> set[psutil.Process]:
-    """Returns those still alive. A zombie has ended: in a container, nobody may ever reap it."""
-
-    def alive(process: psutil.Process) -> bool:
-        with suppress(psutil.Error):
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        return False
-
-    deadline = time.monotonic() + seconds
-    while (processes := set(filter(alive, processes))) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return processes
 
 
 def _age_at_boot(process: psutil.Process) -> float:

@@ -7,15 +7,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from driver import software
+from driver.attached import attach
 from driver.hub import HubError, ModelSource
 from tandem.config.load import Request
 from tandem.config.schema import KEYS, LEARNING, CheckpointConfig, Config
 from tandem.data.prompts import Renderer
 from tandem.data.rows import Row, read_rows
+from tandem.environment import SERVER_KEY
 from tandem.errors import InputError, naming_bad_paths
 from tandem.hardware import Node
 from tandem.layout import Layout, plan_layout
-from tandem.models.architecture import read_architecture
+from tandem.models.architecture import Architecture, read_architecture
 from tandem.models.scripts import check_model_args
 from tandem.models.tokenizer import Tokenizer
 from tandem.models.weights import check_weights, fingerprint
@@ -26,6 +29,10 @@ from tandem.run.folder import RunFolder
 
 ROWS_TO_RENDER = 200
 """Enough to show a template or a tokenizer that can't work. The session renders them all."""
+TRUNCATION = (
+    "With rollout.top_p or top_k, tokens are sampled from a cut distribution and trained under the whole one, so the "
+    "gradient is biased: a token's error grows with the probability that was cut. docs/servers.md has the formula."
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,9 @@ class Checked:
     layout: Layout
     learning: dict[str, Any]
     """It has the model only once the weights are at hand."""
+    advice: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    """On what becomes of the run that the folder holds."""
     finished: bool = False
     """The run folder already holds what is asked for."""
 
@@ -55,7 +64,11 @@ def check(
     reward = check_reward(config.reward, {**os.environ, **config.env, **request.secrets})
     nodes = find_nodes()
     learning = _learning(config, files[0], reward) | {"checkpoint.load": origin}
-    checked = Checked(request, model, nodes, plan_layout(config, nodes), learning)
+    layout = plan_layout(config, nodes)
+    advice = _check_software(config, layout, dry_run) if runs_here and not config.cluster.autoscale else []
+    if config.rollout.top_p < 1 or config.rollout.top_k:
+        advice.append(TRUNCATION)
+    checked = Checked(request, model, nodes, layout, learning, tuple(advice))
 
     try:
         description = model.fetch(weights=False)
@@ -64,7 +77,12 @@ def check(
             raise
         return replace(checked, notes=(f"The model was not checked, and a real run would stop here. {error}",))
     _check_model(config, model, description, files)
-    return check_against_run(checked, model.at_hand(weights=True))
+    _check_sharding(read_architecture(description), layout)
+    checked = check_against_run(checked, weights := model.at_hand(weights=True))
+    if config.rollout.urls and runs_here and not checked.finished:
+        key = request.secrets.get(SERVER_KEY) or os.environ.get(SERVER_KEY, "")
+        checked = replace(checked, layout=attach(layout, config.rollout, key, description, weights))
+    return checked
 
 
 def check_against_run(checked: Checked, weights: Path | None) -> Checked:
@@ -116,6 +134,31 @@ def _origin(settings: CheckpointConfig, folder: RunFolder) -> str | None:
             "Give --run.tag NAME or another --run.dir."
         )
     return recorded
+
+
+def _check_software(config: Config, layout: Layout, dry_run: bool) -> list[str]:
+    """A dry run may be made on another machine than the run, so it only tells."""
+    problems, notes = software.review(layout, config.rollout)
+    if problems and not dry_run:
+        raise InputError("\n".join(problems))
+    return [f"A real run would stop here. {problem}" for problem in problems] + notes
+
+
+def _check_sharding(model: Architecture, layout: Layout) -> None:
+    def fits(size: int, server: bool) -> bool:
+        if server:  # SGLang pads the vocabulary, and repeats a key-value head on several ranks.
+            shares_heads = model.num_kv_heads % size == 0 or size % model.num_kv_heads == 0
+            return shares_heads and model.num_heads % size == model.ffn_size % size == 64 % size == 0
+        return model.num_kv_heads % size == model.ffn_size % size == model.vocab_size % size == 0
+
+    for key, size in (("trainer.tp", layout.tp), *(("rollout.tp", each) for each in layout.server_sizes)):
+        if not fits(size, key == "rollout.tp"):
+            usable = [str(each) for each in range(1, model.num_heads + 1) if fits(each, key == "rollout.tp")]
+            raise InputError(
+                f"{key} is {size}, which doesn't divide a model of {model.num_heads} heads, {model.num_kv_heads} "
+                f"key-value heads, an MLP of {model.ffn_size} and {model.vocab_size} tokens. "
+                f"It can be {', '.join(usable)}."
+            )
 
 
 def _read_data(source: str, config: Config) -> list[Row]:

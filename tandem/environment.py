@@ -47,7 +47,9 @@ def job_environment(
         env["MASTER_ADDR"] = head
     if layout.nvlink is not None:
         env["NCCL_NVLS_ENABLE"] = str(int(layout.nvlink))
-    if layout.device == "cpu":
+    if layout.device == "cuda":
+        env["TORCH_DIST_USE_NCCL2"] = "0"  # torch 2.15 has a new NCCL back end, and SGLang keeps to the old one.
+    else:
         env["GLIBC_TUNABLES"] = shell.get("GLIBC_TUNABLES", MALLOC_TUNING)
     if config.cluster.cuda_core_dump:
         env |= {

@@ -10,6 +10,8 @@ from tests.commands import User
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
 
+pytest.register_assert_rewrite("tests.end_to_end.retrace", "tests.end_to_end.drill")
+
 os.environ.update(torch_network(LOOPBACK))  # Tests open torch's sockets in this process too.
 
 

@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 
 from actors.device import Compute
 from tandem.models.architecture import read_architecture
+from tandem.models.weights import tensor_shapes
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 """A layer's cache, query, key and value, [batch, heads, tokens, head size], give [batch, tokens, heads, head size]."""
@@ -30,6 +31,7 @@ class Decoder:
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=compute.dtype, attn_implementation="tandem")
         self._model = model.to(compute.device).eval().requires_grad_(False)
         self.parameters: dict[str, Tensor] = dict(self._model.named_parameters())
+        self.has_weights = True
         self._cache = self._new_cache(0, 0)
         token_bytes = shape.num_layers * 2 * shape.num_kv_heads * shape.head_size * compute.dtype.itemsize
         self.cache_tokens = cache_tokens or compute.spare_bytes() // token_bytes
@@ -45,6 +47,21 @@ class Decoder:
         self._cache = self._new_cache(max(num_rows, min(roomy, self.cache_tokens // length)), length)
         kept = min(length, old.shape[4])
         self._cache[:, :, :rows_in_use, :, :kept] = old[:, :, :rows_in_use, :, :kept]
+
+    def release(self, *, weights: bool) -> None:
+        """Frees the cache, which grows again as it is needed, and forgets the weights."""
+        self._cache = self._new_cache(0, 0)
+        for parameter in self.parameters.values() if weights else ():
+            parameter.data = parameter.new_empty(0)
+        self.has_weights &= not weights
+        if self.compute.on_gpu:
+            torch.cuda.empty_cache()
+
+    def resume(self) -> None:
+        """Makes room for weights. They are zero until they are sent."""
+        for name, shape in tensor_shapes(self.architecture).items() if not self.has_weights else ():
+            self.parameters[name].data = self.parameters[name].new_zeros(shape)
+        self.has_weights = True
 
     def move(self, source: int, target: int, length: int) -> None:
         self._cache[:, :, target, :, :length] = self._cache[:, :, source, :, :length]

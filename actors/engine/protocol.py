@@ -58,6 +58,21 @@ class FromDistributed(Group):
     weight_version: str | None = None
 
 
+class FromTensor(BaseModel):
+    serialized_named_tensors: list[str] = Field(min_length=1, max_length=1)
+    load_format: Literal["flattened_bucket"]
+    weight_version: str | None = None
+
+
+class Memory(BaseModel):
+    tags: list[Literal["weights", "kv_cache", "cuda_graph"]] | None = None
+
+
+class Checker(BaseModel):
+    action: Literal["checksum", "raw_checksum"] = "checksum"
+    names: list[str] | None = None
+
+
 class FromDisk(BaseModel):
     model_path: str
     weight_version: str | None = None

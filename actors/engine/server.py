@@ -48,7 +48,8 @@ class Server:
             *(self.generate, self.abort_request, self.pause_generation, self.continue_generation, self.flush_cache),
             *(self.init_weights_update_group, self.destroy_weights_update_group, self.update_weight_version),
             *(self.begin_weight_update, self.end_weight_update),
-            *(self.update_weights_from_distributed, self.update_weights_from_disk),
+            *(self.update_weights_from_distributed, self.update_weights_from_disk, self.update_weights_from_tensor),
+            *(self.weights_checker, self.release_memory_occupation, self.resume_memory_occupation),
         ):
             app.router.add_post(f"/{handler.__name__}", handler)
         return app
@@ -83,6 +84,8 @@ class Server:
 
     async def generate(self, request: web.Request) -> web.Response:
         body = await _read(request, protocol.Generate)
+        if not self._decoder.has_weights:
+            raise Refusal("The weights' memory is released.")
         generations, as_list = self._wire.read(body)
         rid = body.rid or generations[0].id
         if rid in self._rids:
@@ -149,6 +152,31 @@ class Server:
         body = await _read(request, protocol.FromDisk)
         return await self._update(self._updates.from_disk, body, version=body.weight_version)
 
+    async def update_weights_from_tensor(self, request: web.Request) -> web.Response:
+        body = await _read(request, protocol.FromTensor)
+        return await self._update(self._updates.from_handle, body, version=body.weight_version)
+
+    async def weights_checker(self, request: web.Request) -> web.Response:
+        checksums = await self._in_turn(self._updates.checksums, await _read(request, protocol.Checker))
+        return _json({"success": True, "message": "Success.", "ranks": [{"checksums": checksums}]})
+
+    async def release_memory_occupation(self, request: web.Request) -> web.Response:
+        tags = (await _read(request, protocol.Memory)).tags
+
+        def release() -> None:
+            if self._scheduler.busy:
+                raise Refusal("Memory was not released, because requests are running or queued.")
+            self._decoder.release(weights=not tags or "weights" in tags)
+
+        await self._in_turn(release)
+        return _json(None)
+
+    async def resume_memory_occupation(self, request: web.Request) -> web.Response:
+        tags = (await _read(request, protocol.Memory)).tags
+        if not tags or "weights" in tags:
+            await self._in_turn(self._decoder.resume)
+        return _json(None)
+
     async def update_weight_version(self, request: web.Request) -> web.Response:
         body = await _read(request, protocol.NewVersion)
         if body.abort_all_requests:
@@ -167,8 +195,8 @@ class Server:
             return _json({"success": False, "message": str(refusal)}, status=400)
         return _json({"success": True, "message": "Success"})
 
-    async def _in_turn(self, function: Callable[..., None], *arguments: Any) -> None:
-        await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+    async def _in_turn(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:

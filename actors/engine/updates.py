@@ -1,5 +1,6 @@
-"""Replaces the engine's weights, from the trainer's broadcast or from a folder."""
+"""Replaces the engine's weights, from the trainer's broadcast, its handles or a folder, and shows what they are."""
 
+import pickle
 from datetime import timedelta
 from pathlib import Path
 
@@ -10,9 +11,12 @@ from actors.engine.decoder import Decoder
 from actors.engine.protocol import Refusal
 from actors.rendezvous import join_store
 from actors.weights.broadcast import BroadcastGroup
+from actors.weights.checksums import served_checksums
 from actors.weights.files import read_tensor
+from actors.weights.handles import open_handle
 from actors.weights.link import JOIN_SECONDS
 from tandem.errors import InputError
+from tandem.models.served import served_tensors
 from tandem.models.weights import check_weights
 
 TIMEOUT = timedelta(minutes=10)
@@ -29,6 +33,7 @@ class Updates:
     def begin(self) -> None:
         if self._open:
             raise Refusal("a weight-update session is already open; call end_weight_update() first")
+        self._need_memory()
         self._open = True
 
     def end(self) -> None:
@@ -70,13 +75,42 @@ class Updates:
         if misfits:
             raise Refusal(f"The model has no tensor {', '.join(misfits)}. The weights may now be mixed.")
 
+    def from_handle(self, request: protocol.FromTensor) -> None:
+        if not self._open:
+            raise Refusal("update_weights_from_tensor must run between begin_weight_update() and its end")
+        try:
+            for name, tensor in open_handle(request.serialized_named_tensors[0]):
+                self._decoder.parameters[name].copy_(tensor)
+        except (RuntimeError, ValueError, KeyError, TypeError, EOFError, pickle.UnpicklingError) as error:
+            raise Refusal(f"The handle can't be used, so the weights may now be mixed: {error!r}") from None
+        if self._decoder.compute.on_gpu:
+            torch.cuda.synchronize()  # The trainer fills its buffer anew once we answer.
+
+    def checksums(self, request: protocol.Checker) -> dict[str, str]:
+        """Under SGLang's names. As there, only `raw_checksum` is a hash that a client can compute too."""
+        self._need_memory()
+        model, parameters, found = self._decoder.architecture, self._decoder.parameters, {}
+        fused, raw = served_tensors(model), request.action == "raw_checksum"
+        for name in (raw and request.names) or fused:
+            if name not in fused:
+                raise Refusal(f"The model has no tensor {name}.")
+            parts = {part: parameters[part] for part in fused[name]}
+            total = sum(int(part.view(torch.int16).sum(dtype=torch.int16)) for part in parts.values())
+            found[name] = served_checksums(model, parts, 1)[0] if raw else f"{total % 2**64:016x}"
+        return found
+
     def from_disk(self, request: protocol.FromDisk) -> None:
+        self._need_memory()
         try:
             stored = check_weights(Path(request.model_path), self._decoder.architecture)
         except InputError as error:
             raise Refusal(str(error)) from None
         for name, parameter in self._decoder.parameters.items():
             parameter.copy_(read_tensor(name, stored[name]))
+
+    def _need_memory(self) -> None:
+        if not self._decoder.has_weights:
+            raise Refusal("The weights' memory is released. Resume it first.")
 
     def _group(self, name: str) -> BroadcastGroup:
         if name not in self._groups:

@@ -1,6 +1,8 @@
 """The one client for SGLang's protocol, and so for the embedded engine too."""
 
-from collections.abc import Sequence
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from actors.weights.link import GROUP_NAME, JOIN_SECONDS, Link
+from actors.weights.link import GROUP_NAME, JOIN_SECONDS, Bucket, Link
 from tandem.errors import RunError
 from tandem.paths import tail
 from tandem.sample import Tokens
@@ -22,6 +24,34 @@ class ServerInfo:
     key: str = field(repr=False)
     pid: int | None = None
     log: Path | None = None
+    meeting_point: str | None = None
+    """Of its parts, if it spans nodes."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float
+    top_p: float = 1.0
+    top_k: int | None = None
+    seeded: bool = True
+    """Whether seeds are worth their cost. SGLang then draws float64 noise over the vocabulary for each token."""
+
+
+@dataclass(frozen=True)
+class Holding:
+    """A server's tensors."""
+
+    names: set[str]
+    checksums: list[dict[str, str]]
+    """Of some, on each rank. Empty if the server is known to rearrange them."""
+
+    def differs_from(self, by_size: Mapping[int, list[dict[str, str]]]) -> str | None:
+        for rank, held in enumerate(self.checksums):
+            for name, checksum in by_size[len(self.checksums)][rank].items():
+                if held[name] != checksum:
+                    return f"has other values in {name}"
+        return None
 
 
 @dataclass(frozen=True)
@@ -36,10 +66,15 @@ class ServerError(RunError):
     """The server's fault and not the request's, so another server may answer it."""
 
 
+class Unready(ServerError):
+    """It answered, with status 503."""
+
+
 class ServerClient:
     def __init__(self, server: ServerInfo, timeout_seconds: float, hang_seconds: float) -> None:
         """Generating may take `timeout_seconds`, and any other request `hang_seconds`."""
         self.server = server
+        self._facts: dict[str, Any] = {}
         self._timeout_seconds, self._hang_seconds = timeout_seconds, hang_seconds
         # aiohttp ignores HTTP_PROXY unless told otherwise. SGLang closes idle connections after 5 seconds.
         self._http = aiohttp.ClientSession(
@@ -47,11 +82,26 @@ class ServerClient:
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
         )
 
-    async def generate(
-        self, prompts: Sequence[Tokens], seeds: Sequence[int], max_tokens: int, temperature: float
-    ) -> list[Reply]:
+    @property
+    def size(self) -> int:
+        return self._facts.get("tp_size", 1)
+
+    @property
+    def max_length(self) -> int | None:
+        """Of a prompt with its response. A small KV cache makes it less than the model's context."""
+        return self._facts.get("max_req_len")
+
+    async def describe(self) -> None:
+        self._facts = orjson.loads(await self._send("server_info", None, self._hang_seconds))
+
+    async def generate(self, prompts: Sequence[Tokens], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
         """One request, so that equal prompts reach the server together and are computed once."""
-        params = [{"max_new_tokens": max_tokens, "temperature": temperature, "sampling_seed": seed} for seed in seeds]
+        # Nothing is left to the server's defaults, which its owner may have changed.
+        shared = {"max_new_tokens": sampling.max_tokens, "temperature": sampling.temperature}
+        shared |= {"top_p": sampling.top_p, "top_k": sampling.top_k or -1}
+        # A deterministic SGLang gives one seed to all that have none, and a group's samples would be equal.
+        seeded = sampling.seeded or self._facts.get("enable_deterministic_inference")
+        params = [shared | {"sampling_seed": seed} if seeded else shared for seed in seeds]
         body = {"input_ids": list(prompts), "sampling_params": params, "return_logprob": True}
         replies = orjson.loads(await self._send("generate", body, self._timeout_seconds))
         return [self._read(reply["meta_info"]) for reply in replies]
@@ -64,35 +114,66 @@ class ServerClient:
         await self._post("end_weight_update", may_refuse=True)
         await self._post("destroy_weights_update_group", may_refuse=True, group_name=GROUP_NAME)
 
-    async def join(self, link: Link, rank: int, world_size: int) -> None:
+    async def join(self, link: Link, first_rank: int) -> None:
         """Joins a trainer's broadcast group."""
         await self.leave_link()
-        body = {"master_address": link.address, "master_port": link.port, "rank_offset": rank, "world_size": world_size}
-        body |= {"group_name": GROUP_NAME, "backend": link.backend}
+        body = {"master_address": link.address, "master_port": link.port, "world_size": link.size}
+        body |= {"rank_offset": first_rank, "group_name": GROUP_NAME, "backend": link.backend}
         await self._send("init_weights_update_group", body, self._hang_seconds + 2 * JOIN_SECONDS)
 
-    async def receive_weights(self, link: Link, version: str) -> None:
-        """Runs while the trainer sends. The version is set last, so mixed weights never bear it."""
+    async def sleep(self) -> None:
+        """The pause keeps every request away from memory that is gone, a health check's too."""
         await self._post("pause_generation")
+        await self._post("end_weight_update", may_refuse=True)
+        await self._when_idle("release_memory_occupation")
+
+    async def begin_update(self, may_be_asleep: bool) -> None:
+        await self._post("pause_generation")
+        if may_be_asleep:
+            await self._post("resume_memory_occupation")
         await self._post("begin_weight_update")
-        for bucket in link.buckets:
-            await self._post(
-                "update_weights_from_distributed",
-                names=list(bucket),
-                shapes=list(bucket.values()),
-                dtypes=[link.dtype] * len(bucket),
-                group_name=GROUP_NAME,
-            )
+
+    async def receive_broadcast(self, buckets: Sequence[Bucket], dtype: str) -> None:
+        """Runs while the trainer sends."""
+        for bucket in buckets:
+            tensors: dict[str, Any] = {"names": list(bucket), "shapes": list(bucket.values())}
+            tensors["dtypes"] = [dtype] * len(bucket)
+            await self._post("update_weights_from_distributed", group_name=GROUP_NAME, flush_cache=False, **tensors)
+
+    async def take_handles(self, handles: Sequence[str]) -> None:
+        """One for each of its ranks."""
+        body = {"serialized_named_tensors": handles, "load_format": "flattened_bucket", "flush_cache": False}
+        await self._send("update_weights_from_tensor", body, self._hang_seconds)
+
+    async def load_folder(self, folder: Path) -> None:
+        body = {"model_path": str(folder), "load_format": "auto", "flush_cache": False}
+        await self._send("update_weights_from_disk", body, self._timeout_seconds)
+
+    async def end_update(self, version: str) -> None:
+        """The version is set last, so mixed weights never bear it."""
         await self._post("end_weight_update")
+        await self._when_idle("flush_cache")
         await self._post("update_weight_version", new_version=version)
         await self._post("continue_generation")
+
+    async def holding(self, checked: Sequence[str]) -> Holding:
+        async def ask(**body: object) -> list[dict[str, Any]]:
+            return orjson.loads(await self._send("weights_checker", body, self._timeout_seconds))["ranks"]
+
+        ranks, facts = await ask(action="checksum"), self._facts
+        names = {name for rank in ranks for name in rank["checksums"]}
+        packs = facts.get("quantization") or (facts.get("device") == "cpu" and facts.get("dtype") != "float32")
+        spread = len(ranks) != self.size or facts.get("enable_dp_attention") or (facts.get("attn_dp_size") or 1) > 1
+        if packs or spread or not names.issuperset(checked):
+            return Holding(names, [])
+        return Holding(names, [rank["checksums"] for rank in await ask(action="raw_checksum", names=checked)])
 
     async def close(self) -> None:
         await self._http.close()
 
-    def failure(self, what: str) -> ServerError:
-        log = f"\nThe end of {self.server.log}:\n{tail(self.server.log, 10)}" if self.server.log else ""
-        return ServerError(f"The server at {self.server.url} {what}.{log}")
+    def failure(self, what: str, kind: type[RunError] = ServerError, log_lines: int = 10) -> RunError:
+        log = f"\nThe end of {self.server.log}:\n{tail(self.server.log, log_lines)}" if self.server.log else ""
+        return kind(f"The server at {self.server.url} {what}.{log}")
 
     def _read(self, meta_info: dict[str, Any]) -> Reply:
         entries, reason = meta_info.get("output_token_logprobs"), meta_info["finish_reason"]
@@ -103,6 +184,17 @@ class ServerClient:
             raise self.failure("gave log-probs that are not numbers, so its weights are broken")
         tokens = np.array([entry[1] for entry in entries], dtype=np.int32)
         return Reply(tokens, logprobs, reason["type"], meta_info["weight_version"])
+
+    async def _when_idle(self, endpoint: str) -> None:
+        """Requests that the pause has aborted may take a moment to leave."""
+        deadline = time.monotonic() + self._hang_seconds
+        while True:
+            try:
+                return await self._post(endpoint)
+            except RunError as error:
+                if isinstance(error, ServerError) or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(0.1)
 
     async def _post(self, endpoint: str, *, may_refuse: bool = False, **body: Any) -> None:
         await self._send(endpoint, body, self._hang_seconds, may_refuse=may_refuse)
@@ -123,8 +215,6 @@ class ServerClient:
         except aiohttp.ClientError as error:
             raise self.failure(f"was lost during /{endpoint}: {error}") from None
         if response.status != 200 and not (may_refuse and response.status == 400):
-            failure = self.failure(
-                f"answered /{endpoint} with {response.status}: {content[:500].decode(errors='replace')}"
-            )
-            raise RunError(str(failure)) if response.status == 400 else failure
+            what = f"answered /{endpoint} with {response.status}: {content[:500].decode(errors='replace')}"
+            raise self.failure(what, {400: RunError, 503: Unready}.get(response.status, ServerError))
         return content

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.util.placement_group import PlacementGroup
 
 from actors import placement
-from actors.placement import Names, end_actor, find_actor
+from actors.placement import Names, Room, actors_named, end_actor, find_actor
 from actors.rollout.keeper import Keeper, serving_settings
 from actors.rollout.session_actor import SessionActor
 from actors.rollout.warden import free_servers
+from actors.seats import seat_servers
 from actors.waiting import Died, Late, Meanwhile, are_done, results
 from tandem.errors import RunError
 from tandem.messages import count, say
@@ -45,7 +45,7 @@ class Rollout:
 
     def drop_unfit_servers(self, meanwhile: Meanwhile) -> None:
         """Frees an earlier job's servers if their settings aren't this one's."""
-        if keeper := find_actor(self._names.keeper(0)):
+        if keeper := next(map(find_actor, actors_named(self._names.keepers)), None):
             theirs: dict[str, Any] = {}
             with suppress(Died, Late):
                 [theirs] = results([keeper.settings.remote()], "asking a keeper", 60, meanwhile)
@@ -58,16 +58,22 @@ class Rollout:
             end_actor(self._names.session)
         free_servers(self._names)
 
-    def start_servers(self, group: PlacementGroup) -> None:
-        plan = self._plan
+    def start_servers(self, room: Room | None) -> None:
+        plan, settings = self._plan, serving_settings(self._plan)
         lasting = {"lifetime": "detached", "get_if_exists": True, "max_restarts": -1, "max_task_retries": -1}
-        self._keepers = [
-            ray.remote(Keeper)
-            .options(name=self._names.keeper(index), **lasting, **placement.options(plan, group, index))
-            .remote(index, serving_settings(plan))
-            for index in range(plan.layout.num_servers)
-        ]
-        self._starting = [keeper.ensure_server.remote(plan, None) for keeper in self._keepers]
+        self.seats = seat_servers(room.slots, plan.layout) if room else []
+        self._keepers: list[list[Any]] = []
+        self._starting: list[ray.ObjectRef] = []
+        for index, seats in enumerate(self.seats):
+            keepers = [
+                ray.remote(Keeper)
+                .options(name=f"{self._names.keepers}{index}-{node}", **lasting, **placement.options(plan, room, seat))
+                .remote(index, node, seat, settings)
+                for node, seat in enumerate(seats)
+            ]
+            leader = keepers[0].start.remote(plan)
+            self._keepers.append(keepers)
+            self._starting += [leader, *(keeper.start.remote(plan, leader) for keeper in keepers[1:])]
 
     def start_session(self, last_valid_batch: int | None, meanwhile: Meanwhile) -> None:
         """An earlier job's session has that job's code and settings, so it finishes its batch and is replaced."""

@@ -8,8 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from actors.rollout.client import Reply
-from actors.rollout.fleet import Fleet, NeedsWeights, Version
+from actors.rollout.client import Reply, Sampling
+from actors.rollout.fleet import Fleet, NeedsWeights
+from actors.rollout.place import Version
 from tandem.config.schema import RolloutConfig
 from tandem.data.order import draws, sample_seed
 from tandem.data.prompts import Prompt
@@ -36,6 +37,17 @@ class Task:
     rollout: RolloutConfig
     seed: int
     shuffle: bool
+    sampling: Sampling
+
+
+@dataclass(frozen=True)
+class Target:
+    """A server that is to get weights."""
+
+    id: str
+    index: int
+    url: str
+    size: int
 
 
 @dataclass(frozen=True)
@@ -63,6 +75,7 @@ class Session:
     ) -> None:
         self._task, self.fleet, self._rewards, self.journal, self._tell = task, fleet, rewards, journal, tell
         self._work: Work | None = None
+        self._longest = max(len(each.tokens) for each in (*task.train, *task.held_out)) + task.sampling.max_tokens
 
     def has_begun(self, step: int) -> bool:
         work = self._running()
@@ -85,24 +98,35 @@ class Session:
         requests = [
             orders[at : at + EVAL_PROMPTS_PER_REQUEST] for at in range(0, len(orders), EVAL_PROMPTS_PER_REQUEST)
         ]
-        return await self._do("evaluation", step, lambda: self._collect(step, requests, temperature=0))
+        greedy = dataclasses.replace(self._task.sampling, temperature=0)
+        return await self._do("evaluation", step, lambda: self._collect(step, requests, greedy))
 
-    async def wanting(self, version: Version) -> list[str]:
+    async def wanting(self, version: Version) -> list[Target]:
         """The servers that should get these weights now. Those that are at work with equal ones are left to it."""
         if self._work and self._work.step != version.step:
             await self._drop_work()
         servers = await self.fleet.up()
         busy = self._running()
-        return [each.id for each in servers if not (each.serves(version.step) and (busy or each.version == version))]
+        for client in (server.client for server in servers):
+            if client.max_length and client.max_length < self._longest:
+                raise RunError(
+                    f"The server at {client.server.url} has room for {client.max_length} tokens a request, but the "
+                    f"longest prompt and rollout.max_tokens come to {self._longest}. Give it more context or memory."
+                )
+        return [
+            Target(each.id, each.index, each.client.server.url, each.client.size)
+            for each in servers
+            if not (each.serves(version.step) and (busy or each.version == version))
+        ]
 
-    async def probe(self, ids: list[str]) -> dict[str, tuple[str, Sample]]:
-        """For each server, its URL and a short sample."""
-        order, rollout = Order(0, self._task.train[0], seed=0), self._task.rollout
-        length = min(PROBE_TOKENS, rollout.max_tokens)
+    async def probe(self, ids: list[str], version: Version) -> dict[str, Sample]:
+        """A short sample from each server."""
+        order, sampling = Order(0, self._task.train[0], seed=0), self._task.sampling
+        short = dataclasses.replace(sampling, max_tokens=min(PROBE_TOKENS, sampling.max_tokens))
         replies = await self.fleet.probe(
-            ids, lambda client: client.generate([order.prompt.tokens], [order.seed], length, rollout.temperature)
+            ids, version, lambda client: client.generate([order.prompt.tokens], [0], short)
         )
-        return {server.id: (server.client.server.url, self._sample(order, reply)) for server, reply in replies.items()}
+        return {server.id: self._sample(order, reply) for server, reply in replies.items()}
 
     async def discard(self, step: int) -> None:
         """Sets aside this batch and the later ones, and trusts no server until it has had weights again."""
@@ -110,14 +134,22 @@ class Session:
         self.fleet.distrust()
         await asyncio.to_thread(self.journal.set_aside, step - 1)
 
+    async def sleep(self) -> None:
+        """Ends the servers' turn on GPUs that they share with the trainer."""
+        await self._drain()
+        await self.fleet.sleep()
+
     async def close(self) -> None:
+        await self._drain()
+        await self._rewards.close()
+        await self.fleet.close()
+
+    async def _drain(self) -> None:
         """Lets the batch in flight reach the journal, as long as a server can work on it."""
         if (work := self._running()) and work.kind == "batch":
             with suppress(RunError):
                 await self._finish(work, lambda: not any(each.serves(work.step) for each in self.fleet.servers))
         await self._drop_work()
-        await self._rewards.close()
-        await self.fleet.close()
 
     def _running(self) -> Work | None:
         return self._work if self._work and not self._work.task.done() else None
@@ -126,7 +158,7 @@ class Session:
         if not self._work or (self._work.kind, self._work.step) != (kind, step):
             await self._drop_work()
             self._work = Work(kind, step, asyncio.create_task(begin()))
-        return await self._finish(self._work, lambda: any(each.lacks(step) for each in self.fleet.servers))
+        return await self._finish(self._work, lambda: self.fleet.lacks(step))
 
     async def _finish(self, work: Work, stuck: Callable[[], bool]) -> list[Sample]:
         watching = asyncio.create_task(self.fleet.until(stuck))
@@ -155,13 +187,13 @@ class Session:
             prompt = task.train[draw.index]
             seeds = (sample_seed(task.seed, draw.epoch, prompt.row.index, n) for n in range(task.rollout.samples))
             requests += [] if draw.group in groups else [[Order(draw.group, prompt, seed) for seed in seeds]]
-        fresh = await self._collect(after.step, requests, task.rollout.temperature, keep=True, alone=not groups)
+        fresh = await self._collect(after.step, requests, task.sampling, keep=True, alone=not groups)
         samples = sorted([*fresh, *(each for group in groups.values() for each in group)], key=lambda each: each.group)
         await asyncio.to_thread(self.journal.write, step, samples)
         return samples
 
     async def _collect(
-        self, step: int, requests: list[list[Order]], temperature: float, *, keep: bool = False, alone: bool = True
+        self, step: int, requests: list[list[Order]], sampling: Sampling, *, keep: bool = False, alone: bool = True
     ) -> list[Sample]:
         """With `keep`, each group is saved as it is finished. If they are `alone`, some sample must have a reward."""
         failures: list[str] = []
@@ -176,7 +208,7 @@ class Session:
 
         async def generate_and_score(orders: list[Order]) -> list[Sample]:
             prompts, seeds = [order.prompt.tokens for order in orders], [order.seed for order in orders]
-            replies = await self.fleet.generate(step, prompts, seeds, self._task.rollout.max_tokens, temperature)
+            replies = await self.fleet.generate(step, lambda client: client.generate(prompts, seeds, sampling))
             samples = await _all(score(self._sample(*each)) for each in zip(orders, replies, strict=True))
             if keep and any(sample.reward is not None for sample in samples):
                 await asyncio.to_thread(self.journal.write_group, step + 1, samples)

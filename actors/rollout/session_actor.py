@@ -1,15 +1,18 @@
 """The Ray actor that builds a Session on its node, and carries calls to it."""
 
 import asyncio
+import os
+from dataclasses import dataclass
 from typing import Any
 
 from actors.node import enter_node
-from actors.rollout.client import ServerInfo
-from actors.rollout.fleet import Fleet, Keeper, Limits, State, Version
-from actors.rollout.session import Session, Task
-from actors.weights.link import Link
+from actors.rollout.client import Sampling, ServerInfo
+from actors.rollout.fleet import Action, Fleet
+from actors.rollout.place import Limits, Owner, State, Stranger, Version
+from actors.rollout.session import Session, Target, Task
 from tandem.data.prompts import Prompt, Renderer
 from tandem.data.rows import read_rows
+from tandem.environment import SERVER_KEY
 from tandem.models.tokenizer import Tokenizer
 from tandem.plan import Plan
 from tandem.rewards.pool import RewardPool
@@ -21,7 +24,25 @@ from tandem.run.metrics import Metrics, summarize
 from tandem.run.pulse import Facts, Pulse
 from tandem.sample import Sample
 
-REQUESTS_PER_SERVER = 64
+
+@dataclass(frozen=True)
+class Keepers:
+    """Those of one server, as its Owner."""
+
+    actors: list[Any]
+    plan: Plan
+
+    async def start(self) -> ServerInfo:
+        info = await self.actors[0].start.remote(self.plan)
+        await asyncio.gather(*(actor.start.remote(self.plan, info) for actor in self.actors[1:]))
+        return info
+
+    async def stop(self, info: ServerInfo) -> None:
+        await asyncio.gather(*(actor.stop.remote(info) for actor in self.actors))
+
+    async def exit_code(self, info: ServerInfo) -> int | None:
+        codes = await asyncio.gather(*(actor.exit_code.remote(info) for actor in self.actors))
+        return next((code for code in codes if code is not None), None)
 
 
 class SessionActor:
@@ -29,16 +50,17 @@ class SessionActor:
         self._news: list[str] = []
         self._fleet: Fleet | None = None
 
-    async def start(self, plan: Plan, keepers: list[Any], fence: Fence) -> None:
-        enter_node(plan, "session", uses_torch=False)
+    async def start(self, plan: Plan, keepers: list[list[Any]], fence: Fence) -> None:
+        enter_node(plan, "session")
         self._plan, config = plan, plan.config
         Pulse(plan.folder.pulse("session"), self._facts)
         rewards = RewardPool(config.reward)
         task, _ = await asyncio.gather(asyncio.to_thread(self._read_task), rewards.start())
         # With one request at a time, timing can't change what is decoded together, and so can't change the bits.
-        at_once = 1 if config.run.deterministic else REQUESTS_PER_SERVER
+        at_once = 1 if config.run.deterministic else config.rollout.concurrency
         limits = Limits(at_once, config.run.hang_seconds, config.rollout.timeout_seconds)
-        self._fleet = Fleet([self._keeper(each) for each in keepers], limits, self._tell)
+        owners: list[Owner] = [Stranger(ServerInfo(url, os.environ.get(SERVER_KEY, ""))) for url in config.rollout.urls]
+        self._fleet = Fleet(owners or [Keepers(each, plan) for each in keepers], limits, self._tell)
         self._session = Session(task, self._fleet, rewards, Journal(fence), self._tell)
 
     async def news(self) -> list[str]:
@@ -62,20 +84,20 @@ class SessionActor:
     async def discard(self, step: int) -> None:
         await self._session.discard(step)
 
-    async def wanting(self, version: Version) -> list[str]:
+    async def wanting(self, version: Version) -> list[Target]:
         return await self._session.wanting(version)
 
-    async def join(self, link: Link, ids: list[str]) -> str | None:
-        return await self._session.fleet.join(link, ids)
+    async def update(self, action: Action, arguments: dict[str, tuple[Any, ...]]) -> list[Any] | str:
+        return await self._session.fleet.update(action, arguments)
 
-    async def receive_weights(self, link: Link, ids: list[str], version: Version, trusted: bool) -> str | None:
-        return await self._session.fleet.receive_weights(link, ids, version, trusted)
+    async def probe(self, ids: list[str], version: Version) -> dict[str, Sample]:
+        return await self._session.probe(ids, version)
 
-    async def probe(self, ids: list[str]) -> dict[str, tuple[str, Sample]]:
-        return await self._session.probe(ids)
+    async def admit(self, ids: list[str], version: Version) -> None:
+        self._session.fleet.admit(ids, version)
 
-    async def admit(self, ids: list[str]) -> None:
-        self._session.fleet.admit(ids)
+    async def sleep(self) -> None:
+        await self._session.sleep()
 
     async def close(self) -> None:
         await self._session.close()
@@ -94,19 +116,16 @@ class SessionActor:
                 )
             return prompts
 
-        data = config.data
-        return Task(load(data.train), load(data.eval), tokenizer, config.rollout, config.run.seed, data.shuffle)
-
-    def _keeper(self, actor: Any) -> Keeper:
-        async def ensure_server(failed: ServerInfo | None) -> ServerInfo:
-            return await actor.ensure_server.remote(self._plan, failed)
-
-        return ensure_server
+        data, rollout = config.data, config.rollout
+        seeded = config.run.deterministic or plan.layout.engine == "embedded"
+        sampling = Sampling(rollout.max_tokens, rollout.temperature, rollout.top_p, rollout.top_k, seeded)
+        return Task(load(data.train), load(data.eval), tokenizer, rollout, config.run.seed, data.shuffle, sampling)
 
     def _tell(self, text: str) -> None:
         self._news.append(text)
         print(text, flush=True)
 
     def _facts(self) -> Facts:
-        serving = [each for each in list(self._fleet.servers) if each.state is State.SERVING] if self._fleet else []
-        return {"versions": {each.client.server.url: str(each.version) for each in serving}}
+        serving = [each for each in self._fleet.servers if each.state is State.SERVING] if self._fleet else []
+        versions = {each.client.server.url: str(each.version) for each in serving}
+        return {"versions": versions, "attached": self._plan.config.rollout.urls}

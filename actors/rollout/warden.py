@@ -7,7 +7,7 @@ from contextlib import suppress
 import ray
 
 from actors import placement
-from actors.placement import Names, end_actor, find_group, try_to_own
+from actors.placement import Names, end_actor, end_actors, find_group, try_to_own
 from tandem.config.schema import RunConfig
 from tandem.plan import Plan
 from tandem.run.folder import RunFolder
@@ -64,9 +64,8 @@ def post_warden(plan: Plan) -> None:
 
 def free_servers(names: Names) -> None:
     """Each server goes with its keeper."""
+    end_actors(names.keepers)
     if group := find_group(names.servers):
-        for index in range(group.bundle_count):
-            end_actor(names.keeper(index))
         ray.util.remove_placement_group(group)
 
 

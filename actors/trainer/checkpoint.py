@@ -31,11 +31,11 @@ class Saving:
             folder.mkdir(parents=True, exist_ok=True)
             state = _state(policy, optimizer, loading=False)
             self._request = dist_checkpointing.save(state, str(folder), async_sharded_save=True)
-        # From a GPU, this is a copy already.
+        # From a GPU this is a copy already, and so is an optimizer that sleeps in the host's memory.
         buckets = self._request.preload_fn() if self._request.preload_fn else []
-        if copy and self._device.type == "cpu":
-            for _, _, (_, tensors) in buckets:
-                tensors[:] = [(item, tensor.clone()) for item, tensor in tensors]
+        keep = torch.clone if copy and self._device.type == "cpu" else torch.detach
+        for _, _, (_, tensors) in buckets:
+            tensors[:] = [(item, keep(tensor)) for item, tensor in tensors]
         thread = ThreadPoolExecutor(1)
         self._writing = thread.submit(self._write, buckets, dist.get_rank())
         thread.shutdown(wait=False)

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
@@ -16,12 +16,13 @@ from actors.device import Compute
 from actors.trainer import workarounds
 from actors.trainer.attention import PackedAttention, pack_params
 from actors.trainer.packing import Pack
+from actors.weights.mapping import rules
 from tandem.models.architecture import Architecture
 
 LOGITS_PER_CHUNK = 1 << 27
 
 
-def start_megatron(compute: Compute, pipeline_stages: int = 1) -> None:
+def start_megatron(compute: Compute, pipeline_stages: int = 1, tp: int = 1) -> None:
     """Call it once torch.distributed is initialized."""
     if not compute.on_gpu:
         from actors.trainer import cpu_adapter
@@ -29,7 +30,9 @@ def start_megatron(compute: Compute, pipeline_stages: int = 1) -> None:
         cpu_adapter.install()
     workarounds.write_checkpoints_in_threads()
     workarounds.clip_in_place()
-    parallel_state.initialize_model_parallel(pipeline_model_parallel_size=pipeline_stages)
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=tp, pipeline_model_parallel_size=pipeline_stages
+    )
 
 
 class Policy(GPTModel):
@@ -52,6 +55,11 @@ class Policy(GPTModel):
         )
         self._compute = compute
         self.to(compute.device)
+        # Megatron marks a parameter as sharded only as it initializes it. Unmarked, its norm would be one shard's.
+        axes = {rule.parameter: rule.axis for rule in rules(model)}
+        for name, parameter in self.parameters_by_global_name().items():
+            if axes[name] is not None:
+                vars(parameter).update(tensor_model_parallel=True, partition_dim=axes[name], partition_stride=1)
 
     def forward(self, pack: Pack, temperature: float) -> Tensor:
         """The log-prob of each response token, in float32."""
@@ -85,6 +93,8 @@ class Policy(GPTModel):
         weight = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
         logits = self.output_layer(hidden, weight=weight)[0].squeeze(1).float()
         scaled = logits if temperature == 1 else logits / temperature
+        if self.config.tensor_model_parallel_size > 1:
+            return -tensor_parallel.vocab_parallel_cross_entropy(scaled, targets)
         return -torch.nn.functional.cross_entropy(scaled, targets, reduction="none")
 
 
@@ -108,6 +118,7 @@ def _transformer_config(model: Architecture, compute: Compute) -> TransformerCon
         pipeline_dtype=compute.dtype,
         bf16=compute.dtype == torch.bfloat16,
         pipeline_model_parallel_size=parallel_state.get_pipeline_model_parallel_world_size(),
+        tensor_model_parallel_size=parallel_state.get_tensor_model_parallel_world_size(),
         perform_initialization=False,
         calculate_per_token_loss=True,  # Sum gradients over micro-batches and ranks: our weights hold the mean.
     )

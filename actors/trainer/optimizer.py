@@ -48,6 +48,13 @@ class Optimizer:
         self.megatron.load_state_dict(state)
         self._apply_settings()
 
+    def state(self) -> list[torch.Tensor]:
+        """The master weights, where they aren't the model's own, and the moments."""
+        parts = self.megatron.chained_optimizers
+        masters = [each for part in parts for group in getattr(part, "fp32_from_float16_groups", []) for each in group]
+        moments = [each for part in parts for own in part.optimizer.state.values() for each in own.values()]
+        return masters + [each for each in moments if isinstance(each, torch.Tensor) and each.dim()]
+
     def _allocate_moments(self) -> None:
         """torch would do it at the end of the first step, and a run that doesn't fit would fail only in its second."""
         for adam in (part.optimizer for part in self.megatron.chained_optimizers):

@@ -8,16 +8,18 @@ from datetime import timedelta
 from pathlib import Path
 
 from actors.node import enter_node, share_cores
-from actors.weights.link import GROUP_NAME, JOIN_SECONDS, Link, make_buckets
+from actors.seats import Seat
+from actors.weights.link import Link, buckets_of
 from tandem.errors import BadBatch, RunError, WrongWeights
-from tandem.models.weights import tensor_shapes
 from tandem.plan import Plan
-from tandem.run import checkpoints
+from tandem.processes import wait_for_exit
+from tandem.run import checkpoints, pulse
 from tandem.run.checkpoints import Position
 from tandem.run.fence import Fence
 from tandem.run.metrics import Metrics
-from tandem.run.pulse import Pulse
 from tandem.sample import Sample
+
+EXIT_SECONDS = 120
 
 
 class DeviceFault(RunError):
@@ -29,11 +31,18 @@ class RankActor:
         self._plan, self._rank, self._attempt = plan, rank, attempt
         self._timeout = timedelta(seconds=plan.config.trainer.timeout_seconds)
 
-    def enter(self) -> None:
+    def enter(self, seat: Seat) -> None:
+        """Returns once the ranks of earlier attempts have left this machine, and so its GPUs."""
         plan = self._plan
-        self._address, _ = enter_node(plan, f"trainer-{self._rank}")
+        self._address, _ = enter_node(plan, f"trainer-{self._rank}", seat)
         share_cores(plan, plan.layout.num_ranks)
-        Pulse(plan.folder.pulse(f"trainer-{self._rank}"), lambda: {"gpus": plan.layout.bundle.get("GPU", 0)})
+        found = filter(None, map(pulse.local_process, plan.folder.live.glob("trainer-*")))
+        if left := wait_for_exit(
+            [process for process, facts in found if facts["attempt"] < self._attempt], EXIT_SECONDS
+        ):
+            raise RunError(f"The last trainer's process {left.pop().pid} is still there after {EXIT_SECONDS} seconds.")
+        facts = {"attempt": self._attempt, "gpus": 0 if plan.layout.colocated else len(seat.gpus)}
+        pulse.Pulse(plan.folder.pulse(f"trainer-{self._rank}"), lambda: facts)
 
     def damage(self, path: Path) -> str | None:
         return checkpoints.damage(path, slice(self._rank, None, self._plan.layout.num_ranks))
@@ -54,11 +63,10 @@ class RankActor:
         from actors.trainer.checkpoint import Saving
         from actors.trainer.model import start_megatron
         from actors.trainer.trainer import StepSettings, Trainer
-        from actors.weights.broadcast import BroadcastGroup
+        from actors.weights.sender import Sender
 
         plan, config, layout = self._plan, self._plan.config, self._plan.layout
         self._saving: tuple[Saving, Fence, Position] | None = None
-        self._servers: BroadcastGroup | None = None
         settings = StepSettings(
             config.algorithm,
             config.rollout.temperature,
@@ -66,19 +74,19 @@ class RankActor:
             config.trainer.skip_zero_advantage,
             config.run.steps,
         )
-        with self._phase("loading the model", "Use larger GPUs or a smaller model: each rank holds all of it."):
+        with self._phase("loading the model", f"Raise trainer.tp from {layout.tp}, or use larger GPUs."):
             compute = device.choose(layout.device, layout.dtype)
             store = join_store(*meeting_point, layout.num_ranks, self._timeout)
             dist.init_process_group(
                 compute.backend, store=store, rank=self._rank, world_size=layout.num_ranks, timeout=self._timeout
             )
-            start_megatron(compute)
+            start_megatron(compute, tp=layout.tp)
             self._trainer = Trainer(plan.architecture, compute, config.optimizer, settings, self._expect_progress)
             started = time.monotonic()
             self._trainer.load(source, with_optimizer=with_optimizer)
         print(f"Loaded {source}: {compute}, {'Flash' if compute.flash_attention else 'SDPA'} attention.", flush=True)
-        # NCCL refuses two ranks on one GPU, so there the weights go through host memory.
-        self._link_backend = "gloo" if layout.shared_gpu else compute.backend
+        buckets = buckets_of(plan.architecture, layout.dtype, layout.bucket_bytes)
+        self._sender = Sender(plan.architecture, self._trainer.tensors, buckets, leads=self._rank == 0)
         return 3 * (time.monotonic() - started)
 
     def train(self, samples: list[Sample], step: int) -> Metrics:
@@ -122,48 +130,23 @@ class RankActor:
         return saving.seconds
 
     def export(self, fence: Fence) -> None:
-        from actors.weights.files import write_model
-
-        plan, draft = self._plan, fence.drafts / f"hf-{self._attempt}"
+        draft = fence.drafts / f"hf-{self._attempt}"
         fence.check()
-        write_model(draft, plan.model_folder, plan.architecture, self._trainer.tensors())
-        fence.move(draft, plan.folder.hf)
+        self._sender.write(draft, self._plan.model_folder)
+        if self._rank == 0:
+            fence.move(draft, self._plan.folder.hf)
 
-    def offer_link(self, num_servers: int) -> Link:
-        from actors.rendezvous import host_store
+    def sleep(self) -> None:
+        with self._phase("making room for the servers", "The node needs room for the optimizer of all its ranks."):
+            self._trainer.offload.sleep()
 
-        self._leave_link()
-        self._link_size = num_servers + 1
-        self._link_store = host_store(self._address, self._link_size, timedelta(seconds=JOIN_SECONDS))
-        buckets = make_buckets(tensor_shapes(self._plan.architecture))
-        return Link(self._address, self._link_store.port, self._link_backend, self._plan.layout.dtype, buckets)
+    def open_link(self, size: int) -> Link:
+        return self._sender.open_link(self._address, self._plan.layout.sync_backend, size, self._timeout)
 
-    def join(self) -> str | None:
-        """Like `send_weights`, it returns what went wrong: a server's death is no reason to lose the trainer."""
-        from actors.weights.broadcast import BroadcastGroup
-
-        try:
-            size = self._link_size
-            self._servers = BroadcastGroup(self._link_store, GROUP_NAME, self._link_backend, 0, size, self._timeout)
-        except RuntimeError as error:
-            return str(error)
-        return None
-
-    def send_weights(self) -> str | None:
-        assert self._servers
-        try:
-            for _, tensor in self._trainer.tensors():
-                self._servers.send(tensor)
-            self._servers.flush()
-        except RuntimeError as error:
-            self._leave_link()  # Servers that still wait for a tensor are let go.
-            return str(error)
-        return None
-
-    def _leave_link(self) -> None:
-        if self._servers:
-            self._servers.close()
-            self._servers = None
+    def send(self, method: str, *arguments: object) -> object:
+        """Calls the Sender."""
+        with self._phase("sending weights", "Lower rollout.bucket_mib, or the servers' share of a GPU."):
+            return getattr(self._sender, method)(*arguments)
 
     def _expect_progress(self) -> None:
         """Unless this is called again in time, the process writes its stacks to the log and exits."""

@@ -1,13 +1,16 @@
 """The job's handle on the trainer's ranks."""
 
-from collections.abc import Sequence
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray.util.placement_group import PlacementGroup
 
 from actors import placement
+from actors.placement import Names, Room
+from actors.seats import seat_ranks
 from actors.trainer.rank_actor import DeviceFault, RankActor
 from actors.waiting import Died, Late, Meanwhile, are_done, results
 from actors.weights.link import Link
@@ -29,14 +32,20 @@ class TrainerLost(RunError):
 class Ranks:
     """Loading and saving go on in the background. The next call waits for them, and raises their errors."""
 
-    def __init__(self, plan: Plan, group: PlacementGroup, fence: Fence, attempt: int) -> None:
+    def __init__(self, plan: Plan, room: Room, fence: Fence, attempt: int) -> None:
         self._plan, self._fence, self._timeout = plan, fence, plan.config.trainer.timeout_seconds
         numbers = range(plan.layout.num_ranks)
         self._watch = Watch([plan.folder.pulse(f"trainer-{rank}") for rank in numbers], plan.config.run.hang_seconds)
-        actor = ray.remote(RankActor)
-        self._ranks = [actor.options(**placement.options(plan, group, n)).remote(plan, n, attempt) for n in numbers]
-        self._first = self._ranks[0]  # It holds the whole model, so it alone sends weights and exports them.
-        self._background: tuple[list[ray.ObjectRef], str] = self._all("enter"), "starting"
+        actor, name, seats = ray.remote(RankActor), Names.of(plan).ranks, seat_ranks(room.slots, plan.layout)
+        placement.end_actors(name)  # A deposed job's may still be there.
+        self._ranks = [
+            actor.options(name=f"{name}{rank}", **placement.options(plan, room, seat)).remote(plan, rank, attempt)
+            for rank, seat in enumerate(seats)
+        ]
+        self._first = self._ranks[0]
+        self._replica = self._ranks[: plan.layout.tp]  # These hold the whole model, so they alone send and export it.
+        entering = [rank.enter.remote(seat) for rank, seat in zip(self._ranks, seats, strict=True)]
+        self._background: tuple[list[ray.ObjectRef], str] = entering, "starting"
         self._sending: list[ray.ObjectRef] = []
         self._saved_step = 0
         self.position = Position()
@@ -50,8 +59,8 @@ class Ranks:
         """How many batches the weights have been trained on."""
         return self.position.step
 
-    def load(self, meanwhile: Meanwhile) -> None:
-        """Starts loading the newest checkpoint that is whole."""
+    def choose_checkpoint(self, meanwhile: Meanwhile) -> None:
+        """The newest that is whole."""
         self.settle(meanwhile)
         folder, own = self._plan.folder.checkpoints, None
         while not own and (step := checkpoints.latest_step(folder)):
@@ -65,8 +74,15 @@ class Ranks:
             raise RunError(f"No checkpoint in {folder} is whole. The same command trains the run from its start.")
         if not own and (source / checkpoints.MANIFEST).exists() and (damage := self._damage(source, meanwhile)):
             raise InputError(f"checkpoint.load: {source} is damaged: {damage}.")
-        with_optimizer = bool(own) or self._plan.config.checkpoint.load_optimizer
-        self._background = self._all("start", self._first.host.remote(), source, with_optimizer), "loading"
+        self._origin = self._first.host.remote(), source, bool(own) or self._plan.config.checkpoint.load_optimizer
+
+    def load(self) -> None:
+        self._background = self._all("start", *self._origin), "loading"
+
+    def sleep(self) -> None:
+        """Until it next trains."""
+        self.settle()
+        self._wait(self._all("sleep"), "making room for the servers")
 
     def train(self, samples: ray.ObjectRef, next_group: int) -> Metrics:
         self.settle()
@@ -96,20 +112,48 @@ class Ranks:
 
     def export(self, fence: Fence) -> None:
         self.save(wait=True)
-        self._wait([self._first.export.remote(fence)], "writing the final model")
+        self._wait([rank.export.remote(fence) for rank in self._replica], "writing the final model")
 
-    def offer_link(self, num_servers: int) -> Link:
+    def open_link(self, size: int) -> Link:
         self.settle()
-        return self._wait([self._first.offer_link.remote(num_servers)], "opening the weights' link")[0]
+        return self._wait([self._first.open_link.remote(size)], "opening the weights' link")[0]
 
     def begin_on_link(self, method: str) -> None:
-        self.settle()
-        self._sending = [getattr(self._first, method).remote()]
+        self._sending = self._send(method)
 
     def finish_on_link(self) -> str | None:
         """For when the servers' side is over. Returns what went wrong."""
         calls, self._sending = self._sending, []
         return self._wait(calls, "sending weights", seconds=self._plan.config.run.hang_seconds + 30)[0]
+
+    def stage(self, bucket: int, takers: list[list[tuple[int, int]]]) -> Callable[[], list[list[str]]]:
+        """For each server's ranks, a slot and their number for its GPU. The result waits for their handles."""
+        self.settle()
+        size = len(self._ranks)
+        devices = [[device for own in takers for slot, device in own if slot % size == rank] for rank in range(size)]
+        calls = [rank.send.remote("stage", bucket, own) for rank, own in zip(self._ranks, devices, strict=True)]
+
+        def handles() -> list[list[str]]:
+            given = list(map(iter, self._wait(calls, "sending weights")))
+            return [[next(given[slot % size]) for slot, _ in own] for own in takers]
+
+        return handles
+
+    def unstage(self) -> None:
+        self._wait(self._all("send", "unstage"), "sending weights")
+
+    @contextmanager
+    def on_disk(self) -> Iterator[Path]:
+        """The model, for as long as the block runs."""
+        folder = self._fence.drafts / "sync"
+        try:
+            self._wait(self._send("write_for_servers", folder, self._plan.model_folder), "writing weights")
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def checksums(self, server_sizes: list[int]) -> dict[int, list[dict[str, str]]]:
+        return self._wait(self._send("checksums", server_sizes), "checking the servers' weights")[0]
 
     def tend(self) -> None:
         """For while the job waits for something else: publishes a written checkpoint, and notices a lost rank."""
@@ -133,6 +177,10 @@ class Ranks:
 
     def _all(self, method: str, *arguments: object) -> list[ray.ObjectRef]:
         return [getattr(rank, method).remote(*arguments) for rank in self._ranks]
+
+    def _send(self, method: str, *arguments: object) -> list[ray.ObjectRef]:
+        self.settle()
+        return [rank.send.remote(method, *arguments) for rank in self._replica]
 
     def _damage(self, path: Path, meanwhile: Meanwhile) -> str | None:
         return next(filter(None, self._wait(self._all("damage", path), f"checking {path.name}", meanwhile)), None)

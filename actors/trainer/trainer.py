@@ -2,13 +2,14 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
@@ -16,6 +17,7 @@ from torch import Tensor
 from actors.device import Compute
 from actors.trainer import checkpoint
 from actors.trainer.model import Policy
+from actors.trainer.offload import Offload
 from actors.trainer.optimizer import Optimizer
 from actors.trainer.packing import Family, Pack, pack, placeholder, plan_micro_batches
 from actors.weights.mapping import export_tensors
@@ -57,9 +59,12 @@ class Trainer:
             config, DistributedDataParallelConfig(grad_reduce_in_fp32=True), self.policy
         )
         self.optimizer = Optimizer(self._ddp, optimizer, compute)
+        self.offload = Offload(self._ddp, self.optimizer, compute.device)
+        self._replicas = parallel_state.get_data_parallel_group()
 
     def train(self, samples: Sequence[Sample], step: int, max_gap: float | None = None) -> Metrics:
         """One step on a batch. With a `logprob_gap` over `max_gap`, it is refused before the first update."""
+        self.offload.wake()
         parts = split_updates(samples, self._schedule.updates)
         updates = [self._update(part, step, number, max_gap) for number, part in enumerate(parts)]
         means = {key: statistics.fmean(each[key] for each in updates) for key in ("loss", "grad_norm")}
@@ -70,16 +75,17 @@ class Trainer:
         """For each sample, the mean distance of its log-probs from this model's."""
         gaps = torch.zeros(len(samples), device=self._compute.device)
         with torch.no_grad():
-            for index in range(dist.get_rank(), len(samples), dist.get_world_size()):
+            for index in range(self._replicas.rank(), len(samples), self._replicas.size()):
                 self._on_progress()
                 logprobs = self.policy(pack([Family([samples[index]], [0.0])]), self._settings.temperature)
                 gaps[index] = (logprobs - logprobs.new_tensor(samples[index].logprobs)).abs().mean()
-        dist.all_reduce(gaps)
+        dist.all_reduce(gaps, group=self._replicas)
         return gaps.tolist()
 
-    def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """The weights, by Hugging Face's names."""
-        return export_tensors(self._architecture, self.policy.parameters_by_global_name())
+    def tensors(self, names: Collection[str] | None = None) -> Iterator[tuple[str, Tensor]]:
+        """The weights, by Hugging Face's names. The ranks of a replica call it together."""
+        group = parallel_state.get_tensor_model_parallel_group()
+        return export_tensors(self._architecture, self.policy.parameters_by_global_name(), names, group)
 
     def begin_save(self, folder: Path, *, copy: bool) -> checkpoint.Saving:
         return checkpoint.Saving(folder, self.policy, self.optimizer, copy=copy)
@@ -100,11 +106,11 @@ class Trainer:
             [samples[index] for index in computed],
             [weights[index] for index in computed],
             self._settings.token_budget,
-            dist.get_world_size(),
+            self._replicas.size(),
         )
         self._ddp.zero_grad_buffer()
         self.optimizer.megatron.zero_grad()
-        mine, first = plans[dist.get_rank()], number == 0
+        mine, first = plans[self._replicas.rank()], number == 0
         packs = (pack(families) if families else placeholder() for families in mine)
         loss, gap, num_trained, num_fed = self._forward_backward(packs, len(mine), first, forward_only=not chosen)
         gap /= num_trained
@@ -123,7 +129,7 @@ class Trainer:
     def _forward_backward(
         self, packs: Iterator[Pack], num_packs: int, on_policy: bool, *, forward_only: bool
     ) -> list[float]:
-        """Returns the sums of `_loss`'s statistics over all ranks."""
+        """Returns the sums of `_loss`'s statistics over all replicas."""
 
         def forward(source: Iterator[Pack], model: torch.nn.Module) -> tuple[Tensor, Callable[[Tensor], object]]:
             self._on_progress()
@@ -142,7 +148,7 @@ class Trainer:
                 forward_only=forward_only,
             )
         totals = torch.stack(sums).sum(dim=0)
-        dist.all_reduce(totals)
+        dist.all_reduce(totals, group=self._replicas)
         return totals.tolist()
 
 

@@ -18,6 +18,7 @@ class BroadcastGroup:
         for prefix in (name, f"{name}/", f"{self._device.type}/"):
             store = dist.PrefixStore(prefix, store)
         self._timeout = timeout
+        self._under_way: list[Any] = []
         self._group: Any  # torch's stubs lack the back ends' collectives
         if on_gpu:
             options = dist.ProcessGroupNCCL.Options()
@@ -27,27 +28,32 @@ class BroadcastGroup:
             self._group = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=JOIN_SECONDS))
 
     def send(self, tensor: torch.Tensor) -> None:
-        self._broadcast(tensor.to(self._device).contiguous())
+        """Returns at once, and `flush` waits."""
+        self._under_way.append(self._broadcast(tensor.to(self._device).contiguous()))
 
     def receive(self, into: torch.Tensor, dtype: torch.dtype) -> None:
         """Straight into `into` where device and dtype allow."""
         direct = into.device == self._device and into.dtype == dtype and into.is_contiguous()
         buffer = into if direct else torch.empty(into.shape, dtype=dtype, device=self._device)
-        self._broadcast(buffer)
+        self._broadcast(buffer).wait()
         if not direct:
             into.copy_(buffer)
 
     def flush(self) -> None:
-        """NCCL only queues its work, and a dead member would otherwise block some later, unrelated kernel."""
+        under_way, self._under_way = self._under_way, []
+        for work in under_way:
+            work.wait()
+        # For NCCL that only orders streams, and a dead member would block some later, unrelated kernel.
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
 
     def close(self) -> None:
         """Doesn't wait for the other members, since the trainer may be dead."""
+        self._under_way = []
         self._group.abort()
         del self._group  # Only this closes gloo's sockets, which lets go of members that wait for us.
 
-    def _broadcast(self, tensor: torch.Tensor) -> None:
+    def _broadcast(self, tensor: torch.Tensor) -> Any:
         options = dist.BroadcastOptions()
         options.rootRank, options.timeout = 0, self._timeout
-        self._group.broadcast([tensor], options).wait()
+        return self._group.broadcast([tensor], options)

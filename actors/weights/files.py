@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from actors.weights.link import make_buckets
+from actors.weights.link import Bucket, make_buckets
 from tandem.models.architecture import Architecture, read_json
 from tandem.models.weights import COMPANION_FILES, INDEX, StoredTensor, tensor_shapes
 from tandem.publish import publishing
@@ -28,10 +28,10 @@ def write_model(
     origin: Path,
     model: Architecture,
     tensors: Iterator[tuple[str, Tensor]],
-    shard_elements: int = SHARD_ELEMENTS,
+    shards: list[Bucket] | None = None,
 ) -> None:
     """Writes the tensors a shard at a time, with the config, tokenizer and chat template of `origin`."""
-    shards = make_buckets(tensor_shapes(model), shard_elements)
+    shards = shards or make_buckets(tensor_shapes(model), SHARD_ELEMENTS)
     weight_map: dict[str, str] = {}
     total_size = 0
     with publishing(target) as draft:
@@ -43,6 +43,7 @@ def write_model(
             weight_map |= dict.fromkeys(content, name)
             total_size += sum(tensor.nbytes for tensor in content.values())
             dtype = str(next(iter(content.values())).dtype).removeprefix("torch.")
+            content.clear()
         if len(shards) > 1:
             index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
             (draft / INDEX).write_text(json.dumps(index, indent=2))

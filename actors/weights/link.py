@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from tandem.models.weights import Shape
+from tandem.models.architecture import Architecture
+from tandem.models.weights import Shape, tensor_shapes
 
-BUCKET_ELEMENTS = 64 << 20
 GROUP_NAME = "tandem"
 JOIN_SECONDS = 20
 """Both sides begin to join at the same moment, so one that takes longer is dead."""
@@ -15,16 +15,19 @@ Bucket = dict[str, Shape]
 
 @dataclass(frozen=True)
 class Link:
-    """A broadcast group in which the trainer is rank 0 and server i is rank i + 1."""
+    """A broadcast group in which the trainer is rank 0, and the servers' ranks follow."""
 
     address: str
     port: int
     backend: str
-    dtype: str
-    buckets: list[Bucket]
+    size: int
 
 
-def make_buckets(shapes: dict[str, Shape], limit: int = BUCKET_ELEMENTS) -> list[Bucket]:
+def buckets_of(model: Architecture, dtype: str, num_bytes: int) -> list[Bucket]:
+    return make_buckets(tensor_shapes(model), num_bytes // (4 if dtype == "float32" else 2))
+
+
+def make_buckets(shapes: dict[str, Shape], limit: int) -> list[Bucket]:
     """In order. A server holds one bucket at a time beside its model; a larger tensor travels alone."""
     buckets: list[Bucket] = []
     size = 0

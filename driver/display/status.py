@@ -22,7 +22,8 @@ def describe(status: Status) -> str:
         lines.append(f"  session  {_processes([status.session_pid])}")
     for server in status.servers:
         weights = f"serving weights {server['weight_version']}" if server["weight_version"] else "not serving"
-        lines.append(f"  server   {_processes([server['pid']])} at {server['url']}, {weights}")
+        whose = _processes([server["pid"]]) if server["pid"] else "someone else's"
+        lines.append(f"  server   {whose} at {server['url']}, {weights}")
     return "\n".join(lines)
 
 

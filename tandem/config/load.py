@@ -12,8 +12,9 @@ from typing import Any
 import pydantic
 import yaml
 
+from tandem.config import sglang
 from tandem.config.schema import BUILTIN_TRAIN, KEYS, Config, absolute
-from tandem.environment import check_variables, is_secret, parse_variables
+from tandem.environment import SERVER_KEY, URL_WITH_LOGIN, check_variables, is_secret, parse_variables
 from tandem.errors import InputError, did_you_mean, naming_bad_paths
 from tandem.models.scripts import find_script
 from tandem.paths import shipped
@@ -23,6 +24,7 @@ Settings = dict[str, Any]
 """Values by dotted key, not yet validated."""
 
 SECTIONS = {key.split(".")[0] for key in KEYS if "." in key}
+SGLANG = "rollout.sglang"
 COMMAND_FLAGS = ("resume", "extra-env-vars", "dry-run", "detach", "json")
 
 
@@ -61,6 +63,8 @@ def parse(arguments: Sequence[str]) -> Request:
             variables |= parse_variables(_required(flag, value))
         elif flag.startswith("env."):
             variables[flag.removeprefix("env.")] = _required(flag, value)
+        elif flag.startswith(f"{SGLANG}."):
+            settings[flag] = sglang.from_text(value)
         else:
             key = _known(flag.replace("-", "_"), f"--{flag}")
             settings[key] = _from_text(key, value)
@@ -145,7 +149,7 @@ def _find_experiment(source: str) -> Path:
 
 
 def _known(key: str, as_written: str) -> str:
-    if key in KEYS:
+    if key in KEYS or key.startswith(f"{SGLANG}."):
         return key
     same_name = [known for known in KEYS if known.rpartition(".")[2] == key]
     hint = f" Did you mean {' or '.join(same_name)}?" if same_name else did_you_mean(key, [*KEYS, *COMMAND_FLAGS])
@@ -161,8 +165,13 @@ def _required(flag: str, value: str | None) -> str:
 def _from_text(key: str, value: str | None) -> Any:
     """Leaves text as text: the schema's type decides what it means, so `[1,1]` or `007` can be a name."""
     annotation = KEYS[key].annotation
-    if value is None and annotation is bool:
+    if value is None and annotation in (bool, bool | None):
         return True
+    if key == SGLANG:
+        try:
+            return json.loads(_required(key, value))
+        except ValueError:
+            raise InputError(f"--{key} takes a JSON object. One option is written as --{key}.NAME VALUE.") from None
     if value == "null" and type(None) in typing.get_args(annotation):
         return None
     return _required(key, value or None)
@@ -188,6 +197,11 @@ def _with_defaults(settings: Settings, source: str | None) -> Settings:
 
 
 def _validate(settings: Settings) -> Config:
+    if URL_WITH_LOGIN.search(str(settings.get("rollout.urls"))):
+        raise InputError(f"rollout.urls can't hold a login. Set {SERVER_KEY} to the servers' key.")
+    options = {key.removeprefix(f"{SGLANG}."): settings.pop(key) for key in [*settings] if key.startswith(f"{SGLANG}.")}
+    if isinstance(given := settings.get(SGLANG) or {}, dict):
+        settings[SGLANG] = given | options
     nested: dict[str, Any] = {}
     for key, value in settings.items():
         section, _, name = key.rpartition(".")
@@ -195,12 +209,9 @@ def _validate(settings: Settings) -> Config:
     try:
         config = Config.model_validate(nested)
     except pydantic.ValidationError as error:
-        problems = [
-            f"{'.'.join(map(str, problem['loc']))} is {problem['input']!r}, but it "
-            f"{problem['msg'].removeprefix('Value error, ').removeprefix('Input ').removeprefix('String ')}."
-            for problem in error.errors()
-        ]
-        raise InputError("\n".join(problems)) from None
+        raise InputError("\n".join(map(_describe, error.errors()))) from None
+    if len(sizes := config.rollout.tp) > 1 and config.rollout.servers not in (None, len(sizes)):
+        raise InputError(f"rollout.tp has {len(sizes)} sizes, but rollout.servers is {config.rollout.servers}.")
     if config.optimizer.updates > config.rollout.prompts:
         raise InputError(
             f"optimizer.updates is {config.optimizer.updates}, but each update needs at least one of a step's "
@@ -209,3 +220,9 @@ def _validate(settings: Settings) -> Config:
     if config.optimizer.schedule != "constant" and config.optimizer.min_lr > config.optimizer.lr:
         raise InputError(f"optimizer.min_lr is {config.optimizer.min_lr:g}, which is above optimizer.lr.")
     return config
+
+
+def _describe(problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    what = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
+    return f"{key} {what}." if key == SGLANG else f"{key} is {problem['input']!r}, but it {what}."  # It may hold a key.

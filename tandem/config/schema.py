@@ -1,15 +1,18 @@
 """Every setting, with its type, default and meaning. docs/settings.md is generated from this file."""
 
+import json
 import os
 from collections.abc import Iterator
 from functools import reduce
 from operator import getitem
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 from pydantic.fields import FieldInfo
 
+from tandem.config.sglang import check_options
 from tandem.hardware import HARDWARE
 
 LEARNING = "learning"
@@ -41,23 +44,39 @@ def _hardware(kind: str) -> str:
 
 def _unsharded(size: int) -> int:
     if size != 1:
-        raise ValueError("can only be 1: this version trains with data parallelism (trainer.dp) alone")
+        raise ValueError("can only be 1: this version trains with data and tensor parallelism alone")
     return size
 
 
-def _step_list(value: Any) -> Any:
-    return (
-        value.strip("[]").replace(",", " ").split()
-        if isinstance(value, str)
-        else [value]
-        if type(value) is int
-        else value
-    )
+def _listed(value: Any) -> Any:
+    """Takes `1,2`, a JSON list, or one value alone."""
+    if isinstance(value, str):
+        return json.loads(value) if value.startswith("[") else value.replace(",", " ").split()
+    return [value] if type(value) is int else value
+
+
+def _url(text: str) -> str:
+    parts = urlsplit(text)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query:
+        raise ValueError("should look like http://HOST:PORT")
+    return text.rstrip("/")
+
+
+def _each_once(urls: tuple[str, ...]) -> tuple[str, ...]:
+    if len(set(urls)) < len(urls):
+        raise ValueError("names a server twice")
+    return urls
+
+
+def _interpreter(path: str) -> str:
+    """A link stays a link: that is what makes it a venv's."""
+    return os.path.abspath(os.path.expanduser(path)) if os.sep in path else path  # noqa: PTH100, PTH111
 
 
 Folder = Annotated[Path, AfterValidator(absolute)]
 DataSource = Annotated[str, AfterValidator(_data_source)]
-Steps = Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(_step_list)]
+Numbers = Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(_listed)]
+Urls = Annotated[tuple[Annotated[str, AfterValidator(_url)], ...], BeforeValidator(_listed), AfterValidator(_each_once)]
 Unsharded = Annotated[int, AfterValidator(_unsharded)]
 
 
@@ -114,10 +133,32 @@ class RolloutConfig(Section):
     """The longest response."""
     temperature: Annotated[float, LEARNING] = Field(1.0, ge=0.001)
     """Used for sampling and for the trainer's log-probs alike."""
-    engine: Annotated[Literal["auto", "embedded"], SERVING] = "auto"
-    """The server to start. `auto` is the embedded engine."""
+    top_p: Annotated[float, LEARNING] = Field(1.0, gt=0, le=1)
+    """Sample only from the likeliest tokens that add up to this. It biases the gradient: see docs/servers.md."""
+    top_k: Annotated[int | None, LEARNING] = Field(None, ge=2)
+    """Sample only from this many of the likeliest tokens, with the same bias."""
+    engine: Annotated[Literal["auto", "embedded", "sglang"], SERVING] = "auto"
+    """The server to start. `auto` is SGLang on GPUs, and the embedded engine on a CPU."""
     servers: Annotated[int | None, SERVING] = Field(None, ge=1)
-    """How many to start. Defaults to the GPUs that the trainer leaves, or to 1 on a CPU."""
+    """How many to start. Defaults to as many as fit on the GPUs that the trainer leaves, or to 1 on a CPU."""
+    tp: Annotated[Numbers, SERVING] = Field((1,), min_length=1)
+    """The GPUs of an SGLang server, or of each one, such as `4,2,2`. One larger than a node spans nodes."""
+    colocate: Annotated[bool | None, SERVING] = None
+    """Trainer and servers take turns on the same GPUs. Defaults to whether there is only one."""
+    python: Annotated[Annotated[str, AfterValidator(_interpreter)] | None, SERVING] = None
+    """The interpreter that has SGLang. Defaults to the job's."""
+    sglang: Annotated[dict[str, JsonValue], AfterValidator(check_options), SERVING] = {}
+    """Any options of SGLang's, such as `--rollout.sglang.mem_fraction_static 0.8`."""
+    urls: Annotated[Urls, SERVING] = ()
+    """Servers that someone else owns, with commas between. Their key is read from `TANDEM_SERVER_KEY`."""
+    sync: Literal["auto", "broadcast", "handles", "disk"] = "auto"
+    """How weights reach the servers. `auto` is `handles` on shared GPUs, and otherwise `broadcast` where it works."""
+    bucket_mib: float | None = Field(None, gt=0)
+    """Weights travel in buckets of this size. Defaults to 512 on a GPU and 64 on a CPU."""
+    check_weights: bool = True
+    """Compare a server's tensors with the trainer's after its first two syncs."""
+    concurrency: int = Field(64, ge=1)
+    """The most groups that one server works on at a time."""
     max_staleness: int = Field(0, ge=0, le=0)
     """0 is on-policy, and the only value so far."""
     keep: int | None = Field(None, ge=1)
@@ -171,9 +212,9 @@ class OptimizerConfig(Section):
 
 class TrainerConfig(Section):
     dp: int | None = Field(None, ge=1)
-    """Data-parallel ranks. Defaults to half of the GPUs, or to 1 on a CPU."""
-    tp: Unsharded = 1
-    """Tensor-parallel size. Only 1 so far."""
+    """Data-parallel size. Defaults to what fills the trainer's GPUs, or to 1 on a CPU."""
+    tp: int = Field(1, ge=1)
+    """Tensor-parallel size."""
     pp: Unsharded = 1
     """Pipeline-parallel size. Only 1 so far."""
     cp: Unsharded = 1
@@ -186,7 +227,7 @@ class TrainerConfig(Section):
     """Tokens in a micro-batch, which sets activation memory. Defaults to 4096 on a GPU and 1024 on a CPU."""
     skip_zero_advantage: bool = True
     """Don't compute samples whose loss is exactly zero. The gradient is the same."""
-    skip_steps: Annotated[Steps, LEARNING] = ()
+    skip_steps: Annotated[Numbers, LEARNING] = ()
     """Steps whose batches are not trained on, such as `7,12`: the way past a gradient that is not a number."""
     max_logprob_gap: float | None = Field(None, gt=0)
     """A larger `logprob_gap` means that a server has other weights. Defaults to 0.01, or to 0.25 in bfloat16."""

@@ -81,6 +81,14 @@ def read(path: Path) -> Facts | None:
     return facts if facts and (facts["machine"] == _machine() or _age(path) < FRESH_SECONDS) else None
 
 
+def local_process(path: Path) -> tuple[psutil.Process, Facts] | None:
+    """If it is alive, and on this machine."""
+    with suppress(psutil.Error):
+        if (facts := _facts(path)) and facts["machine"] == _machine():
+            return psutil.Process(facts["pid"]), facts
+    return None
+
+
 def beating(path: Path) -> Facts | None:
     """As `read`, but it waits to see a beat. So a copy of the file or a frozen process doesn't pass, nor do clocks
     have to agree."""

@@ -47,6 +47,7 @@ def status_of(folder: RunFolder) -> Status:
         if state in ("starting", "running"):
             state, error = "failed", "The job was killed, or its cluster is gone."
     versions = session.get("versions", {})
+    servers += [{"url": url, "pid": None, "gpus": 0} for url in session.get("attached", [])]
     return Status(
         run_dir=str(folder.path),
         state=state,

@@ -1,113 +1,46 @@
 """What our client relies on, held against the embedded engine and against real SGLang."""
 
-import asyncio
-import os
-import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from datetime import timedelta
-from pathlib import Path
 
-import numpy as np
 import pytest
-import requests
 import torch
 
-from actors.rendezvous import host_store
-from actors.rollout.client import ServerClient, ServerInfo
-from actors.weights.broadcast import BroadcastGroup
-from actors.weights.link import GROUP_NAME, Link, make_buckets
-from tandem.environment import torch_network
+from actors.rollout.client import Sampling, ServerClient
 from tandem.errors import RunError
-from tandem.paths import tail
-from tests import tiny
-from tests.commands import ROOT, shell_env, wait_for
-
-KEY = "made-up"
-PROMPT = [1, 40, 41, 42, 43, 44]
-TIMEOUT = timedelta(seconds=60)
-
-
-def sglang_command():
-    python = Path(os.environ.get("SGLANG_VENV", ROOT / ".venv-sglang")) / "bin/python"
-    if not python.exists():
-        pytest.skip("SGLang is not installed: run `make test-services`")
-    options = "--device cpu --attention-backend torch_native --sampling-backend pytorch --grammar-backend none"
-    options += " --disable-overlap-schedule --max-total-tokens 8192 --max-running-requests 32 --skip-server-warmup"
-    return [
-        python,
-        ROOT / "tests/services/sglang_on_cpu.py",
-        *options.split(),
-        "--api-key",
-        KEY,
-        "--admin-api-key",
-        KEY,
-    ]
-
-
-class Server:
-    def __init__(self, url, kind):
-        self.url, self.kind = url, kind
-
-    def call(self, endpoint, method="POST", key=KEY, **body):
-        with requests.Session() as http:
-            http.trust_env = False
-            headers = {"Authorization": f"Bearer {key}"}
-            return http.request(method, f"{self.url}/{endpoint}", json=body, headers=headers, timeout=120)
-
-    def generate(self, input_ids=PROMPT, rid=None, **params):
-        return self.call("generate", input_ids=input_ids, sampling_params=params, return_logprob=True, rid=rid)
-
-    def through_client(self, use):
-        async def run():
-            client = ServerClient(ServerInfo(self.url, KEY), 120, 120)
-            try:
-                return await use(client)
-            finally:
-                await client.close()
-
-        return asyncio.run(run())
-
-    def gap(self, folder, temperature=1.0):
-        """Between the log-probs of a group from this server and those of transformers."""
-        prompts = [np.array(PROMPT, np.int32)] * 3
-        replies = self.through_client(lambda client: client.generate(prompts, [1, 2, 3], 8, temperature))
-        model = tiny.load(folder).requires_grad_(False)
-        gaps = [abs(tiny.logprobs(model, PROMPT, r.tokens, temperature).numpy() - r.logprobs).max() for r in replies]
-        return max(gaps), {reply.weight_version for reply in replies}
+from tandem.models.architecture import read_architecture
+from tandem.models.served import misnamed, spot_checked
+from tests import servers, tiny
+from tests.commands import wait_for
+from tests.servers import PROMPT
 
 
 @pytest.fixture(scope="module", params=["embedded", pytest.param("sglang", marks=pytest.mark.services)])
 def server(request, qwen, tmp_path_factory):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = sglang_command() if request.param == "sglang" else [sys.executable, "-m", "actors.engine"]
-    command += ["--model-path", qwen, "--dtype", "float32", "--host", "127.0.0.1", "--port", str(port)]
-    log, network = tmp_path_factory.mktemp("server") / "log", torch_network("127.0.0.1")
-    with log.open("wb") as output:
-        env = shell_env(TANDEM_SERVER_KEY=KEY, OMP_NUM_THREADS=1, **network)
-        process = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)
-        found = Server(f"http://127.0.0.1:{port}", request.param)
+    with servers.running(request.param, qwen, tmp_path_factory.mktemp("server")) as found:
+        yield found
 
-        def healthy():
-            assert process.poll() is None, tail(log, 40)
-            with suppress(requests.ConnectionError):
-                return found.call("health", "GET").ok
 
-        try:
-            wait_for(healthy, 400)
-            yield found
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, 9)
-            process.wait()
+def problem_of(server, sender, folder):
+    model = read_architecture(folder)
+    held = server.ask(ServerClient.holding, spot_checked(model))
+    assert len(held.checksums) == server.size
+    return misnamed(model, held.names) or held.differs_from(sender.checksums([server.size]))
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
 def test_logprobs_are_those_of_transformers_after_temperature(server, qwen, temperature):
     assert server.gap(qwen, temperature)[0] < 1e-4
+
+
+@pytest.mark.parametrize("cut", [{"top_k": 3}, {"top_p": 0.2}])
+def test_a_cut_distribution_is_sampled_from_and_the_whole_one_reported(server, qwen, cut):
+    whole = (tiny.load(qwen)(torch.tensor([PROMPT])).logits[0, -1].detach() / 0.7).log_softmax(-1)
+    ranked, order = whole.exp().sort(descending=True)
+    kept = order[: cut.get("top_k") or int((ranked.cumsum(0) < 0.2).sum()) + 1].tolist()
+    replies = server.sample(Sampling(1, 0.7, seeded=False, **cut), number=30)
+    tokens = [int(reply.tokens[0]) for reply in replies]
+    assert set(tokens) <= set(kept)
+    assert [reply.logprobs[0] for reply in replies] == pytest.approx(whole[tokens].tolist(), abs=1e-4)
 
 
 def test_a_greedy_reply(server, qwen):
@@ -179,46 +112,58 @@ def test_updates_keep_to_their_order(server):
     assert [server.call(f"{verb}_weight_update").status_code for verb in ("begin", "begin", "end")] == [200, 400, 200]
 
 
-def push(server, folder, version, give_up_after=None):
-    """Plays the trainer's side against the real client."""
-    tensors = {name: tensor.detach() for name, tensor in tiny.load(folder).named_parameters()}
-    store = host_store("127.0.0.1", 2, TIMEOUT)
-    buckets = make_buckets({name: tuple(tensor.shape) for name, tensor in tensors.items()}, 30_000)
-    link = Link("127.0.0.1", store.port, "gloo", "float32", buckets)
-
-    def send():
-        group = BroadcastGroup(store, GROUP_NAME, "gloo", 0, 2, TIMEOUT)
-        for tensor in list(tensors.values())[:give_up_after]:
-            group.send(tensor)
-        return None if give_up_after else group
-
-    async def receive(client):
-        await client.join(link, 1, 2)
-        await client.receive_weights(link, version)
-
-    with ThreadPoolExecutor() as threads:
-        sending = threads.submit(send)
-        server.through_client(receive)
-        sending.result()
-
-
 def test_a_second_trainer_takes_over_from_one_that_died_while_sending(server, qwen, other_qwen):
     before = server.gap(qwen)[1]
     with pytest.raises(RunError, match="update_weights_from_distributed with 400"):
-        push(server, other_qwen, "1.1", give_up_after=9)
+        server.push(other_qwen, "1.1", send_only=9)
     assert {server.call("model_info", "GET").json()["weight_version"]} == before
     for folder, version in ((other_qwen, "2.1"), (qwen, "3.0")):
-        push(server, folder, version)
+        server.push(folder, version)
         gap, versions = server.gap(folder)
         assert (gap < 1e-4, versions) == (True, {version})
 
 
-def test_weights_from_a_folder(server, qwen, other_qwen, tmp_path):
-    for folder, status in ((other_qwen, 200), (tmp_path, 400), (qwen, 200)):
-        server.call("pause_generation")
-        response = server.call("update_weights_from_disk", model_path=str(folder), weight_version=folder.name)
-        server.call("continue_generation")
-        assert response.status_code == status
-        if response.ok:
-            gap, versions = server.gap(folder)
-            assert (gap < 1e-4, versions) == (True, {folder.name})
+@pytest.mark.parametrize("mode", ["broadcast", "handles", "disk"])
+def test_each_way_to_sync_wakes_a_server_with_exactly_the_new_weights(mode, server, qwen, other_qwen):
+    for number, folder in enumerate((other_qwen, qwen)):
+        server.ask(ServerClient.sleep)
+        sender = server.push(folder, version := f"{mode}-{number}", mode)
+        gap, versions = server.gap(folder)
+        assert (gap < 1e-4, versions, problem_of(server, sender, folder)) == (True, {version}, None)
+
+
+def test_a_tensor_under_an_unknown_name_is_refused_or_found_missing(server, qwen, other_qwen):
+    name = "model.layers.1.post_attention_layernorm.weight"
+    try:
+        problem = problem_of(server, server.push(other_qwen, "4.0", misspell=name), other_qwen)
+    except RunError as error:
+        problem = str(error)
+    assert name in problem
+    server.push(qwen, "5.0")
+
+
+def test_a_folder_without_weights_is_refused(server, tmp_path):
+    server.call("pause_generation")
+    assert server.call("update_weights_from_disk", model_path=str(tmp_path)).status_code == 400
+    server.call("continue_generation")
+
+
+@pytest.mark.services
+@pytest.mark.parametrize("mode", ["broadcast", "handles"])
+def test_a_server_across_two_nodes_holds_the_shards_that_we_expect(mode, spanning):
+    server, folders = spanning
+    sender = server.push(folders[mode], mode, mode)
+    assert (server.gap(folders[mode])[0] < 1e-4, problem_of(server, sender, folders[mode])) == (True, None)
+
+
+@pytest.fixture(scope="module")
+def spanning(tmp_path_factory):
+    """Untied, with a vocabulary that it pads, and one key-value head that both ranks hold."""
+    folder, shape = tmp_path_factory.mktemp("spanning"), {"vocab_size": 300, "num_key_value_heads": 1}
+    names = ("first", "broadcast", "handles")
+    models = {
+        name: tiny.save_model(folder / name, "llama", n, tie_word_embeddings=False, **shape)
+        for n, name in enumerate(names)
+    }
+    with servers.running("sglang", models["first"], folder, size=2, num_nodes=2) as server:
+        yield server, models

@@ -149,6 +149,26 @@ def test_a_checkpoint_goes_on_bit_for_bit(dtype, qwen, other_qwen, tmp_path):
     torch.testing.assert_close(*resumed_and_unbroken(qwen, other_qwen, tmp_path / "c", dtype=dtype), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_sleeping_trainer_holds_no_gradients_and_measures_saves_and_wakes_unchanged(
+    dtype, qwen, other_qwen, tmp_path
+):
+    batch = make_batch(tiny.load(qwen))
+    awake, sleeper, resumed = (make_trainer(each, dtype=dtype) for each in (qwen, qwen, other_qwen))
+    for each in (awake, sleeper):
+        each.train(batch, 1)
+    sleeper.offload.sleep()
+    assert {each.main_grad.untyped_storage().nbytes() for each in sleeper.policy.parameters()} == {0}
+    num_parameters = sum(each.numel() for each in sleeper.policy.parameters())
+    assert sum(each.nbytes for each in sleeper.optimizer.state()) == num_parameters * (8 if dtype == "float32" else 12)
+    assert sleeper.measure(batch) == awake.measure(batch)
+    save(sleeper, tmp_path / "c")
+    resumed.load(tmp_path / "c")
+    for each in (awake, sleeper, resumed):
+        each.train(batch, 2)
+        torch.testing.assert_close(weights(each), weights(awake), rtol=0, atol=0)
+
+
 def test_a_checkpoint_does_not_bring_back_its_learning_rate(qwen, tmp_path):
     batch, first, second = make_batch(tiny.load(qwen)), make_trainer(qwen), make_trainer(qwen, lr=0)
     first.train(batch, 1)
@@ -193,7 +213,7 @@ def test_a_checkpoint_holds_the_step_at_which_it_was_begun(qwen, other_qwen, tmp
 
 def test_a_refused_batch_leaves_no_trace(qwen):
     batch, trainer, spared = make_batch(tiny.load(qwen)), make_trainer(qwen), make_trainer(qwen)
-    with pytest.raises(BadBatch, match="norm is (nan|inf)"):
+    with pytest.raises(BadBatch, match=r"norm is (nan|inf)"):
         hook = trainer.policy.decoder.final_layernorm.register_forward_hook(lambda *given: given[2] * torch.inf)
         trainer.train(batch, 1)
     hook.remove()

@@ -41,7 +41,10 @@ def test_buckets_are_bounded_and_in_order(sizes, limit):
 
 @pytest.mark.parametrize("shard_elements", [10**9, 30_000])
 def test_transformers_loads_what_we_write(shard_elements, megatron, qwen, tmp_path):
-    write_model(tmp_path / "hf", qwen, read_architecture(qwen), make_trainer(qwen).tensors(), shard_elements)
+    model = read_architecture(qwen)
+    write_model(
+        tmp_path / "hf", qwen, model, make_trainer(qwen).tensors(), make_buckets(tensor_shapes(model), shard_elements)
+    )
     torch.testing.assert_close(tiny.load(tmp_path / "hf").state_dict(), tiny.load(qwen).state_dict(), rtol=0, atol=0)
     assert (len(list(tmp_path.glob("hf/*.safetensors"))) > 1) == (shard_elements < 10**9)
     messages = [{"role": "user", "content": "hi"}]

@@ -32,7 +32,7 @@ def test_no_gpu_means_the_cpu_and_it_says_so(user, qwen):
 
 def test_named_hardware_is_taken_on_trust(user, qwen):
     report = user.dry_run("--model", qwen, "--cluster.hardware", "GB300", "--cluster.nodes", 3)
-    assert (report["layout"]["num_ranks"], report["layout"]["num_servers"]) == (6, 6)
+    assert (report["layout"]["num_ranks"], report["layout"]["server_sizes"]) == (6, [1] * 6)
     assert report["env"]["NCCL_NVLS_ENABLE"] == "1"
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import venv
 
 import pytest
 
@@ -36,6 +37,8 @@ def refused(user, *arguments, **env):
         ({"run.dir": "broken.py/run"}, "broken.py is not a folder"),
         ({"extra-env-vars": "[1]"}, "'[1]'"),
         ({"cluster.gpus_per_node": 1}, "needs 1 GPU (1 node of 1), but the cluster has 0"),
+        ({"trainer.tp": 4}, "2 key-value heads, an MLP of 96 and 320 tokens. It can be 1, 2."),
+        ({"rollout.engine": "sglang", "rollout.python": "./missing"}, "missing is no Python that runs here"),
         ({"cluster.address": "auto"}, "should look like"),
     ],
 )
@@ -49,6 +52,17 @@ def test_four_gpus_asked_of_two(user, qwen):
     path = f"{fakes.nvidia_smi(user.folder / 'bin', 'NVIDIA H100', 2)}:{user.env['PATH']}"
     message = refused(user, "--model", qwen, "--cluster.gpus_per_node", 4, PATH=path, CUDA_VISIBLE_DEVICES=None)
     assert "needs 4 GPUs (1 node of 4), but the cluster has 2" in message
+
+
+def test_what_a_gpu_run_lacks_is_named(user, qwen):
+    venv.create(user.folder / "bare")
+    path = f"{fakes.nvidia_smi(user.folder / 'bin', 'NVIDIA H100', 1)}:{user.env['PATH']}"
+    message = refused(user, "--model", qwen, "--rollout.python=bare/bin/python", PATH=path, CUDA_VISIBLE_DEVICES=None)
+    assert "need sglang, sglang-kernel, flashinfer-python, torch-memory-saver" in message
+
+
+def test_a_server_of_rollout_urls_that_is_not_there(user, qwen, closed_port):
+    assert "gives no answer" in refused(user, "--model", qwen, "--rollout.urls", f"http://127.0.0.1:{closed_port}")
 
 
 @pytest.fixture

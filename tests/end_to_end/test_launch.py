@@ -5,13 +5,11 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 import requests
-import torch
 import yaml
 
-from tandem.run.journal import read_batch
-from tests import tiny
-from tests.commands import alive, flags, read_lines, record_of, steps_of, succeeded, wait_for
+from tests.commands import alive, flags, read_lines, record_of, succeeded, wait_for
 from tests.end_to_end.conftest import AWKWARD, SECRETS, TYPED_SECRET, Proxy
+from tests.end_to_end.retrace import check_transformers_retraces
 
 
 def variables_in(log):
@@ -25,28 +23,7 @@ def run(request, first_runs):
 
 
 def test_transformers_retraces_the_whole_run_from_its_journal(run, qwen):
-    model = tiny.load(qwen)
-    adam = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0)
-    lines = steps_of(run.dir)
-    assert [line["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
-    for line in lines:
-        samples = read_batch(run.dir / "rollouts", line["step"])
-        for each in samples:  # They were sampled from this step's weights, which the last step moved.
-            expected = tiny.logprobs(model, each.prompt_tokens, each.response_tokens, 0.7)
-            assert each.logprobs.tolist() == pytest.approx(expected.tolist(), abs=1e-3)
-            assert each.reward == (each.response_tokens % 2 == 0).mean()
-        adam.zero_grad()
-        tiny.grpo_loss(model, samples, 0.7).backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()
-        adam.step()
-        assert line["grad_norm"] == pytest.approx(norm, rel=1e-3)
-        assert line["logprob_gap"] < 1e-4
-        assert line["reward"] == pytest.approx(sum(each.reward for each in samples) / 8)
-        assert line["response_tokens"] == sum(len(each.response_tokens) for each in samples)
-
-    start, trained = tiny.load(qwen), tiny.load(run.dir / "hf")
-    vectors = [torch.nn.utils.parameters_to_vector(each.parameters()) for each in (start, trained, model)]
-    assert (vectors[1] - vectors[2]).norm() < 0.02 * (vectors[2] - vectors[0]).norm()
+    check_transformers_retraces(run.dir, qwen)
 
 
 def test_the_run_folder(run):

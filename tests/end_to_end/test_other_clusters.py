@@ -76,7 +76,7 @@ def test_a_run_dir_in_rays_working_directory_is_refused(visitor, qwen, tmp_path)
 
 
 def test_the_size_of_that_cluster_is_checked_before_anything_is_submitted(visitor, qwen):
-    command = ("run", "--model", qwen, "--cluster.address", visitor.dashboard)
+    command = ("run", "--model", qwen, "--cluster.address", visitor.dashboard, "--rollout.engine=embedded")
     for extra, message in ((["--cluster.gpus_per_node=4"], "needs 4 GPUs"), ([], "needs 2 CPUs")):
         result = visitor.tandem(*command, *extra)
         assert (result.returncode, message in result.stderr, "Submitted" in result.stderr) == (2, True, False)
@@ -87,7 +87,7 @@ def test_the_size_of_that_cluster_is_checked_before_anything_is_submitted(visito
         "--trainer.dp=4",
         "--cluster.gpus_per_node=5",
     )
-    assert (waiting.returncode, "There is no room for 5 processes" in waiting.stderr) == (1, True)
+    assert (waiting.returncode, "There is no room for 5 CPU and 5 GPU" in waiting.stderr) == (1, True)
 
 
 def test_the_driver_uses_that_cluster_and_starts_no_head(visitor, llama):
@@ -104,11 +104,11 @@ import sys, time
 from pathlib import Path
 from types import SimpleNamespace as Some
 import ray
-from actors import placement
+from actors.reservation import reserve
 from tandem.config.schema import ClusterConfig
 
 ray.init(sys.argv[1], namespace="test")
-layout = Some(bundle={"GPU": 1}, num_ranks=1, num_servers=1)
+layout = Some(resources=lambda size: {"GPU": size}, trainer_bundles=[1], server_bundles=[1])
 plan = Some(layout=layout, folder=Some(key=sys.argv[2]), config=Some(cluster=ClusterConfig(wait_minutes=1)))
 create = ray.util.placement_group
 
@@ -120,8 +120,8 @@ def in_step_with_the_other(*arguments, **options):
     return group
 
 ray.util.placement_group = in_step_with_the_other
-for group in placement.reserve(plan, lambda: None):
-    ray.util.remove_placement_group(group)
+for room in reserve(plan, lambda: None):
+    ray.util.remove_placement_group(room.group)
 """
 
 

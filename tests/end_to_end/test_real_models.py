@@ -13,8 +13,8 @@ import transformers
 
 from tandem.data.lookup import lookup_rows
 from tandem.run.journal import read_batch
-from tests import fakes, tiny
-from tests.commands import read_lines, serving, shell_env, steps_of, succeeded
+from tests import fakes, sglang, tiny
+from tests.commands import flags, read_lines, serving, shell_env, steps_of, succeeded
 from tests.driver.test_mistakes import hub_env
 from tests.tandem.test_models import QWEN_HALF_B
 
@@ -40,8 +40,10 @@ def accuracy_by_transformers(folder):
     return sum(found == [row["label"]] for found, row in zip(numbers, rows, strict=True)) / len(rows)
 
 
-def test_smollm2_learns_the_built_in_task(user, smollm2):
-    succeeded(user.run("python", "-m", "driver.execute", "--model", "smollm2"))
+@pytest.mark.parametrize("engine", ["embedded", "sglang"])
+def test_smollm2_learns_the_built_in_task(engine, user, smollm2):
+    settings = flags(sglang.settings()) if engine == "sglang" else []
+    succeeded(user.run("python", "-m", "driver.execute", "--model", "smollm2", *settings))
     run = user.folder / "runs/smollm2"
     before, after = (line["eval/accuracy"] for line in read_lines(run / "metrics.jsonl") if "eval/accuracy" in line)
     assert after - before >= 0.35

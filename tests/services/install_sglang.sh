@@ -13,3 +13,7 @@ install=("$venv/bin/pip" install --quiet --no-compile)
   transformers==5.19.0 triton==3.9.0 uvicorn uvloop xxhash zstandard
 "${install[@]}" --no-deps apache-tvm-ffi==0.1.11 compressed-tensors==0.18.0 gguf sglang==1.0.1 torchvision==0.28.0 \
   xgrammar==0.2.9
+
+packages=$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')
+cp "$(dirname "$0")/sglang_on_cpu.py" "$packages"
+echo 'import sglang_on_cpu' >"$packages/sglang_on_cpu.pth"

@@ -1,15 +1,15 @@
-"""`python -m sglang.launch_server` where its compiled packages can't load. SGLang itself is not changed.
+"""Stand-ins that let stock SGLang start where its compiled packages can't load. SGLang itself is not changed.
 
-The server's spawned children import this file again, which gives them the same stand-ins.
+install_sglang.sh makes every process of SGLang's venv import this file.
 """
 
 import importlib.machinery
 import os
-import runpy
 import sys
 import types
+from functools import cache
 
-os.environ.update(SGLANG_USE_CPU_ENGINE="1", SGLANG_HOST_IP="127.0.0.1", TORCHDYNAMO_DISABLE="1")
+os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 
 class Absent(type):
@@ -39,26 +39,27 @@ class KernelImporter:
 
     def exec_module(self, module):
         module.__getattr__ = absent
+        kernels()
 
 
-def seeded_noise(seeds, positions, columns):
-    """The one kernel that seeded sampling needs: 32 well-mixed bits for each seed, position and token."""
-    rows = []
-    for seed, position in zip(seeds.view(torch.int64).tolist(), positions.tolist(), strict=True):
-        generator = torch.Generator().manual_seed(hash((seed, position)))
-        rows.append(torch.randint(2**32, columns.shape, generator=generator))
-    return torch.stack(rows).to(torch.uint32)
+@cache
+def kernels():
+    import torch
+
+    def seeded_noise(seeds, positions, columns):
+        """The one kernel that seeded sampling needs: 32 well-mixed bits for each seed, position and token."""
+        rows = []
+        for seed, position in zip(seeds.view(torch.int64).tolist(), positions.tolist(), strict=True):
+            generator = torch.Generator().manual_seed(hash((seed, position)))
+            rows.append(torch.randint(2**32, columns.shape, generator=generator))
+        return torch.stack(rows).to(torch.uint32)
+
+    library = torch.library.Library("sgl_kernel", "FRAGMENT")
+    library.define("murmur_hash32_cpu(Tensor seed, Tensor positions, Tensor cols) -> Tensor")
+    library.impl("murmur_hash32_cpu", seeded_noise, "CPU")
+    return library
 
 
 sys.meta_path.append(KernelImporter())
 # This torchvision is built for CUDA, and only this module of it needs its compiled part.
 sys.modules["torchvision._meta_registrations"] = types.ModuleType("torchvision._meta_registrations")
-
-import torch  # noqa: E402
-
-kernels = torch.library.Library("sgl_kernel", "FRAGMENT")
-kernels.define("murmur_hash32_cpu(Tensor seed, Tensor positions, Tensor cols) -> Tensor")
-kernels.impl("murmur_hash32_cpu", seeded_noise, "CPU")
-
-if __name__ == "__main__":
-    runpy.run_module("sglang.launch_server", run_name="__main__")

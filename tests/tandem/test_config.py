@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tandem.config.load import parse
+from tandem.config.sglang import as_arguments
 from tandem.errors import InputError
 
 
@@ -50,7 +51,14 @@ def test_the_run_folder_is_named_after_the_experiment_or_the_model(arguments, na
         (["--run.steps"], "--run.steps needs a value"),
         (["--run.dir", ""], "--run.dir needs a value"),
         (["--run.tag", "../x"], "run.tag"),
-        (["--trainer.tp", "2"], "can only be 1"),
+        (["--trainer.pp", "2"], "can only be 1"),
+        (["--rollout.tp", "2,2", "--rollout.servers", "3"], "2 sizes, but rollout.servers is 3"),
+        (["--rollout.urls", "host:30000"], "should look like http://HOST:PORT"),
+        (["--rollout.urls", "http://a:1,http://a:1/"], "names a server twice"),
+        (["--rollout.urls", "http://me:hunter2@a:1"], "^rollout.urls can't hold a login[^2]*$"),
+        (["--rollout.sglang.tp-size", "2"], "can't hold tp_size: Tandem sets that from rollout.tp"),
+        (["--rollout.sglang.api_key", "hunter2"], "^rollout.sglang can't hold api_key[^2]*$"),
+        (["--rollout.sglang", "a=1"], "takes a JSON object"),
         (["--cluster.hardware", "A1000"], "H100, H200"),
         (["--run.steps", "1", "2"], "neither a YAML file nor an experiment"),
         (["--extra-env-vars", "A=1", "HF_TOKEN=hunter2"], r"^Unexpected argument HF_TOKEN=\.\.\. [^2]*$"),
@@ -100,12 +108,31 @@ def test_extra_variables_go_on_top_and_secrets_stay_out_of_the_config(tmp_path):
     assert "hunter" not in repr(request) + "".join(request.arguments())
 
 
+def test_sglangs_options_merge_and_become_its_flags(tmp_path):
+    (tmp_path / "x.yaml").write_text(
+        "model: qwen\nrollout:\n  sglang:\n    page-size: 16\n    a: true\n    o: {x: 1}\n"
+    )
+    typed = "x.yaml --rollout.sglang.page_size 64 --rollout.sglang.a false --rollout.sglang.b --rollout.sglang.bs [1,2]"
+    request = parse([*typed.split(), "--rollout.sglang.name=-a b"])
+    assert as_arguments(request.config.rollout.sglang) == [
+        "--page-size=64",
+        '--o={"x": 1}',
+        "--b",
+        "--bs",
+        "1",
+        "2",
+        "--name=-a b",
+    ]
+    assert parse(request.arguments()).config == request.config
+
+
 text = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1)
 
 
 @given(key=text, value=text, lr=st.floats(0, 1), shuffle=st.booleans())
 def test_the_jobs_arguments_give_the_same_config(key, value, lr, shuffle):
     typed = [f"--data.prompt_key={key}", f"--env.A={value}", f"--optimizer.lr={lr}", f"--data.shuffle={shuffle}"]
+    typed += [f"--rollout.sglang.a={value}", "--rollout.tp=2,1", "--rollout.urls=http://a:1,http://[::1]:2"]
     request = parse(["--model", "qwen", "--data.eval", "null", "--resume", *typed])
     assert (request.config.data.prompt_key, request.config.data.eval) == (key, None)
     again = parse(request.arguments())

@@ -59,7 +59,24 @@ def layout(nodes, arguments=""):
 )
 def test_the_layout_follows_the_hardware(nodes, arguments, expected):
     chosen = layout(nodes, arguments)
-    assert (chosen.device, chosen.dtype, chosen.num_ranks, chosen.num_servers, chosen.shared_gpu) == expected
+    assert (chosen.device, chosen.dtype, chosen.num_ranks, chosen.num_servers, chosen.colocated) == expected
+
+
+@pytest.mark.parametrize(
+    ("gpus", "arguments", "expected"),
+    [
+        (0, "", ("embedded", 1, (1,), "broadcast", "gloo")),
+        (1, "", ("sglang", 1, (1,), "handles", "gloo")),
+        (8, "--trainer.tp 2 --rollout.tp 2", ("sglang", 4, (2, 2), "broadcast", "nccl")),
+        (8, "--rollout.tp 4,1,1", ("sglang", 2, (4, 1, 1), "broadcast", "nccl")),
+        (8, "--rollout.tp 4 --rollout.colocate", ("sglang", 8, (4, 4), "handles", "gloo")),
+        (8, "--trainer.dp 2 --rollout.tp 8 --rollout.colocate", ("sglang", 2, (8,), "broadcast", "gloo")),
+        (8, "--rollout.urls http://a:1,http://b:1", ("attached", 8, (1, 1), "broadcast", "nccl")),
+    ],
+)
+def test_the_servers_and_the_way_to_sync_them(gpus, arguments, expected):
+    chosen = layout([(64, gpus)], arguments)
+    assert (chosen.engine, chosen.num_ranks, chosen.server_sizes, chosen.sync, chosen.sync_backend) == expected
 
 
 @pytest.mark.parametrize(
@@ -67,6 +84,16 @@ def test_the_layout_follows_the_hardware(nodes, arguments, expected):
     [
         ([(8, 2)], "--cluster.gpus_per_node 4", "needs 4 GPUs .* has 2"),
         ([(8, 2)], "--trainer.dp 2 --rollout.servers 2", "need 4 GPUs, but the run has 2"),
+        ([(64, 8)], "--rollout.tp 8", "need 9 GPUs.* add --rollout.colocate"),
+        ([(64, 8)] * 2, "--cluster.nodes 2 --rollout.tp 3", "must divide a node's 8 GPUs"),
+        ([(64, 4)] * 4, "--cluster.nodes 4 --trainer.tp 8", "must divide a node's 4 GPUs"),
+        ([(64, 8)], "--rollout.sync handles", "needs rollout.colocate"),
+        ([(2, 0)], "--rollout.tp 2", "Add --rollout.engine sglang"),
+        (
+            [(2, 0)],
+            "--rollout.urls http://a:1 --rollout.colocate",
+            "rollout.colocate is for servers that Tandem starts",
+        ),
         ([(3, 8)], "", "needs 8 CPUs .* has 3"),
         ([(2, 0)], "--cluster.gpus_per_node 1", "needs 1 GPU .* has 0. No GPU was found"),
         ([(2, 0)], "--cluster.hardware H100", "needs 8 GPUs .* has 0"),

@@ -1,0 +1,1 @@
+"""`tandem doctor --gpu`: checks that need no Ray, no SGLang and no download."""

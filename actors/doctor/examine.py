@@ -1,0 +1,59 @@
+"""The checks, in order."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+
+from actors import device
+from actors.doctor import serving, specimen, training
+from actors.doctor.pair import Pair
+from actors.doctor.report import Report
+from actors.rollout.process import Launch
+from actors.trainer.model import start_megatron
+
+BUCKET_BYTES = 256 << 20
+
+
+def examine(kind: str, scratch: Path, sglang: str | None, options: dict[str, Any]) -> int:
+    """`sglang` is its interpreter, if there is one. Returns how many checks failed."""
+    half, report = device.choose(kind, "bfloat16"), Report()
+    dtype, length, limit = ("bfloat16", 256, 0.05) if half.on_gpu else ("float32", 16, 1e-4)
+    compute = device.choose(kind, dtype)
+    print(
+        f"torch {torch.__version__}, {compute}, with {'the shape of Qwen2.5-0.5B' if half.on_gpu else 'a tiny model'}"
+    )
+    transformers.logging.disable_progress_bar()
+    dist.init_process_group(compute.backend, store=dist.HashStore(), rank=0, world_size=1)
+    start_megatron(compute)
+    folder = specimen.save_model(scratch / "model", specimen.QWEN_HALF_B if half.on_gpu else specimen.TINY)
+
+    report.check("attention kernel", training.attention, half)
+    report.check("trainer in bfloat16", training.gradient, folder, half)
+    trainer = specimen.make_trainer(folder, compute)
+    report.check("trainer speed", training.speed, trainer, length)
+    report.check("trainer memory", training.memory, trainer, compute)
+
+    for engine in ["embedded", "sglang"] if sglang else ["embedded"]:
+        launch = Launch(engine, folder, kind, dtype, colocated=True, python=sglang, options=options)
+        trainer.offload.sleep()
+        with report.trying(f"{engine} start"), Pair(trainer, launch, os.environ, scratch, BUCKET_BYTES) as pair:
+            report.check(f"{engine} memory", serving.memory, pair, compute)
+            for mode, name in (("handles", "handles"), ("disk", "disk"), ("broadcast", "gloo")):
+                report.check(f"{engine} sync by {name}", serving.sync, pair, mode, "gloo", limit)
+            report.check(f"{engine} speed", serving.speed, pair, length)
+
+        if not compute.on_gpu or torch.cuda.device_count() < 2:
+            report.line("skipped", f"{engine} sync by NCCL", "it needs two GPUs")
+            continue
+        env = os.environ | {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[1]}
+        launch = Launch(engine, folder, kind, dtype, python=sglang, options=options)
+        with report.trying(f"{engine} start"), Pair(trainer, launch, env, scratch, BUCKET_BYTES) as pair:
+            report.check(f"{engine} sync by NCCL", serving.sync, pair, "broadcast", "nccl", limit)
+    if not sglang:
+        report.line("skipped", "sglang", "it is not installed: `make setup-gpu`, or give --rollout.python")
+    dist.destroy_process_group()
+    return report.num_failed

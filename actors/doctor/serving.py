@@ -1,0 +1,54 @@
+"""Checks of a server. Each returns what it saw, or raises."""
+
+import dataclasses
+import time
+
+from actors.device import Compute
+from actors.doctor.pair import Pair
+from actors.doctor.report import expect, free_gib
+from actors.doctor.specimen import GROUP_SIZE, make_batch, make_sample, random_tokens
+from actors.rollout.client import Sampling, ServerClient
+from tandem.models.served import misnamed, spot_checked
+
+
+def sync(pair: Pair, mode: str, backend: str, limit: float) -> str:
+    """The weights move, and are sent. The server must then hold them, and sample as the trainer computes."""
+    pair.trainer.train(make_batch(1, 16), 1)
+    if mode == "broadcast":
+        pair.link(backend)
+    started = time.perf_counter()
+    pair.push(mode, version=mode)
+    seconds = time.perf_counter() - started
+
+    held = pair.ask(ServerClient.holding, spot_checked(pair.model))
+    problem = misnamed(pair.model, held.names) or held.differs_from(pair.sender.checksums([1]))
+    expect(not problem, f"the server {problem}")
+    prompt = random_tokens(24, seed=0)
+    [reply] = pair.ask(ServerClient.generate, [prompt], [0], Sampling(32, temperature=1, seeded=False))
+    [gap] = pair.trainer.measure([dataclasses.replace(make_sample(prompt, reply.tokens), logprobs=reply.logprobs)])
+    checksums = "checksums equal" if held.checksums else "checksums not compared"
+    return expect(gap < limit, f"{seconds:.2f} s, {checksums}, log-prob gap {gap:.1e}")
+
+
+def speed(pair: Pair, length: int) -> str:
+    def generate(seed: int) -> int:
+        groups = [[random_tokens(length, seed + group)] * GROUP_SIZE for group in range(8)]
+        sampling = Sampling(length, temperature=1, seeded=False)
+        requests = [pair.begin(ServerClient.generate, prompts, range(GROUP_SIZE), sampling) for prompts in groups]
+        return sum(len(reply.tokens) for request in requests for reply in request.result())
+
+    generate(seed=0)
+    started = time.perf_counter()
+    return f"{generate(seed=100) / (time.perf_counter() - started):,.0f} tokens a second, 64 at a time"
+
+
+def memory(pair: Pair, compute: Compute) -> str:
+    """It leaves the server asleep, so the next sync shows that it wakes."""
+    weights, before = sum(each.nbytes for each in pair.trainer.policy.parameters()) / 2**30, free_gib(compute)
+    pair.ask(ServerClient.sleep)
+    freed = free_gib(compute) - before
+    return (
+        expect(freed > 0.9 * weights, f"freed {freed:.1f} GiB, with weights of {weights:.1f}")
+        if compute.on_gpu
+        else "it sleeps"
+    )

@@ -1,0 +1,81 @@
+"""A model with random weights, a trainer for it, and batches."""
+
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+
+from actors.device import Compute
+from actors.trainer.trainer import StepSettings, Trainer
+from actors.weights.files import read_tensor
+from actors.weights.mapping import import_tensors
+from tandem.config.schema import AlgorithmConfig, OptimizerConfig
+from tandem.models.architecture import read_architecture
+from tandem.models.weights import stored_tensors
+from tandem.sample import Sample, Tokens
+
+SIZES = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+)
+QWEN_HALF_B = dict(zip(SIZES, (24, 896, 4864, 14, 2, 151936), strict=True))
+TINY = dict(zip(SIZES, (2, 64, 96, 4, 2, 320), strict=True))
+GROUP_SIZE = 8
+
+
+def save_model(folder: Path, sizes: dict[str, int]) -> Path:
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model("qwen2", tie_word_embeddings=True, eos_token_id=0, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    words = ["<|endoftext|>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({word: number for number, word in enumerate(words)}, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=words[0]).save_pretrained(folder)
+    return folder
+
+
+def make_trainer(folder: Path, compute: Compute, lr: float = 1e-4) -> Trainer:
+    model, stored = read_architecture(folder), stored_tensors(folder)
+    settings = StepSettings(
+        AlgorithmConfig(), temperature=1, token_budget=4096, skip_zero_advantage=True, total_steps=1
+    )
+    trainer = Trainer(model, compute, OptimizerConfig(lr=lr, clip_grad=1e9), settings)
+    import_tensors(model, trainer.policy.parameters_by_global_name(), lambda name: read_tensor(name, stored[name]))
+    trainer.optimizer.megatron.reload_model_params()
+    return trainer
+
+
+def random_tokens(length: int, seed: int) -> Tokens:
+    return np.random.default_rng(seed).integers(1, TINY["vocab_size"], length, dtype=np.int32)
+
+
+def make_sample(prompt: Tokens, response: Tokens, group: int = 0, reward: float = 0) -> Sample:
+    logprobs = np.zeros(len(response), np.float32)
+    return Sample(
+        group=group,
+        row=group,
+        prompt="",
+        prompt_tokens=prompt,
+        response="",
+        response_tokens=response,
+        logprobs=logprobs,
+        finish_reason="length",
+        weight_version="",
+        reward=reward,
+    )
+
+
+def make_batch(num_groups: int, length: int) -> list[Sample]:
+    """Of uneven lengths. Rewards alternate between 0 and 1."""
+    return [
+        make_sample(
+            random_tokens(length + group, group), random_tokens(length - n, 1000 * (group + 1) + n), group, n % 2
+        )
+        for group in range(num_groups)
+        for n in range(GROUP_SIZE)
+    ]

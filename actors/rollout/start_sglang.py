@@ -1,0 +1,22 @@
+"""`python -m sglang.launch_server`, with its keys kept out of the process list, and ending when its owner does.
+
+SGLang's interpreter runs this file by its path. That may be another venv's, so it imports nothing of Tandem's.
+"""
+
+import os
+import runpy
+import sys
+import threading
+
+
+def exit_with_owner() -> None:
+    """Standard input is a pipe from the owner, and closes however the owner dies. SGLang's children follow it."""
+    os.read(0, 1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=exit_with_owner, daemon=True).start()
+    key = os.environ["TANDEM_SERVER_KEY"]
+    sys.argv += [f"--api-key={key}", f"--admin-api-key={key}"]
+    runpy.run_module("sglang.launch_server", run_name="__main__")

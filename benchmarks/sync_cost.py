@@ -1,0 +1,124 @@
+"""A weight sync of SmolLM2 beside a bare gloo broadcast of the same bytes, and the memory that it takes."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from actors import device
+from actors.doctor.pair import Pair
+from actors.doctor.specimen import make_trainer
+from actors.rendezvous import host_store, join_store
+from actors.rollout.process import Launch
+from actors.trainer.model import start_megatron
+from driver.hub import ModelSource
+from tandem.environment import LOOPBACK, MALLOC_TUNING, python_path, torch_network
+
+PATIENCE = timedelta(minutes=20)
+MIB = 2**20
+
+
+def receive_bare(port: int, num_bytes: int, rounds: int) -> None:
+    group = dist.ProcessGroupGloo(join_store(LOOPBACK, port, 2, PATIENCE), 1, 2, PATIENCE)
+    buffer = torch.zeros(num_bytes, dtype=torch.uint8)
+    for _ in range(rounds):
+        broadcast_bare(group, buffer)
+
+
+def broadcast_bare(group: dist.ProcessGroupGloo, buffer: torch.Tensor) -> None:
+    """One call, between buffers that both sides have touched. It ends when the receiver has it all."""
+    group.broadcast(buffer, 0).wait()  # type: ignore[attr-defined]
+    group.barrier().wait()  # type: ignore[attr-defined]
+
+
+def seconds_of(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def compare_time(pair: Pair, rounds: int) -> tuple[float, float]:
+    """Medians, taken in turns. The first round is left out."""
+    buffer = torch.ones(sum(tensor.nbytes for _, tensor in pair.trainer.tensors()), dtype=torch.uint8)
+    store = host_store(LOOPBACK, 2, PATIENCE)
+    peer = multiprocessing.get_context("spawn").Process(target=receive_bare, args=(store.port, len(buffer), rounds + 1))
+    peer.start()
+    group = dist.ProcessGroupGloo(store, 0, 2, PATIENCE)
+    times = [
+        (seconds_of(lambda: pair.push("broadcast", "timed")), seconds_of(lambda: broadcast_bare(group, buffer)))
+        for _ in range(rounds + 1)
+    ]
+    peer.join()
+    ours, bare = map(statistics.median, zip(*times[1:], strict=True))
+    return ours, bare
+
+
+def extra_mib(pair: Pair) -> list[float]:
+    """How far a sync lifts the peak resident memory of the trainer, and of the server's largest process."""
+
+    def peak(pid: int) -> float:
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
+
+    server = psutil.Process(pair.process.pid)
+    pids = [os.getpid(), max([server, *server.children()], key=lambda each: each.memory_info().rss).pid]
+    pair.push("broadcast", "first")  # Until then, the server's weights may only be mapped from their file.
+    for pid in pids:
+        Path(f"/proc/{pid}/clear_refs").write_text("5")
+    before = list(map(peak, pids))
+    pair.push("broadcast", "measured")
+    return [peak(pid) - then for pid, then in zip(pids, before, strict=True)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sglang-python", help="without it, only the embedded engine is measured")
+    parser.add_argument("--sglang-options", type=json.loads, default={}, help="a JSON object")
+    parser.add_argument("--bucket-mib", type=int, nargs="+", default=[64, 1024])
+    parser.add_argument("--rounds", type=int, default=9)
+    arguments = parser.parse_args()
+
+    os.environ.update(torch_network(LOOPBACK) | python_path(os.environ))
+    model, compute = ModelSource.of("smollm2").fetch(weights=True), device.choose("cpu", "float32")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    start_megatron(compute)
+    trainer = make_trainer(model, compute)
+    print(
+        "| Server | Bucket, MiB | Sync, s | Bare broadcast, s | Ratio | Extra MiB: trainer | server |",
+        "|---" * 7 + "|",
+        sep="\n",
+    )
+    for engine in ["embedded", "sglang"] if arguments.sglang_python else ["embedded"]:
+        launch = Launch(
+            engine, model, "cpu", "float32", python=arguments.sglang_python, options=arguments.sglang_options
+        )
+        for size in arguments.bucket_mib:
+            # Time with a run's allocator settings, and memory without: they would keep a freed buffer resident.
+            with tempfile.TemporaryDirectory() as scratch:
+                with Pair(
+                    trainer, launch, os.environ | {"GLIBC_TUNABLES": MALLOC_TUNING}, Path(scratch), size * MIB
+                ) as pair:
+                    pair.link("gloo")
+                    ours, bare = compare_time(pair, arguments.rounds)
+                untuned = {"GLIBC_TUNABLES": f"glibc.malloc.mmap_threshold={128 << 10}"}
+                with Pair(trainer, launch, os.environ | untuned, Path(scratch), size * MIB) as pair:
+                    pair.link("gloo")
+                    here, there = extra_mib(pair)
+            print(
+                f"| {engine} | {size} | {ours:.3f} | {bare:.3f} | {ours / bare:.2f} | {here:.0f} | {there:.0f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""Which packages a run needs and lacks. Nothing is imported for it, so it takes no time."""
+
+import json
+import subprocess
+import sys
+
+from tandem.config.schema import RolloutConfig
+from tandem.errors import InputError
+from tandem.layout import Layout
+
+SGLANG = "1.0.1"
+SGLANG_ON_GPUS = ("sglang-kernel", "flashinfer-python")
+OPTIONAL = {"transformer-engine": "Megatron's fused Adam and gradient clipping"}
+
+LISTING = (
+    "import importlib.metadata as m, json;"
+    "print(json.dumps({str(d.name).lower().replace('_', '-'): d.version for d in [*m.distributions()][::-1]}))"
+)
+
+
+def packages(python: str | None = None) -> dict[str, str]:
+    """Versions by name."""
+    try:
+        listing = subprocess.run([python or sys.executable, "-c", LISTING], capture_output=True, timeout=60, check=True)
+        return json.loads(listing.stdout.splitlines()[-1])
+    except (OSError, ValueError, IndexError, subprocess.SubprocessError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it can't list its packages"
+        raise InputError(f"rollout.python: {python} is no Python that runs here: {reason}.") from None
+
+
+def review(layout: Layout, rollout: RolloutConfig) -> tuple[list[str], list[str]]:
+    """What stops the run, and what is only worth knowing."""
+    on_gpus, problems, notes = layout.device == "cuda", [], []
+    ours = packages() if on_gpus else {}
+    if on_gpus and ours.get("torch", "").endswith("+cpu"):
+        problems.append(
+            f"The run has GPUs, but torch {ours['torch']} can't use them. `make setup-gpu` installs a CUDA build. To "
+            "run on the CPU, add --cluster.gpus_per_node 0."
+        )
+    notes += [
+        f"{name} is not installed, so there is no {use}."
+        for name, use in OPTIONAL.items()
+        if on_gpus and name not in ours
+    ]
+    if layout.engine != "sglang":
+        return problems, notes
+
+    theirs = packages(rollout.python) if rollout.python or not ours else ours
+    needed = ["sglang", *SGLANG_ON_GPUS * on_gpus, *["torch-memory-saver"] * (on_gpus and layout.colocated)]
+    if missing := [name for name in needed if name not in theirs]:
+        problems.append(
+            f"The SGLang servers need {', '.join(missing)}, which {rollout.python or sys.executable} lacks. Run `make "
+            "setup-gpu`, name another venv's interpreter as --rollout.python, or use --rollout.engine embedded."
+        )
+    elif theirs["sglang"].startswith("0."):
+        problems.append(f"SGLang {theirs['sglang']} is too old to take weights from Tandem. Install sglang=={SGLANG}.")
+    elif theirs["sglang"] != SGLANG:
+        notes.append(f"This is SGLang {theirs['sglang']}, and Tandem was tested with {SGLANG}.")
+    return problems, notes

@@ -1,0 +1,51 @@
+"""`rollout.sglang`: options that pass through to SGLang's command line."""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+OURS = {
+    "--model": ("model", "model_path"),
+    "rollout.tp": ("tp", "tp_size", "tensor_parallel_size", "pp_size", "pipeline_parallel_size", "nnodes", "node_rank"),
+    "rollout.servers": ("dp", "dp_size", "data_parallel_size"),
+    "trainer.dtype": ("dtype",),
+    "the run's placement": ("host", "port", "dist_init_addr", "nccl_init_addr", "base_gpu_id", "gpu_id_step", "device"),
+    "a key that it makes up": ("api_key", "admin_api_key"),
+}
+"""What Tandem sets itself, by where it takes that from."""
+
+
+def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """With one spelling of each name."""
+    options = {name.lstrip("-").replace("-", "_"): value for name, value in options.items()}
+    for name in options:
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+            raise ValueError(f"has {name!r}, which can't be the name of an option")
+        source = next((source for source, names in OURS.items() if name in names), None)
+        if source and not (source == "rollout.servers" and options.get("enable_dp_attention")):
+            raise ValueError(f"can't hold {name}: Tandem sets that from {source}")
+    return options
+
+
+def from_text(text: str | None) -> Any:
+    """A flag's value. Only a switch and a JSON list are more than text."""
+    with suppress(ValueError):
+        if isinstance(value := json.loads("true" if text is None else text), bool | list):
+            return value
+    return text
+
+
+def as_arguments(options: Mapping[str, Any]) -> list[str]:
+    """`true` is a bare flag, and `false` or `null` leaves the option out."""
+    words = []
+    for name, value in options.items():
+        flag = f"--{name.replace('_', '-')}"
+        if isinstance(value, list):
+            words += [flag, *map(str, value)]
+        elif value is True:
+            words.append(flag)
+        elif value is not None and value is not False:
+            words.append(f"{flag}={json.dumps(value) if isinstance(value, dict) else value}")
+    return words

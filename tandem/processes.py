@@ -1,0 +1,22 @@
+"""Waiting for processes that aren't our own children."""
+
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+import psutil
+
+
+def wait_for_exit(processes: Iterable[psutil.Process], seconds: float) -> set[psutil.Process]:
+    """Returns those still alive. A zombie has ended: in a container, nobody may ever reap it."""
+
+    def alive(process: psutil.Process) -> bool:
+        with suppress(psutil.Error):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    deadline = time.monotonic() + seconds
+    left = set(processes)
+    while (left := set(filter(alive, left))) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return left

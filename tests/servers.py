@@ -1,0 +1,110 @@
+"""A server that a test starts, and pushes transformers' weights to."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import numpy as np
+import requests
+
+from actors.rollout.client import Sampling, ServerClient
+from actors.rollout.process import Launch, ServerProcess
+from actors.weights.link import buckets_of
+from actors.weights.sender import Sender
+from tandem.environment import LOOPBACK, torch_network
+from tandem.models.architecture import read_architecture
+from tandem.paths import tail
+from tests import sglang, tiny
+from tests.commands import ROOT, shell_env, wait_for
+
+PROMPT = [1, 40, 41, 42, 43, 44]
+
+
+class Server:
+    def __init__(self, process, launch):
+        self.process, self.url, self.key, self.size = process, process.info.url, process.info.key, launch.size
+
+    def call(self, endpoint, method="POST", key=None, **body):
+        with requests.Session() as http:
+            http.trust_env = False
+            headers = {"Authorization": f"Bearer {key or self.key}"}
+            return http.request(method, f"{self.url}/{endpoint}", json=body, headers=headers, timeout=120)
+
+    def generate(self, input_ids=PROMPT, rid=None, **params):
+        return self.call("generate", input_ids=input_ids, sampling_params=params, return_logprob=True, rid=rid)
+
+    def ask(self, action, *arguments):
+        """Through the client that runs use."""
+
+        async def run():
+            client = ServerClient(self.process.info, 120, 120)
+            try:
+                await client.describe()
+                return await action(client, *arguments)
+            finally:
+                await client.close()
+
+        return asyncio.run(run())
+
+    def sample(self, sampling, number=3):
+        return self.ask(ServerClient.generate, [np.array(PROMPT, np.int32)] * number, range(number), sampling)
+
+    def gap(self, folder, temperature=1.0):
+        """Between the log-probs of a group from this server and those of transformers."""
+        replies, model = self.sample(Sampling(8, temperature)), tiny.load(folder).requires_grad_(False)
+        gaps = [abs(tiny.logprobs(model, PROMPT, r.tokens, temperature).numpy() - r.logprobs).max() for r in replies]
+        return max(gaps), {reply.weight_version for reply in replies}
+
+    def push(self, folder, version, mode="broadcast", send_only=None, misspell=""):
+        """Plays the trainer's side. Returns its Sender."""
+        model, tensors = read_architecture(folder), tiny.load(folder).state_dict()
+        buckets = buckets_of(model, "float32", 120_000)
+        order = [name for bucket in buckets for name in bucket][:send_only]
+        sender = Sender(
+            model, lambda names: ((n, tensors[n]) for n in order if n in (names or order)), buckets, leads=True
+        )
+        announced = [{name + "s" * (name == misspell): shape for name, shape in each.items()} for each in buckets]
+
+        with ThreadPoolExecutor() as threads:
+            link = sender.open_link(LOOPBACK, "gloo", 1 + self.size, timedelta(seconds=60))
+            joining = threads.submit(sender.join)
+            self.ask(ServerClient.join, link, 1)
+            assert joining.result() is None
+            self.ask(ServerClient.begin_update, True)
+            if mode == "broadcast":
+                threads.submit(lambda: (sender.broadcast(), send_only and sender._leave()))
+                self.ask(ServerClient.receive_broadcast, announced, "float32")
+            for number in range(len(buckets) * (mode == "handles")):
+                self.ask(ServerClient.take_handles, sender.stage(number, range(self.size)))
+            if mode == "disk":
+                sender.write_for_servers(target := self.process.info.log.with_name(version), folder)
+                self.ask(ServerClient.load_folder, target)
+        self.ask(ServerClient.end_update, version)
+        return sender
+
+
+@contextmanager
+def running(engine, model, folder, size=1, num_nodes=1):
+    theirs = {"python": sglang.python(), "options": sglang.OPTIONS} if engine == "sglang" else {}
+    env = shell_env(
+        OMP_NUM_THREADS=1, PYTHONPATH=ROOT, **torch_network(LOOPBACK), **(sglang.TWO_RANKS if size > 1 else {})
+    )
+    parts = []
+
+    def answers():
+        for part, log in zip(parts, logs, strict=True):
+            assert part.exit_code() is None, tail(log, 40)
+        with suppress(requests.ConnectionError):
+            return server.call("health", "GET").ok
+
+    try:
+        for node, log in enumerate(logs := [folder / f"server-{node}.log" for node in range(num_nodes)]):
+            launch = Launch(engine, model, "cpu", "float32", size, num_nodes, node, **theirs)
+            parts.append(ServerProcess(launch, LOOPBACK, log, env, parts[0].info if parts else None))
+        server = Server(parts[0], launch)
+        wait_for(answers, 400)
+        yield server
+    finally:
+        for part in parts:
+            part.end()

@@ -1,0 +1,38 @@
+"""Checks the trainer, the servers and every way to sync weights on this machine. `tandem doctor --gpu` runs it."""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+from tandem.environment import LOOPBACK, python_path, torch_network
+from tandem.errors import TandemError
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--sglang-python", help="the interpreter that has SGLang; without it, SGLang is left out")
+    parser.add_argument("--sglang-options", type=json.loads, default={}, help="a JSON object")
+    arguments = parser.parse_args()
+
+    defaults = torch_network(LOOPBACK) | {"TORCH_DIST_USE_NCCL2": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+    os.environ.update(defaults | os.environ | python_path(os.environ))
+    warnings.simplefilter("ignore")  # Megatron warns about each optional package.
+    from actors.doctor.examine import examine
+
+    with tempfile.TemporaryDirectory(prefix="tandem-doctor-") as scratch:
+        num_failed = examine(arguments.device, Path(scratch), arguments.sglang_python, arguments.sglang_options)
+    print(f"{num_failed} failed." if num_failed else "All that ran passed.")
+    return int(num_failed > 0)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except TandemError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
