@@ -14,7 +14,7 @@ from actors.waiting import Meanwhile
 from actors.weights.link import buckets_of
 from tandem.errors import RunError
 from tandem.messages import say
-from tandem.models.served import misnamed, spot_checked
+from tandem.models.served import misnamed
 from tandem.plan import Plan
 
 MAX_TRIES = 5
@@ -91,7 +91,7 @@ class WeightSync:
     def _compare_tensors(self) -> None:
         """SGLang takes a tensor that it has no place for, and says that all went well."""
         model = self._plan.architecture
-        held: list[Holding] = self._on_all(ServerClient.holding, spot_checked(model))
+        held: list[Holding] = self._on_all(ServerClient.holding, model)
         expected = self._trainer.checksums(sorted({len(each.checksums) for each in held if each.checksums}))
         for target, each in zip(self._targets, held, strict=True):
             if problem := misnamed(model, each.names) or each.differs_from(expected):

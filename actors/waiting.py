@@ -1,7 +1,6 @@
 """Waiting for actors, under a deadline, with their failures sorted by what can be done about them."""
 
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,9 +53,9 @@ def _get(calls: list[ray.ObjectRef], what: str) -> list[Any]:
         raise Died(f"A process died while {what}: {_reason(error)}") from None
 
 
-def _traceback(error: Any) -> str:
+def _traceback(error: Exception) -> str:
     """Without Ray's first line, which has colours and addresses."""
-    return error.traceback_str.partition("\n")[2].rstrip() or "".join(traceback.format_exception(error.cause))
+    return str(error).partition("\n")[2].rstrip() or str(error)
 
 
 def _reason(error: BaseException) -> str:

@@ -8,7 +8,7 @@ from actors.doctor.pair import Pair
 from actors.doctor.report import expect, free_gib
 from actors.doctor.specimen import GROUP_SIZE, make_batch, make_sample, random_tokens
 from actors.rollout.client import Sampling, ServerClient
-from tandem.models.served import misnamed, spot_checked
+from tandem.models.served import misnamed
 
 
 def sync(pair: Pair, mode: str, backend: str, limit: float) -> str:
@@ -20,7 +20,7 @@ def sync(pair: Pair, mode: str, backend: str, limit: float) -> str:
     pair.push(mode, version=mode)
     seconds = time.perf_counter() - started
 
-    held = pair.ask(ServerClient.holding, spot_checked(pair.model))
+    held = pair.ask(ServerClient.holding, pair.model)
     problem = misnamed(pair.model, held.names) or held.differs_from(pair.sender.checksums([1]))
     expect(not problem, f"the server {problem}")
     prompt = random_tokens(24, seed=0)

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from actors.weights.link import GROUP_NAME, JOIN_SECONDS, Bucket, Link
 from tandem.errors import RunError
+from tandem.models.architecture import Architecture
+from tandem.models.served import spot_checked
 from tandem.paths import tail
 from tandem.sample import Tokens
 
@@ -156,15 +158,13 @@ class ServerClient:
         await self._post("update_weight_version", new_version=version)
         await self._post("continue_generation")
 
-    async def holding(self, checked: Sequence[str]) -> Holding:
+    async def holding(self, model: Architecture) -> Holding:
         async def ask(**body: object) -> list[dict[str, Any]]:
             return orjson.loads(await self._send("weights_checker", body, self._timeout_seconds))["ranks"]
 
-        ranks, facts = await ask(action="checksum"), self._facts
+        ranks, checked = await ask(action="checksum"), spot_checked(model)
         names = {name for rank in ranks for name in rank["checksums"]}
-        packs = facts.get("quantization") or (facts.get("device") == "cpu" and facts.get("dtype") != "float32")
-        spread = len(ranks) != self.size or facts.get("enable_dp_attention") or (facts.get("attn_dp_size") or 1) > 1
-        if packs or spread or not names.issuperset(checked):
+        if len(ranks) != self.size or not names.issuperset(checked) or self._rearranges(model):
             return Holding(names, [])
         return Holding(names, [rank["checksums"] for rank in await ask(action="raw_checksum", names=checked)])
 
@@ -174,6 +174,13 @@ class ServerClient:
     def failure(self, what: str, kind: type[RunError] = ServerError, log_lines: int = 10) -> RunError:
         log = f"\nThe end of {self.server.log}:\n{tail(self.server.log, log_lines)}" if self.server.log else ""
         return kind(f"The server at {self.server.url} {what}.{log}")
+
+    def _rearranges(self, model: Architecture) -> bool:
+        facts = self._facts
+        pads = self.size > 1 and (model.num_kv_heads % self.size or model.ffn_size % (32 * self.size))
+        for_cpu = facts.get("device") == "cpu" and (pads or facts.get("dtype") != "float32")
+        shares_attention = facts.get("enable_dp_attention") or (facts.get("attn_dp_size") or 1) > 1
+        return bool(for_cpu or shares_attention or facts.get("quantization"))
 
     def _read(self, meta_info: dict[str, Any]) -> Reply:
         entries, reason = meta_info.get("output_token_logprobs"), meta_info["finish_reason"]

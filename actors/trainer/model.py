@@ -16,7 +16,7 @@ from actors.device import Compute
 from actors.trainer import workarounds
 from actors.trainer.attention import PackedAttention, pack_params
 from actors.trainer.packing import Pack
-from actors.weights.mapping import rules
+from actors.weights.mapping import shard_axis
 from tandem.models.architecture import Architecture
 
 LOGITS_PER_CHUNK = 1 << 27
@@ -56,10 +56,9 @@ class Policy(GPTModel):
         self._compute = compute
         self.to(compute.device)
         # Megatron marks a parameter as sharded only as it initializes it. Unmarked, its norm would be one shard's.
-        axes = {rule.parameter: rule.axis for rule in rules(model)}
-        for name, parameter in self.parameters_by_global_name().items():
-            if axes[name] is not None:
-                vars(parameter).update(tensor_model_parallel=True, partition_dim=axes[name], partition_stride=1)
+        for name, parameter in self.named_parameters():
+            if (axis := shard_axis(name)) is not None:
+                vars(parameter).update(tensor_model_parallel=True, partition_dim=axis, partition_stride=1)
 
     def forward(self, pack: Pack, temperature: float) -> Tensor:
         """The log-prob of each response token, in float32."""

@@ -31,11 +31,6 @@ class Rule:
     """Hugging Face's names, with their numbers of rows."""
     num_blocks: int
 
-    @property
-    def axis(self) -> int | None:
-        """Along which tensor-parallel ranks share it. None if each has all of it."""
-        return None if "layernorm" in self.parameter else int(self.parameter.endswith(("proj.weight", "fc2.weight")))
-
     def join(self, parts: list[Tensor]) -> Tensor:
         if len(parts) == 1:
             return parts[0]
@@ -44,6 +39,11 @@ class Rule:
     def split(self, parameter: Tensor) -> list[Tensor]:
         sizes = [rows // self.num_blocks for rows in self.parts.values()]
         return [part.flatten(0, 1) for part in parameter.unflatten(0, (self.num_blocks, -1)).split(sizes, dim=1)]
+
+
+def shard_axis(parameter: str) -> int | None:
+    """Along which tensor-parallel ranks share it. None if each has all of it."""
+    return None if "layernorm" in parameter else int(parameter.endswith(("linear_proj.weight", "linear_fc2.weight")))
 
 
 @cache
@@ -88,8 +88,8 @@ def export_tensors(
     for rule in rules(model, tp):
         if wanted := [part for part in rule.parts if names is None or part in names]:
             whole = parameters[rule.parameter].detach()
-            if tp > 1 and rule.axis is not None:
+            if tp > 1 and (axis := shard_axis(rule.parameter)) is not None:
                 shards = whole.new_empty(tp, *whole.shape)
                 dist.all_gather(list(shards), whole, group)
-                whole = shards.movedim(0, rule.axis).flatten(rule.axis, rule.axis + 1)
+                whole = shards.movedim(0, axis).flatten(axis, axis + 1)
             yield from (each for each in zip(rule.parts, rule.split(whole), strict=True) if each[0] in wanted)

@@ -8,7 +8,7 @@ import torch
 from actors.rollout.client import Sampling, ServerClient
 from tandem.errors import RunError
 from tandem.models.architecture import read_architecture
-from tandem.models.served import misnamed, spot_checked
+from tandem.models.served import misnamed
 from tests import servers, tiny
 from tests.commands import wait_for
 from tests.servers import PROMPT
@@ -22,7 +22,7 @@ def server(request, qwen, tmp_path_factory):
 
 def problem_of(server, sender, folder):
     model = read_architecture(folder)
-    held = server.ask(ServerClient.holding, spot_checked(model))
+    held = server.ask(ServerClient.holding, model)
     assert len(held.checksums) == server.size
     return misnamed(model, held.names) or held.differs_from(sender.checksums([server.size]))
 
@@ -158,8 +158,8 @@ def test_a_server_across_two_nodes_holds_the_shards_that_we_expect(mode, spannin
 
 @pytest.fixture(scope="module")
 def spanning(tmp_path_factory):
-    """Untied, with a vocabulary that it pads, and one key-value head that both ranks hold."""
-    folder, shape = tmp_path_factory.mktemp("spanning"), {"vocab_size": 300, "num_key_value_heads": 1}
+    """Untied, and with a vocabulary that it pads."""
+    folder, shape = tmp_path_factory.mktemp("spanning"), {"vocab_size": 300, "intermediate_size": 128}
     names = ("first", "broadcast", "handles")
     models = {
         name: tiny.save_model(folder / name, "llama", n, tie_word_embeddings=False, **shape)

@@ -125,7 +125,8 @@ def test_a_bug_in_the_trainer_is_shown_once_and_its_mended_code_meets_the_same_s
     source.write_text(good.replace("    done = ", "    1 / (step - 4)\n    done = "))
 
     assert drill.run(code=1).count("    1 / (step - 4)") == 1
-    assert "Replacing" not in drill.output
+    assert "error: An error while training step 4:" in drill.output
+    assert ("Replacing" in drill.output, "During handling" in drill.output) == (False, False)
     servers = drill.server_pids
     source.write_text(good)
     assert servers_at(drill, "push-6") == servers

@@ -17,3 +17,8 @@ install=("$venv/bin/pip" install --quiet --no-compile)
 packages=$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')
 cp "$(dirname "$0")/sglang_on_cpu.py" "$packages"
 echo 'import sglang_on_cpu' >"$packages/sglang_on_cpu.pth"
+
+# Bytecode for what a server imports halves its start. Compiling every package would take longer than that saves.
+"$venv/bin/python" -m compileall -qq -j0 "$packages/sglang/srt" || true
+env -u PYTHONDONTWRITEBYTECODE SGLANG_USE_CPU_ENGINE=1 "$venv/bin/python" -W ignore -c \
+  'import sglang.srt.entrypoints.http_server, sglang.srt.models.registry'
