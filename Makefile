@@ -34,7 +34,7 @@ test: setup
 
 # Real SGLang and real Slurm. Slurm needs root, and Debian's munge, slurmctld, slurmd and slurm-client.
 test-services: setup $(SGLANG_VENV)/.installed
-	$(BIN)/pytest -m services $(ARGS)
+	$(BIN)/pytest -m 'services and not slow' $(ARGS)
 
 test-full: setup $(SGLANG_VENV)/.installed
 	$(BIN)/pytest $(ARGS)

@@ -1,11 +1,13 @@
 """Asks the servers of `rollout.urls` whether they serve this model, and whether they will take its weights."""
 
 import hashlib
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
 import requests
@@ -33,7 +35,9 @@ def attach(layout: Layout, rollout: RolloutConfig, key: str, description: Path, 
             if rollout.sync == "broadcast":
                 raise InputError(f"The server at {url} is data or pipeline parallel, which needs --rollout.sync disk.")
             sync = "disk"
-    backend = layout.sync_backend if all(info["device"] == "cuda" for info in found) else "gloo"
+    # NCCL refuses two members on one GPU, and a server on this machine may be on the trainer's.
+    apart = all(info["device"] == "cuda" for info in found) and not any(map(_is_here, rollout.urls))
+    backend = layout.sync_backend if apart else "gloo"
     return replace(layout, server_sizes=tuple(info["tp_size"] for info in found), sync=sync, sync_backend=backend)
 
 
@@ -47,6 +51,8 @@ class _Server:
         model, served, info = read_architecture(description), self._ask("model_info"), self._ask("server_info")
         if served.get("model_type") != model.family:
             raise self._refusal(f"serves a {served.get('model_type')} model, and this run trains a {model.family}")
+        if served.get("preferred_sampling_params"):
+            raise self._refusal("has --preferred-sampling-params, so it would not sample as the trainer computes")
         theirs = model
         with suppress(InputError, OSError):  # Its files may lie on another machine.
             theirs = read_architecture(Path(served["tokenizer_path"]))
@@ -86,6 +92,12 @@ class _Server:
 
     def _refusal(self, what: str) -> InputError:
         return InputError(f"rollout.urls: the server at {self.url} {what}.")
+
+
+def _is_here(url: str) -> bool:
+    with suppress(OSError), socket.create_server((urlsplit(url).hostname or "", 0)):
+        return True
+    return False
 
 
 def _dtype(option: str, description: Path) -> str:

@@ -24,6 +24,9 @@ STARTED_AT = "TANDEM_STARTED_AT"
 PATIENT_STOP = {"RAY_JOB_STOP_WAIT_TIME_S": "1800"}
 """Ray would kill a job 3 seconds after asking it to stop, which is no time for a checkpoint."""
 
+ON_GPUS = {"TORCH_DIST_USE_NCCL2": "0", "NCCL_CUMEM_ENABLE": "1"}
+"""Both ends of a broadcast must agree on these. Left alone, SGLang sets each to 0, and torch 2.15 and NCCL to 1."""
+
 MALLOC_TUNING = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184:glibc.malloc.hugetlb=1"
 """Makes glibc reuse freed tensors' memory. Otherwise each one costs page faults, at a tenth of memory's speed."""
 
@@ -48,7 +51,7 @@ def job_environment(
     if layout.nvlink is not None:
         env["NCCL_NVLS_ENABLE"] = str(int(layout.nvlink))
     if layout.device == "cuda":
-        env["TORCH_DIST_USE_NCCL2"] = "0"  # torch 2.15 has a new NCCL back end, and SGLang keeps to the old one.
+        env |= ON_GPUS | ({"NCCL_CUMEM_ENABLE": "0"} if layout.engine == "attached" else {})
     else:
         env["GLIBC_TUNABLES"] = shell.get("GLIBC_TUNABLES", MALLOC_TUNING)
     if config.cluster.cuda_core_dump:
@@ -60,9 +63,18 @@ def job_environment(
         }
     env |= {name: value for name, value in shell.items() if name.startswith(FORWARDED) and not is_secret(name, value)}
     env |= config.env
+    if layout.colocated:
+        env = without_expandable_segments(env)
     # These two are lists that the job can't work without, so the user's entries are added to ours.
     env |= python_path({**shell, **config.env})
     return env | bypass_proxy([*([head] if head else []), *node_addresses], {**shell, **config.env})
+
+
+def without_expandable_segments(env: Mapping[str, str]) -> dict[str, str]:
+    """SGLang's memory saver refuses them, and their CUDA handles need a right that containers often lack."""
+    ours = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+    off = {name: re.sub(r"(expandable_segments\s*:\s*)True", r"\1False", env[name]) for name in ours if name in env}
+    return {**env, **off}
 
 
 def python_path(shell: Mapping[str, str]) -> dict[str, str]:

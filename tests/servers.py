@@ -85,10 +85,13 @@ class Server:
 
 
 @contextmanager
-def running(engine, model, folder, size=1, num_nodes=1):
-    theirs = {"python": sglang.python(), "options": sglang.OPTIONS} if engine == "sglang" else {}
+def running(engine, model, folder, size=1, num_nodes=1, **options):
+    theirs = {"python": sglang.python(), "options": sglang.OPTIONS | options} if engine == "sglang" else {}
     env = shell_env(
-        OMP_NUM_THREADS=1, PYTHONPATH=ROOT, **torch_network(LOOPBACK), **(sglang.TWO_RANKS if size > 1 else {})
+        OMP_NUM_THREADS=1,
+        PYTHONPATH=ROOT,
+        **torch_network(LOOPBACK),
+        **(sglang.TWO_RANKS if size > 1 or options else {}),
     )
     parts = []
 

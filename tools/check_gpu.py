@@ -8,7 +8,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from tandem.environment import LOOPBACK, python_path, torch_network
+from tandem.environment import LOOPBACK, ON_GPUS, python_path, torch_network, without_expandable_segments
 from tandem.errors import TandemError
 
 
@@ -19,8 +19,8 @@ def main() -> int:
     parser.add_argument("--sglang-options", type=json.loads, default={}, help="a JSON object")
     arguments = parser.parse_args()
 
-    defaults = torch_network(LOOPBACK) | {"TORCH_DIST_USE_NCCL2": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
-    os.environ.update(defaults | os.environ | python_path(os.environ))
+    defaults = torch_network(LOOPBACK) | ON_GPUS
+    os.environ.update(defaults | without_expandable_segments(os.environ) | python_path(os.environ))
     warnings.simplefilter("ignore")  # Megatron warns about each optional package.
     from actors.doctor.examine import examine
 

@@ -72,6 +72,8 @@ class Updates:
                 group.receive(target, getattr(torch, dtype))
             except RuntimeError as error:
                 raise Refusal(f"The broadcast broke at {name}, so the weights are now mixed: {error}") from None
+        if self._decoder.compute.on_gpu:
+            torch.cuda.synchronize()  # NCCL only queues its work.
         if misfits:
             raise Refusal(f"The model has no tensor {', '.join(misfits)}. The weights may now be mixed.")
 

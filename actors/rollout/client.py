@@ -98,7 +98,6 @@ class ServerClient:
 
     async def generate(self, prompts: Sequence[Tokens], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
         """One request, so that equal prompts reach the server together and are computed once."""
-        # Nothing is left to the server's defaults, which its owner may have changed.
         shared = {"max_new_tokens": sampling.max_tokens, "temperature": sampling.temperature}
         shared |= {"top_p": sampling.top_p, "top_k": sampling.top_k or -1}
         # A deterministic SGLang gives one seed to all that have none, and a group's samples would be equal.
@@ -114,7 +113,8 @@ class ServerClient:
     async def leave_link(self) -> None:
         """Clears what a dead trainer or a broken push may have left open."""
         await self._post("end_weight_update", may_refuse=True)
-        await self._post("destroy_weights_update_group", may_refuse=True, group_name=GROUP_NAME)
+        if (self._facts.get("dp_size") or 1) == 1:  # A data-parallel SGLang has no group, and answers 500.
+            await self._post("destroy_weights_update_group", may_refuse=True, group_name=GROUP_NAME)
 
     async def join(self, link: Link, first_rank: int) -> None:
         """Joins a trainer's broadcast group."""
@@ -179,7 +179,7 @@ class ServerClient:
         facts = self._facts
         pads = self.size > 1 and (model.num_kv_heads % self.size or model.ffn_size % (32 * self.size))
         for_cpu = facts.get("device") == "cpu" and (pads or facts.get("dtype") != "float32")
-        shares_attention = facts.get("enable_dp_attention") or (facts.get("attn_dp_size") or 1) > 1
+        shares_attention = (facts.get("attn_dp_size") or 1) > 1
         return bool(for_cpu or shares_attention or facts.get("quantization"))
 
     def _read(self, meta_info: dict[str, Any]) -> Reply:

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 from actors.rollout.client import ServerClient, ServerError, ServerInfo, Unready
 from tandem.errors import RunError
+from tandem.paths import tail
 
 MAX_FAILURES = 4
 """In a row, of one server's place or of one request. By then the cause is not bad luck."""
@@ -181,6 +182,9 @@ class Place:
             except ServerError:
                 if (code := await self._owner.exit_code(client.server)) is not None:
                     how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+                    # When its scheduler raises, SGLang ends itself with SIGKILL.
+                    if client.server.log and "Scheduler hit an exception" in tail(client.server.log, 200):
+                        code, how = 1, "crashed"
                     kind = Hopeless if code > 0 and self.awaited else ServerError
                     raise client.failure(f"{how} as it started", kind, log_lines=30) from None
                 if time.monotonic() > deadline:

@@ -55,6 +55,8 @@ class ServerProcess:
                 meeting_point = leader.meeting_point if leader else f"{address}:{self._hold_port().getsockname()[1]}"
             command = _sglang_command(launch, address, port.getsockname()[1], meeting_point)
             env = self._sglang_defaults(launch) | env
+            if env.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":  # That is for Megatron, and would queue SGLang's streams.
+                del env["CUDA_DEVICE_MAX_CONNECTIONS"]
             env["PATH"] = os.pathsep.join([str(Path(command[0]).parent), env.get("PATH", os.defpath)])  # for its ninja
         else:
             port.listen(1024)  # Requests queue here while it loads.
@@ -65,25 +67,27 @@ class ServerProcess:
             self._process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=output, stderr=output, pass_fds=descriptors, env=env
             )
-        self.pid = self._process.pid
+        self.pid, self._children = self._process.pid, set[psutil.Process]()
         self.info = leader or ServerInfo(f"http://{address}:{port.getsockname()[1]}", key, self.pid, log, meeting_point)
         if descriptors:
             port.close()  # Or a dead server's port would go on taking connections.
 
     def exit_code(self) -> int | None:
-        return self._process.poll()
+        """Each look also notes its children: SGLang doesn't wait for them when it crashes."""
+        if (code := self._process.poll()) is None:
+            with suppress(psutil.Error):
+                self._children.update(psutil.Process(self.pid).children(recursive=True))
+        return code
 
     def end(self) -> None:
         """Its GPUs' memory is free when this returns."""
-        family: list[psutil.Process] = []
-        with suppress(psutil.Error):
-            family = psutil.Process(self.pid).children(recursive=True) if self.exit_code() is None else []
+        self.exit_code()
         self._process.kill()
-        for child in family:
+        for child in self._children:
             with suppress(psutil.Error):
                 child.kill()
         self._process.communicate(timeout=EXIT_SECONDS)
-        wait_for_exit(family, EXIT_SECONDS)
+        wait_for_exit(self._children, EXIT_SECONDS)
         self._held.close()
 
     def _hold_port(self) -> socket.socket:

@@ -1,6 +1,7 @@
 """Saves and loads Megatron's torch_dist checkpoints. Every rank calls these together."""
 
 import errno
+import pickle
 import shutil
 import time
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.core import CheckpointingException
-from torch.distributed.checkpoint import CheckpointException
+from torch.distributed.checkpoint import CheckpointException, FileSystemReader, TensorStorageMetadata
 
 from actors.trainer.model import Policy
 from actors.trainer.optimizer import Optimizer
@@ -31,11 +32,11 @@ class Saving:
             folder.mkdir(parents=True, exist_ok=True)
             state = _state(policy, optimizer, loading=False)
             self._request = dist_checkpointing.save(state, str(folder), async_sharded_save=True)
-        # From a GPU this is a copy already, and so is an optimizer that sleeps in the host's memory.
+        # From a GPU, this is a copy already.
         buckets = self._request.preload_fn() if self._request.preload_fn else []
-        keep = torch.clone if copy and self._device.type == "cpu" else torch.detach
-        for _, _, (_, tensors) in buckets:
-            tensors[:] = [(item, keep(tensor)) for item, tensor in tensors]
+        if copy and self._device.type == "cpu":
+            for _, _, (_, tensors) in buckets:
+                tensors[:] = [(item, tensor.clone()) for item, tensor in tensors]
         thread = ThreadPoolExecutor(1)
         self._writing = thread.submit(self._write, buckets, dist.get_rank())
         thread.shutdown(wait=False)
@@ -70,7 +71,8 @@ def _explaining(folder: Path) -> Iterator[None]:
     """torch's writer hides the cause of a failed write, so the free space is looked up."""
     try:
         yield
-    except (CheckpointException, OSError, RuntimeError):
+    except (CheckpointException, OSError, RuntimeError) as raised:
+        error: BaseException = raised
         if folder.exists() and shutil.disk_usage(folder).free < 1 << 20:
             error = OSError(errno.ENOSPC, "No space left for a checkpoint", str(folder.parent.parent))
         if failure := full_disk(error):
@@ -113,10 +115,16 @@ def _state(policy: Policy, optimizer: Optimizer | None, *, loading: bool) -> dic
 
 def _check_shapes(path: Path, policy: Policy) -> None:
     """Megatron would fill a larger vocabulary with zeros, and ignore tensors that it has no place for."""
+    try:  # Not with Megatron's reader, which in 0.16 fails on torch 2.15's metadata.
+        stored = FileSystemReader(path).read_metadata().state_dict_metadata
+    except (ValueError, EOFError, pickle.UnpicklingError) as error:
+        raise InputError(
+            f"The checkpoint {path} is damaged, or was written by a newer torch than {torch.__version__}: {error}"
+        ) from None
     saved = {
-        key: tuple(tensor.global_shape)
-        for key, tensor in dist_checkpointing.load_tensors_metadata(str(path)).items()
-        if not key.startswith("optimizer.")
+        key: tuple(entry.size)
+        for key, entry in stored.items()
+        if isinstance(entry, TensorStorageMetadata) and not key.startswith("optimizer.")
     }
     entries = _state(policy, None, loading=True)["model"].values()
     built = [part for entry in entries for part in (entry.build() if hasattr(entry, "build") else [entry])]

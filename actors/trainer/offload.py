@@ -10,24 +10,27 @@ class Offload:
     """While it sleeps, a trainer can still send its weights, compute log-probs and save."""
 
     def __init__(self, model: DistributedDataParallel, optimizer: Optimizer, device: torch.device) -> None:
-        self._optimizer, self._device, self.asleep = optimizer, device, False
+        self._optimizer, self._device, self._on_gpu, self.asleep = optimizer, device, device.type == "cuda", False
         buffers = [each.grad_data.untyped_storage() for each in (*model.buffers, *model.expert_parallel_buffers)]
         self._gradients = [(storage, storage.nbytes()) for storage in buffers]
+        self._host = torch.empty(0, dtype=torch.uint8)
 
     def sleep(self) -> None:
         if self.asleep:
             return
-        on_gpu, self.asleep = self._device.type == "cuda", True
-        for tensor in self._optimizer.state():
+        self.asleep, state = True, self._optimizer.state()
+        sizes = [tensor.nbytes for tensor in state]
+        if len(self._host) != sum(sizes):
+            self._allocate(sum(sizes))
+        # A checkpoint's writer isn't disturbed by the next sleep: Megatron copies a view before it writes it.
+        for tensor, place in zip(state, self._host.split(sizes), strict=True):
             tensor.grad = None
-            # A new buffer each time, since a checkpoint's writer may still be reading the last. torch reuses them.
-            host = torch.empty_like(tensor, device="cpu", pin_memory=on_gpu, requires_grad=False)
-            tensor.data = host.copy_(tensor.data, non_blocking=True)
-        if on_gpu:
+            tensor.data = place.view(tensor.dtype).view(tensor.shape).copy_(tensor.data, non_blocking=True)
+        if self._on_gpu:
             torch.cuda.synchronize(self._device)
         for storage, _ in self._gradients:  # A step begins by zeroing them, so they are not kept.
             storage.resize_(0)
-        if on_gpu:
+        if self._on_gpu:
             torch.cuda.empty_cache()
 
     def wake(self) -> None:
@@ -37,4 +40,12 @@ class Offload:
         for storage, size in self._gradients:
             storage.resize_(size)
         for tensor in self._optimizer.state():
-            tensor.data = tensor.data.to(self._device, non_blocking=True)
+            tensor.data = tensor.data.to(self._device, non_blocking=True, copy=True)
+
+    def _allocate(self, size: int) -> None:
+        """torch's own pinned memory comes in powers of two, which would nearly double Qwen's."""
+        if self._on_gpu and len(self._host):
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(self._host.data_ptr()))
+        self._host = torch.empty(size, dtype=torch.uint8)
+        if self._on_gpu and size:
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._host.data_ptr(), size, 0))

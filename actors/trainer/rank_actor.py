@@ -141,7 +141,8 @@ class RankActor:
             self._trainer.offload.sleep()
 
     def open_link(self, size: int) -> Link:
-        return self._sender.open_link(self._address, self._plan.layout.sync_backend, size, self._timeout)
+        patience = timedelta(seconds=self._plan.config.run.hang_seconds)
+        return self._sender.open_link(self._address, self._plan.layout.sync_backend, size, patience)
 
     def send(self, method: str, *arguments: object) -> object:
         """Calls the Sender."""

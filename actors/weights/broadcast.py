@@ -1,5 +1,7 @@
 """The group over which the trainer sends weights to the servers."""
 
+import os
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -7,6 +9,8 @@ import torch
 import torch.distributed as dist
 
 from actors.weights.link import JOIN_SECONDS
+
+ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 class BroadcastGroup:
@@ -23,7 +27,10 @@ class BroadcastGroup:
         if on_gpu:
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = timeout
+            # Read as the group is made. With torch's default, 3, a member's death would end this process too.
+            before, os.environ[ERROR_HANDLING] = os.environ.get(ERROR_HANDLING, "3"), "2"
             self._group = dist.ProcessGroupNCCL(store, rank, size, options)
+            os.environ[ERROR_HANDLING] = before
         else:
             self._group = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=JOIN_SECONDS))
 
@@ -41,11 +48,14 @@ class BroadcastGroup:
 
     def flush(self) -> None:
         under_way, self._under_way = self._under_way, []
+        deadline = time.monotonic() + self._timeout.total_seconds()
         for work in under_way:
+            # NCCL's wait only orders streams, so a dead member would block some later, unrelated kernel.
+            while self._device.type == "cuda" and not work.is_completed():
+                if time.monotonic() > deadline:
+                    raise RuntimeError(f"A server took no weights for {self._timeout.total_seconds():g} seconds.")
+                time.sleep(0.001)
             work.wait()
-        # For NCCL that only orders streams, and a dead member would block some later, unrelated kernel.
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
 
     def close(self) -> None:
         """Doesn't wait for the other members, since the trainer may be dead."""

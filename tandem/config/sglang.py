@@ -10,6 +10,7 @@ OURS = {
     "--model": ("model", "model_path"),
     "rollout.tp": ("tp", "tp_size", "tensor_parallel_size", "pp_size", "pipeline_parallel_size", "nnodes", "node_rank"),
     "rollout.servers": ("dp", "dp_size", "data_parallel_size"),
+    "rollout.temperature, top_p and top_k": ("preferred_sampling_params",),
     "trainer.dtype": ("dtype",),
     "the run's placement": ("host", "port", "dist_init_addr", "nccl_init_addr", "base_gpu_id", "gpu_id_step", "device"),
     "a key that it makes up": ("api_key", "admin_api_key"),
@@ -23,8 +24,7 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
     for name in options:
         if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
             raise ValueError(f"has {name!r}, which can't be the name of an option")
-        source = next((source for source, names in OURS.items() if name in names), None)
-        if source and not (source == "rollout.servers" and options.get("enable_dp_attention")):
+        if source := next((source for source, names in OURS.items() if name in names), None):
             raise ValueError(f"can't hold {name}: Tandem sets that from {source}")
     return options
 

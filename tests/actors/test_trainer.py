@@ -1,4 +1,6 @@
 import dataclasses
+import errno
+import os
 import threading
 
 import numpy as np
@@ -15,7 +17,7 @@ from actors.trainer.trainer import StepSettings, Trainer
 from actors.weights.files import read_tensor
 from actors.weights.mapping import export_tensors, import_tensors
 from tandem.config.schema import AlgorithmConfig, OptimizerConfig
-from tandem.errors import BadBatch, InputError, WrongWeights
+from tandem.errors import BadBatch, InputError, RunError, WrongWeights
 from tandem.models.architecture import read_architecture
 from tandem.models.weights import stored_tensors
 from tests import tiny
@@ -209,6 +211,34 @@ def test_a_checkpoint_holds_the_step_at_which_it_was_begun(qwen, other_qwen, tmp
     later.load(tmp_path / "c")
     later.train(batch, 2)
     torch.testing.assert_close(weights(later), weights(trainer), rtol=0, atol=0)
+
+
+def test_the_next_sleep_does_not_change_an_optimizer_that_is_being_written(qwen, other_qwen, tmp_path, monkeypatch):
+    batch, trainer, later = make_batch(tiny.load(qwen)), make_trainer(qwen), make_trainer(other_qwen)
+    slept, write = threading.Event(), Saving._write
+    monkeypatch.setattr(Saving, "_write", lambda *arguments: slept.wait() and write(*arguments))
+    trainer.train(batch, 1)
+    trainer.offload.sleep()
+    expected = [each.clone() for each in trainer.optimizer.state()]
+    saving = trainer.begin_save(tmp_path / "c", copy=False)  # On a GPU, what is on the host gets no copy of ours.
+    trainer.train(batch, 2)
+    trainer.offload.sleep()
+    slept.set()
+    saving.finish()
+    later.load(tmp_path / "c")
+    torch.testing.assert_close(later.optimizer.state(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("number", "kind", "message"), [(errno.EDQUOT, RunError, "disk is full"), (errno.EIO, OSError, "output")]
+)
+def test_a_failed_write_shows_its_cause(number, kind, message, qwen, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(Saving, "_write", fail)
+    with pytest.raises(kind, match=message):
+        save(make_trainer(qwen), tmp_path / "c")
 
 
 def test_a_refused_batch_leaves_no_trace(qwen):

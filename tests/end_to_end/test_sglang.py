@@ -101,3 +101,11 @@ def test_someone_elses_server_is_checked_trained_with_and_left_running(make_dril
             check_transformers_retraces(drill.dir, qwen, num_steps=4)
             gap, versions = server.gap(drill.dir / "hf")
             assert (gap < 1e-4, versions) == (True, {"1.4"})
+
+
+@pytest.mark.slow
+def test_someone_elses_data_parallel_server_gets_its_weights_by_the_disk(drill, qwen, tmp_path):
+    with servers.running("sglang", qwen, tmp_path, dp_size=2) as server:
+        drill.env = {"TANDEM_SERVER_KEY": server.key}
+        assert "Weights go by disk" in drill.run("--rollout.urls", server.url)
+    check_transformers_retraces(drill.dir, qwen)

@@ -94,3 +94,15 @@ def test_a_secret_that_was_asked_for_and_cannot_arrive_is_an_error(tmp_path):
     assert secrets.load(env | {"HF_TOKEN": "the cluster's own"}) == {}
     with pytest.raises(InputError, match="HF_TOKEN should have come in"):
         secrets.load(env)
+
+
+def test_colocated_runs_get_no_expandable_segments_and_both_ends_of_a_broadcast_agree():
+    shell = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64,expandable_segments:True"}
+
+    def env_of(*arguments):
+        config = parse(["--model", "qwen", *arguments]).config
+        return job_environment(config, plan_layout(config, [Node("n", 64, 8)]), None, [], shell)
+
+    assert env_of().items() >= (shell | {"NCCL_CUMEM_ENABLE": "1"}).items()
+    assert env_of("--rollout.colocate")["PYTORCH_CUDA_ALLOC_CONF"] == "max_split_size_mb:64,expandable_segments:False"
+    assert env_of("--rollout.urls=http://a:1")["NCCL_CUMEM_ENABLE"] == "0"
