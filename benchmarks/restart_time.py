@@ -16,22 +16,19 @@ CASES = ("trainer killed", "job killed", "head stopped")
 
 
 def time_restart(run: Subject, case: str) -> float:
-    """Each case begins in the middle of a step. It ends when the new trainer begins on a batch."""
+    """From the kill, or from the next command where one is needed, until the new trainer begins on a batch."""
     # A checkpoint of a new step shows that the servers are up, and that nothing is left over from the last case.
     first = status.journal_step if (status := run.status) else 0
     before = run.until(lambda status: status.checkpoint_step > first and status.journal_step > status.step)
     if not before or not before.job_pid:
         raise run.failure("ended early")
 
-    if case == "head stopped":
-        head.down()
-        run.wait()
-    started = time.monotonic()
     if case == "trainer killed":
         os.kill(before.trainer_pids[0], signal.SIGKILL)
-    elif case == "job killed":
-        os.kill(before.job_pid, signal.SIGKILL)
+    else:
+        os.kill(before.job_pid, signal.SIGKILL) if case == "job killed" else head.down()
         run.wait()
+    started = time.monotonic()
     if not run.running:
         run.start()
 

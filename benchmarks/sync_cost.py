@@ -84,8 +84,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sglang-python", help="without it, only the embedded engine is measured")
     parser.add_argument("--sglang-options", type=json.loads, default={}, help="a JSON object")
-    parser.add_argument("--bucket-mib", type=int, nargs="+", default=[64, 1024])
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--bucket-mib", type=int, nargs="+", default=[512, 64])
+    parser.add_argument("--rounds", type=int, default=21)
     arguments = parser.parse_args()
 
     os.environ.update(torch_network(LOOPBACK) | python_path(os.environ))

@@ -115,7 +115,7 @@ def _divide(config: Config, per_node: int, gpu_nodes: Sequence[Node]) -> Layout:
         colocated=colocated,
         sync=_sync(rollout, colocated, on_gpus=bool(num_gpus), covered=num_ranks >= sum(sizes)),
         sync_backend="nccl" if num_gpus and not colocated else "gloo",  # NCCL refuses two members on one GPU.
-        bucket_bytes=int((rollout.bucket_mib or (512 if num_gpus else 64)) * 2**20),
+        bucket_bytes=int(rollout.bucket_mib * 2**20),
         token_budget=trainer.token_budget or (4096 if num_gpus else 1024),
         nvlink=None if None in links else all(links) if links else bool(num_gpus and config.cluster.hardware),
     )

@@ -111,6 +111,8 @@ def _sglang_command(launch: Launch, address: str, port: int, meeting_point: str 
     options: dict[str, Any] = {"skip_server_warmup": True, "log_level_http": "warning"}
     if launch.colocated and launch.device == "cuda":
         options |= {"enable_memory_saver": True, "mem_fraction_static": COLOCATED_MEMORY}
+    if launch.device == "cpu":
+        options["sleep_on_idle"] = True  # Or it would spin on a core that the trainer needs.
     options |= launch.options
     options |= {"model_path": launch.model, "device": launch.device, "dtype": launch.dtype, "tp_size": launch.size}
     options |= {"host": address, "port": port}
