@@ -77,16 +77,21 @@ def soak(run: Subject, num_kills: int, generator: random.Random) -> Counter[str]
         if processes:
             kills[victim] += 1
             print(f"Kill {kills.total()}: the {victim}{', maybe in a recovery' * mid_recovery}", file=sys.stderr)
-            if victim in ("job", "head"):  # Only these need the command again.
-                run.wait()
+            # Only these need the command again, and not if it had just begun and starts a head itself.
+            if victim in ("job", "head") and not makes_new_step(run):
                 run.start()
     wait_for_new_step(run)
     return kills
 
 
-def wait_for_new_step(run: Subject) -> None:
+def makes_new_step(run: Subject) -> bool:
+    """False if the command ends first."""
     beyond = 1 + (status.journal_step if (status := run.status) else 0)
-    if not run.until(lambda status: status.step > beyond):
+    return bool(run.until(lambda status: status.step > beyond))
+
+
+def wait_for_new_step(run: Subject) -> None:
+    if not makes_new_step(run):
         raise run.failure("gave up by itself")
 
 

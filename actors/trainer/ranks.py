@@ -37,9 +37,11 @@ class Ranks:
         numbers = range(plan.layout.num_ranks)
         self._watch = Watch([plan.folder.pulse(f"trainer-{rank}") for rank in numbers], plan.config.run.hang_seconds)
         actor, name, seats = ray.remote(RankActor), Names.of(plan).ranks, seat_ranks(room.slots, plan.layout)
-        placement.end_actors(name)  # A deposed job's may still be there.
+        placement.end_actors(name)  # A deposed job's may still be there, and keep their names while it is frozen.
         self._ranks = [
-            actor.options(name=f"{name}{rank}", **placement.options(plan, room, seat)).remote(plan, rank, attempt)
+            actor.options(name=f"{name}{attempt}-{rank}", **placement.options(plan, room, seat)).remote(
+                plan, rank, attempt
+            )
             for rank, seat in enumerate(seats)
         ]
         self._first = self._ranks[0]
