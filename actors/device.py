@@ -1,6 +1,7 @@
-"""The one place that turns "cpu" or "cuda" into a device, a dtype, a collective back end and an attention kernel."""
+"""The one place that turns "cpu" or "cuda" into a device, a dtype, a collective back end and kernels."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import torch
 
@@ -12,6 +13,8 @@ from tandem.errors import InputError
 class Compute:
     device: torch.device
     dtype: torch.dtype
+    transformer_engine: bool = False
+    """Its layers, grouped GEMM and fused RoPE and routing take the place of plain torch's."""
 
     @property
     def on_gpu(self) -> bool:
@@ -30,12 +33,16 @@ class Compute:
         """What the embedded engine may use for its KV cache. On a GPU that leaves room for a trainer."""
         return torch.cuda.mem_get_info(self.device)[0] // 4 if self.on_gpu else 1 << 30
 
+    def kernels(self) -> str:
+        layers = "TransformerEngine, with grouped GEMM for any experts" if self.transformer_engine else "plain torch"
+        return f"Layers: {layers}. Attention: {'variable-length FlashAttention' if self.flash_attention else 'SDPA'}."
+
     def __str__(self) -> str:
         where = torch.cuda.get_device_name(self.device) if self.on_gpu else f"{torch.get_num_threads()} CPU threads"
         return f"{self.dtype} on {where}"
 
 
-def choose(kind: str, dtype: str, index: int = 0) -> Compute:
+def choose(kind: str, dtype: str, index: int = 0, *, transformer_engine: bool = True) -> Compute:
     """`kind` is cpu, cuda or auto. Ray shows an actor only its own GPU, which is therefore number 0."""
     if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
         cpu_matmul.install()
@@ -47,4 +54,6 @@ def choose(kind: str, dtype: str, index: int = 0) -> Compute:
         )
     torch.cuda.set_device(index)
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and ours change with every token.
-    return Compute(torch.device("cuda", index), getattr(torch, dtype))
+    # In float32, TransformerEngine would round products to TF32.
+    fused = transformer_engine and dtype == "bfloat16" and find_spec("transformer_engine") is not None
+    return Compute(torch.device("cuda", index), getattr(torch, dtype), fused)

@@ -68,7 +68,7 @@ class Job:
             self._rollout.call("sleep", meanwhile=self._stopper.check)
             self.trainer.load()
         self.trainer.settle(self._stopper.check)
-        writer.update(state="running", dtype=plan.layout.dtype)
+        writer.update(state="running", model_folder=str(plan.model_folder))
 
     @property
     def replaying(self) -> bool:

@@ -12,11 +12,12 @@ from urllib.parse import urlsplit
 import numpy as np
 import requests
 
+from driver.description import Description
 from tandem.config.schema import RolloutConfig
 from tandem.environment import SERVER_KEY
 from tandem.errors import InputError
 from tandem.layout import Layout
-from tandem.models.architecture import read_architecture, read_json
+from tandem.models.config import read_architecture
 from tandem.models.served import misnamed
 from tandem.models.weights import StoredTensor, stored_tensors
 
@@ -25,7 +26,7 @@ SECONDS = (3, 120)
 NORM = "model.norm.weight"
 
 
-def attach(layout: Layout, rollout: RolloutConfig, key: str, description: Path, weights: Path | None) -> Layout:
+def attach(layout: Layout, rollout: RolloutConfig, key: str, description: Description, weights: Path | None) -> Layout:
     """The layout, with the servers' sizes and a way to sync that all of them have."""
     with ThreadPoolExecutor(32) as threads:
         found = list(threads.map(lambda url: _Server(url, key).check(layout.dtype, description, weights), rollout.urls))
@@ -46,9 +47,9 @@ class _Server:
     url: str
     key: str
 
-    def check(self, dtype: str, description: Path, weights: Path | None) -> dict[str, Any]:
+    def check(self, dtype: str, description: Description, weights: Path | None) -> dict[str, Any]:
         """Nothing here changes the server. Returns its `/server_info`."""
-        model, served, info = read_architecture(description), self._ask("model_info"), self._ask("server_info")
+        model, served, info = description.architecture, self._ask("model_info"), self._ask("server_info")
         if served.get("model_type") != model.family:
             raise self._refusal(f"serves a {served.get('model_type')} model, and this run trains a {model.family}")
         if served.get("preferred_sampling_params"):
@@ -62,7 +63,7 @@ class _Server:
         if problem := misnamed(model, {name for rank in ranks for name in rank["checksums"]}):
             raise self._refusal(f"serves another model: it {problem}")
 
-        if (its_dtype := _dtype(info["dtype"], description)) != dtype:
+        if (its_dtype := _dtype(info["dtype"], description.config)) != dtype:
             raise self._refusal(f"computes in {its_dtype}, and this run in {dtype}. Start it with --dtype {dtype}")
         if weights and served["weight_version"] == "default" and (info.get("pp_size") or 1) == 1:  # never updated
             [rank, *_] = self._ask("weights_checker", action="raw_checksum", names=[NORM])["ranks"]
@@ -100,10 +101,9 @@ def _is_here(url: str) -> bool:
     return False
 
 
-def _dtype(option: str, description: Path) -> str:
+def _dtype(option: str, config: dict[str, Any]) -> str:
     """What SGLang makes of its --dtype."""
     if option == "auto":
-        config = read_json(description / "config.json")
         return "bfloat16" if (config.get("dtype") or config.get("torch_dtype")) == "bfloat16" else "float16"
     return {"half": "float16", "float": "float32"}.get(option, option)
 

@@ -99,6 +99,27 @@ def doctor(
 
 
 @app.command()
+def models() -> None:
+    """List the models that --model knows by name."""
+    from driver.display.models import listing
+
+    print(listing())
+
+
+@app.command()
+def export(
+    source: Annotated[Path, typer.Argument(help="A run's folder for its newest checkpoint, or any checkpoint.")],
+    output: Annotated[Path, typer.Argument(help="The folder to write.")],
+    model: Annotated[str | None, typer.Option(help="Has the config and the tokenizer. Defaults to the run's.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace a model that OUTPUT holds.")] = False,
+) -> None:
+    """Write a checkpoint as a Hugging Face model."""
+    from driver.export import export
+
+    raise typer.Exit(export(source, output, model, force=force))
+
+
+@app.command()
 def settings() -> None:
     """List every setting, with its default."""
     from driver.display.settings import reference

@@ -16,7 +16,6 @@ from tandem.environment import job_environment
 from tandem.errors import TandemError, full_disk
 from tandem.hardware import Node
 from tandem.messages import say
-from tandem.models.architecture import read_architecture
 from tandem.plan import Plan
 from tandem.run.folder import RunFolder
 
@@ -69,7 +68,7 @@ def _plan(arguments: Sequence[str]) -> Plan:
     os.environ.update(env)
     return Plan(
         config=config,
-        architecture=read_architecture(prepared.model_folder),
+        architecture=checked.description.architecture,
         model_folder=prepared.model_folder,
         initial_checkpoint=prepared.initial_checkpoint,
         layout=checked.layout,

@@ -91,7 +91,9 @@ def _homes(*, foreign: bool) -> dict[str, str]:
 def _print_dry_run(checked: Checked, entrypoint: list[str], env: dict[str, str], *, as_json: bool) -> None:
     config = checked.request.config.model_dump(mode="json")
     if as_json:
-        report = {"config": config, "env": env, "entrypoint": entrypoint, "files": {}, "layout": asdict(checked.layout)}
+        report: dict[str, object] = {"config": config, "env": env, "entrypoint": entrypoint, "files": {}}
+        report["layout"] = asdict(checked.layout) | {"num_ranks": checked.layout.num_ranks}
+        report["memory"] = asdict(checked.memory)
         print(json.dumps(report, indent=2))
     else:
         print(yaml.safe_dump({"config": config, "env": env}, sort_keys=False, width=1000))

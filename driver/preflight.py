@@ -9,7 +9,8 @@ from typing import Any
 
 from driver import software
 from driver.attached import attach
-from driver.hub import HubError, ModelSource
+from driver.description import Description, describe
+from driver.hub import ModelSource
 from tandem.config.load import Request
 from tandem.config.schema import KEYS, LEARNING, CheckpointConfig, Config
 from tandem.data.prompts import Renderer
@@ -17,11 +18,12 @@ from tandem.data.rows import Row, read_rows
 from tandem.environment import SERVER_KEY
 from tandem.errors import InputError, naming_bad_paths
 from tandem.hardware import Node
-from tandem.layout import Layout, plan_layout
-from tandem.models.architecture import Architecture, read_architecture
-from tandem.models.scripts import check_model_args
+from tandem.layout import Layout
+from tandem.memory import Memory
+from tandem.models.architecture import Architecture
 from tandem.models.tokenizer import Tokenizer
 from tandem.models.weights import check_weights, fingerprint
+from tandem.planning import plan_layout
 from tandem.rewards.builtin import LABEL_CHECKS
 from tandem.rewards.pool import check_reward
 from tandem.run import changes, checkpoints
@@ -39,8 +41,10 @@ TRUNCATION = (
 class Checked:
     request: Request
     model: ModelSource
+    description: Description
     nodes: Sequence[Node]
     layout: Layout
+    memory: Memory
     learning: dict[str, Any]
     """It has the model only once the weights are at hand."""
     advice: tuple[str, ...] = ()
@@ -64,21 +68,20 @@ def check(
     reward = check_reward(config.reward, {**os.environ, **config.env, **request.secrets})
     nodes = find_nodes()
     learning = _learning(config, files[0], reward) | {"checkpoint.load": origin}
-    layout = plan_layout(config, nodes)
-    advice = _check_software(config, layout, dry_run) if runs_here and not config.cluster.autoscale else []
+    description = describe(config, model, may_guess=dry_run)
+    planned = plan_layout(config, nodes, description.architecture)
+    layout, advice = planned.layout, planned.advice
+    if runs_here and not config.cluster.autoscale:
+        advice += _check_software(config, layout, dry_run)
     if config.rollout.top_p < 1 or config.rollout.top_k:
         advice.append(TRUNCATION)
-    checked = Checked(request, model, nodes, layout, learning, tuple(advice))
+    checked = Checked(request, model, description, nodes, layout, planned.memory, learning, tuple(advice))
+    if description.unchecked:
+        return replace(checked, notes=(description.unchecked,))
 
-    try:
-        description = model.fetch(weights=False)
-    except HubError as error:
-        if not (dry_run and model.script):
-            raise
-        return replace(checked, notes=(f"The model was not checked, and a real run would stop here. {error}",))
-    _check_model(config, model, description, files)
-    _check_sharding(read_architecture(description), layout)
-    checked = check_against_run(checked, weights := model.at_hand(weights=True))
+    if description.folder:
+        _check_prompts(config, description.architecture, description.folder, files)
+    checked = check_against_run(checked, weights := None if config.random_weights else model.at_hand(weights=True))
     if config.rollout.urls and runs_here and not checked.finished:
         key = request.secrets.get(SERVER_KEY) or os.environ.get(SERVER_KEY, "")
         checked = replace(checked, layout=attach(layout, config.rollout, key, description, weights))
@@ -88,8 +91,10 @@ def check(
 def check_against_run(checked: Checked, weights: Path | None) -> Checked:
     """Holds the request against the weights, if they are there yet, and against what the run folder has."""
     config, learning = checked.request.config, checked.learning
-    if weights:
-        check_weights(weights, read_architecture(weights))
+    if config.random_weights:
+        learning = learning | {"model": checked.description.key(config.run.seed)}
+    elif weights:
+        check_weights(weights, checked.description.architecture)
         learning = learning | {"model": fingerprint(weights)}
     folder = RunFolder(config.run.dir)
     record, step = folder.record(), checkpoints.latest_step(folder.checkpoints)
@@ -99,11 +104,6 @@ def check_against_run(checked: Checked, weights: Path | None) -> Checked:
     another_run = "To start another run, give --run.tag NAME or another --run.dir."
     if "model" in changed:
         raise InputError(f"The run in {folder.path} trains another model than {config.model}. {another_run}")
-    if step and record.get("dtype", checked.layout.dtype) != checked.layout.dtype:
-        raise InputError(
-            f"The run in {folder.path} goes on only with trainer.dtype {record['dtype']}. To take its weights along, "
-            f"start a new run with --run.tag NAME --checkpoint.load {folder.quoted} --checkpoint.load_optimizer false."
-        )
     if changed and not checked.request.resume:
         listing = "".join(f"\n  {change}" for change in changed.values())
         raise InputError(
@@ -144,23 +144,6 @@ def _check_software(config: Config, layout: Layout, dry_run: bool) -> list[str]:
     return [f"A real run would stop here. {problem}" for problem in problems] + notes
 
 
-def _check_sharding(model: Architecture, layout: Layout) -> None:
-    def fits(size: int, server: bool) -> bool:
-        if server:  # SGLang pads the vocabulary, and repeats a key-value head on several ranks.
-            shares_heads = model.num_kv_heads % size == 0 or size % model.num_kv_heads == 0
-            return shares_heads and model.num_heads % size == model.ffn_size % size == 64 % size == 0
-        return model.num_kv_heads % size == model.ffn_size % size == model.vocab_size % size == 0
-
-    for key, size in (("trainer.tp", layout.tp), *(("rollout.tp", each) for each in layout.server_sizes)):
-        if not fits(size, key == "rollout.tp"):
-            usable = [str(each) for each in range(1, model.num_heads + 1) if fits(each, key == "rollout.tp")]
-            raise InputError(
-                f"{key} is {size}, which doesn't divide a model of {model.num_heads} heads, {model.num_kv_heads} "
-                f"key-value heads, an MLP of {model.ffn_size} and {model.vocab_size} tokens. "
-                f"It can be {', '.join(usable)}."
-            )
-
-
 def _read_data(source: str, config: Config) -> list[Row]:
     rows = read_rows(source, config.data)
     if check_label := LABEL_CHECKS.get(config.reward.name):
@@ -172,10 +155,7 @@ def _read_data(source: str, config: Config) -> list[Row]:
     return rows
 
 
-def _check_model(config: Config, model: ModelSource, folder: Path, files: list[list[Row]]) -> None:
-    architecture = read_architecture(folder)
-    if model.script:
-        check_model_args(model.script.arguments, architecture, f"scripts/models/{model.script.name}.sh")
+def _check_prompts(config: Config, architecture: Architecture, folder: Path, files: list[list[Row]]) -> None:
     renderer = Renderer(Tokenizer(folder), architecture, config.data.chat_template, config.rollout.max_tokens)
     for rows in files:
         if not any([renderer.fits(renderer.render(row)) for row in rows[:ROWS_TO_RENDER]]):  # noqa: C419 (render all)

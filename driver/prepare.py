@@ -2,30 +2,30 @@
 
 import hashlib
 import json
-import os
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
 
+from driver import variants
+from driver.hub import ModelSource
 from driver.preflight import Checked, check_against_run
+from driver.variants import Stage
 from tandem import paths
-from tandem.environment import LOOPBACK, python_path, torch_network
+from tandem.environment import LOOPBACK, tool_environment
 from tandem.errors import RunError
+from tandem.hardware import num_cores
 from tandem.models.weights import fingerprint, weight_files
 from tandem.run import checkpoints
 from tandem.run.folder import RunFolder
 
-Stage = Callable[[str], AbstractContextManager[object]]
-"""Shows the user what is going on while its block runs."""
-
 CONVERT_SECONDS = 4 * 3600
+BYTES_PER_RANK, MAX_RANKS = 4 << 30, 16
 MANIFEST = "tandem.json"
 
 
@@ -38,15 +38,16 @@ class Prepared:
 
 def prepare(checked: Checked, stage: Stage) -> Prepared:
     config = checked.request.config
-    folder = checked.model.at_hand(weights=True)
-    if folder is None:
-        with stage(f"Downloading {checked.model.name}"):
-            folder = checked.model.fetch(weights=True)
-        checked = check_against_run(checked, folder)
+    if config.random_weights:
+        folder = weights = variants.with_random_weights(checked.description, config.run.seed, stage)
+    else:
+        weights = _download(checked.model, stage)
+        checked = check_against_run(checked, weights)
+        folder = variants.with_config(weights, checked.description) if config.override else weights
     if not checkpoints.latest_step(RunFolder(config.run.dir).checkpoints):
-        return Prepared(checked, folder, checkpoints.find(config.checkpoint.load or converted(folder, stage)))
+        return Prepared(checked, folder, checkpoints.find(config.checkpoint.load or converted(weights, stage)))
     # Only if all its checkpoints are damaged does the run need its start again, so that isn't converted for it.
-    target, key = _place_for(folder)
+    target, key = _place_for(weights)
     at_hand = not checked.learning["checkpoint.load"] and _is_whole(target, key)
     return Prepared(checked, folder, checkpoints.find(target) if at_hand else None)
 
@@ -67,6 +68,13 @@ def converted(model: Path, stage: Stage) -> Path:
     return target
 
 
+def _download(model: ModelSource, stage: Stage) -> Path:
+    if folder := model.at_hand(weights=True):
+        return folder
+    with stage(f"Downloading {model.name}"):
+        return model.fetch(weights=True)
+
+
 def _place_for(model: Path) -> tuple[Path, str]:
     stamps = [path.stat().st_mtime_ns for path in weight_files(model)]  # for an edit that the fingerprint would miss
     key = hashlib.sha256(f"{fingerprint(model)} {stamps}".encode()).hexdigest()[:16]
@@ -75,14 +83,19 @@ def _place_for(model: Path) -> tuple[Path, str]:
 
 def _convert(model: Path, target: Path, key: str) -> None:
     log = target.with_suffix(".log")
-    # One process on the CPU: the GPUs may be another run's, and the work is only copying.
-    env = {**torch_network(LOOPBACK), **os.environ, **python_path(os.environ), "CUDA_VISIBLE_DEVICES": ""}
+    num_bytes = sum(path.stat().st_size for path in weight_files(model))
+    num_ranks = min(1 + num_bytes // BYTES_PER_RANK, num_cores(), MAX_RANKS)
+    env = tool_environment()
     with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch, log.open("wb") as output:
         draft = Path(scratch) / "draft"
         torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", "--standalone", f"--local-addr={LOOPBACK}"]
         tool = [str(paths.shipped("tools/convert_hf_to_torch_dist.py")), f"--hf-checkpoint={model}", f"--save={draft}"]
         result = subprocess.run(
-            [*torchrun, "--nproc-per-node=1", *tool], env=env, stdout=output, stderr=output, timeout=CONVERT_SECONDS
+            [*torchrun, f"--nproc-per-node={num_ranks}", *tool],
+            env=env,
+            stdout=output,
+            stderr=output,
+            timeout=CONVERT_SECONDS,
         )
         if result.returncode:
             raise RunError(f"The conversion of {model} failed. The end of {log}:\n{paths.tail(log, 50)}")

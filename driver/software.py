@@ -10,7 +10,7 @@ from tandem.layout import Layout
 
 SGLANG = "1.0.1"
 SGLANG_ON_GPUS = ("sglang-kernel", "flashinfer-python")
-OPTIONAL = {"transformer-engine": "Megatron's fused Adam and gradient clipping"}
+OPTIONAL = {"transformer-engine": "grouped GEMM for experts, and the trainer's layers are plain torch"}
 
 LISTING = (
     "import importlib.metadata as m, json;"

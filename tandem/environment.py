@@ -150,3 +150,8 @@ def _redacted(text: str) -> str:
         if SECRET_NAME.search(word[0]):
             return repr(f"{text[: word.end()]}...")
     return repr(URL_WITH_LOGIN.sub("://...@", text))
+
+
+def tool_environment() -> dict[str, str]:
+    """For a converter. It only copies, so it leaves alone the GPUs, which may be another run's."""
+    return {**torch_network(LOOPBACK), **os.environ, **python_path(os.environ), "CUDA_VISIBLE_DEVICES": ""}

@@ -2,8 +2,11 @@
 
 import difflib
 import errno
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+from tandem.messages import printable
 
 STOPPED = 130
 """The exit status of a run that was stopped on purpose."""
@@ -66,3 +69,18 @@ def naming_bad_paths() -> Iterator[None]:
         if error.filename is None:
             raise
         raise InputError(f"{error.filename} can't be used: {error.strerror}.") from None
+
+
+@contextmanager
+def as_command() -> Iterator[None]:
+    """For a tool: a failure that we can explain becomes a line and an exit status."""
+    try:
+        with naming_bad_paths():
+            yield
+    except Exception as raised:
+        if full_disk(raised) or "No space left on device" in str(raised):
+            sys.exit("error: The disk is full. Nothing was replaced. Make room, and run the same command again.")
+        if not isinstance(raised, TandemError):
+            raise
+        print(f"error: {printable(str(raised))}", file=sys.stderr)
+        sys.exit(raised.exit_code)

@@ -17,14 +17,15 @@ from tandem.messages import count
 class Hardware:
     gpus_per_node: int
     generation: str
+    gpu_bytes: int
 
 
 HARDWARE = {
-    "H100": Hardware(8, "Hopper"),
-    "H200": Hardware(8, "Hopper"),
-    "B200": Hardware(8, "Blackwell"),
-    "GB200": Hardware(4, "Blackwell"),
-    "GB300": Hardware(4, "Blackwell"),
+    "H100": Hardware(8, "Hopper", 79 << 30),
+    "H200": Hardware(8, "Hopper", 140 << 30),
+    "B200": Hardware(8, "Blackwell", 179 << 30),
+    "GB200": Hardware(4, "Blackwell", 185 << 30),
+    "GB300": Hardware(4, "Blackwell", 277 << 30),
 }
 
 
@@ -37,6 +38,12 @@ class Node:
     """None where `nvidia-smi` has not been asked, or found nothing."""
     nvlink: bool | None = None
     """None where `nvidia-smi` has not been asked."""
+    gpu_bytes: int | None = None
+    host_bytes: int | None = None
+
+    @property
+    def memory_per_gpu(self) -> int | None:
+        return self.gpu_bytes or (HARDWARE[self.kind].gpu_bytes if self.kind else None)
 
     @property
     def kind(self) -> str | None:
@@ -56,9 +63,13 @@ class Node:
 
 def this_node(address: str = "127.0.0.1") -> Node:
     names = _visible(_nvidia_smi("--query-gpu=name", "--format=csv,noheader").splitlines())
+    host_bytes = psutil.virtual_memory().total
     if not names:
-        return Node(address, num_cpus(), nvlink=False)
-    return Node(address, num_cpus(), len(names), names[0].strip(), has_nvlink(_nvidia_smi("topo", "-m")))
+        return Node(address, num_cpus(), nvlink=False, host_bytes=host_bytes)
+    sizes = _nvidia_smi("--query-gpu=memory.total", "--format=csv,noheader,nounits").splitlines()
+    gpu_bytes = min((int(mib) << 20 for mib in sizes if mib.strip().isdecimal()), default=None)
+    nvlink = has_nvlink(_nvidia_smi("topo", "-m"))
+    return Node(address, num_cpus(), len(names), names[0].strip(), nvlink, gpu_bytes, host_bytes)
 
 
 def has_nvlink(topology: str) -> bool:

@@ -3,9 +3,11 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+
+from tandem.errors import InputError
 
 
 def draft_of(path: Path) -> Path:
@@ -28,6 +30,18 @@ def write_file(
         draft.unlink(missing_ok=True)
 
 
+def check_vacant(path: Path, *, replace: bool, inputs: Sequence[Path]) -> None:
+    """For a folder that a user named, since publishing deletes what was there. Only a model may be replaced."""
+    for each in inputs:
+        if each.resolve().is_relative_to(path.resolve()):
+            raise InputError(f"Writing to {path} would replace {each}, which is being read. Choose another folder.")
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        if not (path / "config.json").exists():
+            raise InputError(f"{path} exists, and holds something other than a model. Choose another folder.")
+        if not replace:
+            raise InputError(f"{path} holds a model already. Choose another folder, or add --force to replace it.")
+
+
 def begin_folder(path: Path) -> None:
     """Makes an empty draft, in place of whatever an interrupted writer left."""
     shutil.rmtree(draft_of(path), ignore_errors=True)
@@ -48,5 +62,8 @@ def finish_folder(path: Path) -> None:
 def publishing(path: Path) -> Iterator[Path]:
     """Yields a draft folder that becomes `path` if the block succeeds."""
     begin_folder(path)
-    yield draft_of(path)
-    finish_folder(path)
+    try:
+        yield draft_of(path)
+        finish_folder(path)
+    finally:
+        shutil.rmtree(draft_of(path), ignore_errors=True)

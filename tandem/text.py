@@ -1,7 +1,9 @@
 """Reads text files as editors and shells really save them."""
 
 import codecs
+import json
 from pathlib import Path
+from typing import Any
 
 from tandem.errors import InputError
 
@@ -31,3 +33,13 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise InputError(f"{path} is not UTF-8 text: it holds zero bytes. Save the file as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not JSON: {error.msg}.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} should hold a JSON object.")
+    return content

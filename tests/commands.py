@@ -12,8 +12,11 @@ from pathlib import Path
 
 import psutil
 
+from tandem.environment import LOOPBACK, torch_network
+
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 
 
 def shell_env(**changes):
@@ -41,6 +44,10 @@ class User:
 
     def tandem(self, *arguments, **env):
         return self.run("tandem", *arguments, **env)
+
+    def torchrun(self, num_ranks, *arguments):
+        options = ["--standalone", f"--local-addr={LOOPBACK}", f"--nproc-per-node={num_ranks}"]
+        return self.run(*TORCHRUN, *options, *arguments, **torch_network(LOOPBACK))
 
     def dry_run(self, *arguments, **env):
         return json.loads(succeeded(self.tandem("run", "--dry-run", "--json", *arguments, **env)).stdout)

@@ -1,7 +1,9 @@
+import functools
 import os
 
 import hypothesis
 import pytest
+import transformers
 
 from tandem.environment import LOOPBACK, torch_network
 from tests import tiny
@@ -12,12 +14,19 @@ hypothesis.settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("tests.end_to_end.retrace", "tests.end_to_end.drill")
 
+transformers.logging.disable_progress_bar()
 os.environ.update(torch_network(LOOPBACK))  # Tests open torch's sockets in this process too.
 
 
 @pytest.fixture(scope="session")
-def qwen(tmp_path_factory):
-    return tiny.save_model(tmp_path_factory.mktemp("qwen"))
+def models(tmp_path_factory):
+    """Gives the folder of one of `tiny.MODELS`."""
+    return functools.cache(lambda name: tiny.save_model(tmp_path_factory.mktemp(name), **tiny.MODELS[name]))
+
+
+@pytest.fixture(scope="session")
+def qwen(models):
+    return models("qwen")
 
 
 @pytest.fixture(scope="session")
@@ -26,19 +35,8 @@ def other_qwen(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def llama(tmp_path_factory):
-    """It differs from `qwen` in all that it can: untied, sharded, with its own head size and Llama 3's RoPE."""
-    rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    return tiny.save_model(
-        tmp_path_factory.mktemp("llama"),
-        "llama",
-        shard_size="100KB",
-        tie_word_embeddings=False,
-        head_dim=32,
-        num_key_value_heads=1,
-        max_position_embeddings=16384,
-        rope_parameters=rope | {"original_max_position_embeddings": 8192},
-    )
+def llama(models):
+    return models("llama")
 
 
 @pytest.fixture

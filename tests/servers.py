@@ -13,7 +13,7 @@ from actors.rollout.process import Launch, ServerProcess
 from actors.weights.link import buckets_of
 from actors.weights.sender import Sender
 from tandem.environment import LOOPBACK, torch_network
-from tandem.models.architecture import read_architecture
+from tandem.models.config import read_architecture
 from tandem.paths import tail
 from tests import sglang, tiny
 from tests.commands import ROOT, shell_env, wait_for

@@ -1,20 +1,53 @@
 """Tiny checkpoints saved by transformers, and what transformers computes with them."""
 
+import copy
 import json
 
 import numpy as np
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file
 
+from tandem.models.tokenizer import CHATML
 from tandem.sample import Sample
 
-CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 VOCABULARY = 320
 END = 2
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32, "tie_word_embeddings": False}
+DEEPSEEK = EXPERTS | {"num_hidden_layers": 3, "first_k_dense_replace": 1, "n_routed_experts": 8}
+DEEPSEEK |= {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 24,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+}
+MODELS = {
+    "qwen": {"family": "qwen2"},
+    # It differs from `qwen` in all that it can: untied, sharded, with its own head size and Llama 3's RoPE.
+    "llama": {"family": "llama", "shard_size": "100KB", "tie_word_embeddings": False, "head_dim": 32}
+    | {"num_key_value_heads": 1, "max_position_embeddings": 16384}
+    | {"rope_parameters": LLAMA3_ROPE | {"original_max_position_embeddings": 128}},
+    "qwen3": {"family": "qwen3", "head_dim": 32, "num_hidden_layers": 3, "vocab_size": 100, "rope_parameters": YARN},
+    "qwen3_moe": EXPERTS | {"family": "qwen3_moe", "head_dim": 16, "num_experts": 4, "norm_topk_prob": True},
+    "patchy_moe": EXPERTS | {"family": "qwen3_moe", "num_experts": 4, "decoder_sparse_step": 2},
+    "deepseek": DEEPSEEK
+    | {"family": "deepseek_v3", "q_lora_rank": 32, "n_group": 4, "topk_group": 2}
+    | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.0}},
+    "moonlight": DEEPSEEK
+    | {"family": "deepseek_v3", "q_lora_rank": None, "n_group": 1, "topk_group": 1, "n_shared_experts": 2}
+    | {"rms_norm_eps": 1e-2, "norm_topk_prob": False},
+}
 
 
 def save_tokenizer(folder, *, adds_bos=False, template=CHATML):
@@ -49,12 +82,14 @@ def save_model(folder, family="qwen2", seed=0, dtype=torch.float32, shard_size="
     }
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **settings | overrides)
+        transformers.AutoConfig.for_model(family, **copy.deepcopy(settings | overrides))
     )
-    for parameter in model.parameters():
-        if parameter.dim() == 1:  # Norms of 1 and biases of 0 would hide a mix-up.
-            parameter.data += 0.2 * torch.randn_like(parameter)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    for tensor in model.state_dict().values():
+        if tensor.dim() == 1:  # Norms of 1 and biases of 0 would hide a mix-up.
+            tensor += 0.2 * torch.randn_like(tensor)
+    for parameter in model.parameters():  # The experts' bias is a buffer, and stays float32.
+        parameter.data = parameter.data.to(dtype)
+    model.save_pretrained(folder, max_shard_size=shard_size)
     save_tokenizer(folder)
     return folder
 
@@ -65,6 +100,11 @@ def edit_json(path, **changes):
 
 def load(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def stored(folder):
+    """Every tensor of its files, as safetensors reads them."""
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
 def logprobs(model, prompt, response, temperature=1.0):

@@ -14,11 +14,10 @@ from actors.rollout.client import ServerClient, ServerError
 from actors.rollout.fleet import Action
 from actors.rollout.process import Launch, ServerProcess
 from actors.trainer.trainer import Trainer
-from actors.weights.link import buckets_of
 from actors.weights.sender import Sender
 from tandem.environment import LOOPBACK
 from tandem.errors import RunError
-from tandem.models.architecture import read_architecture
+from tandem.models.config import read_architecture
 
 PATIENCE_SECONDS = 900
 
@@ -29,8 +28,7 @@ class Pair:
     ) -> None:
         self.trainer, self._launch, self._scratch = trainer, launch, scratch
         self.model = read_architecture(launch.model)
-        self._buckets = buckets_of(self.model, launch.dtype, bucket_bytes)
-        self.sender = Sender(self.model, trainer.tensors, self._buckets, leads=True)
+        self.sender = Sender(self.model, trainer.tensors, launch.dtype, bucket_bytes, leads=True)
         self.process = ServerProcess(launch, LOOPBACK, scratch / f"{launch.engine}.log", env)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -65,10 +63,10 @@ class Pair:
         """`broadcast` needs a link first."""
         self.ask(ServerClient.begin_update, self._launch.colocated)
         if mode == "broadcast":
-            receiving = self.begin(ServerClient.receive_broadcast, self._buckets, self._launch.dtype)
+            receiving = self.begin(ServerClient.receive_broadcast, self.sender.buckets, self._launch.dtype)
             self._together(receiving, self.sender.broadcast())
         elif mode == "handles":
-            for number in range(len(self._buckets)):
+            for number in range(len(self.sender.buckets)):
                 self.ask(ServerClient.take_handles, self.sender.stage(number, [0] * self._launch.size))
             self.sender.unstage()
         else:

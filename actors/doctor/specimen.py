@@ -1,6 +1,7 @@
 """A model with random weights, a trainer for it, and batches."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -10,10 +11,11 @@ import transformers
 from actors.device import Compute
 from actors.trainer.trainer import StepSettings, Trainer
 from actors.weights.files import read_tensor
-from actors.weights.mapping import import_tensors
+from actors.weights.mapping import Box, copy_overlap, join
 from tandem.config.schema import AlgorithmConfig, OptimizerConfig
-from tandem.models.architecture import read_architecture
+from tandem.models.config import read_architecture
 from tandem.models.weights import stored_tensors
+from tandem.parallelism import Parallelism
 from tandem.sample import Sample, Tokens
 
 SIZES = (
@@ -26,12 +28,18 @@ SIZES = (
 )
 QWEN_HALF_B = dict(zip(SIZES, (24, 896, 4864, 14, 2, 151936), strict=True))
 TINY = dict(zip(SIZES, (2, 64, 96, 4, 2, 320), strict=True))
+SPARSE = {
+    "qwen3_moe": TINY | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 32},
+    "deepseek_v3": TINY
+    | {"n_routed_experts": 16, "moe_intermediate_size": 32, "first_k_dense_replace": 1, "num_key_value_heads": 4}
+    | {"q_lora_rank": 32, "kv_lora_rank": 32},
+}
 GROUP_SIZE = 8
 
 
-def save_model(folder: Path, sizes: dict[str, int]) -> Path:
+def save_model(folder: Path, sizes: dict[str, Any], family: str = "qwen2") -> Path:
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model("qwen2", tie_word_embeddings=True, eos_token_id=0, **sizes)
+    config = transformers.AutoConfig.for_model(family, tie_word_embeddings=True, eos_token_id=0, **sizes)
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     words = ["<|endoftext|>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({word: number for number, word in enumerate(words)}, []))
@@ -40,14 +48,24 @@ def save_model(folder: Path, sizes: dict[str, int]) -> Path:
 
 
 def make_trainer(folder: Path, compute: Compute, lr: float = 1e-4) -> Trainer:
-    model, stored = read_architecture(folder), stored_tensors(folder)
     settings = StepSettings(
         AlgorithmConfig(), temperature=1, token_budget=4096, skip_zero_advantage=True, total_steps=1
     )
-    trainer = Trainer(model, compute, OptimizerConfig(lr=lr, clip_grad=1e9), settings)
-    import_tensors(model, trainer.policy.parameters_by_global_name(), lambda name: read_tensor(name, stored[name]))
-    trainer.optimizer.megatron.reload_model_params()
+    trainer = Trainer(
+        read_architecture(folder), compute, Parallelism(), OptimizerConfig(lr=lr, clip_grad=1e9), settings
+    )
+    load_model(trainer, folder)
     return trainer
+
+
+def load_model(trainer: Trainer, folder: Path) -> None:
+    """Straight from the Hugging Face files."""
+    stored = stored_tensors(folder)
+    for rule, held in trainer.policy.held.items():
+        whole = join(rule, [read_tensor(stored[name]) for name in rule.parts])
+        for box in held.boxes():
+            copy_overlap(Box((0,) * whole.dim(), whole), box)
+    trainer.optimizer.megatron.reload_model_params()
 
 
 def random_tokens(length: int, seed: int) -> Tokens:

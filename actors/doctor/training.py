@@ -12,10 +12,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from actors.device import Compute
 from actors.doctor.report import expect, free_gib
 from actors.doctor.specimen import GROUP_SIZE, make_batch, make_trainer
-from actors.trainer.attention import pack_params
+from actors.engine.decoder import by_stored_name
+from actors.trainer.attention import kernel_for
+from actors.trainer.gather import whole_tensors
+from actors.trainer.packing import spans_of
 from actors.trainer.trainer import Trainer
-from actors.weights.mapping import export_tensors
-from tandem.models.architecture import read_architecture
 from tandem.sample import Sample
 
 
@@ -28,8 +29,7 @@ def attention(compute: Compute) -> str:
         [each.to(dtype).requires_grad_() for each in map(torch.clone, inputs)]
         for dtype in (compute.dtype, torch.float32)
     )
-    kernel = pack_params([[prompt, *responses]], compute).kernel
-    assert kernel
+    kernel = kernel_for(spans_of([[prompt, *responses]]), 64**-0.5, compute)
     output, (shared, *own) = kernel(*ours).float(), torch.arange(len(inputs[0])).split([prompt, *responses])
 
     def plain(tokens: Tensor) -> Tensor:
@@ -52,9 +52,8 @@ def gradient(folder: Path, compute: Compute) -> str:
     """Rounding depends on the model, so transformers in the same dtype sets the scale."""
     batch, trainer = make_batch(num_groups=2, length=40), make_trainer(folder, compute, lr=0)
     trainer.train(batch, 1)
-    gradients = {name: vars(each)["main_grad"] for name, each in trainer.policy.parameters_by_global_name().items()}
     exact = _gradient_by_transformers(folder, batch, compute.device, torch.float32)
-    ours = _distance(dict(export_tensors(read_architecture(folder), gradients)), exact)
+    ours = _distance(dict(whole_tensors(trainer.policy, exact, lambda each: vars(each)["main_grad"])), exact)
     theirs = _distance(_gradient_by_transformers(folder, batch, compute.device, compute.dtype), exact)
     return expect(
         ours < 3 * theirs, f"off transformers' float32 gradient by {ours:.1e}, and its own bfloat16 by {theirs:.1e}"
@@ -98,7 +97,7 @@ def _gradient_by_transformers(
         start, advantage = len(sample.prompt_tokens), ((sample.reward or 0) - 0.5) / deviation
         loss = torch.nn.functional.cross_entropy(model(tokens[None]).logits[0, start - 1 : -1].float(), tokens[start:])
         (advantage * loss / len(batch)).backward()
-    return {name: parameter.grad for name, parameter in model.named_parameters()}
+    return by_stored_name({name: parameter.grad for name, parameter in model.named_parameters()})
 
 
 @torch.no_grad()

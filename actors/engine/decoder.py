@@ -5,35 +5,65 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface, AutoModelForCausalLM
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from actors.device import Compute
-from tandem.models.architecture import read_architecture
-from tandem.models.weights import tensor_shapes
+from tandem.models.config import read_architecture
+from tandem.models.families import FAMILIES
+from tandem.models.table import rules_by_part
+from tandem.text import read_json
 
-Attend = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-"""A layer's cache, query, key and value, [batch, heads, tokens, head size], give [batch, tokens, heads, head size]."""
+Attend = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
+"""A layer's cache, query, key, value and scale: [batch, heads, tokens, size] gives [batch, tokens, heads, size]."""
 
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:
-    return options["attend"](options["kv_rows"][module.layer_idx], query, key, value), None
+    """Latent attention's keys and values differ in size, and are cached as any others, at the larger one."""
+    cache = options["kv_rows"][module.layer_idx]
+    inputs = (
+        pad(each, (0, missing)) if (missing := cache.shape[-1] - each.shape[-1]) else each
+        for each in (query, key, value)
+    )
+    return options["attend"](cache, *inputs, options["scaling"])[..., : value.shape[-1]], None
 
 
-AttentionInterface.register("tandem", _attention)
+transformers.AttentionInterface.register("tandem", _attention)
+
+
+def by_stored_name(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers stacks a layer's experts, which files and the trainer have one by one. These are views."""
+    found = {}
+    for name, tensor in weights.items():
+        owner, _, fused = name.rpartition(".")
+        if owner.endswith(".experts"):
+            parts = fused.removesuffix("_proj").split("_")
+            for number, expert in enumerate(tensor):
+                found |= zip(
+                    (f"{owner}.{number}.{part}_proj.weight" for part in parts), expert.chunk(len(parts)), strict=True
+                )
+        else:
+            found[name] = tensor
+    return found
 
 
 class Decoder:
     def __init__(self, folder: Path, compute: Compute, cache_tokens: int | None = None) -> None:
         self.folder, self.compute = folder, compute
         self.architecture = shape = read_architecture(folder)
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=compute.dtype, attn_implementation="tandem")
+        kind = getattr(transformers, FAMILIES[shape.family].class_name)
+        config = kind.config_class.from_dict(read_json(folder / "config.json"))
+        model = kind.from_pretrained(folder, config=config, dtype=compute.dtype, attn_implementation="tandem")
         self._model = model.to(compute.device).eval().requires_grad_(False)
-        self.parameters: dict[str, Tensor] = dict(self._model.named_parameters())
+        self._weights: dict[str, Tensor] = dict(self._model.named_parameters())
+        self._weights |= {name: each for name, each in self._model.named_buffers() if name in rules_by_part(shape)}
+        self._shapes = {name: each.shape for name, each in self._weights.items()}
+        self.parameters = by_stored_name(self._weights)
+        self._head_size = max(shape.head_size, shape.value_size)
         self.has_weights = True
         self._cache = self._new_cache(0, 0)
-        token_bytes = shape.num_layers * 2 * shape.num_kv_heads * shape.head_size * compute.dtype.itemsize
+        token_bytes = shape.num_layers * 2 * shape.num_kv_heads * self._head_size * compute.dtype.itemsize
         self.cache_tokens = cache_tokens or compute.spare_bytes() // token_bytes
         """The most that rows times length may be."""
 
@@ -51,17 +81,19 @@ class Decoder:
     def release(self, *, weights: bool) -> None:
         """Frees the cache, which grows again as it is needed, and forgets the weights."""
         self._cache = self._new_cache(0, 0)
-        for parameter in self.parameters.values() if weights else ():
-            parameter.data = parameter.new_empty(0)
-        self.has_weights &= not weights
+        if weights:
+            self.parameters, self.has_weights = {}, False
+            for tensor in self._weights.values():
+                tensor.data = tensor.new_empty(0)
         if self.compute.on_gpu:
             torch.cuda.empty_cache()
 
     def resume(self) -> None:
         """Makes room for weights. They are zero until they are sent."""
-        for name, shape in tensor_shapes(self.architecture).items() if not self.has_weights else ():
-            self.parameters[name].data = self.parameters[name].new_zeros(shape)
-        self.has_weights = True
+        if not self.has_weights:
+            for name, tensor in self._weights.items():
+                tensor.data = tensor.new_zeros(self._shapes[name])
+            self.parameters, self.has_weights = by_stored_name(self._weights), True
 
     def move(self, source: int, target: int, length: int) -> None:
         self._cache[:, :, target, :, :length] = self._cache[:, :, source, :, :length]
@@ -70,11 +102,11 @@ class Decoder:
         """Computes each prompt once, and caches it in all of its rows. Returns logits, [prompts, vocabulary]."""
         lengths = [len(prompt) for prompt in prompts]
 
-        def attend(cache: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        def attend(cache: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             outputs = []
             for q, k, v, own in zip(*(x.split(lengths, dim=2) for x in (query, key, value)), rows, strict=True):
                 cache[0, own, :, : k.shape[2]], cache[1, own, :, : k.shape[2]] = k, v
-                outputs.append(scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))
+                outputs.append(scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True))
             return torch.cat(outputs, dim=2).transpose(1, 2)
 
         tokens = self._tensor([token for prompt in prompts for token in prompt])
@@ -88,12 +120,12 @@ class Decoder:
         rows = torch.arange(num_rows, device=at.device)
         visible = (torch.arange(length, device=at.device) <= at[:, None])[:, None, None]
 
-        def attend(cache: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        def attend(cache: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             keys, values = cache[:, :num_rows, :, :length]
             keys[rows, :, at], values[rows, :, at] = key[:, :, 0], value[:, :, 0]
             # The heads that share a key pose as several queries of one head, so the cache is read once.
             grouped = query.reshape(num_rows, key.shape[1], -1, query.shape[3])
-            return scaled_dot_product_attention(grouped, keys, values, attn_mask=visible).flatten(1, 2)[:, None]
+            return scaled_dot_product_attention(grouped, keys, values, visible, scale=scale).flatten(1, 2)[:, None]
 
         return self._model.lm_head(self._forward(self._tensor(tokens)[:, None], at[:, None], attend)[:, 0])
 
@@ -103,7 +135,7 @@ class Decoder:
 
     def _new_cache(self, num_rows: int, length: int) -> Tensor:
         shape = self.architecture
-        size = (shape.num_layers, 2, num_rows, shape.num_kv_heads, length, shape.head_size)
+        size = (shape.num_layers, 2, num_rows, shape.num_kv_heads, length, self._head_size)
         # Zeros, because a masked NaN would still spread.
         return torch.zeros(size, dtype=self.compute.dtype, device=self.compute.device)
 

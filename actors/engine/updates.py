@@ -108,7 +108,7 @@ class Updates:
         except InputError as error:
             raise Refusal(str(error)) from None
         for name, parameter in self._decoder.parameters.items():
-            parameter.copy_(read_tensor(name, stored[name]))
+            parameter.copy_(read_tensor(stored[name]))
 
     def _need_memory(self) -> None:
         if not self._decoder.has_weights:

@@ -16,6 +16,7 @@ from actors.weights.link import GROUP_NAME, JOIN_SECONDS, Bucket, Link
 from tandem.errors import RunError
 from tandem.models.architecture import Architecture
 from tandem.models.served import spot_checked
+from tandem.models.table import tensor_dtype
 from tandem.paths import tail
 from tandem.sample import Tokens
 
@@ -139,7 +140,7 @@ class ServerClient:
         """Runs while the trainer sends."""
         for bucket in buckets:
             tensors: dict[str, Any] = {"names": list(bucket), "shapes": list(bucket.values())}
-            tensors["dtypes"] = [dtype] * len(bucket)
+            tensors["dtypes"] = [tensor_dtype(name, dtype) for name in bucket]
             await self._post("update_weights_from_distributed", group_name=GROUP_NAME, flush_cache=False, **tensors)
 
     async def take_handles(self, handles: Sequence[str]) -> None:

@@ -1,20 +1,22 @@
-"""Attention over a pack: a prompt attends to itself, and each response to its prompt and to itself.
+"""Attention over a pack's spans. Both kernels gather each span's keys, and are causal from the bottom right."""
 
-Both kernels gather the prompt's keys in front of each response's own, and are causal from the bottom right.
-"""
-
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
+import numpy as np
 import torch
+from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.utils.rnn import pad_sequence
 
 from actors.device import Compute
+from actors.trainer.packing import Span
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Query, key and value of shape [tokens, heads, head size] give an output of the query's shape."""
@@ -22,9 +24,11 @@ Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 @dataclass
 class PackParams(PackedSeqParams):
-    """Carries a pack's kernel through Megatron's layers, whose own packing has no shared prompts."""
+    """Carries a pack through Megatron's layers, whose own packing has no shared prompts."""
 
     kernel: Kernel | None = None
+    angles: Tensor | None = None
+    """Of RoPE, at each token's own position."""
 
 
 class PackedAttention(torch.nn.Module):
@@ -32,40 +36,35 @@ class PackedAttention(torch.nn.Module):
 
     def __init__(self, **_: Any) -> None:
         super().__init__()
+        self._context = parallel_state.get_context_parallel_group()
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> Tensor:
-        output = options["packed_seq_params"].kernel(query.squeeze(1), key.squeeze(1), value.squeeze(1))
-        return output.flatten(1).unsqueeze(1)  # [tokens, 1, hidden]
+        if self._context.size() > 1:  # Each rank's queries meet the keys of all.
+            key, value = (
+                gather_from_sequence_parallel_region(each.contiguous(), group=self._context) for each in (key, value)
+            )
+        value_size, size = value.shape[-1], max(value.shape[-1], key.shape[-1])
+        # Latent attention's values are narrower than its keys, and a fused kernel takes one size.
+        inputs = (
+            each if each.shape[-1] == size else pad(each, (0, size - each.shape[-1])) for each in (query, key, value)
+        )
+        output = options["packed_seq_params"].kernel(*(each.squeeze(1) for each in inputs))
+        return output[..., :value_size].flatten(1).unsqueeze(1)  # [tokens, 1, heads x value size]
 
 
-def pack_params(lengths: list[list[int]], compute: Compute) -> PackParams:
+def kernel_for(spans: list[Span], scale: float, compute: Compute) -> Kernel:
     kernel = FlashKernel if compute.flash_attention else BlockKernel
-    return PackParams(qkv_format="sbhd", kernel=kernel(lengths, compute.device))
-
-
-def _spans(lengths: list[list[int]]) -> Iterator[tuple[Tensor, list[Tensor]]]:
-    """For each family, the indices of its prompt and of its responses that have any token to feed."""
-    flat = [length for family in lengths for length in family]
-    spans = iter(torch.arange(sum(flat)).split(flat))
-    for family in lengths:
-        prompt, *responses = (next(spans) for _ in family)
-        yield prompt, [response for response in responses if len(response)]
+    return kernel(spans, scale, compute.device)
 
 
 class FlashKernel:
     """One variable-length FlashAttention call for the whole pack."""
 
-    def __init__(self, lengths: list[list[int]], device: torch.device) -> None:
-        queries, keys = [], []
-        for prompt, responses in _spans(lengths):
-            queries += [prompt, *responses]
-            keys += [prompt, *(torch.cat([prompt, response]) for response in responses)]
-        self._keys = torch.cat(keys).to(device)
-        self._bounds = [
-            torch.tensor([0, *accumulate(map(len, spans))], dtype=torch.int32, device=device)
-            for spans in (queries, keys)
-        ]
-        self._longest = [max(map(len, spans)) for spans in (queries, keys)]
+    def __init__(self, spans: list[Span], scale: float, device: torch.device) -> None:
+        lengths = [span.length for span in spans], [len(span.keys) for span in spans]
+        self._keys = torch.from_numpy(np.concatenate([span.keys for span in spans])).to(device)
+        self._bounds = [torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=device) for each in lengths]
+        self._longest, self._scale = [max(each) for each in lengths], scale
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         (query_bounds, key_bounds), (longest_query, longest_key) = self._bounds, self._longest
@@ -77,6 +76,7 @@ class FlashKernel:
             key_bounds,
             longest_query,
             longest_key,
+            scale=self._scale,
             window_size=(-1, 0),
             enable_gqa=True,
         )
@@ -87,29 +87,26 @@ class FlashKernel:
 class BlockKernel:
     """Plain torch: a call for each prompt, and one for all of its responses, which are padded only in here."""
 
-    def __init__(self, lengths: list[list[int]], device: torch.device) -> None:
-        queries, keys, real = [], [], []  # each [sequences, tokens]
+    def __init__(self, spans: list[Span], scale: float, device: torch.device) -> None:
+        queries, keys = [], []  # each [sequences, tokens]
         self._masks: list[Tensor | None] = []
-        for prompt, responses in _spans(lengths):
-            queries.append(prompt[None])
-            keys.append(prompt[None])
-            real.append(torch.ones(1, len(prompt), dtype=torch.bool))
-            self._masks.append(None)
-            if responses:
+        own = iter(torch.arange(sum(span.length for span in spans)).split([span.length for span in spans]))
+        for num_earlier, alike in groupby(spans, lambda span: len(span.keys) - span.length):
+            for block in [list(alike)] if num_earlier else ([span] for span in alike):
                 # Padding comes last, so causality alone hides it from every real token.
-                padded = torch.nn.utils.rnn.pad_sequence(responses, batch_first=True, padding_value=-1)
-                queries.append(padded.clamp(min=0))
-                keys.append(torch.cat([prompt.expand(len(responses), -1), queries[-1]], dim=1))
-                real.append(padded >= 0)
-                visible = torch.ones(padded.shape[1], keys[-1].shape[1], dtype=torch.bool, device=device)
-                self._masks.append(visible.tril(diagonal=len(prompt)))
-        self._queries, self._keys = _Blocks(queries, device), _Blocks(keys, device)
-        self._real = torch.cat([block.flatten() for block in real]).nonzero().flatten().to(device)
+                queries.append(pad_sequence([next(own) for _ in block], batch_first=True, padding_value=-1))
+                keys.append(pad_sequence([torch.from_numpy(span.keys) for span in block], batch_first=True))
+                size = queries[-1].shape[1], keys[-1].shape[1]
+                mask = torch.ones(size, dtype=torch.bool, device=device).tril(num_earlier) if num_earlier else None
+                self._masks.append(mask)
+        self._real = torch.cat([block.flatten() >= 0 for block in queries]).nonzero().flatten().to(device)
+        self._queries, self._keys = _Blocks([block.clamp(min=0) for block in queries], device), _Blocks(keys, device)
+        self._scale = scale
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         blocks = zip(self._queries.of(query), self._keys.of(key), self._keys.of(value), self._masks, strict=True)
         outputs = [
-            scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None, enable_gqa=True)
+            scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=self._scale, enable_gqa=True)
             for q, k, v, mask in blocks
         ]
         return torch.cat([output.transpose(1, 2).flatten(0, 1) for output in outputs]).index_select(0, self._real)

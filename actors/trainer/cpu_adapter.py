@@ -10,8 +10,9 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-import megatron.core.dist_checkpointing.strategies.torch  # noqa: F401  (Megatron would import it only on first use)
 import torch
+from megatron.core.tensor_parallel import random
+from megatron.core.transformer.moe import token_dispatcher
 
 FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
 
@@ -32,12 +33,24 @@ class NoStream:
 
     wait_stream = synchronize = __init__
 
+    def record_event(self) -> "NoStream":
+        return self
+
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    def create(*arguments: Any, device: Any = None, **options: Any) -> torch.Tensor:
+    def create(*arguments: Any, device: Any = None, pin_memory: bool = False, **options: Any) -> torch.Tensor:
         return factory(*arguments, device="cpu" if device == "cuda" else device, **options)
 
     return create
+
+
+def _no_state(*_: Any, **__: Any) -> torch.Tensor:
+    """The trainer draws no random numbers, so a generator has no state worth keeping."""
+    return torch.empty(0, dtype=torch.uint8)
+
+
+def _already_on_cpu(tensor: torch.Tensor | None, as_numpy: bool = False, **_: Any) -> Any:
+    return tensor.numpy() if as_numpy and isinstance(tensor, torch.Tensor) else tensor
 
 
 def _type_name(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
@@ -57,11 +70,16 @@ def install() -> None:
         Stream=NoStream,
         current_stream=NoStream,
         stream=contextlib.nullcontext,
+        manual_seed=lambda _: None,
+        get_rng_state=_no_state,
     )
     stand_in = StandIn(torch, cuda=cuda, **{name: _on_cpu(getattr(torch, name)) for name in FACTORIES})
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
             vars(module)["torch"] = stand_in
+    random._get_cuda_rng_state = _no_state
+    random._set_cuda_rng_state = lambda *_, **__: None
+    token_dispatcher.maybe_move_tensor_to_cpu = _already_on_cpu
     torch.Tensor.type = _type_name  # type: ignore[method-assign, assignment]
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign]
     # Megatron wraps small functions in torch.compile, which on a CPU calls a C++ compiler for each new shape.

@@ -1,130 +1,155 @@
 """Megatron's GPTModel, built from a Hugging Face config and run on packs."""
 
 import re
-from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from actors.device import Compute
-from actors.trainer import workarounds
-from actors.trainer.attention import PackedAttention, pack_params
+from actors.trainer import specs, workarounds
+from actors.trainer.attention import PackParams, kernel_for
+from actors.trainer.layers import Router
 from actors.trainer.packing import Pack
-from actors.weights.mapping import shard_axis
+from actors.weights.mapping import Held
+from tandem.memory import LOGITS_PER_CHUNK
 from tandem.models.architecture import Architecture
+from tandem.models.table import Rule, padded_vocabulary, rules
+from tandem.parallelism import Parallelism
 
-LOGITS_PER_CHUNK = 1 << 27
+EXPERT = re.compile(r"mlp\.experts\.(?:local_experts\.(\d+)\.)?(linear_fc\d\.weight)(\d*)")
+"""An expert's number comes last in a grouped GEMM."""
 
 
-def start_megatron(compute: Compute, pipeline_stages: int = 1, tp: int = 1) -> None:
+def start_megatron(compute: Compute, parallel: Parallelism) -> None:
     """Call it once torch.distributed is initialized."""
     if not compute.on_gpu:
         from actors.trainer import cpu_adapter
 
         cpu_adapter.install()
-    workarounds.write_checkpoints_in_threads()
     workarounds.clip_in_place()
+    workarounds.admit_missing_transformer_engine()
     parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=tp, pipeline_model_parallel_size=pipeline_stages
+        tensor_model_parallel_size=parallel.tp,
+        pipeline_model_parallel_size=parallel.pp,
+        context_parallel_size=parallel.cp,
+        expert_model_parallel_size=parallel.ep,
+        expert_tensor_parallel_size=1,
     )
+    tensor_parallel.model_parallel_cuda_manual_seed(0)  # Nothing is random, but its layers ask for a generator.
 
 
 class Policy(GPTModel):
-    """Its parameters are not initialized: load a checkpoint or import tensors."""
+    """Its weights are zero: load a checkpoint."""
 
-    def __init__(self, model: Architecture, compute: Compute) -> None:
-        config = _transformer_config(model, compute)
+    def __init__(self, model: Architecture, compute: Compute, parallel: Parallelism) -> None:
+        config = specs.transformer_config(model, compute, parallel)
         super().__init__(
             config,
-            _block_spec(config),
-            vocab_size=model.vocab_size,
+            specs.block_spec(config, model, compute),
+            vocab_size=padded_vocabulary(model, parallel.tp),
             max_sequence_length=model.context_length,
             pre_process=parallel_state.is_pipeline_first_stage(),
             post_process=parallel_state.is_pipeline_last_stage(),
             share_embeddings_and_output_weights=model.tied_embeddings,
-            position_embedding_type="rope",
-            rotary_base=model.rope_base,
-            rope_scaling=model.rope_scale is not None,
-            rope_scaling_factor=model.rope_scale,
+            position_embedding_type="none",  # `forward` gives the layers their angles.
         )
-        self._compute = compute
+        self.architecture, self.parallel, self._compute = model, parallel, compute
+        for mlp in (layer.mlp for layer in self.decoder.layers if hasattr(layer.mlp, "router")):
+            assert model.experts
+            mlp.router = Router(model.experts, mlp.router.weight)
         self.to(compute.device)
-        # Megatron marks a parameter as sharded only as it initializes it. Unmarked, its norm would be one shard's.
-        for name, parameter in self.named_parameters():
-            if (axis := shard_axis(name)) is not None:
-                vars(parameter).update(tensor_model_parallel=True, partition_dim=axis, partition_stride=1)
+        self._frequencies = _frequencies(model).to(compute.device)
+        self._stages = parallel.stages(model.num_layers)
+        self.held = {held.rule: held for held in self._hold()}
 
     def forward(self, pack: Pack, temperature: float) -> Tensor:
-        """The log-prob of each response token, in float32."""
+        """The log-prob of each response token, in float32. An earlier stage returns what the next one takes."""
         tokens, positions, predictors, targets = (
             torch.from_numpy(array).to(self._compute.device)
             for array in (pack.tokens, pack.positions, pack.predictors, pack.targets)
         )
         # GPTModel.forward would ignore the positions, and compute logits for every token.
+        angles = torch.outer(positions.float(), self._frequencies).repeat(1, 2)[:, None, None]
+        kernel = kernel_for(pack.spans, self.architecture.attention_scale, self._compute)
         hidden = self.decoder(
-            hidden_states=self.embedding(input_ids=tokens[None], position_ids=None),
+            hidden_states=self.embedding(input_ids=tokens[None], position_ids=None) if self.pre_process else None,
             attention_mask=None,
-            rotary_pos_emb=self.rotary_pos_emb.get_emb(int(pack.positions.max()) + 1)[positions],
-            packed_seq_params=pack_params(pack.lengths, self._compute),
-        ).index_select(0, predictors)  # [trained, 1, hidden]
+            rotary_pos_emb=None if self.architecture.latent else angles,
+            packed_seq_params=PackParams(qkv_format="sbhd", kernel=kernel, angles=angles),
+        )
+        if not self.post_process:
+            return hidden
+        # Either way, the backward pass adds up what each rank's share of the vocabulary contributes.
+        if self.parallel.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
+        else:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
+        hidden = hidden.squeeze(1).index_select(0, predictors)  # [trained, hidden]
 
         # Only the last chunk keeps its logits. The backward pass needs those first, and computes the others again.
-        size = max(1, LOGITS_PER_CHUNK // self.vocab_size)
+        size = max(1, LOGITS_PER_CHUNK * self.parallel.tp // self.vocab_size)
         *earlier, last = zip(hidden.split(size), targets.split(size), strict=True)
         chunks = [checkpoint(self._logprobs, *chunk, temperature, use_reentrant=False) for chunk in earlier]
         return torch.cat([*chunks, self._logprobs(*last, temperature)])
 
-    def parameters_by_global_name(self) -> dict[str, Tensor]:
-        """A pipeline stage numbers its layers from 0. These names count from the model's first layer."""
+    def stage_of(self, rule: Rule) -> int:
+        if rule.layer is None:
+            return 0 if rule.name.startswith("embedding") else len(self._stages) - 1
+        return next(stage for stage, layers in enumerate(self._stages) if rule.layer in layers)
 
-        def renumber(match: re.Match[str]) -> str:
-            return str(self.decoder.layers[int(match[0])].layer_number - 1)
-
-        return {re.sub(r"(?<=layers\.)\d+", renumber, name): value for name, value in self.named_parameters()}
+    def is_original(self, held: Held) -> bool:
+        """Not the last stage's copy of a tied embedding, nor a copy of what tensor-parallel rank 0 has."""
+        own = held.num_shards > 1 or held.rule.expert is not None or not parallel_state.get_tensor_model_parallel_rank()
+        return own and self.stage_of(held.rule) == parallel_state.get_pipeline_model_parallel_rank()
 
     def _logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        weight = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
-        logits = self.output_layer(hidden, weight=weight)[0].squeeze(1).float()
-        scaled = logits if temperature == 1 else logits / temperature
-        if self.config.tensor_model_parallel_size > 1:
-            return -tensor_parallel.vocab_parallel_cross_entropy(scaled, targets)
-        return -torch.nn.functional.cross_entropy(scaled, targets, reduction="none")
+        tied = self.share_embeddings_and_output_weights
+        weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+        logits = torch.nn.functional.linear(hidden, weight).float()
+        logits = logits if temperature == 1 else logits / temperature
+        num_real = self.architecture.vocab_size - len(weight) * parallel_state.get_tensor_model_parallel_rank()
+        if num_real < len(weight):
+            with torch.no_grad():  # With no probability, the padding gets no gradient either.
+                logits[:, max(0, num_real) :] = -torch.inf
+        if self.parallel.tp > 1:
+            return -tensor_parallel.vocab_parallel_cross_entropy(logits, targets)
+        return -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+
+    def _hold(self) -> list[Held]:
+        """Finds each tensor's rule, and tells Megatron how it is shared, which it only notes as it initializes one."""
+        table = {(each.layer, each.expert, name): each for each in rules(self.architecture) for name in each.spellings}
+        table.setdefault((None, None, "output_layer.weight"), rules(self.architecture)[0])
+        biases = [each for each in self.named_buffers() if each[0].endswith("expert_bias")]
+        found = []
+        for name, tensor in (*self.named_parameters(), *biases):
+            rule = table[self._address(name)]
+            sharded = self.parallel.tp > 1 and rule.split is not None
+            shard = (parallel_state.get_tensor_model_parallel_rank(), self.parallel.tp) if sharded else (0, 1)
+            found.append(Held(rule, tensor, *shard))
+            is_unique = sharded or rule.expert is not None
+            vars(tensor).update(
+                tensor_model_parallel=is_unique,  # Or the gradient's norm would be that of one shard.
+                sequence_parallel=self.parallel.sequence_parallel and not is_unique,
+                allreduce=rule.expert is None,  # Or without EP, an expert's copies on TP ranks would drift apart.
+            )
+            tensor.detach().zero_()
+        return found
+
+    def _address(self, name: str) -> tuple[int | None, int | None, str]:
+        """A rank numbers its layers and experts from 0. These are the model's numbers, and the name within."""
+        if not (in_layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", name)):
+            return None, None, name
+        layer = self.decoder.layers[int(in_layer[1])]
+        if not (expert := EXPERT.fullmatch(in_layer[2])):
+            return layer.layer_number - 1, None, in_layer[2]
+        number = layer.mlp.local_expert_indices[int(expert[1] or expert[3])]
+        return layer.layer_number - 1, number, f"mlp.experts.experts.{expert[2]}"
 
 
-def _transformer_config(model: Architecture, compute: Compute) -> TransformerConfig:
-    return TransformerConfig(
-        num_layers=model.num_layers,
-        hidden_size=model.hidden_size,
-        ffn_hidden_size=model.ffn_size,
-        num_attention_heads=model.num_heads,
-        num_query_groups=model.num_kv_heads,
-        kv_channels=model.head_size,
-        normalization="RMSNorm",
-        layernorm_epsilon=model.norm_epsilon,
-        gated_linear_unit=True,
-        activation_func=torch.nn.functional.silu,
-        add_bias_linear=False,
-        add_qkv_bias=model.qkv_bias,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
-        params_dtype=compute.dtype,
-        pipeline_dtype=compute.dtype,
-        bf16=compute.dtype == torch.bfloat16,
-        pipeline_model_parallel_size=parallel_state.get_pipeline_model_parallel_world_size(),
-        tensor_model_parallel_size=parallel_state.get_tensor_model_parallel_world_size(),
-        perform_initialization=False,
-        calculate_per_token_loss=True,  # Sum gradients over micro-batches and ranks: our weights hold the mean.
-    )
-
-
-def _block_spec(config: TransformerConfig) -> Any:
-    layer = get_gpt_layer_local_spec(normalization="RMSNorm")
-    layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = workarounds.RMSNorm
-    layer.submodules.self_attention.submodules.core_attention = PackedAttention
-    return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config), layer_norm=workarounds.RMSNorm)
+def _frequencies(model: Architecture) -> Tensor:
+    """In float32 as the servers compute them: at a late position, the last bit shows in the angle."""
+    size = model.latent.rope_size if model.latent else model.head_size
+    return 1 / model.rope.base ** (torch.arange(0, size, 2) / size) * torch.tensor(model.rope.slowing(size)).float()

@@ -3,6 +3,7 @@
 import torch
 from megatron.core.distributed import DistributedDataParallel
 
+from actors.trainer.adam import pinned_like
 from actors.trainer.optimizer import Optimizer
 
 
@@ -13,19 +14,16 @@ class Offload:
         self._optimizer, self._device, self._on_gpu, self.asleep = optimizer, device, device.type == "cuda", False
         buffers = [each.grad_data.untyped_storage() for each in (*model.buffers, *model.expert_parallel_buffers)]
         self._gradients = [(storage, storage.nbytes()) for storage in buffers]
-        self._host = torch.empty(0, dtype=torch.uint8)
+        self._host: list[torch.Tensor] = []
 
     def sleep(self) -> None:
         if self.asleep:
             return
         self.asleep, state = True, self._optimizer.state()
-        sizes = [tensor.nbytes for tensor in state]
-        if len(self._host) != sum(sizes):
-            self._allocate(sum(sizes))
-        # A checkpoint's writer isn't disturbed by the next sleep: Megatron copies a view before it writes it.
-        for tensor, place in zip(state, self._host.split(sizes), strict=True):
+        self._host = self._host or pinned_like(state)
+        for tensor, place in zip(state, self._host, strict=True):
             tensor.grad = None
-            tensor.data = place.view(tensor.dtype).view(tensor.shape).copy_(tensor.data, non_blocking=True)
+            tensor.data = place.copy_(tensor.data, non_blocking=True)
         if self._on_gpu:
             torch.cuda.synchronize(self._device)
         for storage, _ in self._gradients:  # A step begins by zeroing them, so they are not kept.
@@ -41,11 +39,3 @@ class Offload:
             storage.resize_(size)
         for tensor in self._optimizer.state():
             tensor.data = tensor.data.to(self._device, non_blocking=True, copy=True)
-
-    def _allocate(self, size: int) -> None:
-        """torch's own pinned memory comes in powers of two, which would nearly double Qwen's."""
-        if self._on_gpu and len(self._host):
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(self._host.data_ptr()))
-        self._host = torch.empty(size, dtype=torch.uint8)
-        if self._on_gpu and size:
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._host.data_ptr(), size, 0))

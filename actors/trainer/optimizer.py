@@ -1,33 +1,61 @@
 """Megatron's optimizer, with our settings."""
 
 import math
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from megatron.core import optimizer as megatron_optimizer
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
+from torch import Tensor
 
 from actors.device import Compute
+from actors.trainer.adam import MOMENTS, Adam
 from tandem.config.schema import OptimizerConfig
+from tandem.parallelism import Parallelism
+
+MASTER = "fp32_param"
+
+
+@dataclass(frozen=True)
+class Share:
+    """What a rank keeps for a parameter's elements from `start` to `end`: the moments, and any master weights."""
+
+    start: int
+    end: int
+    tensors: dict[str, Tensor]
 
 
 class Optimizer:
     """AdamW, which keeps float32 master weights under a bfloat16 model."""
 
-    def __init__(self, model: DistributedDataParallel, settings: OptimizerConfig, compute: Compute) -> None:
-        self._settings = settings
+    def __init__(
+        self, model: DistributedDataParallel, settings: OptimizerConfig, compute: Compute, parallel: Parallelism
+    ) -> None:
+        self._settings, self.distributed = settings, parallel.distributed_optimizer
+        self._has_masters, self._offloaded = compute.dtype == torch.bfloat16, parallel.offload_optimizer
         config = megatron_optimizer.OptimizerConfig(
             optimizer="adam",
             lr=settings.lr,
+            adam_beta1=settings.beta1,
+            adam_beta2=settings.beta2,
             weight_decay=settings.weight_decay,
             clip_grad=settings.clip_grad,
-            bf16=compute.dtype == torch.bfloat16,
+            bf16=self._has_masters,
             params_dtype=compute.dtype,
+            use_distributed_optimizer=self.distributed,
         )
         self.megatron = megatron_optimizer.get_megatron_optimizer(config, [model])
-        self._apply_settings()
-        self._allocate_moments()
+        self._parts = [part for part in self.megatron.chained_optimizers if part.get_parameters()]
+        for part in self._parts:  # One Adam everywhere. Megatron's choice, and so its state, follows what is installed.
+            groups = [
+                {"params": group["params"], "weight_decay": settings.weight_decay * group["wd_mult"]}
+                | {"betas": (settings.beta1, settings.beta2)}
+                for group in part.optimizer.param_groups
+            ]
+            part.optimizer = Adam(groups, offloaded=self._offloaded)
+        self._parameters = list(model.parameters())
+        self.num_updates = 0
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
@@ -35,38 +63,37 @@ class Optimizer:
         self.megatron.prepare_grads()
         grad_norm = float(self.megatron.get_grad_norm())
         if math.isfinite(grad_norm):  # Megatron's own step would go on, and fill the weights with NaN.
-            for group in self.megatron.param_groups:
-                group["lr"] = lr
-            for part in self.megatron.chained_optimizers:
+            for part in self._parts:
+                for group in part.optimizer.param_groups:
+                    group["lr"] = lr
                 clip_grad_by_total_norm_fp32(part.get_parameters(), self._settings.clip_grad, grad_norm)
             self.megatron.step_with_ready_grads()
+            self.num_updates += 1
         return grad_norm
 
-    @torch.no_grad()
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Takes the moments and the step count from a checkpoint. The settings stay this run's."""
-        self.megatron.load_state_dict(state)
-        self._apply_settings()
+    def shares(self) -> dict[Tensor, Share]:
+        """By the model's parameter. A distributed optimizer has none for most."""
+        found = {}
+        for part in self._parts:
+            state = part.optimizer.state
+            for parameter in part.model_param_group_index_map if self.distributed else self._parameters:
+                if self.distributed:
+                    master = part._get_main_param_and_optimizer_states(parameter)["param"]
+                    start = part._get_model_param_range_map(parameter)["param"].start
+                else:
+                    master, start = getattr(parameter, "main_param", parameter), 0
+                if master in state:
+                    tensors = {name: state[master][name] for name in MOMENTS}
+                    tensors |= {MASTER: master} if self._has_masters else {}
+                    found[parameter] = Share(start, start + master.numel(), tensors)
+        return found
 
-    def state(self) -> list[torch.Tensor]:
-        """The master weights, where they aren't the model's own, and the moments."""
-        parts = self.megatron.chained_optimizers
-        masters = [each for part in parts for group in getattr(part, "fp32_from_float16_groups", []) for each in group]
-        moments = [each for part in parts for own in part.optimizer.state.values() for each in own.values()]
-        return masters + [each for each in moments if isinstance(each, torch.Tensor) and each.dim()]
+    def state(self) -> list[Tensor]:
+        """What it keeps on the device."""
+        tensors = (each for share in self.shares().values() for each in share.tensors.items())
+        return [tensor for name, tensor in tensors if name == MASTER or not self._offloaded]
 
-    def _allocate_moments(self) -> None:
-        """torch would do it at the end of the first step, and a run that doesn't fit would fail only in its second."""
-        for adam in (part.optimizer for part in self.megatron.chained_optimizers):
-            if isinstance(adam, torch.optim.AdamW):
-                for parameter in (each for group in adam.param_groups for each in group["params"]):
-                    moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-                    adam.state[parameter] = {"step": parameter.new_zeros(()), **moments}
-
-    def _apply_settings(self) -> None:
-        settings = self._settings
-        for group in self.megatron.param_groups:
-            group["betas"] = settings.beta1, settings.beta2
-            group["weight_decay"] = settings.weight_decay * group["wd_mult"]
-            if "fused" in group:  # torch's AdamW, which otherwise makes a pass over memory for each operation
-                group["fused"] = True
+    def resume_at(self, num_updates: int) -> None:
+        self.num_updates = num_updates
+        for state in (each for part in self._parts for each in part.optimizer.state.values()):
+            state["step"].fill_(num_updates)

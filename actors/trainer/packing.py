@@ -4,7 +4,7 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,12 +29,20 @@ class Family:
 
 
 @dataclass(frozen=True)
+class Span:
+    """The next tokens of a pack. They are the last of their `keys`, and each attends to those up to itself."""
+
+    length: int
+    keys: Indices
+
+
+@dataclass(frozen=True)
 class Pack:
-    """One micro-batch."""
+    """One micro-batch, or a context-parallel rank's share of one."""
 
     tokens: Indices  # [fed]
     positions: Indices  # [fed]; each response goes on from the end of its prompt
-    lengths: list[list[int]]  # for each family, as in Family.lengths
+    spans: list[Span]  # keys count through the shares of all ranks, one after another
     predictors: Indices  # [trained]: the fed token whose logits predict each response token
     targets: Indices  # [trained]
     weights: NDArray[np.float32]  # [trained]
@@ -85,7 +93,7 @@ def pack(families: Sequence[Family]) -> Pack:
     return Pack(
         tokens=np.concatenate(tokens, dtype=np.int64),
         positions=np.concatenate(positions),
-        lengths=[family.lengths for family in families],
+        spans=spans_of([family.lengths for family in families]),
         predictors=np.concatenate(predictors),
         targets=np.concatenate([sample.response_tokens for sample in samples], dtype=np.int64),
         weights=weights.repeat([len(sample.response_tokens) for sample in samples]),
@@ -96,7 +104,45 @@ def pack(families: Sequence[Family]) -> Pack:
 def placeholder() -> Pack:
     """For a rank with nothing to do, which still has to take part in the step. It trains on no token."""
     one, none, no_floats = np.zeros(1, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32)
-    return Pack(one, one, [[1]], none, none, no_floats, no_floats)
+    return Pack(one, one, [Span(1, one)], none, none, no_floats, no_floats)
+
+
+def spans_of(lengths: list[list[int]]) -> list[Span]:
+    """From each family's `lengths`. A prompt attends to itself, and a response to its prompt and to itself."""
+    spans, end = [], 0
+    for prompt_length, *responses in lengths:
+        prompt = np.arange(end, end := end + prompt_length)
+        spans.append(Span(prompt_length, prompt))
+        for length in filter(None, responses):
+            spans.append(Span(length, np.concatenate([prompt, np.arange(end, end := end + length)])))
+    return spans
+
+
+def padded(pack: Pack, multiple: int) -> Pack:
+    """With a sequence at its end that nothing attends to or learns from."""
+    size, extra = len(pack.tokens), -len(pack.tokens) % multiple
+    if not extra:
+        return pack
+    tokens, positions = (np.pad(each, (0, extra)) for each in (pack.tokens, pack.positions))
+    return replace(pack, tokens=tokens, positions=positions, spans=[*pack.spans, Span(extra, size + np.arange(extra))])
+
+
+def share_of(pack: Pack, rank: int, num_ranks: int) -> Pack:
+    """An early and a late piece, since late tokens attend to more. Twice `num_ranks` must divide the pack."""
+    if num_ranks == 1:
+        return pack
+    pieces = np.arange(len(pack.tokens)).reshape(2 * num_ranks, -1)
+    shares = np.concatenate([pieces[:num_ranks], pieces[num_ranks:][::-1]], axis=1)  # [rank, tokens]
+    gathered = shares.flatten().argsort()  # Where each of the pack's tokens goes.
+    spans = []
+    for first, last in (pieces[piece, [0, -1]] for piece in (rank, -1 - rank)):
+        for span in pack.spans:
+            start, end = max(span.keys[-span.length], first), min(span.keys[-1], last) + 1
+            if start < end:
+                spans.append(Span(int(end - start), gathered[span.keys[span.keys < end]]))
+    owners, predictors = np.divmod(gathered[pack.predictors], shares.shape[1])
+    trained = (each[owners == rank] for each in (predictors, pack.targets, pack.weights, pack.server_logprobs))
+    return Pack(pack.tokens[shares[rank]], pack.positions[shares[rank]], spans, *trained)
 
 
 def _fed(sample: Sample) -> Tokens:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from actors.node import enter_node, share_cores
 from actors.seats import Seat
-from actors.weights.link import Link, buckets_of
+from actors.weights.link import Link
 from tandem.errors import BadBatch, RunError, WrongWeights
 from tandem.plan import Plan
 from tandem.processes import wait_for_exit
@@ -74,19 +74,22 @@ class RankActor:
             config.trainer.skip_zero_advantage,
             config.run.steps,
         )
-        with self._phase("loading the model", f"Raise trainer.tp from {layout.tp}, or use larger GPUs."):
-            compute = device.choose(layout.device, layout.dtype)
+        with self._phase("loading the model", f"Divide it further than {layout.parallel.flags()}."):
+            compute = device.choose(layout.device, layout.dtype, transformer_engine=config.trainer.transformer_engine)
             store = join_store(*meeting_point, layout.num_ranks, self._timeout)
             dist.init_process_group(
                 compute.backend, store=store, rank=self._rank, world_size=layout.num_ranks, timeout=self._timeout
             )
-            start_megatron(compute, tp=layout.tp)
-            self._trainer = Trainer(plan.architecture, compute, config.optimizer, settings, self._expect_progress)
+            start_megatron(compute, layout.parallel)
+            self._trainer = Trainer(
+                plan.architecture, compute, layout.parallel, config.optimizer, settings, self._expect_progress
+            )
             started = time.monotonic()
-            self._trainer.load(source, with_optimizer=with_optimizer)
-        print(f"Loaded {source}: {compute}, {'Flash' if compute.flash_attention else 'SDPA'} attention.", flush=True)
-        buckets = buckets_of(plan.architecture, layout.dtype, layout.bucket_bytes)
-        self._sender = Sender(plan.architecture, self._trainer.tensors, buckets, leads=self._rank == 0)
+            optimizer = "with its" if self._trainer.load(source, with_optimizer=with_optimizer) else "with a fresh"
+        print(f"Loaded {source} {optimizer} optimizer: {compute}. {compute.kernels()}", flush=True)
+        self._sender = Sender(
+            plan.architecture, self._trainer.tensors, layout.dtype, layout.bucket_bytes, leads=self._rank == 0
+        )
         return 3 * (time.monotonic() - started)
 
     def train(self, samples: list[Sample], step: int) -> Metrics:
@@ -96,7 +99,8 @@ class RankActor:
         # A batch of an earlier attempt came from weights that a changed layout or code may rightly not reproduce.
         own = all(sample.weight_version.startswith(f"{self._attempt}.") for sample in samples)
         try:
-            with self._phase(f"training step {step}", f"Lower trainer.token_budget from {plan.layout.token_budget}."):
+            remedy = f"Lower trainer.token_budget from {plan.layout.token_budget}, or add --trainer.recompute."
+            with self._phase(f"training step {step}", remedy):
                 metrics = self._trainer.train(samples, step, plan.max_logprob_gap if own else None)
         except BadBatch as error:
             skipped = ",".join(map(str, [*plan.config.trainer.skip_steps, step]))

@@ -45,7 +45,7 @@ class Ranks:
             for rank, seat in enumerate(seats)
         ]
         self._first = self._ranks[0]
-        self._replica = self._ranks[: plan.layout.tp]  # These hold the whole model, so they alone send and export it.
+        self._replica = [self._ranks[rank] for rank in plan.layout.parallel.one_copy]  # They alone send and export.
         entering = [rank.enter.remote(seat) for rank, seat in zip(self._ranks, seats, strict=True)]
         self._background: tuple[list[ray.ObjectRef], str] = entering, "starting"
         self._sending: list[ray.ObjectRef] = []

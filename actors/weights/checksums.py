@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tandem.models.architecture import Architecture
-from tandem.models.weights import EMBEDDING, HEAD
+from tandem.models.families.family import EMBEDDING, HEAD
 
 Checksums = list[dict[str, str]]
 """For each tensor-parallel rank, by name."""
@@ -34,4 +34,6 @@ def _shard(model: Architecture, name: str, tensor: Tensor, rank: int, size: int)
         return own if len(own) == rows else torch.nn.functional.pad(own, (0, 0, 0, rows - len(own)))
     if kind in ("k_proj", "v_proj") and size > model.num_kv_heads:  # Several ranks hold each head.
         return tensor.chunk(model.num_kv_heads)[rank * model.num_kv_heads // size]
-    return tensor.chunk(size, dim=int(kind in ("o_proj", "down_proj")))[rank] if kind.endswith("_proj") else tensor
+    if kind.endswith("_proj") and kind != "q_a_proj":
+        return tensor.chunk(size, dim=int(kind in ("o_proj", "down_proj")))[rank]
+    return tensor

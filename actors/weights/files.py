@@ -1,26 +1,43 @@
-"""Reads and writes a Hugging Face model folder."""
+"""Reads and writes a Hugging Face model folder, a shard at a time."""
 
 import json
 import shutil
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
-from safetensors import safe_open
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
 from actors.weights.link import Bucket, make_buckets
-from tandem.models.architecture import Architecture, read_json
-from tandem.models.weights import COMPANION_FILES, INDEX, StoredTensor, tensor_shapes
+from tandem.errors import InputError
+from tandem.models.architecture import Architecture
+from tandem.models.table import tensor_shapes
+from tandem.models.weights import INDEX, StoredTensor, companions, is_draft, stored_tensors, weight_files
 from tandem.publish import publishing
+from tandem.text import read_json
 
-SHARD_ELEMENTS = 1 << 30
+SHARD_ELEMENTS = 1 << 29
+TORCH_DTYPES = {
+    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
+    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
+    "BOOL": torch.bool,
+}
 
 
-def read_tensor(name: str, stored: StoredTensor) -> Tensor:
-    with safe_open(stored.file, framework="pt") as file:
-        return file.get_tensor(name)
+def read_tensor(stored: StoredTensor) -> Tensor:
+    """safetensors' own reader would parse the file's header again for each tensor, or keep the file in memory."""
+    if stored.dtype not in TORCH_DTYPES:
+        raise InputError(f"{stored.file} holds a tensor of type {stored.dtype}, which Tandem can't read.")
+    data = torch.empty(stored.end - stored.start, dtype=torch.uint8)
+    with stored.file.open("rb") as file:
+        file.seek(stored.start)
+        if file.readinto(data.numpy().data) != len(data):
+            raise InputError(f"{stored.file} is cut short. Download or copy it again.")
+    return data.view(TORCH_DTYPES[stored.dtype]).view(stored.shape)
 
 
 def write_model(
@@ -30,26 +47,52 @@ def write_model(
     tensors: Iterator[tuple[str, Tensor]],
     shards: list[Bucket] | None = None,
 ) -> None:
-    """Writes the tensors a shard at a time, with the config, tokenizer and chat template of `origin`."""
-    shards = shards or make_buckets(tensor_shapes(model), SHARD_ELEMENTS)
+    """With the config, tokenizer and chat template of `origin`, and its draft layers unless `shards` are given."""
+    if shards is None:
+        drafts = _drafts(origin, model)
+        shards = make_buckets(
+            tensor_shapes(model) | {name: each.shape for name, each in drafts.items()}, SHARD_ELEMENTS
+        )
+        tensors = chain(tensors, ((name, read_tensor(each)) for name, each in drafts.items()))
+    write_folder(target, origin, read_json(origin / "config.json"), tensors, shards)
+
+
+def write_folder(
+    target: Path,
+    origin: Path,
+    config: Mapping[str, Any],
+    tensors: Iterator[tuple[str, Tensor]],
+    shards: Sequence[Bucket],
+) -> None:
     weight_map: dict[str, str] = {}
-    total_size = 0
+    sizes: dict[torch.dtype, int] = {}
     with publishing(target) as draft:
         for number, shard in enumerate(shards, start=1):
-            name = "model.safetensors" if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-            # Copies, because safetensors refuses views that share a parameter's storage.
-            content = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in islice(tensors, len(shard))}
-            save_file(content, draft / name, metadata={"format": "pt"})
-            weight_map |= dict.fromkeys(content, name)
-            total_size += sum(tensor.nbytes for tensor in content.values())
-            dtype = str(next(iter(content.values())).dtype).removeprefix("torch.")
-            content.clear()
+            file = "model.safetensors" if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+            content = {name: _alone(tensor) for name, tensor in islice(tensors, len(shard))}
+            save_file(content, draft / file, metadata={"format": "pt"})
+            weight_map |= dict.fromkeys(content, file)
+            while content:
+                tensor = content.popitem()[1]
+                sizes[tensor.dtype] = sizes.get(tensor.dtype, 0) + tensor.nbytes
         if len(shards) > 1:
-            index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+            index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
             (draft / INDEX).write_text(json.dumps(index, indent=2))
-        config = read_json(origin / "config.json") | {"dtype": dtype}
-        if "torch_dtype" in config:
-            config["torch_dtype"] = dtype
-        (draft / "config.json").write_text(json.dumps(config, indent=2))
-        for path in (path for pattern in COMPANION_FILES for path in origin.glob(pattern) if path.is_file()):
-            shutil.copyfile(path, draft / path.name)
+        dtype = str(max(sizes, key=sizes.__getitem__)).removeprefix("torch.")
+        dtypes = {"dtype": dtype} | ({"torch_dtype": dtype} if "torch_dtype" in config else {})
+        (draft / "config.json").write_text(json.dumps({**config, **dtypes}, indent=2))
+        for path in companions(origin):
+            (draft / path).parent.mkdir(exist_ok=True)
+            shutil.copyfile(origin / path, draft / path)
+
+
+def _alone(tensor: Tensor) -> Tensor:
+    """safetensors refuses views that share a storage."""
+    return tensor.to("cpu", copy=tensor.untyped_storage().nbytes() != tensor.nbytes).contiguous()
+
+
+def _drafts(origin: Path, model: Architecture) -> dict[str, StoredTensor]:
+    """An origin need not have weights."""
+    if not model.num_draft_layers or not all(path.exists() for path in weight_files(origin)):
+        return {}
+    return {name: each for name, each in stored_tensors(origin).items() if is_draft(name, model)}

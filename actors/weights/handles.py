@@ -17,7 +17,9 @@ from torch import Tensor
 from torch.multiprocessing import reductions
 
 from actors.weights.link import Bucket
+from tandem.models.table import Shape, tensor_dtype
 
+ALIGNMENT = 16
 DEVICE_ARGUMENT = 6
 """Of torch's `rebuild_cuda_tensor`."""
 
@@ -33,8 +35,8 @@ ALLOWED = {
 class Stage:
     """One buffer that any of the buckets fits in."""
 
-    def __init__(self, buckets: Sequence[Bucket]) -> None:
-        self._num_elements = max(sum(map(math.prod, bucket.values())) for bucket in buckets)
+    def __init__(self, buckets: Sequence[Bucket], dtype: str) -> None:
+        self._size = max(sum(_num_bytes(*each, dtype) for each in bucket.items()) for bucket in buckets)
         self._buffer: Tensor | None = None
 
     def fill(self, tensors: Iterable[tuple[str, Tensor]], devices: Sequence[int]) -> list[str]:
@@ -42,8 +44,9 @@ class Stage:
         entries, end = [], 0
         for name, tensor in tensors:
             if self._buffer is None:
-                self._buffer = _shareable(self._num_elements * tensor.element_size(), tensor.device)
-            start, end = end, end + tensor.nbytes
+                self._buffer = _shareable(self._size, tensor.device)
+            start = end + -end % ALIGNMENT
+            end = start + tensor.nbytes
             self._buffer[start:end].view(tensor.dtype).view(tensor.shape).copy_(tensor)
             where = {"start_idx": start, "end_idx": end, "numel": end - start}
             entries.append(SimpleNamespace(name=name, shape=tensor.shape, dtype=tensor.dtype, **where))
@@ -68,6 +71,10 @@ def collect() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.ipc_collect()
         torch.cuda.empty_cache()
+
+
+def _num_bytes(name: str, shape: Shape, dtype: str) -> int:
+    return math.prod(shape) * getattr(torch, tensor_dtype(name, dtype)).itemsize + ALIGNMENT
 
 
 def _shareable(size: int, device: torch.device) -> Tensor:

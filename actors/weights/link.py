@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from tandem.models.architecture import Architecture
-from tandem.models.weights import Shape, tensor_shapes
+from tandem.models.served import travels_with_last
+from tandem.models.table import Shape, tensor_shapes
 
 GROUP_NAME = "tandem"
 JOIN_SECONDS = 20
@@ -33,7 +34,7 @@ def make_buckets(shapes: dict[str, Shape], limit: int) -> list[Bucket]:
     size = 0
     for name, shape in shapes.items():
         size += math.prod(shape)
-        if not buckets or size > limit:
+        if not buckets or (size > limit and not travels_with_last(name)):
             buckets.append({})
             size = math.prod(shape)
         buckets[-1][name] = shape

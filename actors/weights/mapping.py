@@ -1,95 +1,86 @@
-"""One table between Megatron's parameters and Hugging Face's tensors. It serves import, export and weight sync."""
+"""Between Hugging Face's tensors, Megatron's whole tensors, and what one rank holds of those. Pure functions."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from tandem.models.architecture import Architecture
-from tandem.models.weights import EMBEDDING, HEAD, tensor_shapes
-
-LAYER = {
-    "input_layernorm.weight": ["input_layernorm.weight"],
-    "self_attention.linear_qkv.weight": [f"self_attn.{part}_proj.weight" for part in "qkv"],
-    "self_attention.linear_qkv.bias": [f"self_attn.{part}_proj.bias" for part in "qkv"],
-    "self_attention.linear_proj.weight": ["self_attn.o_proj.weight"],
-    "pre_mlp_layernorm.weight": ["post_attention_layernorm.weight"],
-    "mlp.linear_fc1.weight": ["mlp.gate_proj.weight", "mlp.up_proj.weight"],
-    "mlp.linear_fc2.weight": ["mlp.down_proj.weight"],
-}
+from tandem.models.table import Rule, Shape
 
 
 @dataclass(frozen=True)
-class Rule:
-    """A Megatron parameter is `num_blocks` blocks of rows, each with its share of every part, in order."""
+class Box:
+    """A part of a whole tensor, and where in there it begins."""
 
-    parameter: str
-    parts: dict[str, int]
-    """Hugging Face's names, with their numbers of rows."""
-    num_blocks: int
-
-    def join(self, parts: list[Tensor]) -> Tensor:
-        if len(parts) == 1:
-            return parts[0]
-        return torch.cat([part.unflatten(0, (self.num_blocks, -1)) for part in parts], dim=1).flatten(0, 1)
-
-    def split(self, parameter: Tensor) -> list[Tensor]:
-        sizes = [rows // self.num_blocks for rows in self.parts.values()]
-        return [part.flatten(0, 1) for part in parameter.unflatten(0, (self.num_blocks, -1)).split(sizes, dim=1)]
+    corner: Shape
+    tensor: Tensor
 
 
-def shard_axis(parameter: str) -> int | None:
-    """Along which tensor-parallel ranks share it. None if each has all of it."""
-    return None if "layernorm" in parameter else int(parameter.endswith(("linear_proj.weight", "linear_fc2.weight")))
+@dataclass(frozen=True)
+class Held:
+    """A rank's tensor for a rule: number `shard` of `num_shards` that the tensor-parallel ranks have."""
+
+    rule: Rule
+    tensor: Tensor
+    shard: int = 0
+    num_shards: int = 1
+
+    def boxes(self, flat: Tensor | None = None, start: int = 0) -> Iterator[Box]:
+        """Views of the tensor, without its padding. Or of `flat`, which stands for its elements from `start` on."""
+        flat = self.tensor.detach().view(-1) if flat is None else flat.detach().view(-1)
+        width = self.tensor[0].numel()
+        for first, num_rows, (row, column) in self._runs():
+            begin, end = max(start, first * width), min(start + len(flat), (first + num_rows) * width)
+            while begin < end:  # The rest of a row, whole rows, and the beginning of a row.
+                at, within = divmod(begin, width)
+                whole_rows = 0 if within else (end - begin) // width
+                shape = (whole_rows, width) if whole_rows else (1, min(end - begin, width - within))
+                part = flat[begin - start :][: shape[0] * shape[1]]
+                dim = self.tensor.dim()
+                yield Box((row + at - first, column + within)[:dim], part.view(shape[:dim]))
+                begin += len(part)
+
+    def _runs(self) -> list[tuple[int, int, tuple[int, int]]]:
+        """Rows that stay together in the whole tensor: the first, their number, and their corner there."""
+        rows, whole_rows = len(self.tensor), self.rule.shape[0]
+        if self.rule.split == "columns":
+            return [(0, rows, (0, self.shard * self.tensor.shape[1]))]
+        if self.rule.split == "gated":
+            half = rows // 2
+            return [(part * half, half, (part * whole_rows // 2 + self.shard * half, 0)) for part in range(2)]
+        return [(0, min(rows, whole_rows - self.shard * rows), (self.shard * rows, 0))]
 
 
-@cache
-def rules(model: Architecture, tp: int = 1) -> list[Rule]:
-    """In the order of `tensor_shapes`, and only for what this model has."""
-    table = {"embedding.word_embeddings.weight": [EMBEDDING]}
-    for index in range(model.num_layers):
-        for parameter, parts in LAYER.items():
-            table[f"decoder.layers.{index}.{parameter}"] = [f"model.layers.{index}.{part}" for part in parts]
-    table |= {"decoder.final_layernorm.weight": ["model.norm.weight"], "output_layer.weight": [HEAD]}
-    shapes = tensor_shapes(model)
-
-    def num_blocks(parameter: str) -> int:
-        """Megatron keeps a key-value head beside the query heads that use it, and a rank's gate beside its up."""
-        return model.num_kv_heads if "qkv" in parameter else tp if "fc1" in parameter else 1
-
-    return [
-        Rule(parameter, {part: shapes[part][0] for part in parts}, num_blocks(parameter))
-        for parameter, parts in table.items()
-        if parts[0] in shapes
-    ]
+def join(rule: Rule, parts: Sequence[Tensor]) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    return torch.cat([part.unflatten(0, (rule.num_blocks, -1)) for part in parts], dim=1).flatten(0, 1)
 
 
-def import_tensors(model: Architecture, parameters: Mapping[str, Tensor], read: Callable[[str], Tensor]) -> None:
-    """Fills the parameters that this pipeline stage holds, reading one tensor at a time."""
-    for rule in rules(model):
-        if rule.parameter in parameters:
-            parameters[rule.parameter].detach().copy_(rule.join([read(name) for name in rule.parts]))
+def split(rule: Rule, whole: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Views, where the layout allows."""
+    sizes = [shape[0] // rule.num_blocks for shape in rule.parts.values()]
+    parts = whole.unflatten(0, (rule.num_blocks, -1)).split(sizes, dim=1)
+    return zip(rule.parts, (part.flatten(0, 1) for part in parts), strict=True)
 
 
-def export_tensors(
-    model: Architecture,
-    parameters: Mapping[str, Tensor],
-    names: Collection[str] | None = None,
-    group: dist.ProcessGroup | None = None,
-) -> Iterator[tuple[str, Tensor]]:
-    """Whole tensors, gathered one parameter at a time by all ranks of a tensor-parallel `group`.
+def merge(rule: Rule, shards: Tensor) -> Tensor:
+    """From the shards of all tensor-parallel ranks, stacked."""
+    if rule.split == "columns":
+        return shards.transpose(0, 1).flatten(1, 2)
+    if rule.split == "gated":
+        return shards.unflatten(1, (2, -1)).transpose(0, 1).flatten(0, 2)
+    return shards.flatten(0, 1)[: rule.shape[0]]
 
-    They are views of the parameters where the layout allows, so use each before the next optimizer step.
-    """
-    tp = group.size() if group else 1
-    for rule in rules(model, tp):
-        if wanted := [part for part in rule.parts if names is None or part in names]:
-            whole = parameters[rule.parameter].detach()
-            if tp > 1 and (axis := shard_axis(rule.parameter)) is not None:
-                shards = whole.new_empty(tp, *whole.shape)
-                dist.all_gather(list(shards), whole, group)
-                whole = shards.movedim(0, axis).flatten(axis, axis + 1)
-            yield from (each for each in zip(rule.parts, rule.split(whole), strict=True) if each[0] in wanted)
+
+def copy_overlap(source: Box, target: Box) -> int:
+    """Returns how many elements the two have in common."""
+    low = tuple(map(max, source.corner, target.corner))
+    high = tuple(map(min, *(map(sum, zip(box.corner, box.tensor.shape, strict=True)) for box in (source, target))))
+
+    def common(box: Box) -> Tensor:
+        sides = zip(low, high, box.corner, strict=True)
+        return box.tensor[tuple(slice(first - at, max(first, last) - at) for first, last, at in sides)]
+
+    return common(target).copy_(common(source)).numel()

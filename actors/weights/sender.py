@@ -13,7 +13,7 @@ from actors.weights import handles
 from actors.weights.broadcast import BroadcastGroup
 from actors.weights.checksums import Checksums, served_checksums
 from actors.weights.files import write_model
-from actors.weights.link import GROUP_NAME, JOIN_SECONDS, Bucket, Link
+from actors.weights.link import GROUP_NAME, JOIN_SECONDS, Bucket, Link, buckets_of
 from tandem.models.architecture import Architecture
 from tandem.models.served import served_tensors, spot_checked
 
@@ -22,9 +22,10 @@ Source = Callable[[Collection[str] | None], Iterator[tuple[str, Tensor]]]
 
 
 class Sender:
-    def __init__(self, model: Architecture, source: Source, buckets: list[Bucket], *, leads: bool) -> None:
+    def __init__(self, model: Architecture, source: Source, dtype: str, bucket_bytes: int, *, leads: bool) -> None:
         """Only the one that `leads` broadcasts and writes."""
-        self._model, self._source, self._buckets, self._leads = model, source, buckets, leads
+        self._model, self._source, self._dtype, self._leads = model, source, dtype, leads
+        self.buckets = buckets_of(model, dtype, bucket_bytes)
         self._group: BroadcastGroup | None = None
         self._stages: list[handles.Stage] = []
 
@@ -47,7 +48,7 @@ class Sender:
     def broadcast(self) -> str | None:
         """A bucket is gathered and converted while the one before is under way, so two are alive at most."""
         tensors, problem = self._source(None), None
-        for bucket in self._buckets:
+        for bucket in self.buckets:
             ready = [tensor for _, tensor in islice(tensors, len(bucket))]
             problem = problem or self._send(ready)
         return problem or self._send([])
@@ -56,8 +57,8 @@ class Sender:
         """A handle on this bucket for each taker, given by its own number for our GPU. It holds until the call after
         the next."""
         if not self._stages:
-            self._stages = [handles.Stage(self._buckets) for _ in range(2)]
-        return self._stages[number % 2].fill(self._source(self._buckets[number]), devices)
+            self._stages = [handles.Stage(self.buckets, self._dtype) for _ in range(2)]
+        return self._stages[number % 2].fill(self._source(self.buckets[number]), devices)
 
     def unstage(self) -> None:
         self._stages = []
@@ -70,7 +71,7 @@ class Sender:
             deque(self._source(None), maxlen=0)
 
     def write_for_servers(self, target: Path, origin: Path) -> None:
-        self.write(target, origin, self._buckets)
+        self.write(target, origin, self.buckets)
 
     def checksums(self, sizes: Collection[int]) -> dict[int, Checksums]:
         """What a server of each tensor-parallel size should report."""

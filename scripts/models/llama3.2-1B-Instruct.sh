@@ -8,6 +8,7 @@ MODEL_ARGS=(
   --num-query-groups 8
   --kv-channels 64
   --vocab-size 128256
+  --max-position-embeddings 131072
   --swiglu
   --disable-bias-linear
   --normalization RMSNorm

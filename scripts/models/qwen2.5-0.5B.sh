@@ -8,6 +8,7 @@ MODEL_ARGS=(
   --num-query-groups 2
   --kv-channels 64
   --vocab-size 151936
+  --max-position-embeddings 32768
   --swiglu
   --disable-bias-linear
   --add-qkv-bias

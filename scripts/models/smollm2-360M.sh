@@ -8,6 +8,7 @@ MODEL_ARGS=(
   --num-query-groups 5
   --kv-channels 64
   --vocab-size 49152
+  --max-position-embeddings 8192
   --swiglu
   --disable-bias-linear
   --normalization RMSNorm

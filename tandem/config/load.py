@@ -5,6 +5,7 @@ import os
 import re
 import typing
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,9 @@ Settings = dict[str, Any]
 """Values by dotted key, not yet validated."""
 
 SECTIONS = {key.split(".")[0] for key in KEYS if "." in key}
-SGLANG = "rollout.sglang"
+SGLANG, OVERRIDE = "rollout.sglang", "override"
+OPEN = (f"{SGLANG}.", f"{OVERRIDE}.")
+"""Any name may follow these."""
 COMMAND_FLAGS = ("resume", "extra-env-vars", "dry-run", "detach", "json")
 
 
@@ -65,6 +68,8 @@ def parse(arguments: Sequence[str]) -> Request:
             variables[flag.removeprefix("env.")] = _required(flag, value)
         elif flag.startswith(f"{SGLANG}."):
             settings[flag] = sglang.from_text(value)
+        elif flag.startswith(f"{OVERRIDE}."):
+            settings[flag.replace("-", "_")] = _json_or_text(_required(flag, value))
         else:
             key = _known(flag.replace("-", "_"), f"--{flag}")
             settings[key] = _from_text(key, value)
@@ -78,6 +83,12 @@ def parse(arguments: Sequence[str]) -> Request:
     secrets = {name: value for name, value in variables.items() if is_secret(name, value)}
     settings["env"] = {name: value for name, value in variables.items() if name not in secrets}
     return Request(_validate(_with_defaults(settings, source)), resume, secrets)
+
+
+def model_name(model: str) -> str:
+    """A folder becomes absolute. One that has a script's name must be written with `./`."""
+    is_folder = model.startswith(("/", ".", "~")) or (Path(model).is_dir() and not find_script(model))
+    return str(absolute(model)) if is_folder else model
 
 
 def read_yaml(path: Path) -> Settings:
@@ -149,7 +160,7 @@ def _find_experiment(source: str) -> Path:
 
 
 def _known(key: str, as_written: str) -> str:
-    if key in KEYS or key.startswith(f"{SGLANG}."):
+    if key in KEYS or key.startswith(OPEN):
         return key
     same_name = [known for known in KEYS if known.rpartition(".")[2] == key]
     hint = f" Did you mean {' or '.join(same_name)}?" if same_name else did_you_mean(key, [*KEYS, *COMMAND_FLAGS])
@@ -167,14 +178,20 @@ def _from_text(key: str, value: str | None) -> Any:
     annotation = KEYS[key].annotation
     if value is None and annotation in (bool, bool | None):
         return True
-    if key == SGLANG:
+    if key in (SGLANG, OVERRIDE):
         try:
             return json.loads(_required(key, value))
         except ValueError:
-            raise InputError(f"--{key} takes a JSON object. One option is written as --{key}.NAME VALUE.") from None
+            raise InputError(f"--{key} takes a JSON object. One entry is written as --{key}.NAME VALUE.") from None
     if value == "null" and type(None) in typing.get_args(annotation):
         return None
     return _required(key, value or None)
+
+
+def _json_or_text(text: str) -> Any:
+    with suppress(ValueError):
+        return json.loads(text)
+    return text
 
 
 def _as_text(value: Any) -> str:
@@ -187,8 +204,7 @@ def _with_defaults(settings: Settings, source: str | None) -> Settings:
     if settings.get("data.train", BUILTIN_TRAIN) == BUILTIN_TRAIN:
         settings = read_yaml(shipped("experiments/lookup.yaml")) | settings
     model = str(settings["model"])
-    if model.startswith(("/", ".", "~")) or (Path(model).is_dir() and not find_script(model)):
-        settings["model"] = str(absolute(model))
+    settings["model"] = model_name(model)
     if settings.get("run.dir") is None:
         name = Path(source).stem if source else Path(os.path.abspath(model)).name  # noqa: PTH100 (a link keeps its name)
         tag = settings.get("run.tag")
@@ -199,9 +215,10 @@ def _with_defaults(settings: Settings, source: str | None) -> Settings:
 def _validate(settings: Settings) -> Config:
     if URL_WITH_LOGIN.search(str(settings.get("rollout.urls"))):
         raise InputError(f"rollout.urls can't hold a login. Set {SERVER_KEY} to the servers' key.")
-    options = {key.removeprefix(f"{SGLANG}."): settings.pop(key) for key in [*settings] if key.startswith(f"{SGLANG}.")}
-    if isinstance(given := settings.get(SGLANG) or {}, dict):
-        settings[SGLANG] = given | options
+    for prefix in OPEN:
+        entries = {key.removeprefix(prefix): settings.pop(key) for key in [*settings] if key.startswith(prefix)}
+        if isinstance(given := settings.get(prefix[:-1]) or {}, dict):
+            settings[prefix[:-1]] = given | entries
     nested: dict[str, Any] = {}
     for key, value in settings.items():
         section, _, name = key.rpartition(".")

@@ -42,12 +42,6 @@ def _hardware(kind: str) -> str:
     return kind.upper()
 
 
-def _unsharded(size: int) -> int:
-    if size != 1:
-        raise ValueError("can only be 1: this version trains with data and tensor parallelism alone")
-    return size
-
-
 def _listed(value: Any) -> Any:
     """Takes `1,2`, a JSON list, or one value alone."""
     if isinstance(value, str):
@@ -77,7 +71,6 @@ Folder = Annotated[Path, AfterValidator(absolute)]
 DataSource = Annotated[str, AfterValidator(_data_source)]
 Numbers = Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(_listed)]
 Urls = Annotated[tuple[Annotated[str, AfterValidator(_url)], ...], BeforeValidator(_listed), AfterValidator(_each_once)]
-Unsharded = Annotated[int, AfterValidator(_unsharded)]
 
 
 class Section(BaseModel):
@@ -141,10 +134,10 @@ class RolloutConfig(Section):
     """The server to start. `auto` is SGLang on GPUs, and the embedded engine on a CPU."""
     servers: Annotated[int | None, SERVING] = Field(None, ge=1)
     """How many to start. Defaults to as many as fit on the GPUs that the trainer leaves, or to 1 on a CPU."""
-    tp: Annotated[Numbers, SERVING] = Field((1,), min_length=1)
-    """The GPUs of an SGLang server, or of each one, such as `4,2,2`. One larger than a node spans nodes."""
+    tp: Annotated[Numbers, SERVING] = ()
+    """The GPUs of an SGLang server, or of each one, such as `4,2,2`. Defaults to the fewest that hold the model."""
     colocate: Annotated[bool | None, SERVING] = None
-    """Trainer and servers take turns on the same GPUs. Defaults to whether there is only one."""
+    """Trainer and servers take turns on the same GPUs. Defaults to whether there is only one, or nothing else fits."""
     python: Annotated[Annotated[str, AfterValidator(_interpreter)] | None, SERVING] = None
     """The interpreter that has SGLang. Defaults to the job's."""
     sglang: Annotated[dict[str, JsonValue], AfterValidator(check_options), SERVING] = {}
@@ -213,18 +206,30 @@ class OptimizerConfig(Section):
 class TrainerConfig(Section):
     dp: int | None = Field(None, ge=1)
     """Data-parallel size. Defaults to what fills the trainer's GPUs, or to 1 on a CPU."""
-    tp: int = Field(1, ge=1)
-    """Tensor-parallel size."""
-    pp: Unsharded = 1
-    """Pipeline-parallel size. Only 1 so far."""
-    cp: Unsharded = 1
-    """Context-parallel size. Only 1 so far."""
-    ep: Unsharded = 1
-    """Expert-parallel size. Only 1 so far."""
+    tp: int | None = Field(None, ge=1)
+    """Tensor-parallel size. Like the next three, it defaults to 1, or to what it takes to fit the GPUs."""
+    pp: int | None = Field(None, ge=1)
+    """Pipeline-parallel size."""
+    cp: int | None = Field(None, ge=1)
+    """Context-parallel size."""
+    ep: int | None = Field(None, ge=1)
+    """Expert-parallel size. It divides the ranks of a stage, and needs none of its own."""
+    stage_layers: Numbers = ()
+    """The layers of each pipeline stage, such as `13,12,11`. Defaults to stages that are as even as can be."""
+    sequence_parallel: bool = True
+    """Tensor-parallel ranks share the tokens between their products too."""
+    distributed_optimizer: bool = True
+    """Replicas share the optimizer's state."""
+    recompute: bool | None = None
+    """Keep only each layer's input, for a third more compute. Defaults to whether that is needed to fit."""
+    offload_optimizer: bool | None = None
+    """Keep Adam's moments in the host's memory. Defaults to whether that is needed to fit."""
+    transformer_engine: bool = True
+    """Use TransformerEngine where it is installed, on a GPU in bfloat16."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], SERVING] = "auto"
     """For trainer and servers. `auto` is bfloat16 on a GPU and float32 on a CPU. The optimizer keeps float32."""
     token_budget: int | None = Field(None, ge=1)
-    """Tokens in a micro-batch, which sets activation memory. Defaults to 4096 on a GPU and 1024 on a CPU."""
+    """Tokens in a rank's micro-batch, which sets activation memory. Defaults to 4096 on a GPU and 1024 on a CPU."""
     skip_zero_advantage: bool = True
     """Don't compute samples whose loss is exactly zero. The gradient is the same."""
     skip_steps: Annotated[Numbers, LEARNING] = ()
@@ -275,6 +280,10 @@ class ClusterConfig(Section):
 class Config(Section):
     model: str
     """A name from `scripts/models/`, a Hub id or a folder."""
+    random_weights: Annotated[bool, LEARNING, SERVING] = False
+    """Take only the model's shape, and draw its weights from `run.seed`."""
+    override: Annotated[dict[str, JsonValue], LEARNING, SERVING] = {}
+    """Other values for the model's `config.json`, such as `--override.rope_scaling.factor 8`."""
     env: Annotated[dict[str, str], SERVING] = {}
     """Variables for the job, its actors and its servers. `--extra-env-vars` goes on top."""
     run: RunConfig

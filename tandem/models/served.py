@@ -2,29 +2,55 @@
 
 import re
 from collections.abc import Iterable
+from functools import cache
 
 from tandem.models.architecture import Architecture
-from tandem.models.weights import tensor_shapes
+from tandem.models.table import tensor_shapes
+
+FUSIONS = {
+    r"experts\.\d+\.(gate|up)_proj\.weight": "experts.w13_weight",
+    r"experts\.\d+\.down_proj\.weight": "experts.w2_weight",
+    r"\.(gate|up)_proj\.": ".gate_up_proj.",
+}
+ATTENTION = {r"\.[qkv]_proj\.": ".qkv_proj."}
+COMPRESSED_QUERIES = {r"\.(q_a_proj|kv_a_proj_with_mqa)\.": ".fused_qkv_a_proj_with_mqa."}
 
 
+@cache
 def served_tensors(model: Architecture) -> dict[str, list[str]]:
     """Each of SGLang's names, with the Hugging Face tensors that it is fused from, in order."""
+    fusions = FUSIONS | (ATTENTION if not model.latent else COMPRESSED_QUERIES if model.latent.query_rank else {})
     fused: dict[str, list[str]] = {}
     for name in tensor_shapes(model):
-        served = re.sub(r"\.(gate|up)_proj\.", ".gate_up_proj.", re.sub(r"\.[qkv]_proj\.", ".qkv_proj.", name))
+        served = name
+        for pattern, replacement in fusions.items():
+            served = re.sub(pattern, replacement, served)
         fused.setdefault(served, []).append(name)
     return fused
 
 
+def travels_with_last(name: str) -> bool:
+    """SGLang fuses this tensor with the one before it within one request, and otherwise drops both in silence."""
+    return name.endswith("kv_a_proj_with_mqa.weight")
+
+
 def spot_checked(model: Architecture) -> list[str]:
-    """Every kind of tensor, at a cost that doesn't grow with the depth: all but those of the middle layers."""
+    """Every kind of tensor, at a cost that doesn't grow with the depth: all but those of the middle layers.
+
+    Experts and their router are left out, since their layout and dtype follow the kernel that SGLang picks.
+    """
     ends = ("model.layers.0.", f"model.layers.{model.num_layers - 1}.")
-    return [name for name in served_tensors(model) if name.startswith(ends) or not name.startswith("model.layers.")]
+    outer = (name for name in served_tensors(model) if name.startswith(ends) or not name.startswith("model.layers."))
+    return [name for name in outer if "experts." not in name and ".gate." not in name]
 
 
 def misnamed(model: Architecture, held: Iterable[str]) -> str | None:
     """What is wrong with the names of a server's tensors, as the end of a sentence about the server."""
-    ours, theirs = served_tensors(model).keys(), {name for name in held if name.endswith((".weight", ".bias"))}
+
+    def weights(names: Iterable[str]) -> set[str]:  # SGLang may hold a shared expert among the others.
+        return {name for name in names if re.search(r"\.(w\d+_)?weight$|\.bias$", name) and "shared_exp" not in name}
+
+    ours, theirs = weights(served_tensors(model)), weights(held)
     if missing := sorted(ours - theirs):
         return f"has no tensor {missing[0]}, and would drop ours in silence"
     if extra := sorted(theirs - ours):

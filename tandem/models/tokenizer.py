@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template, without the torch that `AutoTokenizer` imports."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,14 @@ from typing import Any
 import tokenizers
 
 from tandem.errors import InputError
-from tandem.models.architecture import read_json
-from tandem.text import read_text
+from tandem.text import read_json, read_text
 
 Messages = list[dict[str, Any]]
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 class Tokenizer:
@@ -76,3 +81,19 @@ class Tokenizer:
         if isinstance(in_settings, list):
             return next((entry["template"] for entry in in_settings if entry["name"] == "default"), None)
         return in_settings
+
+
+def write_byte_tokenizer(folder: Path, vocab_size: int) -> None:
+    """For random weights without a model's own files: a token for each byte, and ChatML."""
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    words = special + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    if vocab_size < len(words):
+        raise InputError(f"vocab_size is {vocab_size}, but a tokenizer of bytes needs {len(words)}.")
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({word: number for number, word in enumerate(words)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(special)
+    backend.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": special[2], "chat_template": CHATML}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": words.index(special[2])}))

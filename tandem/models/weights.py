@@ -1,4 +1,4 @@
-"""A Hugging Face model's tensors, known from its config and its safetensors headers alone."""
+"""A Hugging Face model's files, known from their safetensors headers alone."""
 
 import hashlib
 import json
@@ -6,13 +6,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tandem.errors import InputError
-from tandem.models.architecture import Architecture, read_json
+from tandem.models.architecture import Architecture
+from tandem.models.config import FP8_ADVICE
+from tandem.models.families.family import EMBEDDING, HEAD
+from tandem.models.table import Shape, tensor_shapes
+from tandem.text import read_json
 
-Shape = tuple[int, ...]
-
+OFFSETS = "data_offsets"
 INDEX = "model.safetensors.index.json"
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-COMPANION_FILES = ("generation_config.json", "tokenizer*", "*_tokens*.json", "vocab.json", "merges.txt", "*.jinja")
+COMPANION_FILES = (
+    *("generation_config.json", "tokenizer*", "*_tokens*.json", "vocab.json", "merges.txt", "tiktoken.model"),
+    *(
+        "*.jinja",
+        "additional_chat_templates/*.jinja",
+        "chat_template.json",
+        "tokenization_*.py",
+        "configuration_*.py",
+        "modeling_*.py",
+    ),
+)
 """What belongs to a model beside its config and weights."""
 DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
@@ -26,54 +38,23 @@ class StoredTensor:
     end: int
 
 
-def tensor_shapes(model: Architecture) -> dict[str, Shape]:
-    """Every tensor that this model has, by its Hugging Face name."""
-    hidden, ffn = model.hidden_size, model.ffn_size
-    widths = {"q": model.num_heads * model.head_size} | dict.fromkeys("kv", model.num_kv_heads * model.head_size)
-    layer: dict[str, Shape] = {
-        "input_layernorm.weight": (hidden,),
-        **{f"self_attn.{part}_proj.weight": (width, hidden) for part, width in widths.items()},
-        **{f"self_attn.{part}_proj.bias": (width,) for part, width in widths.items() if model.qkv_bias},
-        "self_attn.o_proj.weight": (hidden, widths["q"]),
-        "post_attention_layernorm.weight": (hidden,),
-        "mlp.gate_proj.weight": (ffn, hidden),
-        "mlp.up_proj.weight": (ffn, hidden),
-        "mlp.down_proj.weight": (hidden, ffn),
-    }
-    return {
-        EMBEDDING: (model.vocab_size, hidden),
-        **{f"model.layers.{index}.{name}": shape for index in range(model.num_layers) for name, shape in layer.items()},
-        "model.norm.weight": (hidden,),
-        **({} if model.tied_embeddings else {HEAD: (model.vocab_size, hidden)}),
-    }
-
-
 def weight_files(folder: Path) -> list[Path]:
     """The files that should be there."""
-    if (folder / INDEX).exists() and not (folder / "model.safetensors").exists():
-        return [folder / name for name in sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))]
-    return [folder / "model.safetensors"]
+    if (folder / "model.safetensors").exists() or not (folder / INDEX).exists():
+        return [folder / "model.safetensors"]
+    places = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+        raise InputError(f"{folder / INDEX} should have a weight_map from tensors to files.")
+    return [folder / name for name in sorted(set(places.values()))]
+
+
+def companions(folder: Path) -> list[Path]:
+    """Relative to the folder."""
+    return [path.relative_to(folder) for pattern in COMPANION_FILES for path in folder.glob(pattern) if path.is_file()]
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
-    tensors: dict[str, StoredTensor] = {}
-    for path in weight_files(folder):
-        if not path.is_file():
-            raise InputError(f"{path} is missing. Tandem reads weights from safetensors files.")
-        size = path.stat().st_size
-        try:
-            with path.open("rb") as file:
-                data_start = 8 + int.from_bytes(file.read(8), "little")
-                header = json.loads(file.read(min(data_start - 8, 100_000_000)))
-        except ValueError:
-            raise InputError(f"{path} is not a whole safetensors file. Download or copy it again.") from None
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            start, end = (data_start + offset for offset in entry["data_offsets"])
-            if end > size:
-                raise InputError(f"{path} is cut short, at {size} bytes. Download or copy it again.")
-            tensors[name] = StoredTensor(path, entry["dtype"], tuple(entry["shape"]), start, end)
-    return tensors
+    return {name: tensor for path in weight_files(folder) for name, tensor in _read_header(path).items()}
 
 
 def check_weights(folder: Path, model: Architecture) -> dict[str, StoredTensor]:
@@ -84,13 +65,18 @@ def check_weights(folder: Path, model: Architecture) -> dict[str, StoredTensor]:
             raise InputError(f"{folder} lacks the tensor {name}, which its config.json calls for.")
         if stored[name].shape != shape:
             raise InputError(f"{folder}: {name} has shape {stored[name].shape}, but by config.json it is {shape}.")
-        if stored[name].dtype not in DTYPES:
-            raise InputError(f"{folder}: {name} is {stored[name].dtype}. Train from bf16, fp16 or fp32 weights.")
-    for name in stored.keys() - expected.keys():
+        if (dtype := stored[name].dtype) not in DTYPES:
+            advice = FP8_ADVICE if dtype.startswith("F8") else "Train from bf16, fp16 or fp32 weights."
+            raise InputError(f"{folder}: {name} is {dtype}, which can't be trained. {advice}")
+    for name in sorted(stored.keys() - expected.keys()):
         tied_copy = name == HEAD and _first_bytes(stored[HEAD]) == _first_bytes(stored[EMBEDDING])
-        if not tied_copy and not name.endswith("rotary_emb.inv_freq"):
+        if not (tied_copy or is_draft(name, model) or name.endswith("rotary_emb.inv_freq")):
             raise InputError(f"{folder} holds the tensor {name}, for which its config.json has no place.")
     return stored
+
+
+def is_draft(name: str, model: Architecture) -> bool:
+    return name.startswith(tuple(f"model.layers.{model.num_layers + n}." for n in range(model.num_draft_layers)))
 
 
 def fingerprint(folder: Path) -> str:
@@ -99,6 +85,27 @@ def fingerprint(folder: Path) -> str:
     for name, tensor in sorted(stored_tensors(folder).items()):
         digest.update(name.encode() + _first_bytes(tensor))
     return digest.hexdigest()[:16]
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    if not path.is_file():
+        in_index = path.name != "model.safetensors"
+        advice = f"{INDEX} lists it. Download or copy it again" if in_index else "Tandem reads weights from safetensors"
+        raise InputError(f"{path} is missing. {advice}.")
+    try:
+        with path.open("rb") as file:
+            data_start = 8 + int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(min(data_start - 8, 100_000_000)))
+        tensors = {
+            name: StoredTensor(path, entry["dtype"], tuple(entry["shape"]), *(data_start + n for n in entry[OFFSETS]))
+            for name, entry in header.items()
+            if name != "__metadata__"
+        }
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{path} is not a whole safetensors file. Download or copy it again.") from None
+    if (size := path.stat().st_size) < (needed := max((tensor.end for tensor in tensors.values()), default=0)):
+        raise InputError(f"{path} is cut short, at {size} of {needed} bytes. Download or copy it again.")
+    return tensors
 
 
 def _first_bytes(tensor: StoredTensor) -> bytes:

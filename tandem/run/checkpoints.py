@@ -94,12 +94,13 @@ def is_checkpoint(path: Path) -> bool:
     return all((path / name).is_file() for name in (".metadata", "metadata.json"))
 
 
-def find(path: Path) -> Path:
+def find(path: Path, setting: str = "checkpoint.load") -> Path:
     """The checkpoint meant by a run folder, its `checkpoints/`, a converted model, or a checkpoint's own path."""
     if not path.exists():
-        raise InputError(f"checkpoint.load: {path} does not exist.")
+        raise InputError(f"{setting}: {path} does not exist.")
     newest = [path_of(folder, latest_step(folder)) for folder in (path, path / "checkpoints")]
     for candidate in (path, *newest, path / RELEASE):
         if is_checkpoint(candidate):
             return candidate
-    raise InputError(f"checkpoint.load: {path} holds no torch_dist checkpoint. A Hugging Face folder goes to --model.")
+    hint = " A Hugging Face folder goes to --model." * (setting == "checkpoint.load")
+    raise InputError(f"{setting}: {path} holds no torch_dist checkpoint.{hint}")

@@ -12,9 +12,9 @@ import yaml
 
 from tandem.config.schema import Config
 from tandem.errors import InputError
-from tandem.models.architecture import read_json
 from tandem.run import metrics, pulse
 from tandem.run.fence import Fence
+from tandem.text import read_json
 
 FORMAT = 1
 

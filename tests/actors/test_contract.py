@@ -7,7 +7,7 @@ import torch
 
 from actors.rollout.client import Sampling, ServerClient
 from tandem.errors import RunError
-from tandem.models.architecture import read_architecture
+from tandem.models.config import read_architecture
 from tandem.models.served import misnamed
 from tests import servers, tiny
 from tests.commands import wait_for

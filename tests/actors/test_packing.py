@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actors.trainer import attention
-from actors.trainer.packing import pack, plan_micro_batches
+from actors.trainer.packing import Family, pack, padded, plan_micro_batches, share_of, spans_of
 from tests.tiny import sample
+
+SCALE = 0.3
 
 shapes = st.lists(
     st.tuples(st.integers(1, 20), st.lists(st.integers(1, 20), min_size=1, max_size=6)), min_size=1, max_size=6
@@ -56,7 +58,8 @@ def test_responses_that_differ_only_in_their_last_token_are_fed_once():
     samples = [sample(0, [1, 2], response) for response in ([3, 4, 5], [6, 7], [3, 4, 8])]
     [[families]] = plan_micro_batches(samples, [1] * 3, 100, 1)
     packed = pack(families)
-    assert (packed.tokens.tolist(), packed.lengths) == ([1, 2, 3, 4, 6], [[2, 2, 1]])
+    assert packed.tokens.tolist() == [1, 2, 3, 4, 6]
+    assert [span.keys.tolist() for span in packed.spans] == [[0, 1], [0, 1, 2, 3], [0, 1, 4]]
     assert packed.predictors.tolist() == [1, 2, 3, 1, 4, 1, 2, 3]
 
 
@@ -70,7 +73,7 @@ def test_ranks_get_even_shares():
 
 def documented_varlen(query, key, value, query_bounds, key_bounds, longest_query, longest_key, **options):
     """What FlashAttention computes for these arguments. Its kernel needs a GPU."""
-    assert options == {"window_size": (-1, 0), "enable_gqa": True}
+    assert options == {"window_size": (-1, 0), "enable_gqa": True, "scale": SCALE}
     assert query_bounds.dtype == key_bounds.dtype == torch.int32
     sizes = query_bounds.diff().tolist(), key_bounds.diff().tolist()
     assert (longest_query, longest_key) == tuple(map(max, sizes))
@@ -80,7 +83,7 @@ def documented_varlen(query, key, value, query_bounds, key_bounds, longest_query
 
 def dense(query, key, value, visible):
     key, value = (each.repeat_interleave(2, dim=1) for each in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query, key) / query.shape[-1] ** 0.5
+    scores = torch.einsum("qhd,khd->hqk", query, key) * SCALE
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value)
 
 
@@ -96,12 +99,40 @@ def test_attention_and_its_gradient_match_a_dense_mask(kernel, shape):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "varlen_attn", documented_varlen)
-        ours, expected = kernel(lengths, torch.device("cpu"))(*inputs), dense(*inputs, visible)
+        ours, expected = kernel(spans_of(lengths), SCALE, torch.device("cpu"))(*inputs), dense(*inputs, visible)
     torch.testing.assert_close(ours, expected)
     upstream = torch.randn_like(ours)
     torch.testing.assert_close(*(torch.autograd.grad(output, inputs, upstream) for output in (ours, expected)))
 
 
+@pytest.mark.parametrize("kernel", [attention.BlockKernel, attention.FlashKernel])
+@given(shape=shapes, num_ranks=st.integers(2, 4))
+def test_context_parallel_shares_attend_and_train_as_the_whole_pack_does(kernel, shape, num_ranks):
+    samples = batch(shape)
+    groups = [[each for each in samples if each.group == group] for group in range(len(shape))]
+    whole = pack([Family(group, [1] * len(group)) for group in groups])
+    shares = [share_of(padded(whole, 2 * num_ranks), rank, num_ranks) for rank in range(num_ranks)]
+    torch.manual_seed(0)
+    queries, keys, values = (torch.randn(1000, heads, 8) for heads in (4, 2, 2))
+
+    def by_target(own, everyone):
+        tokens = np.concatenate([each.tokens for each in everyone])
+        output = kernel(own.spans, SCALE, torch.device("cpu"))(queries[own.tokens], keys[tokens], values[tokens])
+        return {
+            int(target): (output[at], own.positions[at]) for target, at in zip(own.targets, own.predictors, strict=True)
+        }
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention, "varlen_attn", documented_varlen)
+        found = {target: each for share in shares for target, each in by_target(share, shares).items()}
+        torch.testing.assert_close(found, by_target(whole, [whole]))
+    assert sum(len(share.targets) for share in shares) == len(whole.targets)
+    assert len({len(share.tokens) for share in shares}) == 1
+
+
 def test_torch_accepts_the_flash_kernels_call():
     query, key = (torch.empty(9, heads, 64, dtype=torch.bfloat16, device="meta") for heads in (4, 2))
-    assert attention.FlashKernel([[4, 2, 0, 3]], torch.device("meta"))(query, key, key).shape == query.shape
+    assert (
+        attention.FlashKernel(spans_of([[4, 2, 0, 3]]), SCALE, torch.device("meta"))(query, key, key).shape
+        == query.shape
+    )

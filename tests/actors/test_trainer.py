@@ -1,79 +1,51 @@
 import dataclasses
-import errno
-import os
-import threading
 
-import numpy as np
 import pytest
 import torch
-from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron.core.utils import local_multi_tensor_scale
 
-from actors import device
+from actors.engine.decoder import by_stored_name
+from actors.trainer import adam
 from actors.trainer import model as model_module
-from actors.trainer.checkpoint import Saving
-from actors.trainer.trainer import StepSettings, Trainer
-from actors.weights.files import read_tensor
-from actors.weights.mapping import export_tensors, import_tensors
-from tandem.config.schema import AlgorithmConfig, OptimizerConfig
-from tandem.errors import BadBatch, InputError, RunError, WrongWeights
-from tandem.models.architecture import read_architecture
-from tandem.models.weights import stored_tensors
+from actors.trainer.gather import whole_tensors
+from actors.trainer.packing import Family, pack
+from tandem.errors import BadBatch, WrongWeights
+from tandem.parallelism import Parallelism
 from tests import tiny
+from tests.training import REWARDS, make_batch, make_trainer, weights
 
 pytestmark = pytest.mark.usefixtures("megatron")
-
-REWARDS = [[1, 0, 0, 0.5], [1, 1, 1], [0, None, 2], [0, 1, 2]]
-
-
-def make_trainer(folder, *, dtype="float32", temperature=1.0, budget=512, skip=True, average="sample", **optimizer):
-    shape, stored = read_architecture(folder), stored_tensors(folder)
-    settings = StepSettings(AlgorithmConfig(average=average), temperature, budget, skip, total_steps=9)
-    trainer = Trainer(shape, device.choose("cpu", dtype), OptimizerConfig(**{"lr": 1e-3} | optimizer), settings)
-    import_tensors(shape, trainer.policy.parameters_by_global_name(), lambda name: read_tensor(name, stored[name]))
-    trainer.optimizer.megatron.reload_model_params()
-    return trainer
-
-
-def make_batch(reference, seed=0, rewards=REWARDS, temperature=1.0):
-    generator, samples = np.random.default_rng(seed), []
-    for group, own in enumerate(rewards):
-        prompt = generator.integers(0, tiny.VOCABULARY, generator.integers(1, 40))
-        for index, reward in enumerate(own):
-            response = generator.integers(0, tiny.VOCABULARY, generator.integers(2, 20) if index else 1)
-            if index == 3:  # the same response again, with another reward
-                response = samples[-1].response_tokens
-            served = tiny.logprobs(reference, prompt, response, temperature).detach().numpy()
-            samples.append(tiny.sample(group, prompt, response, reward, logprobs=served))
-    return samples
 
 
 def clip(parameters, limit):
     return torch.nn.utils.clip_grad_norm_(parameters, limit).item()
 
 
-def save(trainer, path):
-    trainer.begin_save(path, copy=False).finish()
-
-
-def weights(trainer):
-    return {name: tensor.clone() for name, tensor in trainer.tensors()}
+@pytest.mark.parametrize("name", tiny.MODELS)
+def test_the_logits_are_those_of_transformers(name, models, monkeypatch):
+    reference, policy, found = tiny.load(models(name)), make_trainer(models(name)).policy, []
+    tokens = torch.randint(100, (200,), generator=torch.Generator().manual_seed(0))
+    monkeypatch.setattr(torch.nn.functional, "cross_entropy", lambda logits, *_, **__: found.append(logits) or logits)
+    policy(pack([Family([tiny.sample(0, tokens[:1], tokens[1:])], [0])]), 1)
+    ours, padding = found[0].tensor_split([reference.config.vocab_size], dim=1)
+    torch.testing.assert_close(ours, reference(tokens[None, :-1]).logits[0], rtol=0, atol=1e-4)
+    assert (found[0].shape[1] % 128, padding.exp().sum()) == (0, 0)
 
 
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("qwen", {}),
-        ("llama", {}),
+        *((name, {}) for name in tiny.MODELS),
+        ("deepseek", {"parallel": Parallelism(recompute=True), "budget": 45}),
         ("qwen", {"temperature": 0.7, "average": "token"}),
         ("llama", {"budget": 45, "skip": False}),
         ("qwen", {"budget": 1}),
         ("qwen", {"chunk": 7}),
     ],
 )
-def test_the_gradient_is_that_of_plain_transformers(name, options, request, monkeypatch):
-    folder, options = request.getfixturevalue(name), dict(options)
+def test_the_gradient_is_that_of_plain_transformers(name, options, models, monkeypatch):
+    folder, options = models(name), dict(options)
     monkeypatch.setattr(model_module, "LOGITS_PER_CHUNK", options.pop("chunk", 1000) * tiny.VOCABULARY)
     reference, temperature = tiny.load(folder), options.get("temperature", 1.0)
     batch = make_batch(reference, temperature=temperature)
@@ -82,10 +54,10 @@ def test_the_gradient_is_that_of_plain_transformers(name, options, request, monk
 
     trainer = make_trainer(folder, clip_grad=1e9, **options)
     metrics = trainer.train(batch, 1)
-    gradients = {key: value.main_grad for key, value in trainer.policy.parameters_by_global_name().items()}
-    ours = dict(export_tensors(read_architecture(folder), gradients))
-    for key, parameter in reference.named_parameters():
-        assert (ours[key] - parameter.grad).norm() <= 1e-4 * parameter.grad.norm(), key
+    expected = by_stored_name({key: parameter.grad for key, parameter in reference.named_parameters()})
+    ours = dict(whole_tensors(trainer.policy, expected, lambda each: each.main_grad))
+    for key, gradient in expected.items():
+        assert (ours[key] - gradient).norm() <= 1e-4 * gradient.norm(), key
     assert metrics["grad_norm"] == pytest.approx(clip(reference.parameters(), 1e9), rel=1e-4)
     assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-6)
     assert metrics["logprob_gap"] < 1e-5
@@ -134,111 +106,16 @@ def test_bfloat16_keeps_updates_that_are_too_small_for_it(qwen):
     )
 
 
-def resumed_and_unbroken(folder, other, path, **options):
-    batches = [make_batch(tiny.load(folder), seed) for seed in range(3)]
-    unbroken, resumed = make_trainer(folder, **options), make_trainer(other, **options)
-    unbroken.train(batches[0], 1)
-    save(unbroken, path)
-    resumed.load(path)
-    for batch in batches[1:]:
-        unbroken.train(batch, 1)
-        resumed.train(batch, 1)
-    return weights(resumed), weights(unbroken)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_checkpoint_goes_on_bit_for_bit(dtype, qwen, other_qwen, tmp_path):
-    torch.testing.assert_close(*resumed_and_unbroken(qwen, other_qwen, tmp_path / "c", dtype=dtype), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_sleeping_trainer_holds_no_gradients_and_measures_saves_and_wakes_unchanged(
-    dtype, qwen, other_qwen, tmp_path
-):
-    batch = make_batch(tiny.load(qwen))
-    awake, sleeper, resumed = (make_trainer(each, dtype=dtype) for each in (qwen, qwen, other_qwen))
-    for each in (awake, sleeper):
-        each.train(batch, 1)
-    sleeper.offload.sleep()
-    assert {each.main_grad.untyped_storage().nbytes() for each in sleeper.policy.parameters()} == {0}
-    num_parameters = sum(each.numel() for each in sleeper.policy.parameters())
-    assert sum(each.nbytes for each in sleeper.optimizer.state()) == num_parameters * (8 if dtype == "float32" else 12)
-    assert sleeper.measure(batch) == awake.measure(batch)
-    save(sleeper, tmp_path / "c")
-    resumed.load(tmp_path / "c")
-    for each in (awake, sleeper, resumed):
-        each.train(batch, 2)
-        torch.testing.assert_close(weights(each), weights(awake), rtol=0, atol=0)
-
-
-def test_a_checkpoint_does_not_bring_back_its_learning_rate(qwen, tmp_path):
-    batch, first, second = make_batch(tiny.load(qwen)), make_trainer(qwen), make_trainer(qwen, lr=0)
-    first.train(batch, 1)
-    save(first, tmp_path / "c")
-    second.load(tmp_path / "c")
-    second.train(batch, 1)
-    torch.testing.assert_close(weights(second), weights(first), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(("saved", "loaded"), [("float32", "bfloat16"), ("bfloat16", "float32")])
-def test_a_checkpoint_of_another_dtype_gives_its_weights(saved, loaded, qwen, other_qwen, tmp_path):
-    first, second = make_trainer(qwen, dtype=saved), make_trainer(other_qwen, dtype=loaded, lr=0)
-    batch = make_batch(tiny.load(qwen))
-    first.train(batch, 1)
-    save(first, tmp_path / "c")
-    with pytest.raises(InputError, match=f"trainer.dtype {saved}"):
-        second.load(tmp_path / "c")
-    second.load(tmp_path / "c", with_optimizer=False)
-    second.train(batch, 1)
-    torch.testing.assert_close(weights(second), weights(first), rtol=1e-2, atol=0, check_dtype=False)
-
-
-def test_a_checkpoint_of_another_model_is_refused(qwen, tmp_path):
-    save(make_trainer(qwen), tmp_path / "c")
-    with pytest.raises(InputError, match=r"another model: its embedding.* is \(320, 64\)"):
-        make_trainer(tiny.save_model(tmp_path / "larger", vocab_size=400)).load(tmp_path / "c")
-
-
-def test_a_checkpoint_holds_the_step_at_which_it_was_begun(qwen, other_qwen, tmp_path, monkeypatch):
-    batch, trainer, later = make_batch(tiny.load(qwen)), make_trainer(qwen), make_trainer(other_qwen)
-    trained, write = threading.Event(), Saving._write
-    monkeypatch.setattr(Saving, "_write", lambda *arguments: trained.wait() and write(*arguments))
-    trainer.train(batch, 1)
-    saving = trainer.begin_save(tmp_path / "c", copy=True)
-    trainer.train(batch, 2)
-    trained.set()
-    saving.finish()
-    later.load(tmp_path / "c")
-    later.train(batch, 2)
-    torch.testing.assert_close(weights(later), weights(trainer), rtol=0, atol=0)
-
-
-def test_the_next_sleep_does_not_change_an_optimizer_that_is_being_written(qwen, other_qwen, tmp_path, monkeypatch):
-    batch, trainer, later = make_batch(tiny.load(qwen)), make_trainer(qwen), make_trainer(other_qwen)
-    slept, write = threading.Event(), Saving._write
-    monkeypatch.setattr(Saving, "_write", lambda *arguments: slept.wait() and write(*arguments))
-    trainer.train(batch, 1)
-    trainer.offload.sleep()
-    expected = [each.clone() for each in trainer.optimizer.state()]
-    saving = trainer.begin_save(tmp_path / "c", copy=False)  # On a GPU, what is on the host gets no copy of ours.
-    trainer.train(batch, 2)
-    trainer.offload.sleep()
-    slept.set()
-    saving.finish()
-    later.load(tmp_path / "c")
-    torch.testing.assert_close(later.optimizer.state(), expected, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(
-    ("number", "kind", "message"), [(errno.EDQUOT, RunError, "disk is full"), (errno.EIO, OSError, "output")]
-)
-def test_a_failed_write_shows_its_cause(number, kind, message, qwen, tmp_path, monkeypatch):
-    def fail(*_):
-        raise OSError(number, os.strerror(number))
-
-    monkeypatch.setattr(Saving, "_write", fail)
-    with pytest.raises(kind, match=message):
-        save(make_trainer(qwen), tmp_path / "c")
+def test_offloaded_moments_give_the_same_steps(qwen, monkeypatch):
+    monkeypatch.setattr(adam, "ELEMENTS_AT_A_TIME", 1024)
+    plain, offloaded = (
+        make_trainer(qwen, Parallelism(offload_optimizer=each), weight_decay=0.1) for each in (False, True)
+    )
+    for seed in range(3):
+        for each in (plain, offloaded):
+            each.train(make_batch(tiny.load(qwen), seed), 1)
+    torch.testing.assert_close(weights(offloaded), weights(plain), rtol=0, atol=0)
+    assert offloaded.optimizer.state() == []
 
 
 def test_a_refused_batch_leaves_no_trace(qwen):
@@ -274,13 +151,6 @@ def test_a_second_update_follows_ppos_clipped_loss(qwen):
 def test_megatrons_norm_still_ignores_the_dtype(qwen):
     config = make_trainer(qwen, dtype="bfloat16").policy.config
     assert WrappedTorchNorm(config, hidden_size=4).weight.dtype == torch.float32
-
-
-def test_megatrons_writer_still_asks_for_processes(qwen, tmp_path, monkeypatch):
-    asked, get_context = [], filesystem_async.mp.get_context
-    monkeypatch.setattr(filesystem_async.mp, "get_context", lambda method: asked.append(method) or get_context(method))
-    save(make_trainer(qwen), tmp_path / "c")
-    assert asked == ["fork"]
 
 
 def test_megatrons_clipping_still_copies():

@@ -9,9 +9,10 @@ from actors.trainer import checkpoint
 from actors.weights.files import write_model
 from actors.weights.link import make_buckets
 from actors.weights.mapping import export_tensors, rules
-from tandem.models.architecture import Architecture, read_architecture
+from tandem.models.architecture import Architecture
+from tandem.models.config import read_architecture
+from tandem.models.table import tensor_shapes
 from tandem.models.tokenizer import Tokenizer
-from tandem.models.weights import tensor_shapes
 from tests import tiny
 from tests.actors.test_trainer import make_trainer, weights
 from tests.commands import ROOT, succeeded

@@ -11,7 +11,7 @@ from tandem.data.order import draws, sample_seed
 from tandem.data.prompts import Renderer
 from tandem.data.rows import Row, read_rows
 from tandem.errors import InputError
-from tandem.models.architecture import read_architecture
+from tandem.models.config import read_architecture
 from tandem.models.tokenizer import Tokenizer
 
 CLEAN = '{"prompt": "é\u2028?", "label": 9007199254740993123456}\n{"prompt": "b", "label": "2", "id": 7}\n'

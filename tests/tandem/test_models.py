@@ -8,10 +8,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tandem.errors import InputError
-from tandem.models.architecture import read_architecture
-from tandem.models.scripts import all_scripts, check_model_args, find_script
+from tandem.models.config import read_architecture
+from tandem.models.model_args import check_model_args
+from tandem.models.scripts import all_scripts, find_script
+from tandem.models.table import tensor_shapes
 from tandem.models.tokenizer import Tokenizer
-from tandem.models.weights import check_weights, fingerprint, tensor_shapes
+from tandem.models.weights import check_weights, fingerprint
 from tandem.paths import shipped
 from tests import tiny
 

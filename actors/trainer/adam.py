@@ -1,0 +1,72 @@
+"""torch's fused AdamW, whose moments may stay in the host's memory."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+ELEMENTS_AT_A_TIME = 1 << 25
+
+
+class Adam(torch.optim.AdamW):
+    """Its moments exist from the start. With torch's own, a run that doesn't fit would fail only in step 2."""
+
+    def __init__(self, groups: list[dict[str, Any]], *, offloaded: bool) -> None:
+        super().__init__([{"params": []}], fused=True)  # It would refuse the views that a distributed optimizer has.
+        self.param_groups = [self.defaults | group for group in groups]
+        self.offloaded = offloaded
+        parameters = [each for group in self.param_groups for each in group["params"]]
+        for name in MOMENTS:
+            moments = pinned_like(parameters) if offloaded else [torch.empty_like(each) for each in parameters]
+            for parameter, moment in zip(parameters, moments, strict=True):
+                self.state[parameter] |= {name: moment.zero_(), "step": parameter.new_zeros(())}
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        if not self.offloaded:
+            super().step()
+            return
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                self._step_in_pieces(parameter, group)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    def _step_in_pieces(self, parameter: Tensor, group: dict[str, Any]) -> None:
+        """The moments visit the device, which costs less than Adam on the host's cores would."""
+        state, (beta1, beta2) = self.state[parameter], group["betas"]
+        settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize", "fused")}
+        tensors = (parameter, parameter.grad, *(state[name] for name in MOMENTS))
+        for weights, gradient, *at_home in zip(
+            *(each.view(-1).split(ELEMENTS_AT_A_TIME) for each in tensors), strict=True
+        ):
+            first, second = (each.to(weights.device, non_blocking=True, copy=True) for each in at_home)
+            adamw(
+                [weights],
+                [gradient],
+                [first],
+                [second],
+                [],
+                [state["step"].clone()],
+                beta1=beta1,
+                beta2=beta2,
+                **settings,
+            )
+            for home, moment in zip(at_home, (first, second), strict=True):
+                home.copy_(moment, non_blocking=True)
+        state["step"] += 1
+
+
+def pinned_like(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """float32, on the host. torch's own pinned memory comes in powers of two, which would nearly double Qwen's."""
+    sizes = [tensor.numel() for tensor in tensors]
+    buffer = torch.empty(sum(sizes), dtype=torch.float32)
+    if len(buffer) and tensors[0].is_cuda:
+        runtime = torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
+        weakref.finalize(buffer.untyped_storage(), runtime.cudaHostUnregister, buffer.data_ptr()).atexit = False
+    return [part.view(tensor.shape) for part, tensor in zip(buffer.split(sizes), tensors, strict=True)]

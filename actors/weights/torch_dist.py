@@ -1,0 +1,196 @@
+"""Megatron's torch_dist format: a torch.distributed.checkpoint of whole tensors, under Megatron's keys.
+
+It is written and read here a box at a time. Megatron's own functions need the whole state in memory, and gather an
+optimizer onto every rank to store it in a form that another layout can load.
+"""
+
+import itertools
+import json
+import os
+import pickle
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.checkpoint.utils import _create_file_view
+
+from actors.weights.mapping import Box, copy_overlap
+from tandem.errors import InputError
+from tandem.models.architecture import Architecture
+from tandem.models.table import VOCABULARY_MULTIPLE, Rule, Shape, rules
+
+BACKENDS = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
+OPTIMIZER = "optimizer."
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a tensor is stored. A key may stack those of all layers and experts, and `index` then picks one."""
+
+    key: str
+    index: Shape
+    stacked_shape: Shape
+
+    def under(self, prefix: str) -> "Place":
+        return replace(self, key=prefix + self.key)
+
+
+@dataclass(frozen=True)
+class Written:
+    place: Place
+    dtype: torch.dtype
+    chunk: ChunkStorageMetadata
+    where: _StorageInfo
+
+
+def places(model: Architecture, rule: Rule) -> list[Place]:
+    """Where Megatron puts the tensor, and then where it does with other flags or kernels."""
+    if rule.layer is None:
+        return [Place(rule.name, (), rule.shape)]
+    index, shape = (), rule.shape
+    if model.experts and rule.expert is not None:
+        index, shape = (rule.expert,), (model.experts.number, *shape)
+    apart = [Place(f"decoder.layers.{rule.layer}.{name}", index, shape) for name in rule.spellings]
+    stacked = [
+        Place(f"decoder.layers.{name}", (rule.layer, *index), (model.num_layers, *shape)) for name in rule.spellings
+    ]
+    alike = not model.experts or len(model.experts.layers) == model.num_layers
+    return stacked + apart if alike else apart
+
+
+def write_boxes(folder: Path, rank: int, boxes: Iterable[tuple[Place, Box]]) -> list[Written]:
+    """One rank's file. Each element of a key must be in one box of one rank."""
+    name, written = f"__{rank}_0.distcp", []
+    with (folder / name).open("wb") as file:
+        for place, box in boxes:
+            tensor, start = box.tensor.cpu(), file.tell()
+            if tensor.untyped_storage().nbytes() != tensor.nbytes:  # torch would save all that it is a view of.
+                tensor = tensor.clone()
+            shape = torch.Size((1,) * len(place.index) + tensor.shape)
+            torch.save(tensor.reshape(shape), file)
+            chunk = ChunkStorageMetadata(torch.Size(place.index + box.corner), shape)
+            written.append(Written(place, tensor.dtype, chunk, _StorageInfo(name, start, file.tell() - start)))
+        file.flush()
+        os.fsync(file.fileno())
+    return written
+
+
+def write_metadata(folder: Path, written: Iterable[Written]) -> None:
+    """Of all ranks. It makes the folder a checkpoint."""
+    tensors: dict[str, TensorStorageMetadata] = {}
+    results = []
+    for each in written:
+        key = each.place.key
+        if key not in tensors:
+            tensors[key] = TensorStorageMetadata(TensorProperties(each.dtype), torch.Size(each.place.stacked_shape), [])
+        index = MetadataIndex(key, each.chunk.offsets, len(tensors[key].chunks))
+        tensors[key].chunks.append(each.chunk)
+        results.append(WriteResult(index, each.where.length, each.where))
+    torch.save({}, folder / "common.pt")
+    FileSystemWriter(folder).finish(Metadata({**tensors}), [results])
+    (folder / "metadata.json").write_text(json.dumps(BACKENDS))
+
+
+class Stored:
+    """A checkpoint of this model, in whatever layout it was saved. Raises InputError for another model's."""
+
+    def __init__(self, path: Path, model: Architecture) -> None:
+        self._path = path
+        try:
+            metadata = FileSystemReader(path).read_metadata()
+        except (ValueError, EOFError, AttributeError, ImportError, pickle.UnpicklingError) as error:
+            raise self._error(
+                f"is damaged, or was written by a newer torch than {torch.__version__}: {error}"
+            ) from None
+        entries = metadata.state_dict_metadata.items()
+        self._tensors = {key: entry for key, entry in entries if isinstance(entry, TensorStorageMetadata)}
+        self._storage = metadata.storage_data
+        self._chunks: dict[str, dict[Shape, list[ChunkStorageMetadata]]] = {}
+        self.places = {rule: self._find(model, rule) for rule in rules(model)}
+        used = {place.key for place in self.places.values()}
+        if unused := sorted(key for key in self._tensors.keys() - used if not _is_beside_weights(key)):
+            raise self._error(f"is of another model: this one has no {unused[0]}")
+
+    def has(self, place: Place) -> bool:
+        return place.key in self._tensors
+
+    def dtype(self, place: Place) -> torch.dtype:
+        return self._tensors[place.key].properties.dtype
+
+    def whole(self, rule: Rule) -> Tensor:
+        tensor = torch.empty(rule.shape, dtype=self.dtype(self.places[rule]))
+        self.fill(self.places[rule], [Box((0,) * tensor.dim(), tensor)])
+        return tensor
+
+    def fill(self, place: Place, boxes: Sequence[Box]) -> None:
+        """Reads only the chunks that the boxes touch."""
+        depth, num_missing = len(place.index), sum(box.tensor.numel() for box in boxes)
+        for chunk in self._chunks_at(place):
+            corner = tuple(chunk.offsets[depth:])
+            if any(_overlap(corner, chunk.sizes[depth:], box) for box in boxes):
+                within = tuple(at - first for at, first in zip(place.index, chunk.offsets, strict=False))
+                source = Box(corner, self._load(place.key, chunk)[within])
+                num_missing -= sum(copy_overlap(source, box) for box in boxes)
+        if num_missing:
+            raise self._error(f"is damaged: it lacks a part of {place.key}")
+
+    def _find(self, model: Architecture, rule: Rule) -> Place:
+        candidates = places(model, rule)
+        place = next(filter(self.has, candidates), candidates[0])
+        found, wanted = tuple(self._tensors[place.key].size) if self.has(place) else (), place.stacked_shape
+        may_be_padded = found and rule.split == "vocabulary" and found[0] % VOCABULARY_MULTIPLE == 0
+        if found != wanted and not (may_be_padded and found[0] > wanted[0] and found[1:] == wanted[1:]):
+            raise self._error(f"is of another model: its {place.key} is {found or 'missing'}, and this one's {wanted}")
+        return place
+
+    def _chunks_at(self, place: Place) -> list[ChunkStorageMetadata]:
+        """From an index, since a search through a stack's chunks for each layer would take quadratic time."""
+        if place.key not in self._chunks:
+            self._chunks[place.key] = by_index = defaultdict(list)
+            for chunk in self._tensors[place.key].chunks:
+                sides = zip(chunk.offsets[: len(place.index)], chunk.sizes, strict=False)
+                for index in itertools.product(*(range(first, first + size) for first, size in sides)):
+                    by_index[index].append(chunk)
+        return self._chunks[place.key][place.index]
+
+    def _load(self, key: str, chunk: ChunkStorageMetadata) -> Tensor:
+        where = self._storage[MetadataIndex(key, chunk.offsets)]
+        try:
+            with (self._path / where.relative_path).open("rb") as file:
+                part: Any = _create_file_view(file, where.offset, where.length)
+                return torch.load(part, map_location="cpu", weights_only=True).reshape(chunk.sizes)
+        except (FileNotFoundError, EOFError, pickle.UnpicklingError, RuntimeError) as error:
+            if "can't allocate memory" in str(error):
+                raise
+            raise self._error(f"is damaged: {where.relative_path} is missing, cut short or overwritten") from error
+
+    def _error(self, problem: str) -> InputError:
+        return InputError(f"The checkpoint {self._path} {problem}.")
+
+
+def _is_beside_weights(key: str) -> bool:
+    return OPTIMIZER in key or "_extra_state" in key or key.startswith("mtp.")
+
+
+def _overlap(corner: Shape, shape: Sequence[int], box: Box) -> bool:
+    sides = zip(corner, shape, box.corner, box.tensor.shape, strict=True)
+    return all(first < other + other_size and other < first + size for first, size, other, other_size in sides)

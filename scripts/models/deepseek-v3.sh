@@ -1,0 +1,36 @@
+HF_MODEL=deepseek-ai/DeepSeek-V3
+MODEL_ARGS=(
+  --num-layers 61
+  --hidden-size 7168
+  --ffn-hidden-size 18432
+  --num-attention-heads 128
+  --vocab-size 129280
+  --max-position-embeddings 163840
+  --swiglu
+  --disable-bias-linear
+  --qk-layernorm
+  --untie-embeddings-and-output-weights
+  --normalization RMSNorm
+  --norm-epsilon 1e-6
+  --position-embedding-type rope
+  --rotary-base 10000
+  --rotary-scaling-factor 40
+  --mscale 1.0
+  --mscale-all-dim 1.0
+  --multi-latent-attention
+  --q-lora-rank 1536
+  --kv-lora-rank 512
+  --qk-head-dim 128
+  --qk-pos-emb-head-dim 64
+  --v-head-dim 128
+  --num-experts 256
+  --moe-layer-freq "[0]*3+[1]*58"
+  --moe-ffn-hidden-size 2048
+  --moe-shared-expert-intermediate-size 2048
+  --moe-router-topk 8
+  --moe-router-score-function sigmoid
+  --moe-router-enable-expert-bias
+  --moe-router-topk-scaling-factor 2.5
+  --moe-router-num-groups 8
+  --moe-router-group-topk 4
+)

@@ -1,0 +1,35 @@
+HF_MODEL=moonshotai/Moonlight-16B-A3B-Instruct
+MODEL_ARGS=(
+  --num-layers 27
+  --hidden-size 2048
+  --ffn-hidden-size 11264
+  --num-attention-heads 16
+  --vocab-size 163840
+  --max-position-embeddings 8192
+  --swiglu
+  --disable-bias-linear
+  --qk-layernorm
+  --untie-embeddings-and-output-weights
+  --normalization RMSNorm
+  --norm-epsilon 1e-5
+  --position-embedding-type rope
+  --rotary-base 50000
+  --rotary-scaling-factor 1
+  --mscale 1.0
+  --mscale-all-dim 1.0
+  --multi-latent-attention
+  --kv-lora-rank 512
+  --qk-head-dim 128
+  --qk-pos-emb-head-dim 64
+  --v-head-dim 128
+  --num-experts 64
+  --moe-layer-freq "[0]*1+[1]*26"
+  --moe-ffn-hidden-size 1408
+  --moe-shared-expert-intermediate-size 2816
+  --moe-router-topk 6
+  --moe-router-score-function sigmoid
+  --moe-router-enable-expert-bias
+  --moe-router-topk-scaling-factor 2.446
+  --moe-router-num-groups 1
+  --moe-router-group-topk 1
+)

@@ -1,0 +1,97 @@
+"""What a trainer rank needs. Weights, gradients and optimizer are counted, and activations are estimated."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+
+from tandem.models.architecture import Architecture
+from tandem.models.table import padded_vocabulary, rules
+from tandem.parallelism import Parallelism
+
+LOGITS_PER_CHUNK = 1 << 27
+ITEM_BYTES = {"float32": 4, "bfloat16": 2}
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    offloaded: int
+    """On the host, and not in the total."""
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations
+
+    def __str__(self) -> str:
+        parts = ", ".join(
+            f"{name} {gib(getattr(self, name))}" for name in ("weights", "gradients", "optimizer", "activations")
+        )
+        return f"{gib(self.total)} GiB ({parts})" + f", and {gib(self.offloaded)} on the host" * bool(self.offloaded)
+
+
+def gib(num_bytes: float) -> str:
+    return f"{num_bytes / 2**30:.1f}"
+
+
+def fullest_rank(model: Architecture, parallel: Parallelism, dtype: str, tokens: int) -> Memory:
+    """`tokens` are those of a rank's largest micro-batch."""
+    return max(
+        (rank_memory(model, parallel, dtype, tokens, stage) for stage in range(parallel.pp)), key=lambda m: m.total
+    )
+
+
+def rank_memory(model: Architecture, parallel: Parallelism, dtype: str, tokens: int, stage: int) -> Memory:
+    layers, item, tp = parallel.stages(model.num_layers)[stage], ITEM_BYTES[dtype], parallel.tp
+    first, last = stage == 0, stage == parallel.pp - 1
+    vocabulary = padded_vocabulary(model, tp) // tp
+    ends = first + (last and not (first and model.tied_embeddings))
+    kinds = Counter(map(model.has_experts, layers))
+    sizes = [(number, _layer_sizes(model)[kind]) for kind, number in kinds.items()]
+    dense = (ends * vocabulary + last) * model.hidden_size
+    dense += sum(number * (size["shared"] // tp + size["whole"]) for number, size in sizes)
+    experts = sum(number * size["experts"] for number, size in sizes) // parallel.ep
+    optimized = dense + experts
+    if parallel.distributed_optimizer:
+        optimized = dense // (parallel.dp * parallel.cp) + experts * parallel.ep // parallel.stage_size
+
+    per_token = {kind: _saved_per_token(model, parallel, kind) for kind in kinds}
+    saved, working = sum(kinds[kind] * each for kind, each in per_token.items()), max(per_token.values())
+    if parallel.recompute:
+        saved, working = len(layers) * model.hidden_size / (tp if parallel.sequence_parallel else 1), 2 * working
+    # A stage keeps a micro-batch for each stage from itself on. A tensor's gradient exists once more as it is computed.
+    activations = item * (
+        tokens * (saved * (parallel.pp - stage) + working) + bool(ends) * vocabulary * model.hidden_size
+    )
+    activations += last * 12 * min(tokens * vocabulary, LOGITS_PER_CHUNK)
+    masters, moments = 4 * optimized * (dtype != "float32"), 8 * optimized
+    offloaded = moments * parallel.offload_optimizer
+    return Memory(
+        item * (dense + experts), 4 * (dense + experts), masters + moments - offloaded, int(activations), offloaded
+    )
+
+
+@cache
+def _layer_sizes(model: Architecture) -> dict[bool, Counter[str]]:
+    """For a layer with experts and one without: how many of its numbers are shared by TP ranks, whole, or experts'."""
+    examples = {model.has_experts(layer): layer for layer in range(model.num_layers)}
+    sizes = {kind: Counter[str]() for kind in examples}
+    for rule in rules(model):
+        if rule.layer is not None and rule.layer == examples[kind := model.has_experts(rule.layer)]:
+            sizes[kind]["experts" if rule.expert is not None else "shared" if rule.split else "whole"] += rule.size
+    return sizes
+
+
+def _saved_per_token(model: Architecture, parallel: Parallelism, has_experts: bool) -> float:
+    """How many numbers a layer keeps for the backward pass, with experts that are evenly loaded."""
+    queries, keys = model.num_heads * model.head_size, model.num_kv_heads * model.head_size
+    by_token = 6 * model.hidden_size
+    by_head = 3 * queries + (2 + 4 * parallel.cp) * keys + 4 * model.ffn_size
+    if has_experts and (experts := model.experts):
+        by_token += experts.per_token * (2 * model.hidden_size + 5 * experts.ffn_size)
+        by_head += 4 * (experts.shared_size - model.ffn_size)
+    return by_token / (parallel.tp if parallel.sequence_parallel else 1) + by_head / parallel.tp

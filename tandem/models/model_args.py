@@ -1,0 +1,192 @@
+"""Megatron's flags for a model's shape, which MODEL_ARGS holds."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tandem.errors import InputError, did_you_mean
+from tandem.models.architecture import Architecture
+from tandem.models.config import MAX_LAYERS
+from tandem.models.families import FAMILIES
+
+Truth = str | float | bool | list[int] | None
+
+NO_BEARING = {
+    *("--make-vocab-size-divisible-by", "--max-position-embeddings", "--no-rope-fusion", "--moe-router-dtype"),
+    *("--moe-grouped-gemm", "--moe-permute-fusion", "--moe-token-dispatcher-type", "--moe-token-drop-policy"),
+    *("--moe-router-load-balancing-type", "--moe-router-bias-update-rate", "--moe-aux-loss-coeff"),
+}
+"""Flags that don't change which function the model computes."""
+
+LEFT_OUT = {
+    **dict.fromkeys(("--add-qkv-bias", "--untie-embeddings-and-output-weights", "--use-rope-scaling")),
+    **dict.fromkeys(("--qk-layernorm", "--multi-latent-attention", "--q-lora-rank", "--num-experts")),
+    "--position-embedding-type": "rope",
+}
+"""What a whole description says by leaving a flag out."""
+
+CONFIG_FIELDS = {
+    "--num-layers": "num_hidden_layers",
+    "--hidden-size": "hidden_size",
+    "--ffn-hidden-size": "intermediate_size",
+    "--num-attention-heads": "num_attention_heads",
+    "--num-query-groups": "num_key_value_heads",
+    "--kv-channels": "head_dim",
+    "--vocab-size": "vocab_size",
+    "--max-position-embeddings": "max_position_embeddings",
+    "--norm-epsilon": "rms_norm_eps",
+    "--rotary-base": "rope_theta",
+    "--moe-ffn-hidden-size": "moe_intermediate_size",
+    "--moe-router-topk": "num_experts_per_tok",
+    "--moe-router-topk-scaling-factor": "routed_scaling_factor",
+    "--moe-router-num-groups": "n_group",
+    "--moe-router-group-topk": "topk_group",
+    "--q-lora-rank": "q_lora_rank",
+    "--kv-lora-rank": "kv_lora_rank",
+    "--qk-head-dim": "qk_nope_head_dim",
+    "--qk-pos-emb-head-dim": "qk_rope_head_dim",
+    "--v-head-dim": "v_head_dim",
+}
+TELLING = {
+    "--multi-latent-attention": "deepseek_v3",
+    "--num-experts": "qwen3_moe",
+    "--qk-layernorm": "qwen3",
+    "--add-qkv-bias": "qwen2",
+}
+
+
+def check_model_args(arguments: Sequence[str], model: Architecture, source: str) -> None:
+    """Refuses flags that contradict the model's config."""
+    truth, given = _truth(model), _pair(arguments, source)
+    whole = "--num-layers" in given
+    for flag, value in (LEFT_OUT | given if whole else given).items():
+        if flag in NO_BEARING:
+            continue
+        if flag not in truth:
+            raise InputError(f"{source}: {flag} is not a flag of this model.{did_you_mean(flag, truth)}")
+        if not _agrees(value, truth[flag]):
+            said = f"has {flag} {value}".strip() if flag in given else f"leaves out {flag}"
+            raise InputError(f"{source} {said}, but by the model's config.json that is {truth[flag] or 'absent'}.")
+
+
+def config_of(arguments: Sequence[str], source: str) -> dict[str, Any]:
+    """The `config.json` that one of our scripts stands for, where the real one is not needed or can't be had."""
+    given = _pair(arguments, source)
+    numbers = {flag: _number(value) for flag, value in given.items()}
+    model_type = next((name for flag, name in TELLING.items() if flag in given), "llama")
+    config: dict[str, Any] = {"model_type": model_type, "architectures": [FAMILIES[model_type].class_name]}
+    config |= {field: numbers[flag] for flag, field in CONFIG_FIELDS.items() if flag in given}
+    config["tie_word_embeddings"] = "--untie-embeddings-and-output-weights" not in given
+    factor = float(numbers.get("--rotary-scaling-factor") or 1)
+    if "--use-rope-scaling" in given:
+        llama3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+        config["rope_scaling"] = {"rope_type": "llama3", "factor": factor, **llama3}
+    elif factor > 1:
+        yarn = {"mscale": 1.0, "mscale_all_dim": 1.0, "original_max_position_embeddings": 4096}
+        config["rope_scaling"] = {"rope_type": "yarn", "factor": factor, **yarn}
+    if model_type == "qwen3_moe":
+        config |= {"num_experts": numbers["--num-experts"], "norm_topk_prob": True}
+    if model_type == "deepseek_v3":
+        config |= {
+            "q_lora_rank": config.get("q_lora_rank"),
+            "num_key_value_heads": config["num_attention_heads"],
+            "n_routed_experts": numbers["--num-experts"],
+            "n_shared_experts": numbers["--moe-shared-expert-intermediate-size"] // config["moe_intermediate_size"],
+            "first_k_dense_replace": _pattern(given["--moe-layer-freq"] or "", config["num_hidden_layers"]).count(0),
+        }
+    return config
+
+
+def _truth(model: Architecture) -> dict[str, Truth]:
+    """What each flag has to say about this model. A switch is True or False, and None is a flag to leave out."""
+    rope, experts, latent = model.rope, model.experts, model.latent
+    truth: dict[str, Truth] = {
+        "--num-layers": model.num_layers,
+        "--hidden-size": model.hidden_size,
+        "--ffn-hidden-size": model.ffn_size,
+        "--num-attention-heads": model.num_heads,
+        "--num-query-groups": model.num_kv_heads,
+        "--kv-channels": model.value_size,
+        "--vocab-size": model.vocab_size,
+        "--norm-epsilon": model.norm_epsilon,
+        "--normalization": "RMSNorm",
+        "--position-embedding-type": rope.kind if rope.kind in ("yarn", "linear") and not latent else "rope",
+        "--rotary-base": rope.base,
+        "--rotary-percent": 1,
+        "--rotary-scaling-factor": rope.factor,
+        "--rope-scaling-factor": rope.factor,
+        "--use-rope-scaling": rope.kind == "llama3",
+        "--use-rotary-position-embeddings": True,
+        "--group-query-attention": True,
+        "--swiglu": True,
+        "--disable-bias-linear": True,
+        "--add-qkv-bias": model.qkv_bias,
+        "--qk-layernorm": model.qk_norm or latent is not None,
+        "--untie-embeddings-and-output-weights": not model.tied_embeddings,
+        "--multi-latent-attention": latent is not None,
+        "--q-lora-rank": (latent and latent.query_rank) or None,
+        "--num-experts": experts and experts.number,
+    }
+    if experts:
+        truth |= {
+            "--moe-layer-freq": [int(model.has_experts(layer)) for layer in range(model.num_layers)],
+            "--moe-ffn-hidden-size": experts.ffn_size,
+            "--moe-shared-expert-intermediate-size": experts.shared_size or None,
+            "--moe-router-topk": experts.per_token,
+            "--moe-router-score-function": experts.score,
+            "--moe-router-pre-softmax": experts.score == "sigmoid" or not experts.normalized,
+            "--moe-router-enable-expert-bias": experts.biased,
+            "--moe-router-topk-scaling-factor": experts.scale,
+            "--moe-router-num-groups": experts.num_groups,
+            "--moe-router-group-topk": experts.groups_per_token,
+        }
+    if latent:
+        truth |= {
+            "--kv-lora-rank": latent.kv_rank,
+            "--qk-head-dim": model.head_size - latent.rope_size,
+            "--qk-pos-emb-head-dim": latent.rope_size,
+            "--v-head-dim": latent.value_size,
+            "--mscale": rope.rates[0] or 1,
+            "--mscale-all-dim": rope.rates[1] or 1,
+        }
+    return truth
+
+
+def _pair(arguments: Sequence[str], source: str) -> dict[str, str | None]:
+    given: dict[str, str | None] = {}
+    flag = None
+    for word in arguments:
+        if word.startswith("--"):
+            flag, _, given[word.partition("=")[0]] = word.partition("=")
+        elif flag and not given[flag]:
+            given[flag] = word
+        else:
+            raise InputError(f"{source}: unexpected word {word!r}.")
+    return given
+
+
+def _agrees(value: str | None, truth: Truth) -> bool:
+    if isinstance(truth, bool) or truth is None:
+        return value == ("" if truth else None)
+    if isinstance(truth, list):
+        return _pattern(value or "", len(truth)) == truth
+    return truth in (value, _number(value))
+
+
+def _number(text: str | None) -> Any:
+    try:
+        return int(text) if text and text.isdecimal() else float(text or "")
+    except ValueError:
+        return None
+
+
+def _pattern(text: str, num_layers: int) -> list[int]:
+    """Which layers have experts: `N` for every Nth, or a sum of lists such as `[0]*3+[1]*58`."""
+    if re.fullmatch(r"[1-9][0-9]{0,3}", text):
+        return [int(layer % int(text) == 0) for layer in range(num_layers)]
+    pattern = []
+    for term in re.sub(r"\s|^\(|\)$", "", text).split("+"):
+        if not (match := re.fullmatch(r"\[([01](?:,[01])*)\](?:\*([0-9]{1,4}))?", term)) or len(pattern) > MAX_LAYERS:
+            return []
+        pattern += [int(digit) for digit in match[1].split(",")] * int(match[2] or 1)
+    return pattern

@@ -1,0 +1,83 @@
+"""Rotary position embeddings, with Llama 3's and YaRN's scaling."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tandem.models.fields import Fields
+
+KINDS = ("default", "linear", "llama3", "yarn")
+FIELDS = (
+    *("rope_type", "rope_theta", "factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "attention_factor"),
+)
+
+
+@dataclass(frozen=True)
+class Rope:
+    base: float
+    kind: str = "default"
+    factor: float = 1.0
+    original_length: int = 0
+    turns: tuple[float, float] = (0, 0)
+    """A frequency that turns less often than the first within the original length is divided by the factor. One that
+    turns more often than the second is left alone."""
+    magnitude: float = 1.0
+    """What YaRN multiplies the rotated numbers by."""
+    rates: tuple[float, float] = (0, 0)
+    """YaRN's `mscale` and `mscale_all_dim`."""
+
+    @property
+    def sharpening(self) -> float:
+        """What DeepSeek's YaRN multiplies whole queries and keys by."""
+        return _grown(self.factor, self.rates[1])
+
+    def slowing(self, size: int) -> list[float]:
+        """What each of a head's frequencies is multiplied by."""
+        kept = (min(1, max(0, self._kept(pair, size))) for pair in range(size // 2))
+        return [share + (1 - share) / self.factor for share in kept]
+
+    def _kept(self, pair: int, size: int) -> float:
+        few, many = self.turns
+        circles = self.original_length / (2 * math.pi)
+        if self.kind == "llama3":
+            return (circles * self.base ** (-2 * pair / size) - few) / (many - few)
+        if self.kind == "yarn":
+            first, last = (size / 2 * math.log(circles / turns, self.base) for turns in (many, few))
+            first, last = max(math.floor(first), 0), min(math.ceil(last), size - 1)
+            return 1 - (pair - first) / (last - first or 0.001)
+        return 0
+
+
+def rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """In one place, wherever the version of transformers that saved the config put them."""
+    nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    settings = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    settings |= nested if isinstance(nested, dict) else {"rope_type": nested}
+    older_name = settings.pop("type", None)
+    settings["rope_type"] = settings.get("rope_type") or older_name or "default"
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def read_rope(rope: Fields, context_length: int) -> Rope:
+    kind, base = rope.get("rope_type"), rope.number("rope_theta", 10000)
+    if kind not in KINDS:
+        raise rope.error(f"RoPE scaling {kind!r} is not supported, only {', '.join(KINDS[1:])}")
+    rope.require("partial_rotary_factor", 1)
+    if kind in ("default", "linear"):
+        return Rope(base) if kind == "default" else Rope(base, kind, rope.number("factor"))
+    factor, length = rope.number("factor"), rope.size("original_max_position_embeddings", context_length)
+    if kind == "llama3":
+        if (few := rope.number("low_freq_factor")) >= (many := rope.number("high_freq_factor")):
+            raise rope.error("low_freq_factor should be below high_freq_factor")
+        return Rope(base, kind, factor, length, (few, many))
+    rope.require("truncate", True)
+    rotated, whole = (rope.number(name) if rope.get(name) else 0 for name in ("mscale", "mscale_all_dim"))
+    magnitude = _grown(factor, rotated) / _grown(factor, whole) if rotated and whole else _grown(factor, 1)
+    turns = rope.number("beta_slow", 1), rope.number("beta_fast", 32)
+    return Rope(base, kind, factor, length, turns, rope.number("attention_factor", magnitude), (rotated, whole))
+
+
+def _grown(factor: float, rate: float) -> float:
+    return 1 + 0.1 * rate * math.log(max(1, factor))

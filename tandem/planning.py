@@ -1,0 +1,237 @@
+"""Chooses a run's layout: what the user gave, and for the rest the cheapest that fits the hardware."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tandem.config.schema import Config, RolloutConfig
+from tandem.errors import InputError
+from tandem.hardware import HARDWARE, Node
+from tandem.layout import Layout, check_cluster
+from tandem.memory import ITEM_BYTES, Memory, fullest_rank, gib
+from tandem.models.architecture import Architecture
+from tandem.models.table import num_parameters
+from tandem.parallelism import Parallelism, server_problem
+
+TRAINER_SHARE, SERVER_SHARE = 0.88, 0.7
+"""Of a GPU: what the trainer's estimate may be, and a server's weights. CUDA, NCCL and a KV cache need the rest."""
+MAX_STAGES, MAX_CP = 32, 8
+
+Choice = dict[str, int]
+"""A value for each of PLAIN's keys."""
+PLAIN = {"tp": 1, "pp": 1, "cp": 1, "ep": 1, "dp": 0, "recompute": False, "offload_optimizer": False, "colocate": False}
+"""A `dp` of 0 fills the trainer's GPUs."""
+
+
+@dataclass(frozen=True)
+class Planned:
+    layout: Layout
+    memory: Memory
+    """Of the fullest trainer rank."""
+    advice: list[str]
+
+
+def plan_layout(config: Config, nodes: Sequence[Node], model: Architecture) -> Planned:
+    """Raises InputError, with need and have and a layout that can work, if this one never can."""
+    planner = _Planner(config, nodes, model)
+    layout = planner.layout(planner.asked)
+    if problem := planner.problem(layout):
+        other = planner.nearest()
+        raise InputError(problem + (f" A layout that can work: {_flags(other)}" if other else ""))
+    check_cluster(config.cluster, layout, nodes, planner.gpu_nodes)
+    if not planner.fits(layout):
+        layout = planner.best() or layout
+    return Planned(layout, planner.memory(layout), list(planner.advice(layout)))
+
+
+class _Planner:
+    def __init__(self, config: Config, nodes: Sequence[Node], model: Architecture) -> None:
+        self._config, self._model, cluster, trainer = config, model, config.cluster, config.trainer
+        self.gpu_nodes = sorted((node for node in nodes if node.gpus), key=lambda node: -node.gpus)[: cluster.nodes]
+        named = HARDWARE.get(cluster.hardware or "")
+        found = self.gpu_nodes[-1].gpus if self.gpu_nodes else named.gpus_per_node if named else 0
+        self._per_node = found if cluster.gpus_per_node is None else cluster.gpus_per_node
+        self._num_gpus = cluster.nodes * self._per_node
+        known = [size for node in self.gpu_nodes if (size := node.memory_per_gpu)]
+        self._gpu_bytes = min(known, default=named and named.gpu_bytes) if self._num_gpus else None
+        self._host_bytes = min(filter(None, (node.host_bytes for node in self.gpu_nodes or nodes)), default=None)
+        self._dtype = trainer.dtype if trainer.dtype != "auto" else "bfloat16" if self._num_gpus else "float32"
+        self._model_bytes = num_parameters(model) * ITEM_BYTES[self._dtype]
+        self._engine = _engine(config.rollout, on_gpus=bool(self._num_gpus))
+        self._server_sizes = config.rollout.tp or (self._smallest_server(),)
+
+        given = {key: getattr(config.rollout if key == "colocate" else trainer, key) for key in PLAIN}
+        given["pp"] = trainer.pp or len(trainer.stage_layers) or None
+        if config.rollout.urls or (self._num_gpus == 1 and given["colocate"] is None):
+            given["colocate"] = not config.rollout.urls
+        self._given = {key: value for key, value in given.items() if value is not None}
+        self.asked = PLAIN | self._given
+
+    def layout(self, choice: Choice) -> Layout:
+        trainer, rollout, num_gpus = self._config.trainer, self._config.rollout, self._num_gpus
+        tp, pp, cp, ep, colocated = choice["tp"], choice["pp"], choice["cp"], choice["ep"], bool(choice["colocate"])
+        least = ep // math.gcd(ep, tp * cp)
+        dp = choice["dp"] or least * max(1, self._for_trainer(colocated) // (tp * pp * cp * least))
+        has_replicas = dp * cp > 1 or (self._model.experts is not None and tp > ep)
+        parallel = Parallelism(
+            *(tp, pp, cp, ep, dp),
+            sequence_parallel=tp > 1 and trainer.sequence_parallel,
+            stage_layers=trainer.stage_layers,
+            distributed_optimizer=trainer.distributed_optimizer and has_replicas,
+            recompute=bool(choice["recompute"]),
+            offload_optimizer=bool(choice["offload_optimizer"]),
+        )
+        left = num_gpus - (0 if colocated else parallel.num_ranks)
+        sizes = self._given_servers() or self._server_sizes * max(1, left // self._server_sizes[0])
+        links = [node.nvlink for node in self.gpu_nodes]
+        return Layout(
+            device="cuda" if num_gpus else "cpu",
+            dtype=self._dtype,
+            parallel=parallel,
+            engine=self._engine,
+            server_sizes=sizes,
+            num_nodes=self._config.cluster.nodes,
+            gpus_per_node=self._per_node,
+            colocated=colocated,
+            sync=_sync(rollout, colocated, on_gpus=bool(num_gpus), covered=parallel.num_ranks >= sum(sizes)),
+            sync_backend="nccl" if num_gpus and not colocated else "gloo",  # NCCL refuses two members on one GPU.
+            bucket_bytes=int(rollout.bucket_mib * 2**20),
+            token_budget=trainer.token_budget or (4096 if num_gpus else 1024),
+            nvlink=None if None in links else all(links) if links else bool(num_gpus and self._config.cluster.hardware),
+        )
+
+    def problem(self, layout: Layout) -> str | None:
+        for size in set(layout.server_sizes) - {1}:
+            if problem := server_problem(self._model, size):
+                return f"{problem}. It can be {', '.join(map(str, self._usable_servers()))}."
+        if problem := layout.parallel.problem(self._model):
+            return f"{problem}."
+        return layout.problem()
+
+    def memory(self, layout: Layout) -> Memory:
+        """A sample is never divided among micro-batches."""
+        tokens = max(layout.token_budget, self._config.rollout.max_tokens // layout.parallel.cp)
+        return fullest_rank(self._model, layout.parallel, self._dtype, tokens)
+
+    def fits(self, layout: Layout) -> bool:
+        return not self._gpu_bytes or self.memory(layout).total <= TRAINER_SHARE * self._gpu_bytes
+
+    def best(self) -> Layout | None:
+        """The cheapest that keeps what was given, and fits."""
+        choices = sorted(self._choices(self._given), key=self._cost)
+        return next(filter(self.fits, self._workable(choices)), None)
+
+    def nearest(self) -> Layout | None:
+        """The one that works with the least change to what was given. One that also fits comes first."""
+
+        def distance(choice: Choice) -> float:
+            return sum(
+                1 + abs(math.log((choice[key] + 1) / (value + 1)))
+                for key, value in self._given.items()
+                if choice[key] != value
+            )
+
+        fixed = {"colocate": False} if self._config.rollout.urls or not self._num_gpus else {}
+        ranked = sorted(self._choices(fixed), key=lambda choice: (distance(choice), self._cost(choice)))
+        return next(filter(self.fits, self._workable(ranked)), None) or next(self._workable(ranked), None)
+
+    def advice(self, layout: Layout) -> Iterator[str]:
+        memory, parallel = self.memory(layout), layout.parallel
+        room = f" A GPU has {gib(self._gpu_bytes)}." if self._gpu_bytes else ""
+        yield f"The trainer has {_flags(layout)}.\nIts fullest rank needs about {memory}.{room}"
+        if not self.fits(layout):
+            other = self.nearest()
+            remedy = "No layout does on these GPUs: add nodes, or lower trainer.token_budget or rollout.max_tokens."
+            remedy = f"This would: {_flags(other)}" if other and self.fits(other) else remedy
+            yield f"WARNING: The trainer won't fit. {remedy}"
+        if self._gpu_bytes and self._engine != "attached":
+            need = self._model_bytes / min(layout.server_sizes) + layout.colocated * memory.weights
+            if need > TRAINER_SHARE * self._gpu_bytes:
+                yield f"WARNING: A server won't fit: weights alone take {gib(need)} GiB of a GPU. Raise rollout.tp."
+        ranks_here = min(parallel.num_ranks, self._per_node or parallel.num_ranks)
+        # A checkpoint is written from a copy, and a colocated optimizer sleeps on the host.
+        on_host = 2 * memory.offloaded + memory.optimizer * (1 + layout.colocated) if self._num_gpus else memory.total
+        if self._host_bytes and (need := ranks_here * on_host) > self._host_bytes:
+            yield f"WARNING: The trainer won't fit: it needs {gib(need)} of a node's {gib(self._host_bytes)} GiB."
+
+    def _workable(self, choices: list[Choice]) -> Iterator[Layout]:
+        return (layout for layout in map(self.layout, choices) if not self.problem(layout))
+
+    def _choices(self, fixed: Choice) -> Iterator[Choice]:
+        model, most = self._model, self._num_gpus or math.inf
+        num_experts, switch = model.experts.number if model.experts else 1, [False, True][: 1 + bool(self._num_gpus)]
+        options = {
+            "tp": [size for size in _divisors(model.num_kv_heads) if size <= (self._per_node or size)],
+            "pp": range(1, min(model.num_layers, MAX_STAGES) + 1),
+            "cp": _divisors(MAX_CP),
+            "ep": _divisors(num_experts),
+            "dp": [0],
+            **dict.fromkeys(("recompute", "offload_optimizer", "colocate"), switch),
+        }
+        if self._config.rollout.sync == "handles":
+            fixed = fixed | {"colocate": True}
+        values = ([fixed[key]] if key in fixed else {*options[key], self.asked[key]} for key in PLAIN)
+        for choice in (dict(zip(PLAIN, each, strict=True)) for each in itertools.product(*values)):
+            if choice["pp"] * math.lcm(choice["tp"] * choice["cp"], choice["ep"]) <= most:
+                yield choice
+
+    def _cost(self, choice: Choice) -> float:
+        """Roughly a step's time over that of plain data parallelism. It is a rule of thumb, not a measurement."""
+        tp, pp, cp, ep = (choice[key] for key in ("tp", "pp", "cp", "ep"))
+        cost = (1 + 0.08 * math.log2(tp)) * (1 + 0.12 * math.log2(pp)) * (1 + 0.1 * math.log2(cp))
+        cost *= 1 + (0.02 if ep <= self._per_node else 0.08) * math.log2(ep)
+        cost *= 1.33 ** choice["recompute"] * 1.15 ** choice["offload_optimizer"] * 1.5 ** choice["colocate"]
+        have, copy = max(1, self._for_trainer(bool(choice["colocate"]))), pp * math.lcm(tp * cp, ep)
+        return cost * max(copy / have, have / (have // copy * copy or have))
+
+    def _for_trainer(self, colocated: bool) -> int:
+        """The GPUs that the servers leave. Unless their number is given, they take half."""
+        size = self._server_sizes[0]
+        served = sum(self._given_servers()) or max(1, self._num_gpus // 2 // size) * size
+        return self._num_gpus - (0 if colocated or self._config.rollout.urls else served)
+
+    def _given_servers(self) -> tuple[int, ...]:
+        rollout, sizes = self._config.rollout, self._server_sizes
+        return sizes if len(sizes) > 1 else sizes * (rollout.servers or len(rollout.urls))
+
+    def _usable_servers(self) -> list[int]:
+        return [size for size in _divisors(self._model.num_heads) if not server_problem(self._model, size)]
+
+    def _smallest_server(self) -> int:
+        if self._engine != "sglang" or not self._gpu_bytes:
+            return 1
+        sizes = [size for size in self._usable_servers() if size <= self._num_gpus]
+        return next((size for size in sizes if self._model_bytes / size <= SERVER_SHARE * self._gpu_bytes), sizes[-1])
+
+
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def _flags(layout: Layout) -> str:
+    return layout.parallel.flags() + " --rollout.colocate" * (layout.colocated and layout.device == "cuda")
+
+
+def _engine(rollout: RolloutConfig, *, on_gpus: bool) -> str:
+    for_sglang = [key for key in ("sglang", "python") if getattr(rollout, key)] + ["tp"] * (
+        max(rollout.tp, default=1) > 1
+    )
+    if rollout.urls:
+        if unused := for_sglang + [key for key in ("servers", "colocate") if getattr(rollout, key)]:
+            raise InputError(f"rollout.{unused[0]} is for servers that Tandem starts, and rollout.urls names others'.")
+        return "attached"
+    if rollout.engine == "sglang" or (rollout.engine == "auto" and on_gpus):
+        return "sglang"
+    if for_sglang:
+        raise InputError(
+            f"rollout.{for_sglang[0]} is for SGLang, but this run would start the embedded engine. Add "
+            "--rollout.engine sglang."
+        )
+    return "embedded"
+
+
+def _sync(rollout: RolloutConfig, colocated: bool, *, on_gpus: bool, covered: bool) -> str:
+    if rollout.sync == "handles" and not (colocated and (covered or not on_gpus)):
+        raise InputError("rollout.sync handles needs rollout.colocate, with a trainer rank on each GPU of a server.")
+    return rollout.sync if rollout.sync != "auto" else "handles" if colocated and on_gpus and covered else "broadcast"

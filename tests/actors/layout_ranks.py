@@ -1,0 +1,65 @@
+"""One rank of test_layouts.py, under torchrun. It goes through many layouts, since its imports take the most time."""
+
+import pickle
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from actors import device
+from actors.trainer.model import start_megatron
+from tests.training import make_trainer, save, weights
+
+SETTINGS = {"average": "token", "updates": 2, "budget": 48, "weight_decay": 0.1, "clip_grad": 0.5, "lr": 3e-4}
+SAVED_AFTER = 2
+
+
+def train(trainer, batches, checkpoint=None, first=1):
+    metrics = []
+    for step, batch in enumerate(batches[first - 1 :], start=first):
+        metrics.append(trainer.train(batch, step))
+        trainer.offload.sleep()
+        if checkpoint and step == SAVED_AFTER:
+            save(trainer, checkpoint)
+    gaps = trainer.measure(batches[0][:3])
+    # As in a run, only some ranks take part.
+    return {
+        "metrics": metrics,
+        "gaps": gaps,
+        "weights": dist.get_rank() in trainer.policy.parallel.one_copy and weights(trainer),
+    }
+
+
+def resume(folder, batches, checkpoint, parallel=None, dtype="float32"):
+    trainer = make_trainer(folder, parallel, dtype=dtype, **SETTINGS)
+    assert trainer.load(checkpoint)
+    return train(trainer, batches, first=SAVED_AFTER + 1)
+
+
+def held_bytes(trainer):
+    def distinct(tensors):
+        return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
+
+    parameters = list(trainer.policy.parameters())
+    return distinct([*parameters, *(each.main_grad for each in parameters), *trainer.optimizer.state()])
+
+
+def main(jobs):
+    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+    for name, (folder, parallel, dtype, batches, other_checkpoint) in pickle.loads(jobs.read_bytes()).items():
+        print("Beginning", name, flush=True)
+        start_megatron(device.choose("cpu", dtype), parallel)
+        trainer = make_trainer(folder, parallel, dtype=dtype, **SETTINGS)
+        found = {"bytes": held_bytes(trainer), "unbroken": train(trainer, batches, jobs.parent / name)}
+        dist.barrier()
+        found["resumed"] = resume(folder, batches, other_checkpoint, parallel, dtype)
+        torch.save(found, jobs.parent / f"{name}-{dist.get_rank()}.pt")
+        parallel_state.destroy_model_parallel()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,44 @@
+"""A trainer for a tiny model, and batches that transformers has given their log-probs."""
+
+import numpy as np
+
+from actors import device
+from actors.doctor.specimen import load_model
+from actors.trainer.trainer import StepSettings, Trainer
+from tandem.config.schema import AlgorithmConfig, OptimizerConfig
+from tandem.models.config import read_architecture
+from tandem.parallelism import Parallelism
+from tests import tiny
+
+REWARDS = [[1, 0, 0, 0.5], [1, 1, 1], [0, None, 2], [0, 1, 2]]
+
+
+def make_trainer(
+    folder, parallel=None, *, dtype="float32", temperature=1.0, budget=512, skip=True, average="sample", **optimizer
+):
+    settings = StepSettings(AlgorithmConfig(average=average), temperature, budget, skip, total_steps=9)
+    model, compute = read_architecture(folder), device.choose("cpu", dtype)
+    trainer = Trainer(model, compute, parallel or Parallelism(), OptimizerConfig(**{"lr": 1e-3} | optimizer), settings)
+    load_model(trainer, folder)
+    return trainer
+
+
+def make_batch(reference, seed=0, rewards=REWARDS, temperature=1.0, longest=20):
+    generator, samples, vocabulary = np.random.default_rng(seed), [], reference.config.vocab_size
+    for group, own in enumerate(rewards):
+        prompt = generator.integers(0, vocabulary, generator.integers(1, 40))
+        for index, reward in enumerate(own):
+            response = generator.integers(0, vocabulary, generator.integers(2, longest) if index else 1)
+            if index == 3:  # the same response again, with another reward
+                response = samples[-1].response_tokens
+            served = tiny.logprobs(reference, prompt, response, temperature).detach().numpy()
+            samples.append(tiny.sample(group, prompt, response, reward, logprobs=served))
+    return samples
+
+
+def save(trainer, path):
+    trainer.begin_save(path, copy=False).finish()
+
+
+def weights(trainer):
+    return {name: tensor.clone() for name, tensor in trainer.tensors()}

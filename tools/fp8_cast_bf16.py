@@ -1,0 +1,28 @@
+"""Casts a Hugging Face model from block-scaled FP8 to bfloat16, so that it can be trained. It needs no GPU."""
+
+import argparse
+
+from tandem.config.schema import absolute
+from tandem.errors import as_command
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--input-fp8-hf-path", type=absolute, required=True, metavar="DIR", help="the FP8 model")
+    parser.add_argument(
+        "--output-bf16-hf-path", type=absolute, required=True, metavar="DIR", help="the folder to write"
+    )
+    parser.add_argument("--force", action="store_true", help="replace a model that the output folder holds")
+    arguments = parser.parse_args()
+
+    from actors.weights.fp8 import cast_to_bfloat16  # after --help, which shouldn't wait for torch
+
+    cast_to_bfloat16(arguments.input_fp8_hf_path, arguments.output_bf16_hf_path, replace=arguments.force)
+    print(f"Wrote {arguments.output_bf16_hf_path}.")
+
+
+if __name__ == "__main__":
+    with as_command():
+        main()

@@ -1,0 +1,27 @@
+"""Writes a Hugging Face model with random weights. A run with `random_weights` calls it."""
+
+import argparse
+
+from tandem.config.schema import absolute
+from tandem.errors import as_command
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument(
+        "--origin-hf-dir", type=absolute, required=True, metavar="DIR", help="has the config and the tokenizer"
+    )
+    parser.add_argument("--output-dir", type=absolute, required=True, metavar="DIR", help="the folder to write")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+
+    from actors.weights.random_model import write_random_model  # after --help, which shouldn't wait for torch
+
+    write_random_model(arguments.origin_hf_dir, arguments.output_dir, arguments.seed)
+
+
+if __name__ == "__main__":
+    with as_command():
+        main()
