@@ -24,6 +24,7 @@ from actors.rollout.process import Launch
 from actors.trainer.model import start_megatron
 from driver.hub import ModelSource
 from tandem.environment import LOOPBACK, MALLOC_TUNING, python_path, torch_network
+from tandem.parallelism import Parallelism
 
 PATIENCE = timedelta(minutes=20)
 MIB = 2**20
@@ -91,7 +92,7 @@ def main() -> None:
     os.environ.update(torch_network(LOOPBACK) | python_path(os.environ))
     model, compute = ModelSource.of("smollm2").fetch(weights=True), device.choose("cpu", "float32")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    start_megatron(compute)
+    start_megatron(compute, Parallelism())
     trainer = make_trainer(model, compute)
     print(
         "| Server | Bucket, MiB | Sync, s | Bare broadcast, s | Ratio | Extra MiB: trainer | server |",

@@ -63,7 +63,8 @@ class _Planner:
 
         given = {key: getattr(config.rollout if key == "colocate" else trainer, key) for key in PLAIN}
         given["pp"] = trainer.pp or len(trainer.stage_layers) or None
-        if config.rollout.urls or (self._num_gpus == 1 and given["colocate"] is None):
+        servers_need_all = self._num_gpus == 1 or (not config.rollout.tp and self._server_sizes[0] == self._num_gpus)
+        if config.rollout.urls or (servers_need_all and given["colocate"] is None):
             given["colocate"] = not config.rollout.urls
         self._given = {key: value for key, value in given.items() if value is not None}
         self.asked = PLAIN | self._given

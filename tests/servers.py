@@ -58,11 +58,15 @@ class Server:
 
     def push(self, folder, version, mode="broadcast", send_only=None, misspell=""):
         """Plays the trainer's side. Returns its Sender."""
-        model, tensors = read_architecture(folder), tiny.load(folder).state_dict()
+        model, tensors = read_architecture(folder), tiny.stored(folder)
         buckets = buckets_of(model, "float32", 120_000)
         order = [name for bucket in buckets for name in bucket][:send_only]
         sender = Sender(
-            model, lambda names: ((n, tensors[n]) for n in order if n in (names or order)), buckets, leads=True
+            model,
+            lambda names: ((n, tensors[n]) for n in order if n in (names or order)),
+            "float32",
+            120_000,
+            leads=True,
         )
         announced = [{name + "s" * (name == misspell): shape for name, shape in each.items()} for each in buckets]
 

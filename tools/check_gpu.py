@@ -9,7 +9,7 @@ import warnings
 from pathlib import Path
 
 from tandem.environment import LOOPBACK, ON_GPUS, python_path, torch_network, without_expandable_segments
-from tandem.errors import TandemError
+from tandem.errors import as_command
 
 
 def main() -> int:
@@ -31,8 +31,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
+    with as_command():
         sys.exit(main())
-    except TandemError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_code)

@@ -50,7 +50,7 @@ class Optimizer:
         for part in self._parts:  # One Adam everywhere. Megatron's choice, and so its state, follows what is installed.
             groups = [
                 {"params": group["params"], "weight_decay": settings.weight_decay * group["wd_mult"]}
-                | {"betas": (settings.beta1, settings.beta2)}
+                | {"betas": (settings.beta1, settings.beta2), "eps": settings.eps}
                 for group in part.optimizer.param_groups
             ]
             part.optimizer = Adam(groups, offloaded=self._offloaded)

@@ -86,9 +86,10 @@ def _parallel(model: Architecture, parallel: Parallelism) -> dict[str, Any]:
 def _experts(model: Architecture, fused: bool) -> dict[str, Any]:
     if not (experts := model.experts):
         return {}
+    pattern = [int(model.has_experts(layer)) for layer in range(model.num_layers)]
     return {
         "num_moe_experts": experts.number,
-        "moe_layer_freq": [int(model.has_experts(layer)) for layer in range(model.num_layers)],
+        "moe_layer_freq": 1 if all(pattern) else pattern,
         "moe_ffn_hidden_size": experts.ffn_size,
         "moe_shared_expert_intermediate_size": experts.shared_size or None,
         "moe_router_topk": experts.per_token,

@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -46,22 +47,20 @@ def to_torch_dist(source: Path, target: Path, model_args: Sequence[str]) -> None
             whole = join(rule, [read_tensor(stored[name]).to(dtype) for name in rule.parts])
             yield places[rule], Box((0,) * whole.dim(), whole)
 
-    alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-    dist.init_process_group("gloo", timeout=PATIENCE, **alone)
-    rank, size, release = dist.get_rank(), dist.get_world_size(), target / checkpoints.RELEASE
-    if rank == 0:
-        publish.begin_folder(release)
-    dist.barrier()
-    if not (draft := publish.draft_of(release)).is_dir():
-        raise InputError(f"Rank {rank} doesn't see what rank 0 writes to {target}. All nodes must share that folder.")
-    parts: list[Any] | None = [None] * size if rank == 0 else None
-    dist.gather_object(torch_dist.write_boxes(draft, rank, boxes(_share(rules(model), rank, size))), parts)
-    if parts:
-        torch_dist.write_metadata(draft, (each for part in parts for each in part))
-        publish.finish_folder(release)
-        publish.write_file(target / checkpoints.TRACKER, checkpoints.RELEASE)
-    dist.barrier()
-    dist.destroy_process_group()
+    release = target / checkpoints.RELEASE
+    with _ranks() as (rank, size):
+        if rank == 0:
+            publish.begin_folder(release)
+        dist.barrier()
+        if not (draft := publish.draft_of(release)).is_dir():
+            raise InputError(f"Rank {rank} doesn't see what rank 0 writes to {target}. All nodes must share it.")
+        parts: list[Any] | None = [None] * size if rank == 0 else None
+        dist.gather_object(torch_dist.write_boxes(draft, rank, boxes(_share(rules(model), rank, size))), parts)
+        if parts:
+            torch_dist.write_metadata(draft, (each for part in parts for each in part))
+            publish.finish_folder(release)
+            publish.write_file(target / checkpoints.TRACKER, checkpoints.RELEASE)
+        dist.barrier()
 
 
 def to_hugging_face(source: Path, target: Path, origin: Path, *, replace: bool = False) -> Path:
@@ -75,6 +74,17 @@ def to_hugging_face(source: Path, target: Path, origin: Path, *, replace: bool =
     in_turn = with_progress("Exporting", rules(model), lambda rule: rule.size)
     write_model(target, origin, model, (part for rule in in_turn for part in split(rule, stored.whole(rule))))
     return path
+
+
+@contextmanager
+def _ranks() -> Iterator[tuple[int, int]]:
+    """This one's number, and how many there are: those of the caller's group, of torchrun, or this one alone."""
+    if is_ours := not dist.is_initialized():
+        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        dist.init_process_group("gloo", timeout=PATIENCE, **({} if "RANK" in os.environ else alone))
+    yield dist.get_rank(), dist.get_world_size()
+    if is_ours:
+        dist.destroy_process_group()
 
 
 def _share(everything: list[Rule], rank: int, num_ranks: int) -> list[Rule]:

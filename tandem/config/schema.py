@@ -197,6 +197,8 @@ class OptimizerConfig(Section):
     """Decay of the first moment."""
     beta2: Annotated[float, LEARNING] = Field(0.999, ge=0, lt=1)
     """Decay of the second moment."""
+    eps: Annotated[float, LEARNING] = Field(1e-8, gt=0)
+    """Added to the root of the second moment."""
     weight_decay: Annotated[float, LEARNING] = Field(0.0, ge=0)
     """Applies to matrices, not to norms and biases."""
     clip_grad: Annotated[float, LEARNING] = Field(1.0, gt=0)

@@ -8,7 +8,7 @@ from tandem import paths
 from tandem.config.schema import KEYS, LEARNING, SERVING, Config
 
 CODE = {
-    "trainer": ("actors/trainer", "actors/weights", "tandem/algorithms"),
+    "trainer": ("actors/trainer", "actors/weights", "tandem/algorithms", "tandem/models"),
     "server": ("actors/engine",),
     "session": ("actors/rollout", "tandem/data", "tandem/rewards"),
 }

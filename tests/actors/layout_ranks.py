@@ -14,6 +14,7 @@ from actors.trainer.model import start_megatron
 from tests.training import make_trainer, save, weights
 
 SETTINGS = {"average": "token", "updates": 2, "budget": 48, "weight_decay": 0.1, "clip_grad": 0.5, "lr": 3e-4}
+SETTINGS["eps"] = 1e-5  # Or Adam makes a whole step of the rounding error in a gradient of nearly 0.
 SAVED_AFTER = 2
 
 

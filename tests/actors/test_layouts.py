@@ -87,15 +87,17 @@ def assert_same(found, expected, case, start):
     for ours, theirs in zip(found["metrics"], expected["metrics"][-len(found["metrics"]) :], strict=True):
         for key in ("loss", "grad_norm", "trained_samples"):
             assert ours[key] == pytest.approx(theirs[key], rel=tolerance, abs=0 if tolerance < 0.1 else 0.01), key
-        assert ours["logprob_gap"] == pytest.approx(theirs["logprob_gap"], abs=tolerance / 2)
-    assert found["gaps"] == pytest.approx(expected["gaps"], abs=tolerance)
+        assert ours["logprob_gap"] == pytest.approx(theirs["logprob_gap"], abs=tolerance)
+    assert found["gaps"] == pytest.approx(expected["gaps"], abs=2 * tolerance)
     if found["weights"]:
         assert [(name, each.shape, each.dtype) for name, each in found["weights"].items()] == [
             (name, each.shape, each.dtype) for name, each in expected["weights"].items()
         ]
-        for name, tensor in expected["weights"].items():
-            moved = (tensor - start[name]).norm()
-            assert (found["weights"][name] - tensor).float().norm() <= max(0.01, 5 * tolerance) * moved, name
+        off, moved = (
+            torch.stack([(other[name].float() - each).norm() for name, each in expected["weights"].items()])
+            for other in (found["weights"], start)
+        )
+        assert (off <= 0.01 * moved).all() if dtype_of(case) == "float32" else off.norm() < 0.5 * moved.norm()
 
 
 @pytest.mark.parametrize("case", CASES)

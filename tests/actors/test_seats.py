@@ -2,7 +2,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from actors.seats import Slot, seat_ranks, seat_servers
-from tests.tandem.test_hardware import layout
+from tests.tandem.test_planning import layout
 
 
 @given(per_node=st.sampled_from([4, 8]), sizes=st.lists(st.sampled_from([1, 2, 4, 8, 16]), min_size=2, max_size=6))

@@ -1,7 +1,11 @@
 import dataclasses
+import runpy
 
 import pytest
 import torch
+from megatron.core import __version__ as megatron_version
+from megatron.core.transformer import multi_latent_attention
+from megatron.core.transformer.moe.moe_utils import group_limited_topk
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron.core.utils import local_multi_tensor_scale
 
@@ -72,12 +76,12 @@ def test_the_gap_is_the_mean_absolute_difference(qwen):
 
 def test_steps_follow_adamw_even_where_there_is_nothing_to_learn(llama):
     reference = tiny.load(llama)
-    trainer = make_trainer(llama, beta1=0.8, beta2=0.95, weight_decay=0.1, clip_grad=0.5)
+    trainer = make_trainer(llama, beta1=0.8, beta2=0.95, eps=1e-4, weight_decay=0.1, clip_grad=0.5)
     groups = [
         {"params": [each for each in reference.parameters() if each.dim() == dim], "weight_decay": decay}
         for dim, decay in ((2, 0.1), (1, 0.0))
     ]
-    adam, start = torch.optim.AdamW(groups, lr=1e-3, betas=(0.8, 0.95)), weights(trainer)
+    adam, start = torch.optim.AdamW(groups, lr=1e-3, betas=(0.8, 0.95), eps=1e-4), weights(trainer)
     for seed, rewards in enumerate([REWARDS, [[1, 1], [0, 0]], REWARDS]):
         batch = make_batch(reference, seed, rewards)
         adam.zero_grad()
@@ -151,6 +155,17 @@ def test_a_second_update_follows_ppos_clipped_loss(qwen):
 def test_megatrons_norm_still_ignores_the_dtype(qwen):
     config = make_trainer(qwen, dtype="bfloat16").policy.config
     assert WrappedTorchNorm(config, hidden_size=4).weight.dtype == torch.float32
+
+
+def test_megatrons_router_still_rates_a_group_otherwise():
+    """DeepSeek's code rates a group by its best two experts, and so chooses the second."""
+    scores = torch.tensor([[0.9, 0.1, 0.6, 0.6]])
+    assert group_limited_topk(scores, 1, 1, 4, num_groups=2, group_topk=1)[1].item() == 0
+
+
+@pytest.mark.skipif(megatron_version >= "0.17", reason="only 0.16 needs it")
+def test_megatrons_latent_attention_still_believes_in_transformer_engine():
+    assert runpy.run_path(multi_latent_attention.__file__)["HAVE_TE"]
 
 
 def test_megatrons_clipping_still_copies():

@@ -5,31 +5,60 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actors.trainer import checkpoint
 from actors.weights.files import write_model
-from actors.weights.link import make_buckets
-from actors.weights.mapping import export_tensors, rules
+from actors.weights.link import buckets_of, make_buckets
+from actors.weights.mapping import Box, Held, copy_overlap, join, merge, split
 from tandem.models.architecture import Architecture
 from tandem.models.config import read_architecture
-from tandem.models.table import tensor_shapes
+from tandem.models.rope import Rope
+from tandem.models.table import padded_vocabulary, rules, tensor_shapes
 from tandem.models.tokenizer import Tokenizer
 from tests import tiny
-from tests.actors.test_trainer import make_trainer, weights
-from tests.commands import ROOT, succeeded
+from tests.training import make_trainer
 
-small = st.integers(1, 4)
+small = st.integers(1, 3)
 
 
-@given(layers=small, kv_heads=small, queries=small, head=small, bias=st.booleans(), tied=st.booleans())
-def test_the_map_loses_nothing_and_keeps_the_order_in_which_weights_are_sent(
-    layers, kv_heads, queries, head, bias, tied
-):
-    model = Architecture("llama", layers, 6, 5, kv_heads * queries, kv_heads, head, 7, 8, 1e-6, 1e4, None, bias, tied)
+@st.composite
+def models_and_tp(draw):
+    tp, kv_heads, queries, head, ffn = (draw(small) for _ in range(5))
+    sizes = (1, 6, tp * ffn, tp * kv_heads * queries, tp * kv_heads, head, 7, 8)
+    return Architecture("qwen2", *sizes, 1e-6, Rope(1e4), draw(st.booleans()), qkv_bias=True), tp
+
+
+def shard_by_hand(model, rule, parts, shard, tp):
+    """As Megatron's layers use their weights."""
+    if rule.split == "vocabulary":
+        return torch.nn.functional.pad(parts[0], (0, 0, 0, padded_vocabulary(model, tp) - 7)).chunk(tp)[shard]
+    if rule.split == "heads":
+        heads = range(shard * model.num_kv_heads // tp, (shard + 1) * model.num_kv_heads // tp)
+        return torch.cat([part.chunk(model.num_kv_heads)[head] for head in heads for part in parts])
+    return torch.cat([part.chunk(tp, dim=int(rule.split == "columns"))[shard] for part in parts]).contiguous()
+
+
+@given(case=models_and_tp(), cut=st.floats(0, 1))
+def test_shards_and_any_slices_of_them_add_up_to_the_tensors_in_the_order_in_which_they_are_sent(case, cut):
+    (model, tp), back = case, {}
     tensors = {name: torch.randn(shape) for name, shape in tensor_shapes(model).items()}
-    parameters = {rule.parameter: rule.join([tensors[name] for name in rule.parts]) for rule in rules(model)}
-    back = dict(export_tensors(model, parameters))
+    for rule in rules(model):
+        parts, size = [tensors[name] for name in rule.parts], tp if rule.split else 1
+        shards, whole = [shard_by_hand(model, rule, parts, n, size) for n in range(size)], torch.zeros(rule.shape)
+        boxes = []
+        for number, shard in enumerate(shards):
+            held, at = Held(rule, shard, number, size), int(cut * shard.numel())
+            boxes += [*held.boxes(shard.view(-1)[:at]), *held.boxes(shard.view(-1)[at:], at)]
+        assert sum(copy_overlap(box, Box((0,) * whole.dim(), whole)) for box in boxes) == rule.size
+        assert whole.equal(join(rule, parts)) and whole.equal(merge(rule, torch.stack(shards)))
+        back |= split(rule, whole)
     assert list(back) == list(tensors)
     torch.testing.assert_close(back, tensors, rtol=0, atol=0)
+
+
+def test_what_sglang_fuses_within_one_request_shares_a_bucket(models):
+    buckets = buckets_of(read_architecture(models("deepseek")), "float32", 1)
+    assert {tuple(name.split(".")[-2] for name in each) for each in buckets if len(each) > 1} == {
+        ("q_a_proj", "kv_a_proj_with_mqa")
+    }
 
 
 @given(sizes=st.lists(st.integers(1, 50), min_size=1), limit=st.integers(1, 60))
@@ -50,17 +79,6 @@ def test_transformers_loads_what_we_write(shard_elements, megatron, qwen, tmp_pa
     assert (len(list(tmp_path.glob("hf/*.safetensors"))) > 1) == (shard_elements < 10**9)
     messages = [{"role": "user", "content": "hi"}]
     assert Tokenizer(tmp_path / "hf").render(messages) == Tokenizer(qwen).render(messages)
-
-
-def test_two_ranks_convert_a_sharded_bfloat16_model_bit_for_bit(megatron, user, other_qwen):
-    source = tiny.save_model(user.folder / "source", dtype=torch.bfloat16, shard_size="50KB")
-    torchrun = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    tool = [ROOT / "tools/convert_hf_to_torch_dist.py", "--hf-checkpoint", source, "--save", "out"]
-    succeeded(user.run(*torchrun, *tool, "--hidden-size", "64", GLOO_SOCKET_IFNAME="lo", RES_OPTIONS="attempts:0"))
-    assert (user.folder / "out/latest_checkpointed_iteration.txt").read_text() == "release"
-    trainer = make_trainer(other_qwen)
-    checkpoint.load(user.folder / "out/release", trainer.policy, trainer.optimizer, with_optimizer=True)
-    torch.testing.assert_close(weights(trainer), dict(tiny.load(source).named_parameters()), rtol=0, atol=0)
 
 
 @given(rows=st.integers(0, 9), inner=st.integers(0, 9), columns=st.integers(0, 9), layout=st.integers(0, 15))

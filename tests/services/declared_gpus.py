@@ -30,13 +30,15 @@ def place(model, arguments, number):
     from actors.trainer.ranks import Ranks
     from driver.nodes import probe_nodes
     from tandem.config.load import parse
-    from tandem.layout import plan_layout
+    from tandem.models.config import read_architecture
     from tandem.plan import Plan
+    from tandem.planning import plan_layout
     from tandem.run.folder import RunWriter
 
     config = parse([f"--model={model}", f"--run.dir=run-{number}", "--rollout.python=./stand-in", *arguments]).config
-    layout, env = plan_layout(config, probe_nodes()), {"PYTHONPATH": os.environ["PYTHONPATH"]}
-    plan = Plan(config, None, model, None, layout, {"model": ""}, one_node=False, env=env, secrets={})
+    shape, env = read_architecture(model), {"PYTHONPATH": os.environ["PYTHONPATH"]}
+    layout = plan_layout(config, probe_nodes(), shape).layout
+    plan = Plan(config, shape, model, None, layout, {"model": ""}, one_node=False, env=env, secrets={})
     writer, logs = RunWriter(plan.folder), plan.folder.logs
     writer.update()
     logs.mkdir()

@@ -51,7 +51,6 @@ def test_the_run_folder_is_named_after_the_experiment_or_the_model(arguments, na
         (["--run.steps"], "--run.steps needs a value"),
         (["--run.dir", ""], "--run.dir needs a value"),
         (["--run.tag", "../x"], "run.tag"),
-        (["--trainer.pp", "2"], "can only be 1"),
         (["--rollout.tp", "2,2", "--rollout.servers", "3"], "2 sizes, but rollout.servers is 3"),
         (["--rollout.urls", "host:30000"], "should look like http://HOST:PORT"),
         (["--rollout.urls", "http://a:1,http://a:1/"], "names a server twice"),

@@ -11,12 +11,13 @@ from tandem.config.load import parse
 from tandem.environment import is_secret, job_environment, parse_variables
 from tandem.errors import InputError
 from tandem.hardware import Node
-from tandem.layout import plan_layout
+from tandem.planning import plan_layout
+from tests.shapes import shape_of
 
 
 def environment(*arguments, shell=None, nvlink=True):
     config = parse(["--model", "qwen", "--run.dir", "/r", *arguments]).config
-    layout = plan_layout(config, [Node("10.0.0.2", 64, 8, "NVIDIA H100", nvlink)])
+    layout = plan_layout(config, [Node("10.0.0.2", 64, 8, "NVIDIA H100", nvlink)], shape_of("qwen")).layout
     return job_environment(config, layout, "10.0.0.1", ["10.0.0.2"], shell or {})
 
 
@@ -101,7 +102,8 @@ def test_colocated_runs_get_no_expandable_segments_and_both_ends_of_a_broadcast_
 
     def env_of(*arguments):
         config = parse(["--model", "qwen", *arguments]).config
-        return job_environment(config, plan_layout(config, [Node("n", 64, 8)]), None, [], shell)
+        layout = plan_layout(config, [Node("n", 64, 8)], shape_of("qwen")).layout
+        return job_environment(config, layout, None, [], shell)
 
     assert env_of().items() >= (shell | {"NCCL_CUMEM_ENABLE": "1"}).items()
     assert env_of("--rollout.colocate")["PYTORCH_CUDA_ALLOC_CONF"] == "max_split_size_mb:64,expandable_segments:False"

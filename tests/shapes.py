@@ -1,0 +1,8 @@
+from tandem.models.config import architecture_of
+from tandem.models.scripts import find_script
+
+
+def shape_of(name):
+    """Of one of `scripts/models/`."""
+    script = find_script(name)
+    return architecture_of(script.config(), script.source)
