@@ -133,14 +133,14 @@ class _Planner:
                 if choice[key] != value
             )
 
-        fixed = {"colocate": False} if self._config.rollout.urls or not self._num_gpus else {}
+        fixed: Choice = {"colocate": False} if self._config.rollout.urls or not self._num_gpus else {}
         ranked = sorted(self._choices(fixed), key=lambda choice: (distance(choice), self._cost(choice)))
         return next(filter(self.fits, self._workable(ranked)), None) or next(self._workable(ranked), None)
 
     def advice(self, layout: Layout) -> Iterator[str]:
         memory, parallel = self.memory(layout), layout.parallel
         room = f" A GPU has {gib(self._gpu_bytes)}." if self._gpu_bytes else ""
-        yield f"The trainer has {_flags(layout)}.\nIts fullest rank needs about {memory}.{room}"
+        yield f"The trainer has {_flags(layout)}. Its fullest rank needs about {memory}.{room}"
         if not self.fits(layout):
             other = self.nearest()
             remedy = "No layout does on these GPUs: add nodes, or lower trainer.token_budget or rollout.max_tokens."

@@ -9,6 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from tandem.models.families.deepseek_v3 import AS_PUBLISHED
 from tandem.models.tokenizer import CHATML
 from tandem.sample import Sample
 
@@ -26,6 +27,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_pos
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32, "tie_word_embeddings": False}
 DEEPSEEK = EXPERTS | {"num_hidden_layers": 3, "first_k_dense_replace": 1, "n_routed_experts": 8}
 DEEPSEEK |= {
+    **AS_PUBLISHED,
     "num_key_value_heads": 4,
     "kv_lora_rank": 24,
     "qk_nope_head_dim": 16,

@@ -34,7 +34,7 @@ transformers.AttentionInterface.register("tandem", _attention)
 
 def by_stored_name(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """transformers stacks a layer's experts, which files and the trainer have one by one. These are views."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for name, tensor in weights.items():
         owner, _, fused = name.rpartition(".")
         if owner.endswith(".experts"):

@@ -18,7 +18,7 @@ from actors.engine.protocol import Refusal
 from actors.engine.scheduler import MAX_RUNNING, Scheduler
 from actors.engine.updates import Updates
 from actors.engine.wire import Wire
-from tandem.models.architecture import FAMILIES
+from tandem.models.families import FAMILIES
 from tandem.models.tokenizer import Tokenizer
 
 Body = TypeVar("Body", bound=pydantic.BaseModel)
@@ -70,7 +70,7 @@ class Server:
         folder, family = str(self._decoder.folder), self._decoder.architecture.family
         return _json(
             {"model_path": folder, "tokenizer_path": folder, "is_generation": True}
-            | {"model_type": family, "architectures": [FAMILIES[family]]}
+            | {"model_type": family, "architectures": [FAMILIES[family].class_name]}
             | {"weight_version": self._scheduler.weight_version}
         )
 

@@ -40,6 +40,7 @@ class Adam(torch.optim.AdamW):
         """The moments visit the device, which costs less than Adam on the host's cores would."""
         state, (beta1, beta2) = self.state[parameter], group["betas"]
         settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize", "fused")}
+        assert parameter.grad is not None
         tensors = (parameter, parameter.grad, *(state[name] for name in MOMENTS))
         for weights, gradient, *at_home in zip(
             *(each.view(-1).split(ELEMENTS_AT_A_TIME) for each in tensors), strict=True

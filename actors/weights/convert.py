@@ -36,7 +36,7 @@ def to_torch_dist(source: Path, target: Path, model_args: Sequence[str]) -> None
         raise InputError(f"{target} holds a run's checkpoints. Give --save another folder.")
 
     places = {rule: torch_dist.places(model, rule)[0] for rule in rules(model)}
-    dtypes = defaultdict(set)
+    dtypes = defaultdict[str, set[torch.dtype]](set)
     for rule, place in places.items():
         dtypes[place.key] |= {TORCH_DTYPES[stored[name].dtype] for name in rule.parts}
 

@@ -66,7 +66,8 @@ def places(model: Architecture, rule: Rule) -> list[Place]:
     """Where Megatron puts the tensor, and then where it does with other flags or kernels."""
     if rule.layer is None:
         return [Place(rule.name, (), rule.shape)]
-    index, shape = (), rule.shape
+    index: Shape = ()
+    shape = rule.shape
     if model.experts and rule.expert is not None:
         index, shape = (rule.expert,), (model.experts.number, *shape)
     apart = [Place(f"decoder.layers.{rule.layer}.{name}", index, shape) for name in rule.spellings]
@@ -165,7 +166,7 @@ class Stored:
     def _chunks_at(self, place: Place) -> list[ChunkStorageMetadata]:
         """From an index, since a search through a stack's chunks for each layer would take quadratic time."""
         if place.key not in self._chunks:
-            self._chunks[place.key] = by_index = defaultdict(list)
+            self._chunks[place.key] = by_index = defaultdict[Shape, list[ChunkStorageMetadata]](list)
             for chunk in self._tensors[place.key].chunks:
                 sides = zip(chunk.offsets[: len(place.index)], chunk.sizes, strict=False)
                 for index in itertools.product(*(range(first, first + size) for first, size in sides)):

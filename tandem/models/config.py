@@ -28,7 +28,7 @@ def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any], sour
     """RoPE's settings are found under either name, and written where every version of transformers looks."""
     if not overrides:
         return dict(config)
-    changed, rope_changes = dict(config), {}
+    changed, rope_changes = dict(config), dict[str, Any]()
     fields, rotary = Fields(config, source), rope.rope_settings(config)
     _read(fields, Fields(rotary, source))
     for name, value in overrides.items():

@@ -8,6 +8,7 @@ from tandem.errors import InputError, did_you_mean
 from tandem.models.architecture import Architecture
 from tandem.models.config import MAX_LAYERS
 from tandem.models.families import FAMILIES
+from tandem.models.families.deepseek_v3 import AS_PUBLISHED
 
 Truth = str | float | bool | list[int] | None
 
@@ -87,7 +88,7 @@ def config_of(arguments: Sequence[str], source: str) -> dict[str, Any]:
     if model_type == "qwen3_moe":
         config |= {"num_experts": numbers["--num-experts"], "norm_topk_prob": True}
     if model_type == "deepseek_v3":
-        config |= {
+        config |= AS_PUBLISHED | {
             "q_lora_rank": config.get("q_lora_rank"),
             "num_key_value_heads": config["num_attention_heads"],
             "n_routed_experts": numbers["--num-experts"],
@@ -125,7 +126,7 @@ def _truth(model: Architecture) -> dict[str, Truth]:
         "--untie-embeddings-and-output-weights": not model.tied_embeddings,
         "--multi-latent-attention": latent is not None,
         "--q-lora-rank": (latent and latent.query_rank) or None,
-        "--num-experts": experts and experts.number,
+        "--num-experts": experts.number if experts else None,
     }
     if experts:
         truth |= {
@@ -184,7 +185,7 @@ def _pattern(text: str, num_layers: int) -> list[int]:
     """Which layers have experts: `N` for every Nth, or a sum of lists such as `[0]*3+[1]*58`."""
     if re.fullmatch(r"[1-9][0-9]{0,3}", text):
         return [int(layer % int(text) == 0) for layer in range(num_layers)]
-    pattern = []
+    pattern: list[int] = []
     for term in re.sub(r"\s|^\(|\)$", "", text).split("+"):
         if not (match := re.fullmatch(r"\[([01](?:,[01])*)\](?:\*([0-9]{1,4}))?", term)) or len(pattern) > MAX_LAYERS:
             return []

@@ -52,7 +52,8 @@ def test_a_trainer_loads_a_converted_model_and_its_checkpoint_is_exported(name, 
 
 @pytest.mark.parametrize("name", ["qwen", "qwen3_moe", "patchy_moe"])
 def test_megatron_reads_our_checkpoints_and_we_read_its(name, models, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)  # Its writer calls that even on a CPU.
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)  # Its writer calls these even on a CPU.
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: "cpu")
     to_torch_dist(models(name), tmp_path / "ours", [])
     trainer = make_trainer(tiny.save_model(tmp_path / "other", seed=1, **tiny.MODELS[name]))
 

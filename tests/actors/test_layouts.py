@@ -51,8 +51,10 @@ def one_rank(models, tmp_path_factory):
     @functools.cache
     def run(name, dtype):
         reference, checkpoint = tiny.load(models(name)), tmp_path_factory.mktemp("one_rank")
-        lone, equal = make_batch(reference, 1, [[0, 1], [2, 1]], longest=3), make_batch(reference, 2, [[1], [0, 0]])
-        batches = [make_batch(reference), lone, equal, make_batch(reference, 3)]
+        # A group's first response is its shortest. With the lowest reward there, the terms of the loss don't cancel.
+        full = [[0, 1, 1, 0.5], [1, 1, 1], [0, None, 2], [0, 1, 2]]
+        lone, equal = make_batch(reference, 1, [[0, 1], [1, 2]], longest=3), make_batch(reference, 2, [[1], [0, 0]])
+        batches = [make_batch(reference, 0, full), lone, equal, make_batch(reference, 3, full)]
         return batches, checkpoint, train(make_trainer(models(name), dtype=dtype, **SETTINGS), batches, checkpoint)
 
     return run

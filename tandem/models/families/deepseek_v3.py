@@ -6,6 +6,9 @@ from tandem.models.architecture import Experts, Latent
 from tandem.models.families.family import ATTENTION_OUTPUT, EXPERTS, MLP, Entry, Family, swiglu
 from tandem.models.fields import Fields
 
+AS_PUBLISHED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+"""transformers takes these for granted, and SGLang reads them from the config."""
+
 
 def _attention(ours: str, theirs: str, dimensions: str, *, split: bool = True) -> Entry:
     return Entry(f"self_attention.{ours}", {f"self_attn.{theirs}.weight": dimensions}, "rows" if split else None)
@@ -28,8 +31,7 @@ SHARED = swiglu("mlp.shared_experts", "mlp.shared_experts", "shared_ffn")
 
 def read(config: Fields) -> dict[str, Any]:
     num_heads, expert_size = config.size("num_attention_heads"), config.size("moe_intermediate_size")
-    only = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1, "rope_interleave": True}
-    for name, value in (only | {"num_key_value_heads": num_heads}).items():
+    for name, value in (AS_PUBLISHED | {"rope_interleave": True, "num_key_value_heads": num_heads}).items():
         config.require(name, value)
     latent = Latent(
         query_rank=config.size("q_lora_rank", 0, least=0),

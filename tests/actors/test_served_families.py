@@ -1,0 +1,26 @@
+"""Each kind of model on a server: it computes what transformers does, also after each way to sync."""
+
+import pytest
+
+from tests import servers, tiny
+from tests.actors.test_contract import problem_of
+
+SLOW = [pytest.mark.services, pytest.mark.slow]
+
+
+@pytest.mark.parametrize(
+    ("engine", "name"),
+    [
+        ("embedded", "deepseek"),
+        *(pytest.param("embedded", name, marks=pytest.mark.slow) for name in ("qwen3", "patchy_moe", "moonlight")),
+        pytest.param("sglang", "qwen3_moe", marks=pytest.mark.services),
+        *(pytest.param("sglang", name, marks=SLOW) for name in ("qwen3", "deepseek")),
+    ],
+)
+def test_a_server_takes_the_weights_of_every_family(engine, name, tmp_path):
+    first, second = (tiny.save_model(tmp_path / str(seed), seed=seed, **tiny.MODELS[name]) for seed in range(2))
+    with servers.running(engine, first, tmp_path) as server:
+        assert server.gap(first)[0] < 1e-4
+        for mode, folder in (("broadcast", second), ("handles", first), ("disk", second)):
+            sender = server.push(folder, mode, mode)
+            assert (server.gap(folder)[0] < 1e-4, problem_of(server, sender, folder)) == (True, None), mode
