@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 SGLANG_VENV ?= $(CURDIR)/.venv-sglang
+NEWEST_VENV ?= $(CURDIR)/.venv-newest
 export SGLANG_VENV
 
-.PHONY: setup setup-gpu run test test-services test-full lint benchmark benchmark-restart benchmark-sync soak
+.PHONY: setup setup-gpu run test test-services test-newest test-full lint benchmark benchmark-restart benchmark-sync benchmark-models soak
 
 setup: $(VENV)/.installed
 
@@ -26,6 +27,10 @@ $(SGLANG_VENV)/.installed: tests/services/install_sglang.sh tests/services/sglan
 	PYTHON=$(PYTHON) bash $< $(SGLANG_VENV)
 	touch $@
 
+$(NEWEST_VENV)/.installed: tests/services/install_newest_megatron.sh pyproject.toml
+	bash $< $(NEWEST_VENV)
+	touch $@
+
 run: setup
 	$(BIN)/python -m driver.execute --model smollm2 $(ARGS)
 
@@ -36,7 +41,11 @@ test: setup
 test-services: setup $(SGLANG_VENV)/.installed
 	$(BIN)/pytest -m 'services and not slow' $(ARGS)
 
-test-full: setup $(SGLANG_VENV)/.installed
+# The trainer on Python 3.12 with megatron-core 0.21. It needs micromamba.
+test-newest: $(NEWEST_VENV)/.installed
+	$(NEWEST_VENV)/bin/python -m pytest $(addprefix tests/actors/test_,trainer.py checkpoint.py convert.py layouts.py)
+
+test-full: setup $(SGLANG_VENV)/.installed test-newest
 	$(BIN)/pytest $(ARGS)
 
 lint: setup
@@ -54,6 +63,10 @@ benchmark-restart: setup
 
 benchmark-sync: setup
 	$(BIN)/python -m benchmarks.sync_cost $(ARGS)
+
+benchmark-models: setup
+	$(BIN)/python -m benchmarks.conversion
+	$(BIN)/python -m benchmarks.trainer_memory
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)

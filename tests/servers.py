@@ -89,13 +89,13 @@ class Server:
 
 
 @contextmanager
-def running(engine, model, folder, size=1, num_nodes=1, **options):
+def running(engine, model, folder, size=1, num_nodes=1, probe="health", **options):
     theirs = {"python": sglang.python(), "options": sglang.OPTIONS | options} if engine == "sglang" else {}
     env = shell_env(
         OMP_NUM_THREADS=1,
         PYTHONPATH=ROOT,
         **torch_network(LOOPBACK),
-        **(sglang.TWO_RANKS if size > 1 or options else {}),
+        **(sglang.TWO_RANKS if size * options.get("dp_size", 1) > 1 else {}),
     )
     parts = []
 
@@ -103,7 +103,7 @@ def running(engine, model, folder, size=1, num_nodes=1, **options):
         for part, log in zip(parts, logs, strict=True):
             assert part.exit_code() is None, tail(log, 40)
         with suppress(requests.ConnectionError):
-            return server.call("health", "GET").ok
+            return server.call(probe, "GET").ok
 
     try:
         for node, log in enumerate(logs := [folder / f"server-{node}.log" for node in range(num_nodes)]):

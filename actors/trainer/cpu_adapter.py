@@ -37,6 +37,18 @@ class NoStream:
         return self
 
 
+class _DeviceClass(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.device)
+
+    def __call__(cls, *arguments: Any) -> torch.device:
+        return torch.device("cpu") if arguments[0] == "cuda" else torch.device(*arguments)
+
+
+class _Device(metaclass=_DeviceClass):
+    """Stands for `torch.device`, which can't be subclassed."""
+
+
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def create(*arguments: Any, device: Any = None, pin_memory: bool = False, **options: Any) -> torch.Tensor:
         return factory(*arguments, device="cpu" if device == "cuda" else device, **options)
@@ -72,8 +84,9 @@ def install() -> None:
         stream=contextlib.nullcontext,
         manual_seed=lambda _: None,
         get_rng_state=_no_state,
+        is_current_stream_capturing=lambda: False,
     )
-    stand_in = StandIn(torch, cuda=cuda, **{name: _on_cpu(getattr(torch, name)) for name in FACTORIES})
+    stand_in = StandIn(torch, cuda=cuda, device=_Device, **{name: _on_cpu(getattr(torch, name)) for name in FACTORIES})
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
             vars(module)["torch"] = stand_in

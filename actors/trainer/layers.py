@@ -64,6 +64,10 @@ class LatentAttention(MLASelfAttention):
             if hasattr(module := getattr(self, name, None), "eps"):
                 module.eps = LATENT_NORM_EPSILON  # type: ignore[union-attr]
 
+    def _resolve_qk_norm_config(self, submodules: Any) -> dict[str, Any]:
+        """The spec as it is. megatron-core 0.21 would put a norm before queries that are not compressed."""
+        return vars(submodules)
+
     def get_query_key_value_tensors(self, hidden: Tensor, _: None, __: None, pack: PackParams, **___: Any) -> Any:
         self.rotary_pos_emb.angles = pack.angles
         return super().get_query_key_value_tensors(hidden)

@@ -26,5 +26,8 @@ def clip_in_place() -> None:
 
 
 def admit_missing_transformer_engine() -> None:
-    """megatron-core 0.16: without TransformerEngine, its latent attention believes that it has it, and fails."""
+    """Without TransformerEngine, Megatron's latent attention fails: 0.16 believes that it has it, and 0.21 asks whether
+    a tensor is an instance of None."""
+    if getattr(multi_latent_attention, "QuantizedTensor", type) is None:
+        multi_latent_attention.QuantizedTensor = type("QuantizedTensor", (), {})
     multi_latent_attention.HAVE_TE &= isinstance(multi_latent_attention.TELinear, type)

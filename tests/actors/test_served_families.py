@@ -14,7 +14,7 @@ SLOW = [pytest.mark.services, pytest.mark.slow]
         ("embedded", "deepseek"),
         *(pytest.param("embedded", name, marks=pytest.mark.slow) for name in ("qwen3", "patchy_moe", "moonlight")),
         pytest.param("sglang", "qwen3_moe", marks=pytest.mark.services),
-        *(pytest.param("sglang", name, marks=SLOW) for name in ("qwen3", "deepseek")),
+        pytest.param("sglang", "qwen3", marks=SLOW),
     ],
 )
 def test_a_server_takes_the_weights_of_every_family(engine, name, tmp_path):
@@ -24,3 +24,13 @@ def test_a_server_takes_the_weights_of_every_family(engine, name, tmp_path):
         for mode, folder in (("broadcast", second), ("handles", first), ("disk", second)):
             sender = server.push(folder, mode, mode)
             assert (server.gap(folder)[0] < 1e-4, problem_of(server, sender, folder)) == (True, None), mode
+
+
+@pytest.mark.services
+@pytest.mark.slow
+def test_sglang_holds_the_latent_attention_that_we_send(tmp_path):
+    """On a CPU it can load such a model, but not run it."""
+    first, second = (tiny.save_model(tmp_path / str(seed), seed=seed, **tiny.MODELS["deepseek"]) for seed in range(2))
+    with servers.running("sglang", first, tmp_path, probe="model_info", skip_server_warmup=True) as server:
+        for mode, folder in (("broadcast", second), ("handles", first), ("disk", second)):
+            assert problem_of(server, server.push(folder, mode, mode), folder) is None, mode

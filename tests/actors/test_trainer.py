@@ -3,7 +3,6 @@ import runpy
 
 import pytest
 import torch
-from megatron.core import __version__ as megatron_version
 from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.moe.moe_utils import group_limited_topk
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
@@ -163,9 +162,9 @@ def test_megatrons_router_still_rates_a_group_otherwise():
     assert group_limited_topk(scores, 1, 1, 4, num_groups=2, group_topk=1)[1].item() == 0
 
 
-@pytest.mark.skipif(megatron_version >= "0.17", reason="only 0.16 needs it")
-def test_megatrons_latent_attention_still_believes_in_transformer_engine():
-    assert runpy.run_path(multi_latent_attention.__file__)["HAVE_TE"]
+def test_megatrons_latent_attention_still_needs_transformer_engine():
+    untouched = runpy.run_path(multi_latent_attention.__file__)
+    assert untouched["HAVE_TE"] or untouched["QuantizedTensor"] is None
 
 
 def test_megatrons_clipping_still_copies():
