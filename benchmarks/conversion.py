@@ -19,7 +19,8 @@ from tandem.paths import shipped
 
 GIB = 2**30
 SMALL = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 128}
-NARROW = {"hidden_size": 512, "moe_intermediate_size": 128, "num_experts": 32, "vocab_size": 128}
+NARROW = {"hidden_size": 128, "moe_intermediate_size": 64, "num_experts": 32, "head_dim": 16, "vocab_size": 128}
+"""Many small tensors, so that the time is the converter's and not the disk's."""
 
 
 def make_model(folder: Path, name: str, **changes: int) -> Path:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tandem.errors import InputError, did_you_mean
 from tandem.models.scripts import ALIASES, ModelScript, all_scripts, find_script
+from tandem.models.vocabulary import vocabulary_file
 from tandem.models.weights import COMPANION_FILES, INDEX, weight_files
 
 WEIGHTS = ["model*.safetensors"]
@@ -47,7 +48,7 @@ class ModelSource:
             return None
         folder = Path(config).parent
         needed = [
-            folder / "tokenizer.json",
+            vocabulary_file(folder),
             folder / "tokenizer_config.json",
             *(weight_files(folder) if weights else []),
         ]

@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 
 from tandem.errors import InputError
+from tandem.models.vocabulary import read_vocabulary
 from tandem.text import read_json, read_text
 
 Messages = list[dict[str, Any]]
@@ -21,14 +22,8 @@ CHATML = (
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        text = read_text(folder / "tokenizer.json")
-        try:
-            self._backend = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # tokenizers raises nothing more specific
-            raise InputError(f"{folder / 'tokenizer.json'} can't be read: {error}") from None
-        self._backend.no_truncation()
-        self._backend.no_padding()
         settings = self._optional("special_tokens_map.json") | self._optional("tokenizer_config.json")
+        self._vocabulary = read_vocabulary(folder, settings)
         self._special: dict[str, str] = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in settings.items()
@@ -39,7 +34,7 @@ class Tokenizer:
     @property
     def stop_tokens(self) -> set[int]:
         """Every id that the model's files say ends a response."""
-        ids = [self._backend.token_to_id(self._special.get("eos_token", ""))]
+        ids = [self._vocabulary.id_of(self._special.get("eos_token", ""))]
         for name in ("config.json", "generation_config.json"):
             value = self._optional(name).get("eos_token_id")
             ids += value if isinstance(value, list) else [value]
@@ -67,10 +62,10 @@ class Tokenizer:
     def encode(self, text: str, *, rendered: bool) -> list[int]:
         """A template writes the special tokens that its model needs. Other text gets them, but never twice."""
         has_bos = "bos_token" in self._special and text.startswith(self._special["bos_token"])
-        return self._backend.encode(text, add_special_tokens=not (rendered or has_bos)).ids
+        return self._vocabulary.encode(text, add_special=not (rendered or has_bos))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._backend.decode(tokens, skip_special_tokens=True)
+        return self._vocabulary.decode(tokens)
 
     def _optional(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name) if (self.folder / name).exists() else {}

@@ -1,3 +1,4 @@
+import base64
 import json
 import shutil
 import subprocess
@@ -236,6 +237,22 @@ def test_there_is_exactly_one_bos(tmp_path):
     for tokens in (templated, ours.encode("hi", rendered=False), ours.encode("<|endoftext|>hi", rendered=False)):
         assert tokens[0] == 0
         assert tokens.count(0) == 1
+
+
+def test_a_tiktoken_model_is_read_without_running_its_code(tmp_path):
+    words = [*(bytes([n]) for n in range(256)), b"12", b"34", b"1234"]
+    (tmp_path / "tiktoken.model").write_bytes(
+        b"".join(b"%s %d\n" % (base64.b64encode(w), n) for n, w in enumerate(words))
+    )
+    added = {"260": {"content": "[EOS]", "special": True}, "261": {"content": "<think>", "special": False}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added, "eos_token": "[EOS]"}))
+    with pytest.raises(InputError, match="has its pat_str"):
+        Tokenizer(tmp_path)
+    code = 'raise SystemExit\nclass Theirs:\n    pat_str = "|".join([r"\\p{N}{1,3}", r"[^\\p{N}]+"])'
+    (tmp_path / "tokenization_kimi.py").write_text(code)
+    ours = Tokenizer(tmp_path)
+    assert ours.encode("<think>1234é[EOS]", rendered=True) == [261, 256, ord("3"), ord("4"), *"é".encode(), 260]
+    assert (ours.decode([261, 258, *"é".encode(), 259, 260]), ours.stop_tokens) == ("<think>1234é", {260})
 
 
 def test_every_end_token_of_the_generation_config_stops(copy):
