@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,13 +36,16 @@ class Result:
 def measure(module: str, flags: dict[str, object], folder: Path, env: dict[str, str]) -> Result:
     """Means from the second step on, and the peak memory of the command's processes and the Ray head's."""
     folder.mkdir()
-    log, peak = folder.with_suffix(".log"), 0
+    log, peak, most_resident = folder.with_suffix(".log"), 0, 0
     with log.open("wb") as output:
         command = [sys.executable, "-m", module, *(f"--{flag}={value}" for flag, value in flags.items())]
         process = psutil.Popen(command, env=os.environ | env, stdout=output, stderr=subprocess.STDOUT)
         while process.poll() is None:
             ours = head.recorded()
-            peak = max(peak, resident_bytes([process, ours.process() if ours else None]))
+            processes = family([process, ours.process() if ours else None])
+            # PSS counts a shared library once. It is slow to read, so RSS says when there may be a new peak.
+            if (resident := total(processes, lambda each: each.memory_info().rss)) > 1.005 * most_resident:
+                peak, most_resident = max(peak, total(processes, lambda each: each.memory_full_info().pss)), resident
             time.sleep(0.5)
     if process.returncode:
         sys.exit(f"{module} failed:\n{tail(log)}")
@@ -50,16 +54,20 @@ def measure(module: str, flags: dict[str, object], folder: Path, env: dict[str, 
     return Result(seconds, tokens, peak / 2**30)
 
 
-def resident_bytes(roots: list[psutil.Process | None]) -> int:
-    """An upper bound, since shared libraries count once for each process. Exact figures would slow the run."""
-    processes, total = set(), 0
+def family(roots: list[psutil.Process | None]) -> set[psutil.Process]:
+    processes = set()
     for root in filter(None, roots):
         with suppress(psutil.Error):
             processes |= {root, *root.children(recursive=True)}
+    return processes
+
+
+def total(processes: set[psutil.Process], size: Callable[[psutil.Process], int]) -> int:
+    num_bytes = 0
     for process in processes:
         with suppress(psutil.Error):
-            total += process.memory_info().rss
-    return total
+            num_bytes += size(process)
+    return num_bytes
 
 
 def compare(name: str, model: Path, scratch: Path, arguments: argparse.Namespace) -> str:
