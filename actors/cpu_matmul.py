@@ -11,13 +11,20 @@ from functools import cache
 import torch
 from torch import Tensor
 
+FEW_ROWS = 64
+
+
+def _linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, None, "none", [], "")
+
 
 def _mm(left: Tensor, right: Tensor) -> Tensor:
     plain = left.dtype == right.dtype == torch.float32 and left.dim() == right.dim() == 2
     if plain and left.shape[1] == right.shape[0] and left.numel() and right.numel():
+        if len(left) <= FEW_ROWS and right.T.is_contiguous():  # oneDNN rearranges its second factor at each call.
+            return _linear(right.T, left.contiguous()).T.contiguous()
         # oneDNN is fast only for a dense matrix or its transpose.
-        weight = right.T if right.is_contiguous() else right.T.contiguous()
-        return torch.ops.mkldnn._linear_pointwise.default(left, weight, None, "none", [], "")
+        return _linear(left, right.T if right.is_contiguous() else right.T.contiguous())
     return torch.mm(left, right, out=left.new_empty(0))
 
 

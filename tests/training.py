@@ -31,6 +31,8 @@ def make_batch(reference, seed=0, rewards=REWARDS, temperature=1.0, longest=20):
             response = generator.integers(0, vocabulary, generator.integers(2, longest) if index else 1)
             if index == 3:  # the same response again, with another reward
                 response = samples[-1].response_tokens
+            elif index == 2 and group % 2 == 0:  # one that begins as the last
+                response = np.concatenate([samples[-1].response_tokens[:2], response])
             served = tiny.logprobs(reference, prompt, response, temperature).detach().numpy()
             samples.append(tiny.sample(group, prompt, response, reward, logprobs=served))
     return samples

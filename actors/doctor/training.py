@@ -4,6 +4,7 @@ import math
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -11,11 +12,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from actors.device import Compute
 from actors.doctor.report import expect, free_gib
-from actors.doctor.specimen import GROUP_SIZE, make_batch, make_trainer
+from actors.doctor.specimen import GROUP_SIZE, make_batch, make_sample, make_trainer, random_tokens
 from actors.engine.decoder import by_stored_name
 from actors.trainer.attention import kernel_for
 from actors.trainer.gather import whole_tensors
-from actors.trainer.packing import spans_of
+from actors.trainer.packing import Family, pack
 from actors.trainer.trainer import Trainer
 from tandem.sample import Sample
 
@@ -29,7 +30,10 @@ def attention(compute: Compute) -> str:
         [each.to(dtype).requires_grad_() for each in map(torch.clone, inputs)]
         for dtype in (compute.dtype, torch.float32)
     )
-    kernel = kernel_for(spans_of([[prompt, *responses]]), 64**-0.5, compute)
+    samples = [
+        make_sample(random_tokens(prompt, 0), np.full(size + 1, n, np.int32)) for n, size in enumerate(responses)
+    ]
+    kernel = kernel_for(pack([Family(samples, [0] * len(samples))]).spans, 64**-0.5, compute)
     output, (shared, *own) = kernel(*ours).float(), torch.arange(len(inputs[0])).split([prompt, *responses])
 
     def plain(tokens: Tensor) -> Tensor:

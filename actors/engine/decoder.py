@@ -114,20 +114,26 @@ class Decoder:
         hidden = self._forward(tokens[None], positions[None], attend)
         return self._model.lm_head(hidden[0, self._tensor(lengths).cumsum(0) - 1])
 
-    def decode(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
-        """Feeds one token to each of the first rows. Returns logits, [rows, vocabulary]."""
-        num_rows, length, at = len(tokens), max(positions) + 1, self._tensor(positions)
+    def decode(self, tokens: Sequence[int], twins: Sequence[int], positions: Sequence[int]) -> Tensor:
+        """Row i is fed `tokens[twins[i]]`, and twins must hold the same so far. Returns logits, [rows, vocabulary]."""
+        num_rows, length, at = len(twins), max(positions) + 1, self._tensor(positions)
         rows = torch.arange(num_rows, device=at.device)
         visible = (torch.arange(length, device=at.device) <= at[:, None])[:, None, None]
+        to_rows: Tensor | slice = slice(None)
+        from_rows = to_rows
+        if len(tokens) < num_rows:
+            to_rows, from_rows = self._tensor(twins), self._tensor([twins.index(n) for n in range(len(tokens))])
 
         def attend(cache: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             keys, values = cache[:, :num_rows, :, :length]
-            keys[rows, :, at], values[rows, :, at] = key[:, :, 0], value[:, :, 0]
+            keys[rows, :, at], values[rows, :, at] = key[to_rows, :, 0], value[to_rows, :, 0]
             # The heads that share a key pose as several queries of one head, so the cache is read once.
-            grouped = query.reshape(num_rows, key.shape[1], -1, query.shape[3])
-            return scaled_dot_product_attention(grouped, keys, values, visible, scale=scale).flatten(1, 2)[:, None]
+            grouped = query[to_rows].reshape(num_rows, key.shape[1], -1, query.shape[3])
+            output = scaled_dot_product_attention(grouped, keys, values, visible, scale=scale)
+            return output[from_rows].flatten(1, 2)[:, None]
 
-        return self._model.lm_head(self._forward(self._tensor(tokens)[:, None], at[:, None], attend)[:, 0])
+        hidden = self._forward(self._tensor(tokens)[:, None], at[from_rows, None], attend)
+        return self._model.lm_head(hidden[:, 0])[to_rows]
 
     def _forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         output = self._model.model(tokens, position_ids=positions, use_cache=False, attend=attend, kv_rows=self._cache)

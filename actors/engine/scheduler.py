@@ -37,6 +37,8 @@ class Generation:
     """Of the weights that sampled each token."""
     cached_tokens: int = 0
     """How much of the prompt was computed for another sequence."""
+    context: object = None
+    """Running sequences have the same one if all but their last tokens are the same."""
     finish_reason: dict[str, Any] | None = None
 
     @property
@@ -78,9 +80,7 @@ class Scheduler:
         if joining := self._admit():
             self._prefill(joining)
         elif self._running:
-            last_tokens = [generation.tokens[-1] for generation in self._running]
-            positions = [len(generation.prompt) + len(generation.tokens) - 1 for generation in self._running]
-            self._extend(self._running, self._decoder.decode(last_tokens, positions))
+            self._decode()
         self._drop_finished()
 
     def abort(self, chosen: Callable[[Generation], bool] = lambda _: True) -> None:
@@ -122,10 +122,21 @@ class Scheduler:
         for entry in entries:
             rows.append(slice(start, start + len(entry)))
             start += len(entry)
+            entry[0].context = object()
             for follower in entry[1:]:
-                follower.cached_tokens = len(follower.prompt)
+                follower.context, follower.cached_tokens = entry[0].context, len(follower.prompt)
         logits = self._decoder.prefill([entry[0].prompt + entry[0].tokens for entry in entries], rows)
         self._extend(generations, logits[[index for index, entry in enumerate(entries) for _ in entry]])
+
+    def _decode(self) -> None:
+        """A group's responses often begin alike, and are computed once until they part."""
+        contexts: dict[tuple[object, int], int] = {}
+        twins = [contexts.setdefault((each.context, each.tokens[-1]), len(contexts)) for each in self._running]
+        fresh = [object() for _ in contexts]
+        for generation, twin in zip(self._running, twins, strict=True):
+            generation.context = fresh[twin]
+        positions = [len(generation.prompt) + len(generation.tokens) - 1 for generation in self._running]
+        self._extend(self._running, self._decoder.decode([token for _, token in contexts], twins, positions))
 
     def _extend(self, generations: list[Generation], logits: Tensor) -> None:
         params = [generation.params for generation in generations]

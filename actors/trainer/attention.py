@@ -1,8 +1,8 @@
 """Attention over a pack's spans. Both kernels gather each span's keys, and are causal from the bottom right."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from actors.device import Compute
 from actors.trainer.packing import Span
+
+MAX_PADDED_QUERIES = 32
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Query, key and value of shape [tokens, heads, head size] give an output of the query's shape."""
@@ -91,14 +93,15 @@ class BlockKernel:
         queries, keys = [], []  # each [sequences, tokens]
         self._masks: list[Tensor | None] = []
         own = iter(torch.arange(sum(span.length for span in spans)).split([span.length for span in spans]))
-        for num_earlier, alike in groupby(spans, lambda span: len(span.keys) - span.length):
-            for block in [list(alike)] if num_earlier else ([span] for span in alike):
-                # Padding comes last, so causality alone hides it from every real token.
-                queries.append(pad_sequence([next(own) for _ in block], batch_first=True, padding_value=-1))
-                keys.append(pad_sequence([torch.from_numpy(span.keys) for span in block], batch_first=True))
-                size = queries[-1].shape[1], keys[-1].shape[1]
-                mask = torch.ones(size, dtype=torch.bool, device=device).tril(num_earlier) if num_earlier else None
-                self._masks.append(mask)
+        for num_earlier, block in _blocks(spans):
+            # Padding comes last, so causality alone hides it from every real token. A response that shares its
+            # beginning with another has padding for those queries too.
+            rows = [pad(next(own), (len(span.keys) - span.length - num_earlier, 0), value=-1) for span in block]
+            queries.append(pad_sequence(rows, batch_first=True, padding_value=-1))
+            keys.append(pad_sequence([torch.from_numpy(span.keys) for span in block], batch_first=True))
+            size = queries[-1].shape[1], keys[-1].shape[1]
+            mask = torch.ones(size, dtype=torch.bool, device=device).tril(num_earlier) if num_earlier else None
+            self._masks.append(mask)
         self._real = torch.cat([block.flatten() >= 0 for block in queries]).nonzero().flatten().to(device)
         self._queries, self._keys = _Blocks([block.clamp(min=0) for block in queries], device), _Blocks(keys, device)
         self._scale = scale
@@ -110,6 +113,20 @@ class BlockKernel:
             for q, k, v, mask in blocks
         ]
         return torch.cat([output.transpose(1, 2).flatten(0, 1) for output in outputs]).index_select(0, self._real)
+
+
+def _blocks(spans: list[Span]) -> Iterator[tuple[int, list[Span]]]:
+    """Neighbours with about as many keys before their queries, and the least such number. A prompt stays alone."""
+    block: list[Span] = []
+    earlier: list[int] = []
+    for span in spans:
+        own = len(span.keys) - span.length
+        if block and not (own and earlier[0] and abs(own - earlier[0]) <= MAX_PADDED_QUERIES):
+            yield min(earlier), block
+            block, earlier = [], []
+        block.append(span)
+        earlier.append(own)
+    yield min(earlier), block
 
 
 class _Blocks:

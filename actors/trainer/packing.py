@@ -1,10 +1,12 @@
-"""Lays samples end to end, without padding, so that a group's prompt is computed once. Pure numpy."""
+"""Lays samples end to end, without padding, so that what begins a group's samples is computed once. Pure numpy."""
 
 import heapq
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,11 +23,18 @@ class Family:
     samples: list[Sample]
     weights: list[float]
 
+    @cached_property
+    def branches(self) -> list[tuple[int, int]]:
+        """The samples' numbers in order of their responses, each with how many tokens it shares with the one before."""
+        fed = [_fed(sample) for sample in self.samples]
+        order = sorted(range(len(fed)), key=lambda number: fed[number].tobytes())
+        return [(order[0], 0), *((now, _num_shared(fed[before], fed[now])) for before, now in pairwise(order))]
+
     @property
-    def lengths(self) -> list[int]:
-        """The tokens to feed: the prompt's, then each distinct response's."""
-        distinct = {_fed(sample).tobytes(): len(_fed(sample)) for sample in self.samples}
-        return [len(self.samples[0].prompt_tokens), *distinct.values()]
+    def size(self) -> int:
+        """How many tokens are fed."""
+        own = (len(_fed(self.samples[number])) - shared for number, shared in self.branches)
+        return len(self.samples[0].prompt_tokens) + sum(own)
 
 
 @dataclass(frozen=True)
@@ -60,11 +69,11 @@ def plan_micro_batches(
     for sample, weight in zip(samples, weights, strict=True):
         groups[sample.group].samples.append(sample)
         groups[sample.group].weights.append(weight)
-    fair_share = math.ceil(sum(sum(group.lengths) for group in groups.values()) / num_ranks)
+    fair_share = math.ceil(sum(group.size for group in groups.values()) / num_ranks)
     families = [part for group in groups.values() for part in _split(group, min(budget, fair_share))]
-    families.sort(key=lambda family: -sum(family.lengths))
+    families.sort(key=lambda family: -family.size)
 
-    sizes = [min(sum(family.lengths), budget) for family in families]
+    sizes = [min(family.size, budget) for family in families]
     per_rank = max(1, math.ceil(sum(sizes) / (budget * num_ranks)))
     while (bins := _fill(sizes, per_rank * num_ranks, budget)) is None:
         per_rank += 1 + per_rank // 16
@@ -72,28 +81,28 @@ def plan_micro_batches(
 
 
 def pack(families: Sequence[Family]) -> Pack:
-    tokens, positions, predictors = [], [], []
+    tokens, positions, spans, predictors = [], [], [], []
     end = 0
     for family in families:
         prompt = family.samples[0].prompt_tokens
+        path = np.arange(end, end := end + len(prompt))  # Where the tokens of the sequence at hand lie in the pack.
         tokens.append(prompt)
         positions.append(np.arange(len(prompt)))
-        end += len(prompt)
-        last_of_prompt, starts = end - 1, {}
-        for sample in family.samples:
-            fed = _fed(sample)
-            if (key := fed.tobytes()) not in starts:  # Short answers are often the same, and are then fed once.
-                starts[key] = end
-                tokens.append(fed)
-                positions.append(len(prompt) + np.arange(len(fed)))
-                end += len(fed)
-            predictors += [np.array([last_of_prompt]), starts[key] + np.arange(len(fed))]
+        spans.append(Span(len(prompt), path))
+        paths = {}
+        for number, shared in family.branches:
+            new = _fed(family.samples[number])[shared:]
+            paths[number] = path = np.concatenate([path[: len(prompt) + shared], np.arange(end, end := end + len(new))])
+            tokens.append(new)
+            positions.append(np.arange(len(path) - len(new), len(path)))
+            spans += [Span(len(new), path)] * bool(len(new))
+        predictors += [paths[number][len(prompt) - 1 :] for number in sorted(paths)]
     samples = [sample for family in families for sample in family.samples]
     weights = np.array([weight for family in families for weight in family.weights], dtype=np.float32)
     return Pack(
         tokens=np.concatenate(tokens, dtype=np.int64),
         positions=np.concatenate(positions),
-        spans=spans_of([family.lengths for family in families]),
+        spans=spans,
         predictors=np.concatenate(predictors),
         targets=np.concatenate([sample.response_tokens for sample in samples], dtype=np.int64),
         weights=weights.repeat([len(sample.response_tokens) for sample in samples]),
@@ -105,17 +114,6 @@ def placeholder() -> Pack:
     """For a rank with nothing to do, which still has to take part in the step. It trains on no token."""
     one, none, no_floats = np.zeros(1, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32)
     return Pack(one, one, [Span(1, one)], none, none, no_floats, no_floats)
-
-
-def spans_of(lengths: list[list[int]]) -> list[Span]:
-    """From each family's `lengths`. A prompt attends to itself, and a response to its prompt and to itself."""
-    spans, end = [], 0
-    for prompt_length, *responses in lengths:
-        prompt = np.arange(end, end := end + prompt_length)
-        spans.append(Span(prompt_length, prompt))
-        for length in filter(None, responses):
-            spans.append(Span(length, np.concatenate([prompt, np.arange(end, end := end + length)])))
-    return spans
 
 
 def padded(pack: Pack, multiple: int) -> Pack:
@@ -150,9 +148,14 @@ def _fed(sample: Sample) -> Tokens:
     return sample.response_tokens[:-1]
 
 
+def _num_shared(one: Tokens, other: Tokens) -> int:
+    length = min(len(one), len(other))
+    return int(np.append(one[:length] != other[:length], True).argmax())
+
+
 def _split(group: Family, limit: int) -> list[Family]:
     """Each part repeats the prompt."""
-    if sum(group.lengths) <= limit:
+    if group.size <= limit:
         return [group]
     parts: list[Family] = []
     size = 0

@@ -121,7 +121,7 @@ class Trainer:
         lr = learning_rate(self._schedule, self._settings.total_steps, step, number)
         if not math.isfinite(grad_norm := self.optimizer.step(lr)):
             raise BadBatch(f"the gradient's norm is {grad_norm}, so it was not applied.", untouched=first)
-        num_fed = sum(sum(family.lengths) for plan in plans for families in plan for family in families)
+        num_fed = sum(family.size for plan in plans for families in plan for family in families)
         counts = {"trained_samples": len(chosen), "computed_tokens": num_fed}
         return {"loss": loss, "grad_norm": grad_norm, "logprob_gap": gap, "lr": lr, **counts}
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actors.trainer import attention
-from actors.trainer.packing import Family, pack, padded, plan_micro_batches, share_of, spans_of
+from actors.trainer.packing import Family, pack, padded, plan_micro_batches, share_of
 from tests.tiny import sample
 
 SCALE = 0.3
@@ -13,6 +13,8 @@ SCALE = 0.3
 shapes = st.lists(
     st.tuples(st.integers(1, 20), st.lists(st.integers(1, 20), min_size=1, max_size=6)), min_size=1, max_size=6
 )
+bits = st.lists(st.integers(0, 1), min_size=1, max_size=12)
+"""Responses that often begin alike."""
 
 
 def batch(shape):
@@ -54,13 +56,13 @@ def test_a_prompt_is_fed_once_unless_its_group_is_over_the_budget():
     assert (fed(90), fed(70)) == ([90], [70, 70])
 
 
-def test_responses_that_differ_only_in_their_last_token_are_fed_once():
-    samples = [sample(0, [1, 2], response) for response in ([3, 4, 5], [6, 7], [3, 4, 8])]
-    [[families]] = plan_micro_batches(samples, [1] * 3, 100, 1)
+def test_what_begins_several_responses_is_fed_once():
+    samples = [sample(0, [1, 2], response) for response in ([3, 4, 5], [6, 7], [3, 4, 8], [3, 9, 9, 9])]
+    [[families]] = plan_micro_batches(samples, [1] * 4, 100, 1)
     packed = pack(families)
-    assert packed.tokens.tolist() == [1, 2, 3, 4, 6]
-    assert [span.keys.tolist() for span in packed.spans] == [[0, 1], [0, 1, 2, 3], [0, 1, 4]]
-    assert packed.predictors.tolist() == [1, 2, 3, 1, 4, 1, 2, 3]
+    assert packed.tokens.tolist() == [1, 2, 3, 4, 9, 9, 6]
+    assert [span.keys.tolist() for span in packed.spans] == [[0, 1], [0, 1, 2, 3], [0, 1, 2, 4, 5], [0, 1, 6]]
+    assert packed.predictors.tolist() == [1, 2, 3, 1, 6, 1, 2, 3, 1, 2, 4, 5]
 
 
 def test_ranks_get_even_shares():
@@ -88,21 +90,31 @@ def dense(query, key, value, visible):
 
 
 @pytest.mark.parametrize("kernel", [attention.BlockKernel, attention.FlashKernel])
-@given(shape=shapes)
-def test_attention_and_its_gradient_match_a_dense_mask(kernel, shape):
-    lengths = [[prompt, *(length - 1 for length in responses)] for prompt, responses in shape]
-    owners = [(family, part) for family, own in enumerate(lengths) for part, n in enumerate(own) for _ in range(n)]
-    family, part = torch.tensor(owners).T
-    visible = ((family[:, None] == family) & ((part[:, None] == part) | (part == 0))).tril()
+@given(groups=st.lists(st.tuples(st.integers(1, 9), st.lists(bits, min_size=1, max_size=6)), min_size=1, max_size=3))
+def test_attention_and_its_gradient_are_those_of_each_sequence_alone(kernel, groups):
+    families = [
+        Family([sample(0, [2 + n] * size, each) for each in own], [1] * len(own))
+        for n, (size, own) in enumerate(groups)
+    ]
+    packed = pack(families)
+    assert len(packed.tokens) == sum(family.size for family in families)
     torch.manual_seed(0)
-    inputs = [torch.randn(len(owners), heads, 8, requires_grad=True) for heads in (4, 2, 2)]
+    tables = [torch.randn(5, 30, heads, 8, requires_grad=True) for heads in (4, 2, 2)]  # by token and position
+
+    def alone(each):
+        tokens = [*each.prompt_tokens, *each.response_tokens[:-1]]
+        inputs = (table[tokens, range(len(tokens))] for table in tables)
+        return dense(*inputs, torch.ones(len(tokens), len(tokens)).tril().bool())[len(each.prompt_tokens) - 1 :]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "varlen_attn", documented_varlen)
-        ours, expected = kernel(spans_of(lengths), SCALE, torch.device("cpu"))(*inputs), dense(*inputs, visible)
+        patch.setattr(attention, "MAX_PADDED_QUERIES", 2)
+        attend = kernel(packed.spans, SCALE, torch.device("cpu"))
+        ours = attend(*(table[packed.tokens, packed.positions] for table in tables))[packed.predictors]
+    expected = torch.cat([alone(each) for family in families for each in family.samples])
     torch.testing.assert_close(ours, expected)
     upstream = torch.randn_like(ours)
-    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, upstream) for output in (ours, expected)))
+    torch.testing.assert_close(*(torch.autograd.grad(output, tables, upstream) for output in (ours, expected)))
 
 
 @pytest.mark.parametrize("kernel", [attention.BlockKernel, attention.FlashKernel])
@@ -132,7 +144,5 @@ def test_context_parallel_shares_attend_and_train_as_the_whole_pack_does(kernel,
 
 def test_torch_accepts_the_flash_kernels_call():
     query, key = (torch.empty(9, heads, 64, dtype=torch.bfloat16, device="meta") for heads in (4, 2))
-    assert (
-        attention.FlashKernel(spans_of([[4, 2, 0, 3]]), SCALE, torch.device("meta"))(query, key, key).shape
-        == query.shape
-    )
+    spans = pack([Family(batch([(4, [3, 1, 4])]), [1] * 3)]).spans
+    assert attention.FlashKernel(spans, SCALE, torch.device("meta"))(query, key, key).shape == query.shape

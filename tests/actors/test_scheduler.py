@@ -43,13 +43,15 @@ def test_logprobs_are_those_of_transformers_however_sequences_come_and_go(name, 
     assert {each.finish_reason["type"] for each in generations} == {"stop", "length"}
 
 
-def test_a_prompt_is_computed_once_and_a_finished_sequence_leaves_at_once(qwen, cpu):
+def test_prompts_and_equal_beginnings_are_computed_once_and_a_finished_sequence_leaves_at_once(qwen, cpu):
     decoder, fed = Decoder(qwen, cpu), []
     decoder._model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
     scheduler = Scheduler(decoder)
     scheduler.add(wanted(range(50), [0, 1, 2], max_new_tokens=2) + wanted(range(50), [3], max_new_tokens=4))
     drain(scheduler)
-    assert fed == [50, 4, 1, 1]
+    scheduler.add(wanted([5, 6], [0, 0, 1], max_new_tokens=3))  # The same seed gives the same tokens.
+    drain(scheduler)
+    assert fed == [50, 4, 1, 1, 2, 2, 2]
 
 
 def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(qwen, cpu):
