@@ -1,11 +1,13 @@
 """One attempt at a run: a fresh trainer, joined to the rollout. It records what happens."""
 
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import TypeVar
 
+from actors import evaluation
 from actors.placement import Room
 from actors.rollout.fleet import NeedsWeights
 from actors.rollout.place import Version
@@ -22,6 +24,8 @@ from tandem.run.folder import RunWriter
 from tandem.run.metrics import Metrics, Stopwatch
 
 T = TypeVar("T")
+
+SHOWN = {"reward": "reward {:.3f}", "grad_norm": "grad norm {:.3g}", "logprob_gap": "log-prob gap {:.1e}"}
 
 
 class Job:
@@ -99,16 +103,18 @@ class Job:
         return learned
 
     def sync_weights(self) -> None:
-        if not self.replaying:
+        if self.config.generates and not self.replaying:
             self._push()
 
     def evaluate(self) -> None:
         step = self.trainer.step
-        if self.config.data.eval and not self.replaying:
-            values = self._with_weights(lambda: self._rollout.call("evaluate", step, meanwhile=self._meanwhile))
-            self._writer.add_metrics({"step": step} | {f"eval/{name}": value for name, value in values.items()})
-            say(f"held out at step {step}: accuracy {values['accuracy']:.1%}, reward {values['reward']:.3f}")
-            self._report_failures(values)
+        if not self.config.eval_sets or (self.config.generates and self.replaying):
+            return
+        if self.config.generates:
+            by_set = self._with_weights(lambda: self._rollout.call("evaluate", step, meanwhile=self._meanwhile))
+        else:
+            by_set = {name: self._held_out_loss(name) for name in self.config.eval_sets}
+        evaluation.record(self._plan, self._writer, step, by_set)
 
     @contextmanager
     def recording(self, values: Metrics, timed: Stopwatch) -> Iterator[None]:
@@ -125,12 +131,15 @@ class Job:
         step = self.trainer.step
         self._writer.add_metrics({"step": step, **values})
         self._writer.update(step=step)
-        learned = "skipped (trainer.skip_steps)"
-        if "grad_norm" in values:
-            learned = f"grad norm {values['grad_norm']:.3g}  log-prob gap {values['logprob_gap']:.1e}"
-        reward, seconds = values["reward"], values["step_seconds"]
-        say(f"step {step}/{self.config.run.steps}  reward {reward:.3f}  {learned}  {seconds:.1f} s")
-        self._report_failures(values)
+        shown = [form.format(values[key]) for key, form in SHOWN.items() if key in values]
+        shown += ["skipped (trainer.skip_steps)"] * ("skipped" in values)
+        shown[:0] = [f"loss {values['loss']:.3f}"] if "loss" in values and not self.config.generates else []
+        say("  ".join([f"step {step}/{self.config.run.steps}", *shown, f"{values['step_seconds']:.1f} s"]))
+        evaluation.report_failures(self._plan, values)
+
+    def _held_out_loss(self, name: str) -> Metrics:
+        samples, values = self._rollout.call("held_out", name, meanwhile=self._meanwhile)
+        return {"loss": statistics.fmean(self.trainer.measure(samples), [each.num_own for each in samples])} | values
 
     def _with_weights(self, ask: Callable[[], T]) -> T:
         """A server that was replaced in the meantime gets its weights without waiting for the next step."""
@@ -159,9 +168,3 @@ class Job:
             if self.trainer.step:
                 self._writer.update(step=self.trainer.step)
                 say(f"The checkpoint of step {self.trainer.step} is saved.")
-
-    def _report_failures(self, values: Metrics) -> None:
-        if failures := values["reward_failures"]:
-            say(
-                f"The reward failed on {count(failures, 'sample')}, left out. See {self._plan.folder.logs}/session.log."
-            )

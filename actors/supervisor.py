@@ -7,6 +7,7 @@ from contextlib import suppress
 import ray
 
 from actors import placement
+from actors.evaluation import evaluate_alone
 from actors.job import Job
 from actors.ownership import owning
 from actors.placement import Names
@@ -38,10 +39,7 @@ def supervise(plan: Plan, train: Callable[[Job], None]) -> None:
             error.add_note(_leave(plan, writer, state="failed", error=summary))
             raise
         _leave(plan, writer, state="finished", free=True)
-        lines = metrics.read(plan.folder.metrics)
-        accuracies = [line["eval/accuracy"] for line in lines if "eval/accuracy" in line]
-        gain = f" Held-out accuracy went from {accuracies[0]:.1%} to {accuracies[-1]:.1%}." if accuracies else ""
-        say(f"Finished.{gain} The model is in {plan.folder.hf}.")
+        say(_farewell(plan))
 
 
 def _attempts(plan: Plan, writer: RunWriter, stopper: Stopper, train: Callable[[Job], None]) -> None:
@@ -51,6 +49,8 @@ def _attempts(plan: Plan, writer: RunWriter, stopper: Stopper, train: Callable[[
     trainer_room, server_room = reserve(plan, stopper.check)
     try:
         rollout.start_servers(server_room)
+        if plan.config.eval.only:
+            return evaluate_alone(plan, writer, rollout, stopper.check)
         for restarts in range(most + 1):
             try:
                 with Job(plan, writer, stopper, rollout, trainer_room) as job:
@@ -66,11 +66,23 @@ def _attempts(plan: Plan, writer: RunWriter, stopper: Stopper, train: Callable[[
             ray.util.remove_placement_group(trainer_room.group)
 
 
+def _farewell(plan: Plan) -> str:
+    if plan.config.eval.only:
+        return f"Finished. The figures are in {plan.folder.metrics}, and the responses in {plan.folder.rollouts}/_eval."
+    lines, gains = metrics.read(plan.folder.metrics), []
+    what, form = ("accuracy", ".1%") if plan.config.generates else ("loss", ".3f")
+    for name in plan.config.eval_sets:
+        if values := [line[key] for line in lines if (key := metrics.eval_key(name, what)) in line]:
+            subject = f"On {name}, {what}" if name else f"Held-out {what}"
+            gains.append(f"{subject} went from {values[0]:{form}} to {values[-1]:{form}}.")
+    return " ".join(["Finished.", *gains, f"The model is in {plan.folder.hf}."])
+
+
 def _leave(plan: Plan, writer: RunWriter, *, state: str, error: str | None = None, free: bool = False) -> str:
     """Returns what to tell a user who wants to go on."""
     names, run = Names.of(plan), plan.config.run
     is_up = placement.actors_named(names.keepers) or placement.find_actor(names.session)
-    keep = not free and run.on_failure == "keep" and bool(is_up)
+    keep = not free and run.on_failure == "keep" and bool(is_up) and plan.config.generates and not plan.config.eval.only
     with suppress(OSError):  # A full disk may be why we are here.
         if not keep:
             free_run(names)

@@ -14,7 +14,8 @@ from actors import device
 from actors.doctor.specimen import make_batch
 from actors.trainer.model import start_megatron
 from actors.trainer.trainer import StepSettings, Trainer
-from tandem.config.schema import AlgorithmConfig, OptimizerConfig
+from tandem.algorithms.presets import Algorithm
+from tandem.config.schema import OptimizerConfig
 from tandem.environment import LOOPBACK, tool_environment
 from tandem.memory import rank_memory
 from tandem.models.architecture import Architecture
@@ -49,7 +50,7 @@ def measure(number: int) -> None:
     start_megatron(compute, parallel)
 
     def trained(shape: Architecture) -> Trainer:
-        trainer = Trainer(shape, compute, parallel, OptimizerConfig(), StepSettings(AlgorithmConfig(), 1, 64, True, 1))
+        trainer = Trainer(shape, compute, parallel, OptimizerConfig(), StepSettings(Algorithm(), 1, 64, True, 1))
         trainer.train(make_batch(num_groups=1, length=9), 1)
         return trainer
 

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from driver import dotenv_file
 from tandem.errors import InputError, TandemError
 from tandem.messages import printable
 
@@ -21,8 +22,12 @@ app = typer.Typer(
 )
 
 
+TAKES_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
 @app.command(
-    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+    context_settings=TAKES_SETTINGS,
     options_metavar="[EXPERIMENT or FILE.yaml] [--model M] [--dotted.key VALUE]... [OPTIONS]",
 )
 def run(
@@ -49,12 +54,62 @@ def run(
     raise typer.Exit(execute(arguments, dry_run=dry_run, as_json=as_json, detach=detach))
 
 
+@app.command(
+    "eval",
+    context_settings=TAKES_SETTINGS,
+    options_metavar="[RUN_DIR, EXPERIMENT or FILE.yaml] [--model M] [--dotted.key VALUE]... [OPTIONS]",
+)
+def evaluate(
+    context: typer.Context,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check everything, and start nothing.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Evaluate a model on --data.eval or --eval.sets.NAME, with servers and no trainer."""
+    from driver.evaluate import evaluate
+
+    raise typer.Exit(evaluate(context.args, dry_run=dry_run, as_json=as_json))
+
+
+@app.command(context_settings=TAKES_SETTINGS, options_metavar="FILE --model M [--dotted.key VALUE]... [OPTIONS]")
+def data(
+    context: typer.Context,
+    rows: Annotated[int, typer.Option(min=0, help="How many rows to show. All are counted.")] = 3,
+    as_json: AsJson = False,
+) -> None:
+    """Show what the model will see of a file, a Hub dataset or an experiment's data."""
+    from driver.show_data import show_data
+    from tandem.config.load import split_source
+
+    show_data(*split_source(context.args), as_json=as_json, num_shown=rows)
+
+
+@app.command(context_settings=TAKES_SETTINGS, options_metavar="FILE --reward.name R [--dotted.key VALUE]... [OPTIONS]")
+def score(
+    context: typer.Context,
+    response_key: Annotated[str, typer.Option(help="The column with the responses.")] = "response",
+    as_json: AsJson = False,
+) -> None:
+    """Try a reward on a file whose rows have a response and a label."""
+    from driver.score import score
+    from tandem.config.load import split_source
+
+    raise typer.Exit(score(*split_source(context.args), response_key=response_key, as_json=as_json))
+
+
+@app.command()
+def experiments() -> None:
+    """List the recipes that `tandem run` knows by name."""
+    from driver.display.experiments import listing
+
+    print(listing())
+
+
 @app.command()
 def status(
     run_dir: Annotated[
         Path | None, typer.Argument(help="Without it, every run of this home that holds something.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show how far a run is, and what it holds."""
     from driver import runs
@@ -149,6 +204,7 @@ def down() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
+        dotenv_file.load()
         app(arguments, prog_name="tandem")
     except TandemError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)

@@ -71,6 +71,8 @@ def _plan(arguments: Sequence[str]) -> Plan:
         architecture=checked.description.architecture,
         model_folder=prepared.model_folder,
         initial_checkpoint=prepared.initial_checkpoint,
+        reference_checkpoint=prepared.reference_checkpoint,
+        data_files=checked.data_files,
         layout=checked.layout,
         learning=checked.learning,
         one_node=len(addresses) == 1 and not config.cluster.autoscale,

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import yaml
 
-from driver import cluster, head, job, preflight
+from driver import cluster, dotenv_file, head, job, preflight
 from driver.display.terminal import job_progress, show, stage
 from driver.preflight import Checked
 from driver.prepare import prepare
@@ -60,7 +60,8 @@ def execute(arguments: Sequence[str], *, dry_run: bool = False, as_json: bool = 
         prepare(checked, stage)
         with stage("Checking the Ray head" if head.running() else "Starting a Ray head"):
             target = cluster.connect_to_head(head.ensure())
-    secrets.store(secrets.file_for(config.run.dir), secrets.in_shell(os.environ) | request.secrets)
+    from_file = {name: value for name, value in dotenv_file.for_the_job().items() if name not in config.env}
+    secrets.store(secrets.file_for(config.run.dir), from_file | secrets.in_shell(os.environ) | request.secrets)
     name = job.submit(target, entrypoint, env | {STARTED_AT: str(psutil.Process().create_time())})
     show(f"Submitted job {name} to {target.client.get_address()}. The run's folder is {config.run.dir}.")
     if detach:  # On our own head the job has its run within seconds, and then `tandem status` and `stop` find it.

@@ -7,9 +7,9 @@ from pathlib import Path
 from driver.hub import ModelSource
 from tandem import paths
 from tandem.config.load import model_name
-from tandem.config.schema import absolute
 from tandem.environment import tool_environment
 from tandem.errors import InputError, naming_bad_paths
+from tandem.paths import absolute
 from tandem.run import checkpoints
 from tandem.run.folder import RunFolder
 

@@ -17,6 +17,10 @@ class HubError(InputError):
     """The Hub refused, or could not be reached."""
 
 
+def reason_of(error: Exception) -> str:
+    return next(iter(str(error.__cause__ or error).strip().splitlines()), type(error).__name__)[:300]
+
+
 @dataclass(frozen=True)
 class ModelSource:
     name: str
@@ -68,9 +72,8 @@ class ModelSource:
             snapshot_download(self.name, allow_patterns=[INDEX, *COMPANION_FILES, *(WEIGHTS if weights else [])])
             return Path(snapshot_download(self.name, allow_patterns=["config.json"]))
         except Exception as error:  # Its errors, its HTTP library's and the disk's share no other base.
-            reason = next(iter(str(error.__cause__ or error).strip().splitlines()), type(error).__name__)
             raise HubError(
-                f"{self.name} could not be downloaded from the Hugging Face Hub: {reason[:300]}\n"
+                f"{self.name} could not be downloaded from the Hugging Face Hub: {reason_of(error)}\n"
                 "For a gated or private model, set HF_TOKEN. Without the Hub, give a folder that holds the model: "
                 f"--model /path/to/folder (`hf download {self.name} --local-dir DIR` makes one on another machine)."
             ) from None

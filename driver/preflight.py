@@ -1,6 +1,5 @@
 """Everything that can be known to be wrong before anything starts. The quickest checks come first."""
 
-import hashlib
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,28 +8,25 @@ from typing import Any
 
 from driver import software
 from driver.attached import attach
+from driver.data_check import DataCheck
 from driver.description import Description, describe
 from driver.hub import ModelSource
+from tandem.algorithms.presets import Algorithm
 from tandem.config.load import Request
 from tandem.config.schema import KEYS, LEARNING, CheckpointConfig, Config
-from tandem.data.prompts import Renderer
-from tandem.data.rows import Row, read_rows
+from tandem.data.prompts import TRAIN
+from tandem.data.rows import Files
 from tandem.environment import SERVER_KEY
 from tandem.errors import InputError, naming_bad_paths
 from tandem.hardware import Node
 from tandem.layout import Layout
 from tandem.memory import Memory
-from tandem.models.architecture import Architecture
-from tandem.models.tokenizer import Tokenizer
 from tandem.models.weights import check_weights, fingerprint
 from tandem.planning import plan_layout
-from tandem.rewards.builtin import LABEL_CHECKS
-from tandem.rewards.pool import check_reward
+from tandem.rewards.pool import check_plugins
 from tandem.run import changes, checkpoints
 from tandem.run.folder import RunFolder
 
-ROWS_TO_RENDER = 200
-"""Enough to show a template or a tokenizer that can't work. The session renders them all."""
 TRUNCATION = (
     "With rollout.top_p or top_k, tokens are sampled from a cut distribution and trained under the whole one, so the "
     "gradient is biased: a token's error grows with the probability that was cut. docs/servers.md has the formula."
@@ -47,6 +43,7 @@ class Checked:
     memory: Memory
     learning: dict[str, Any]
     """It has the model only once the weights are at hand."""
+    data_files: Files
     advice: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     """On what becomes of the run that the folder holds."""
@@ -64,23 +61,29 @@ def check(
     if runs_here:
         folder.check_usable()
     model, origin = ModelSource.of(config.model), _origin(config.checkpoint, folder)
-    files = [_read_data(source, config) for source in (config.data.train, config.data.eval) if source]
-    reward = check_reward(config.reward, {**os.environ, **config.env, **request.secrets})
+    env = {**os.environ, **config.env, **request.secrets}
+    data = DataCheck(config, env, may_skip=dry_run or not runs_here)
+    data.read("builtin", "file")
+    plugins = check_plugins(config.reward, config.rollout.agent, config.run.workdir, env) if config.generates else []
     nodes = find_nodes()
-    learning = _learning(config, files[0], reward) | {"checkpoint.load": origin}
     description = describe(config, model, may_guess=dry_run)
     planned = plan_layout(config, nodes, description.architecture)
     layout, advice = planned.layout, planned.advice
     if runs_here and not config.cluster.autoscale:
         advice += _check_software(config, layout, dry_run)
-    if config.rollout.top_p < 1 or config.rollout.top_k:
-        advice.append(TRUNCATION)
-    checked = Checked(request, model, description, nodes, layout, planned.memory, learning, tuple(advice))
+    if config.generates and not config.eval.only:
+        advice.append(Algorithm.of(config.algorithm, config.rollout.max_tokens).describe())
+        advice += [TRUNCATION] * bool(config.rollout.top_p < 1 or config.rollout.top_k)
+    data.read("hub", "prepared")
+    if description.folder:
+        data.render(description.folder, description.architecture)
+    learning = _learning(config, data, plugins) | {"checkpoint.load": origin}
+    checked = Checked(
+        request, model, description, nodes, layout, planned.memory, learning, data.files, (*advice, *data.notes)
+    )
     if description.unchecked:
         return replace(checked, notes=(description.unchecked,))
 
-    if description.folder:
-        _check_prompts(config, description.architecture, description.folder, files)
     checked = check_against_run(checked, weights := None if config.random_weights else model.at_hand(weights=True))
     if config.rollout.urls and runs_here and not checked.finished:
         key = request.secrets.get(SERVER_KEY) or os.environ.get(SERVER_KEY, "")
@@ -99,6 +102,10 @@ def check_against_run(checked: Checked, weights: Path | None) -> Checked:
     folder = RunFolder(config.run.dir)
     record, step = folder.record(), checkpoints.latest_step(folder.checkpoints)
     has_work = step > 0 or any(folder.rollouts.glob("*.parquet"))
+    if config.eval.only:
+        if has_work:
+            raise InputError(f"{folder.path} holds a training run. An evaluation needs a run.dir of its own.")
+        return replace(checked, learning=learning)
     changed = changes.differences(record.get("learning", {}) if has_work else {}, learning)
 
     another_run = "To start another run, give --run.tag NAME or another --run.dir."
@@ -144,30 +151,25 @@ def _check_software(config: Config, layout: Layout, dry_run: bool) -> list[str]:
     return [f"A real run would stop here. {problem}" for problem in problems] + notes
 
 
-def _read_data(source: str, config: Config) -> list[Row]:
-    rows = read_rows(source, config.data)
-    if check_label := LABEL_CHECKS.get(config.reward.name):
-        for row in rows:
-            try:
-                check_label(row.label)
-            except ValueError as error:
-                raise InputError(f"{row.where}: {error}. Mend the label, or choose another reward.name.") from None
-    return rows
-
-
-def _check_prompts(config: Config, architecture: Architecture, folder: Path, files: list[list[Row]]) -> None:
-    renderer = Renderer(Tokenizer(folder), architecture, config.data.chat_template, config.rollout.max_tokens)
-    for rows in files:
-        if not any([renderer.fits(renderer.render(row)) for row in rows[:ROWS_TO_RENDER]]):  # noqa: C419 (render all)
-            renderer.render_all(rows)  # Raises unless a later one fits.
-
-
-def _learning(config: Config, rows: list[Row], reward: str) -> dict[str, Any]:
-    """Data and reward count by their contents, so moving a file changes nothing and editing one does."""
-    digest = hashlib.sha256()
-    for row in rows:
-        digest.update(repr((row.prompt, row.label, row.metadata)).encode())
+def _learning(config: Config, data: DataCheck, plugins: list[str]) -> dict[str, Any]:
+    """Data and plug-ins count by their contents, so moving a file changes nothing and editing one does."""
     settings = {key: value for key, value in config.flat().items() if LEARNING in KEYS[key].metadata}
     if config.optimizer.schedule != "constant":
         settings["optimizer.decay_steps"] = config.optimizer.decay_steps or config.run.steps
-    return settings | {"data.train": f"{len(rows)} rows, digest {digest.hexdigest()[:16]}", "reward.name": reward}
+    del settings["data.train"]
+    if TRAIN in data.rows:
+        settings["data.train"] = data.rows[TRAIN].spool.identity
+    if plugins:
+        settings["reward.name"], *others = plugins
+        settings["rollout.agent"] = others.pop() if config.rollout.agent else None
+        settings["reward.add"] = [list(each) for each in zip(others, config.reward.add.values(), strict=True)]
+    algorithm = Algorithm.of(config.algorithm, config.rollout.max_tokens)
+    # The trainer's settings leave the next batch valid, unless they change how one is made.
+    made = (
+        "conversations"
+        if algorithm.supervised
+        else "groups that differ"
+        if algorithm.dynamic_sampling
+        else "all groups"
+    )
+    return settings | {"batches": made}

@@ -33,7 +33,8 @@ MANIFEST = "tandem.json"
 class Prepared:
     checked: Checked
     model_folder: Path
-    initial_checkpoint: Path | None
+    initial_checkpoint: Path | None = None
+    reference_checkpoint: Path | None = None
 
 
 def prepare(checked: Checked, stage: Stage) -> Prepared:
@@ -44,12 +45,17 @@ def prepare(checked: Checked, stage: Stage) -> Prepared:
         weights = _download(checked.model, stage)
         checked = check_against_run(checked, weights)
         folder = variants.with_config(weights, checked.description) if config.override else weights
+    if config.eval.only:
+        return Prepared(checked, folder)
+    reference = checkpoints.find(converted(weights, stage)) if config.algorithm.kl else None
     if not checkpoints.latest_step(RunFolder(config.run.dir).checkpoints):
-        return Prepared(checked, folder, checkpoints.find(config.checkpoint.load or converted(weights, stage)))
+        return Prepared(
+            checked, folder, checkpoints.find(config.checkpoint.load or converted(weights, stage)), reference
+        )
     # Only if all its checkpoints are damaged does the run need its start again, so that isn't converted for it.
     target, key = _place_for(weights)
     at_hand = not checked.learning["checkpoint.load"] and _is_whole(target, key)
-    return Prepared(checked, folder, checkpoints.find(target) if at_hand else None)
+    return Prepared(checked, folder, checkpoints.find(target) if at_hand else None, reference)
 
 
 def converted(model: Path, stage: Stage) -> Path:

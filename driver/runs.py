@@ -8,9 +8,9 @@ from pathlib import Path
 
 from driver import head
 from driver.display.status import describe
-from tandem.config.schema import absolute
 from tandem.errors import InputError, RunError, naming_bad_paths
 from tandem.messages import printable
+from tandem.paths import absolute
 from tandem.run import pulse
 from tandem.run.folder import RunFolder
 from tandem.run.status import registered, status_of

@@ -1,4 +1,5 @@
-# The built-in task: "4 eggs, 2 keys, 3 books. How many keys?"
+# GRPO on SmolLM2-135M, with a built-in task: "4 eggs, 2 keys, 3 books. How many keys?"
+# Hardware: a CPU, or one GPU.
 # A run that gives no data.train starts from these settings.
 model: smollm2
 run:

@@ -19,6 +19,7 @@ FORWARDED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "NVTE_", "PYTORCH_", "HF_")
 
 LOOPBACK = "127.0.0.1"
 SERVER_KEY = "TANDEM_SERVER_KEY"
+REWARD_KEY = "TANDEM_REWARD_KEY"
 STARTED_AT = "TANDEM_STARTED_AT"
 """When the user's command began, which is where `run.hours` counts from."""
 PATIENT_STOP = {"RAY_JOB_STOP_WAIT_TIME_S": "1800"}

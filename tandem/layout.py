@@ -21,7 +21,7 @@ class Layout:
     dtype: str
     parallel: Parallelism
     engine: str
-    """embedded or sglang for servers that we start, and attached for those of `rollout.urls`."""
+    """embedded or sglang for servers that we start, attached for those of `rollout.urls`, and none in SFT."""
     server_sizes: tuple[int, ...]
     num_nodes: int
     gpus_per_node: int
@@ -32,10 +32,11 @@ class Layout:
     token_budget: int
     nvlink: bool | None
     """None until `nvidia-smi` has been read on the nodes."""
+    trains: bool = True
 
     @property
     def num_ranks(self) -> int:
-        return self.parallel.num_ranks
+        return self.parallel.num_ranks * self.trains
 
     @property
     def num_servers(self) -> int:
@@ -70,7 +71,7 @@ class Layout:
                 f"the run has {num_gpus}. Lower a parallel size or rollout.servers, or raise cluster.nodes or "
                 f"cluster.gpus_per_node{'' if self.colocated or not served else ', or add --rollout.colocate'}."
             )
-        if self.num_nodes > 1 and per_node % self.parallel.tp:
+        if self.trains and self.num_nodes > 1 and per_node % self.parallel.tp:
             return f"trainer.tp is {self.parallel.tp}, but it must divide a node's {per_node} GPUs."
         for size in self.server_sizes if served and self.num_nodes > 1 and per_node else ():
             if per_node % size and size % per_node:
@@ -79,8 +80,9 @@ class Layout:
 
     def describe(self) -> str:
         kind = {"sglang": "SGLang"}.get(self.engine, self.engine)
-        parts = f"{count(self.num_ranks, 'trainer rank')} and {count(self.num_servers, f'{kind} server')}"
-        parts += f" in {self.dtype}{', taking turns' * self.colocated}. Weights go by {self.sync}."
+        sides = [(self.num_ranks, "trainer rank"), (self.num_servers, f"{kind} server")]
+        parts = f"{' and '.join(count(*side) for side in sides if side[0])} in {self.dtype}"
+        parts += f"{', taking turns' * self.colocated}. Weights go by {self.sync}." if all(n for n, _ in sides) else "."
         if self.device == "cpu":
             return f"No GPU in use: running on the CPU, with {parts}"
         return f"Running on {count(sum(self.trainer_bundles + self.server_bundles), 'GPU')}, with {parts}"

@@ -13,6 +13,10 @@ def shipped(name: str) -> Path:
     return (PACKAGE / "_shipped" if INSTALLED else CODE_ROOT) / name
 
 
+def absolute(path: Path | str) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 (pathlib raises on ~nobody and on loops)
+
+
 def home() -> Path:
     """The folder for the local head's state, secrets and converted checkpoints."""
     return Path(os.environ.get("TANDEM_HOME") or "~/.cache/tandem").expanduser().resolve()

@@ -1,5 +1,6 @@
 """What the driver hands to the actors: a run that has been checked, and whose model is ready."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,10 @@ class Plan:
     """The Hugging Face files."""
     initial_checkpoint: Path | None
     """Where the run started: the converted model, or `checkpoint.load`. One with checkpoints may no longer have it."""
+    reference_checkpoint: Path | None
+    """The converted model, if the algorithm has a KL term."""
+    data_files: Mapping[str, Sequence[Path]]
+    """By source."""
     layout: Layout
     learning: dict[str, Any]
     """Whatever shapes what is learned, with files by their contents."""

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tandem.config.schema import Config, RolloutConfig
 from tandem.errors import InputError
@@ -58,14 +58,19 @@ class _Planner:
         self._host_bytes = min(filter(None, (node.host_bytes for node in self.gpu_nodes or nodes)), default=None)
         self._dtype = trainer.dtype if trainer.dtype != "auto" else "bfloat16" if self._num_gpus else "float32"
         self._model_bytes = num_parameters(model) * ITEM_BYTES[self._dtype]
-        self._engine = _engine(config.rollout, on_gpus=bool(self._num_gpus))
+        self._engine = _engine(config.rollout, on_gpus=bool(self._num_gpus)) if config.generates else "none"
+        self._trains, self._shares = (
+            not config.eval.only,
+            config.generates and not (config.rollout.urls or config.eval.only),
+        )
+        """The second says that a trainer and servers of ours divide the GPUs, or take turns on them."""
         self._server_sizes = config.rollout.tp or (self._smallest_server(),)
 
         given = {key: getattr(config.rollout if key == "colocate" else trainer, key) for key in PLAIN}
         given["pp"] = trainer.pp or len(trainer.stage_layers) or None
         servers_need_all = self._num_gpus == 1 or (not config.rollout.tp and self._server_sizes[0] == self._num_gpus)
-        if config.rollout.urls or (servers_need_all and given["colocate"] is None):
-            given["colocate"] = not config.rollout.urls
+        if not self._shares or (servers_need_all and given["colocate"] is None):
+            given["colocate"] = self._shares
         self._given = {key: value for key, value in given.items() if value is not None}
         self.asked = PLAIN | self._given
 
@@ -83,8 +88,11 @@ class _Planner:
             recompute=bool(choice["recompute"]),
             offload_optimizer=bool(choice["offload_optimizer"]),
         )
-        left = num_gpus - (0 if colocated else parallel.num_ranks)
+        left = num_gpus - (parallel.num_ranks if self._trains and not colocated else 0)
         sizes = self._given_servers() or self._server_sizes * max(1, left // self._server_sizes[0])
+        sizes *= self._config.generates
+        covered = parallel.num_ranks >= sum(sizes)
+        syncs = self._trains and self._config.generates
         links = [node.nvlink for node in self.gpu_nodes]
         return Layout(
             device="cuda" if num_gpus else "cpu",
@@ -95,28 +103,34 @@ class _Planner:
             num_nodes=self._config.cluster.nodes,
             gpus_per_node=self._per_node,
             colocated=colocated,
-            sync=_sync(rollout, colocated, on_gpus=bool(num_gpus), covered=parallel.num_ranks >= sum(sizes)),
+            sync=_sync(rollout, colocated, on_gpus=bool(num_gpus), covered=covered) if syncs else "none",
             sync_backend="nccl" if num_gpus and not colocated else "gloo",  # NCCL refuses two members on one GPU.
             bucket_bytes=int(rollout.bucket_mib * 2**20),
             token_budget=trainer.token_budget or (4096 if num_gpus else 1024),
             nvlink=None if None in links else all(links) if links else bool(num_gpus and self._config.cluster.hardware),
+            trains=self._trains,
         )
 
     def problem(self, layout: Layout) -> str | None:
         for size in set(layout.server_sizes) - {1}:
             if problem := server_problem(self._model, size):
                 return f"{problem}. It can be {', '.join(map(str, self._usable_servers()))}."
-        if problem := layout.parallel.problem(self._model):
+        if self._trains and (problem := layout.parallel.problem(self._model)):
             return f"{problem}."
         return layout.problem()
 
     def memory(self, layout: Layout) -> Memory:
         """A sample is never divided among micro-batches."""
-        tokens = max(layout.token_budget, self._config.rollout.max_tokens // layout.parallel.cp)
-        return fullest_rank(self._model, layout.parallel, self._dtype, tokens)
+        config = self._config
+        longest = (config.data.max_tokens or 0) + config.rollout.max_tokens * config.generates
+        memory = fullest_rank(
+            self._model, layout.parallel, self._dtype, max(layout.token_budget, longest // layout.parallel.cp)
+        )
+        # A reference model visits the GPU while there is next to no activation.
+        return replace(memory, activations=max(memory.activations, memory.weights)) if config.algorithm.kl else memory
 
     def fits(self, layout: Layout) -> bool:
-        return not self._gpu_bytes or self.memory(layout).total <= TRAINER_SHARE * self._gpu_bytes
+        return not (self._gpu_bytes and self._trains) or self.memory(layout).total <= TRAINER_SHARE * self._gpu_bytes
 
     def best(self) -> Layout | None:
         """The cheapest that keeps what was given, and fits."""
@@ -133,26 +147,28 @@ class _Planner:
                 if choice[key] != value
             )
 
-        fixed: Choice = {"colocate": False} if self._config.rollout.urls or not self._num_gpus else {}
+        fixed: Choice = {"colocate": False} if not (self._shares and self._num_gpus) else {}
         ranked = sorted(self._choices(fixed), key=lambda choice: (distance(choice), self._cost(choice)))
         return next(filter(self.fits, self._workable(ranked)), None) or next(self._workable(ranked), None)
 
     def advice(self, layout: Layout) -> Iterator[str]:
         memory, parallel = self.memory(layout), layout.parallel
         room = f" A GPU has {gib(self._gpu_bytes)}." if self._gpu_bytes else ""
-        yield f"The trainer has {_flags(layout)}. Its fullest rank needs about {memory}.{room}"
+        if self._trains:
+            yield f"The trainer has {_flags(layout)}. Its fullest rank needs about {memory}.{room}"
         if not self.fits(layout):
             other = self.nearest()
             remedy = "No layout does on these GPUs: add nodes, or lower trainer.token_budget or rollout.max_tokens."
             remedy = f"This would: {_flags(other)}" if other and self.fits(other) else remedy
             yield f"WARNING: The trainer won't fit. {remedy}"
-        if self._gpu_bytes and self._engine != "attached":
+        if self._gpu_bytes and self._engine in ("embedded", "sglang"):
             need = self._model_bytes / min(layout.server_sizes) + layout.colocated * memory.weights
             if need > TRAINER_SHARE * self._gpu_bytes:
                 yield f"WARNING: A server won't fit: weights alone take {gib(need)} GiB of a GPU. Raise rollout.tp."
-        ranks_here = min(parallel.num_ranks, self._per_node or parallel.num_ranks)
+        ranks_here = min(layout.num_ranks, self._per_node or parallel.num_ranks)
         # A checkpoint is written from a copy, and a colocated optimizer sleeps on the host.
         on_host = 2 * memory.offloaded + memory.optimizer * (1 + layout.colocated) if self._num_gpus else memory.total
+        on_host += memory.weights * bool(self._config.algorithm.kl)
         if self._host_bytes and (need := ranks_here * on_host) > self._host_bytes:
             yield f"WARNING: The trainer won't fit: it needs {gib(need)} of a node's {gib(self._host_bytes)} GiB."
 
@@ -170,7 +186,7 @@ class _Planner:
             "dp": [0],
             **dict.fromkeys(("recompute", "offload_optimizer", "colocate"), switch),
         }
-        if self._config.rollout.sync == "handles":
+        if self._config.rollout.sync == "handles" and self._shares:
             fixed = fixed | {"colocate": True}
         values = ([fixed[key]] if key in fixed else {*options[key], self.asked[key]} for key in PLAIN)
         for choice in (dict(zip(PLAIN, each, strict=True)) for each in itertools.product(*values)):
@@ -190,7 +206,7 @@ class _Planner:
         """The GPUs that the servers leave. Unless their number is given, they take half."""
         size = self._server_sizes[0]
         served = sum(self._given_servers()) or max(1, self._num_gpus // 2 // size) * size
-        return self._num_gpus - (0 if colocated or self._config.rollout.urls else served)
+        return self._num_gpus - (served if self._shares and not colocated else 0)
 
     def _given_servers(self) -> tuple[int, ...]:
         rollout, sizes = self._config.rollout, self._server_sizes

@@ -7,6 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 Tokens = NDArray[np.int32]
+Messages = list[dict[str, Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Reply:
+    """What a server sampled for one request."""
+
+    tokens: Tokens
+    logprobs: NDArray[np.float32]
+    finish_reason: str
+    """`stop`, `length`, or `abort` if it was broken off."""
+    weight_version: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,15 +31,30 @@ class Sample:
     """The text that the model saw, chat template included."""
     prompt_tokens: Tokens
     response: str
-    """Decoded for rewards and people, without special tokens. It is never encoded again."""
+    """Decoded for rewards and people, without special tokens, and never encoded again. Of several turns, the last."""
     response_tokens: Tokens
-    """What the server sampled, the stop token included."""
+    """What the server sampled, the stop token included, and whatever came between its turns."""
     logprobs: NDArray[np.float32]
-    """The server's log-prob of each response token, after temperature."""
+    """The server's log-prob of each response token, after temperature. 0 where it didn't sample the token."""
     finish_reason: str
-    """`stop` if the model ended the response, `length` if `rollout.max_tokens` did."""
+    """`stop` if the model ended the response, `length` if `rollout.max_tokens` did, `error` if its agent failed."""
     weight_version: str
     label: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)
     reward: float | None = None
     """None before scoring, and after it if the reward failed. Such a sample is not trained on."""
+    parts: dict[str, float] = field(default_factory=dict)
+    """The reward's named parts, which are logged. One is `accuracy`."""
+    mask: NDArray[np.bool_] | None = None
+    """Which response tokens are the model's own, and so are trained. None means all."""
+    messages: Messages = field(default_factory=list)
+    """The whole conversation, if an agent led it."""
+
+    @property
+    def own(self) -> NDArray[np.bool_] | slice:
+        """Picks the model's own tokens from an array over the response."""
+        return slice(None) if self.mask is None else self.mask
+
+    @property
+    def num_own(self) -> int:
+        return len(self.response_tokens) if self.mask is None else int(self.mask.sum())

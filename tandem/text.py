@@ -1,12 +1,17 @@
 """Reads text files as editors and shells really save them."""
 
 import codecs
+import gzip
+import io
 import json
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tandem.errors import InputError
 
+GZIP = b"\x1f\x8b"
 # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
 MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -17,22 +22,30 @@ MARKS = {
 
 
 def read_text(path: Path) -> str:
-    """The file's text, without a byte-order mark and with plain line ends."""
+    return "".join(read_lines(path))
+
+
+def read_lines(path: Path, longest: int = -1) -> Iterator[str]:
+    """Unzipped, without a byte-order mark and with plain line ends. A line over `longest` comes in pieces."""
+    number = 1
     try:
-        data = path.read_bytes()
+        with path.open("rb") as stored:
+            file: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(GZIP) else stored
+            encoding = next((name for mark, name in MARKS.items() if file.peek(4).startswith(mark)), "utf-8-sig")
+            with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
+                while line := text.readline(longest):
+                    if "\0" in line:
+                        raise InputError(f"{path} is not UTF-8 text: it holds zero bytes. Save the file as UTF-8.")
+                    if not line.isascii():
+                        line.encode()  # A bad byte fails here, where its line is known.
+                    yield line
+                    number += line.endswith("\n")
     except FileNotFoundError:
         raise InputError(f"{path} does not exist.") from None
-    except OSError as error:
-        raise InputError(f"{path} can't be read: {error.strerror}.") from None
-    encoding = next((name for mark, name in MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text: it holds zero bytes. Save the file as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeError:
+        raise InputError(f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} can't be read: {getattr(error, 'strerror', None) or error}.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -107,7 +107,7 @@ def write_lines(path, rows):
 
 
 def steps_of(run_dir):
-    return [line for line in read_lines(run_dir / "metrics.jsonl") if "reward" in line]
+    return [line for line in read_lines(run_dir / "metrics.jsonl") if "step_seconds" in line]
 
 
 def record_of(run_dir):

@@ -28,7 +28,7 @@ def nvidia_smi(folder, name, num_gpus, link="NV18"):
 
 
 def hub(repos, status=404):
-    """A handler that serves folders by Hub id to the real client, and answers the rest with `status`."""
+    """Serves folders by Hub id, or `datasets/ID`, to the real client, and answers the rest with `status`."""
 
     class Handler(BaseHTTPRequestHandler):
         requests = []  # noqa: RUF012
@@ -38,12 +38,13 @@ def hub(repos, status=404):
             self.requests.append((self.command, path))
             for repo, folder in repos.items():
                 files = {file.name: file for file in folder.iterdir()}
-                if path.startswith(f"/api/models/{repo}/tree/"):
+                api = f"/api/{repo}" if repo.startswith("datasets/") else f"/api/models/{repo}"
+                if path.startswith(f"{api}/tree/"):
                     tree = [
                         {"type": "file", "path": n, "size": f.stat().st_size, "oid": oid(f)} for n, f in files.items()
                     ]
                     return self.answer(200, json.dumps(tree).encode())
-                if path.startswith(f"/api/models/{repo}"):
+                if path.startswith(api):
                     info = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
                     return self.answer(200, json.dumps(info).encode())
                 if path.startswith(f"/{repo}/resolve/") and (file := files.get(path.rpartition("/")[2])):

@@ -5,6 +5,7 @@ import numpy as np
 from actors import device
 from actors.doctor.specimen import load_model
 from actors.trainer.trainer import StepSettings, Trainer
+from tandem.algorithms.presets import Algorithm
 from tandem.config.schema import AlgorithmConfig, OptimizerConfig
 from tandem.models.config import read_architecture
 from tandem.parallelism import Parallelism
@@ -13,17 +14,22 @@ from tests import tiny
 REWARDS = [[1, 0, 0, 0.5], [1, 1, 1], [0, None, 2], [0, 1, 2]]
 
 
+def make_algorithm(max_tokens=24, **settings):
+    return Algorithm.of(AlgorithmConfig(**settings), max_tokens)
+
+
 def make_trainer(
-    folder, parallel=None, *, dtype="float32", temperature=1.0, budget=512, skip=True, average="sample", **optimizer
+    folder, parallel=None, *, dtype="float32", temperature=1.0, budget=512, skip=True, algorithm=None, **optimizer
 ):
-    settings = StepSettings(AlgorithmConfig(average=average), temperature, budget, skip, total_steps=9)
+    settings = StepSettings(make_algorithm(**algorithm or {}), temperature, budget, skip, total_steps=9)
     model, compute = read_architecture(folder), device.choose("cpu", dtype)
     trainer = Trainer(model, compute, parallel or Parallelism(), OptimizerConfig(**{"lr": 1e-3} | optimizer), settings)
     load_model(trainer, folder)
     return trainer
 
 
-def make_batch(reference, seed=0, rewards=REWARDS, temperature=1.0, longest=20):
+def make_batch(reference, seed=0, rewards=REWARDS, temperature=1.0, longest=20, gaps=False):
+    """With `gaps`, some tokens are a tool's."""
     generator, samples, vocabulary = np.random.default_rng(seed), [], reference.config.vocab_size
     for group, own in enumerate(rewards):
         prompt = generator.integers(0, vocabulary, generator.integers(1, 40))
@@ -34,7 +40,8 @@ def make_batch(reference, seed=0, rewards=REWARDS, temperature=1.0, longest=20):
             elif index == 2 and group % 2 == 0:  # one that begins as the last
                 response = np.concatenate([samples[-1].response_tokens[:2], response])
             served = tiny.logprobs(reference, prompt, response, temperature).detach().numpy()
-            samples.append(tiny.sample(group, prompt, response, reward, logprobs=served))
+            mask = np.append(generator.random(len(response) - 1) < 0.7, True) if gaps else None
+            samples.append(tiny.sample(group, prompt, response, reward, logprobs=served, mask=mask))
     return samples
 
 

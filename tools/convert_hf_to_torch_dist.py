@@ -7,8 +7,8 @@ The model's shape comes from its config.json. MODEL_ARGS, if given, are held aga
 
 import argparse
 
-from tandem.config.schema import absolute
 from tandem.errors import as_command
+from tandem.paths import absolute
 
 
 def main() -> None:

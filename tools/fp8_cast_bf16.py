@@ -2,8 +2,8 @@
 
 import argparse
 
-from tandem.config.schema import absolute
 from tandem.errors import as_command
+from tandem.paths import absolute
 
 
 def main() -> None:

@@ -12,7 +12,8 @@ from actors.device import Compute
 from actors.trainer.trainer import StepSettings, Trainer
 from actors.weights.files import read_tensor
 from actors.weights.mapping import Box, copy_overlap, join
-from tandem.config.schema import AlgorithmConfig, OptimizerConfig
+from tandem.algorithms.presets import Algorithm
+from tandem.config.schema import OptimizerConfig
 from tandem.models.config import read_architecture
 from tandem.models.weights import stored_tensors
 from tandem.parallelism import Parallelism
@@ -48,9 +49,7 @@ def save_model(folder: Path, sizes: dict[str, Any], family: str = "qwen2") -> Pa
 
 
 def make_trainer(folder: Path, compute: Compute, lr: float = 1e-4) -> Trainer:
-    settings = StepSettings(
-        AlgorithmConfig(), temperature=1, token_budget=4096, skip_zero_advantage=True, total_steps=1
-    )
+    settings = StepSettings(Algorithm(), temperature=1, token_budget=4096, skip_zero_advantage=True, total_steps=1)
     trainer = Trainer(
         read_architecture(folder), compute, Parallelism(), OptimizerConfig(lr=lr, clip_grad=1e9), settings
     )
@@ -60,8 +59,8 @@ def make_trainer(folder: Path, compute: Compute, lr: float = 1e-4) -> Trainer:
 
 def load_model(trainer: Trainer, folder: Path) -> None:
     """Straight from the Hugging Face files."""
-    stored = stored_tensors(folder)
-    for rule, held in trainer.policy.held.items():
+    stored, frozen = stored_tensors(folder), trainer.reference.policy.held if trainer.reference else {}
+    for rule, held in (*trainer.policy.held.items(), *frozen.items()):
         whole = join(rule, [read_tensor(stored[name]) for name in rule.parts])
         for box in held.boxes():
             copy_overlap(Box((0,) * whole.dim(), whole), box)

@@ -10,7 +10,6 @@ from typing import Any
 import aiohttp
 import numpy as np
 import orjson
-from numpy.typing import NDArray
 
 from actors.weights.link import GROUP_NAME, JOIN_SECONDS, Bucket, Link
 from tandem.errors import RunError
@@ -18,7 +17,7 @@ from tandem.models.architecture import Architecture
 from tandem.models.served import spot_checked
 from tandem.models.table import tensor_dtype
 from tandem.paths import tail
-from tandem.sample import Tokens
+from tandem.sample import Reply, Tokens
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,8 @@ class Sampling:
     top_k: int | None = None
     seeded: bool = True
     """Whether seeds are worth their cost. SGLang then draws float64 noise over the vocabulary for each token."""
+    stop_tokens: tuple[int, ...] = ()
+    """Beside the model's own."""
 
 
 @dataclass(frozen=True)
@@ -55,14 +56,6 @@ class Holding:
                 if held[name] != checksum:
                     return f"has other values in {name}"
         return None
-
-
-@dataclass(frozen=True)
-class Reply:
-    tokens: Tokens
-    logprobs: NDArray[np.float32]
-    finish_reason: str
-    weight_version: str
 
 
 class ServerError(RunError):
@@ -99,14 +92,22 @@ class ServerClient:
 
     async def generate(self, prompts: Sequence[Tokens], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
         """One request, so that equal prompts reach the server together and are computed once."""
-        shared = {"max_new_tokens": sampling.max_tokens, "temperature": sampling.temperature}
+        if self.max_length and (longest := max(map(len, prompts)) + sampling.max_tokens) > self.max_length:
+            raise RunError(
+                f"The server at {self.server.url} has room for {self.max_length} tokens a request, but a prompt and "
+                f"its response may come to {longest}. Give it more context or memory, or lower data.max_tokens."
+            )
+        shared: dict[str, Any] = {"max_new_tokens": sampling.max_tokens, "temperature": sampling.temperature}
         shared |= {"top_p": sampling.top_p, "top_k": sampling.top_k or -1}
+        shared |= {"stop_token_ids": sampling.stop_tokens} if sampling.stop_tokens else {}
         # A deterministic SGLang gives one seed to all that have none, and a group's samples would be equal.
         seeded = sampling.seeded or self._facts.get("enable_deterministic_inference")
         params = [shared | {"sampling_seed": seed} if seeded else shared for seed in seeds]
         body = {"input_ids": list(prompts), "sampling_params": params, "return_logprob": True}
-        replies = orjson.loads(await self._send("generate", body, self._timeout_seconds))
-        return [self._read(reply["meta_info"]) for reply in replies]
+        infos = [each["meta_info"] for each in orjson.loads(await self._send("generate", body, self._timeout_seconds))]
+        if not any(info.get("output_token_logprobs") for info in infos):
+            raise self.failure(f"aborted a request: {infos[0]['finish_reason'].get('message')}")
+        return list(map(self._read, infos))
 
     async def get(self, endpoint: str, seconds: float) -> None:
         await self._send(endpoint, None, seconds)
@@ -159,6 +160,14 @@ class ServerClient:
         await self._post("update_weight_version", new_version=version)
         await self._post("continue_generation")
 
+    async def adopt(self, version: str, folder: Path | None) -> None:
+        """Gives a version to the weights that it has, or to those of a folder."""
+        if folder is None:
+            return await self._post("update_weight_version", new_version=version)
+        await self.begin_update(may_be_asleep=False)
+        await self.load_folder(folder)
+        return await self.end_update(version)
+
     async def holding(self, model: Architecture) -> Holding:
         async def ask(**body: object) -> list[dict[str, Any]]:
             return orjson.loads(await self._send("weights_checker", body, self._timeout_seconds))["ranks"]
@@ -184,14 +193,14 @@ class ServerClient:
         return bool(for_cpu or shares_attention or facts.get("quantization"))
 
     def _read(self, meta_info: dict[str, Any]) -> Reply:
-        entries, reason = meta_info.get("output_token_logprobs"), meta_info["finish_reason"]
-        if reason["type"] == "abort" or not entries:
-            raise self.failure(f"aborted a request: {reason.get('message')}")
+        entries = meta_info.get("output_token_logprobs") or []
         logprobs = np.array([entry[0] for entry in entries], dtype=np.float32)  # JSON's null becomes NaN
         if not np.isfinite(logprobs).all():
             raise self.failure("gave log-probs that are not numbers, so its weights are broken")
         tokens = np.array([entry[1] for entry in entries], dtype=np.int32)
-        return Reply(tokens, logprobs, reason["type"], meta_info["weight_version"])
+        return Reply(
+            tokens, logprobs, meta_info["finish_reason"]["type"] if entries else "abort", meta_info["weight_version"]
+        )
 
     async def _when_idle(self, endpoint: str) -> None:
         """Requests that the pause has aborted may take a moment to leave."""

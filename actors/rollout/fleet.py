@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-from actors.rollout.client import Reply, ServerClient, ServerError
+from actors.rollout.client import ServerClient, ServerError
 from actors.rollout.place import MAX_FAILURES, Limits, Owner, Place, Server, State, Version
 from tandem.errors import RunError
+from tandem.sample import Reply
 
 Request = Callable[[ServerClient], Awaitable[list[Reply]]]
 Action = Callable[..., Awaitable[Any]]
@@ -16,6 +18,13 @@ Action = Callable[..., Awaitable[Any]]
 
 class NeedsWeights(RunError):
     """A server is up, but lacks the weights that the work is for."""
+
+
+@dataclass
+class Home:
+    """Keeps a group's requests on one server, whose cache has their earlier turns."""
+
+    server: Server | None = None
 
 
 class Fleet:
@@ -67,16 +76,19 @@ class Fleet:
                 return
             await asyncio.gather(*map(self._put_to_sleep, awake))
 
-    async def generate(self, step: int, request: Request) -> list[Reply]:
+    async def generate(self, step: int, request: Request, size: int, home: Home) -> list[Reply]:
         """On the least busy server that holds `step`. A request that fails is made again whole, so none comes twice."""
 
         def free() -> list[Server]:
-            return [each for each in self.servers if each.serves(step) and each.load < self._limits.requests_per_server]
+            serving = [each for each in self.servers if each.serves(step)]
+            serving = [each for each in serving if each is home.server] or serving
+            return [each for each in serving if each.load < self._limits.samples_per_server]
 
         for _ in range(MAX_FAILURES):
             await self.until(free)
+            home.server = min(free(), key=lambda each: (each.load + size) / each.client.size)
             try:
-                return await self._ask(min(free(), key=lambda each: (each.load + 1) / each.client.size), request)
+                return await self._ask(home.server, request, size)
             except ServerError as error:
                 last = error
         raise RunError(f"One request was lost with {MAX_FAILURES} servers in a row. {last}")
@@ -131,8 +143,8 @@ class Fleet:
             place.task.cancel()
         await asyncio.wait([place.task for place in self._places])
 
-    async def _ask(self, server: Server, request: Request) -> list[Reply]:
-        server.load += 1
+    async def _ask(self, server: Server, request: Request, size: int = 1) -> list[Reply]:
+        server.load += size
         try:
             replies = await request(server.client)
             if other := {reply.weight_version for reply in replies} - {str(server.version)}:
@@ -141,7 +153,7 @@ class Fleet:
             server.fail(error)
             raise
         finally:
-            server.load -= 1
+            server.load -= size
             self._changed()
         server.has_worked |= server.state is State.SERVING
         return replies

@@ -86,7 +86,7 @@ class Server:
 
 @dataclass(frozen=True)
 class Limits:
-    requests_per_server: int
+    samples_per_server: int
     hang_seconds: float
     timeout_seconds: float
 

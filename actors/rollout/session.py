@@ -1,43 +1,51 @@
 """Turns prompts into scored, journalled batches. It holds nothing that the journal can't rebuild."""
 
 import asyncio
-import dataclasses
-import sys
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
-from actors.rollout.client import Reply, Sampling
+from actors.rollout.client import Sampling
+from actors.rollout.filling import Filler, insist_on_a_reward
 from actors.rollout.fleet import Fleet, NeedsWeights
 from actors.rollout.place import Version
+from actors.rollout.sampler import Order, Sampler, gather
+from tandem.algorithms.presets import Algorithm
 from tandem.config.schema import RolloutConfig
-from tandem.data.order import draws, sample_seed
-from tandem.data.prompts import Prompt
+from tandem.data.order import fitting
+from tandem.data.prompts import Prompts
 from tandem.errors import RunError
-from tandem.models.tokenizer import Tokenizer
-from tandem.rewards.pool import RewardError, RewardPool
+from tandem.rewards.pool import Scored
 from tandem.run.checkpoints import Position
 from tandem.run.journal import Journal
 from tandem.sample import Sample
 
 T = TypeVar("T")
 
-EVAL_PROMPTS_PER_REQUEST = 32
+EVAL_SAMPLES_PER_REQUEST = 32
+EVAL_EPOCH = -1
 PROBE_TOKENS = 16
 
 
 @dataclass(frozen=True)
-class Task:
+class Questions:
     """What to ask the servers, and how."""
 
-    train: Sequence[Prompt]
-    held_out: Sequence[Prompt]
-    tokenizer: Tokenizer
+    prompts: Prompts
+    samples: int
+    sampling: Sampling
+
+
+@dataclass(frozen=True)
+class Task:
+    train: Questions | None
+    held_out: Mapping[str, Questions]
     rollout: RolloutConfig
+    algorithm: Algorithm
     seed: int
     shuffle: bool
-    sampling: Sampling
 
 
 @dataclass(frozen=True)
@@ -51,31 +59,22 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Order:
-    """One sample to generate."""
-
-    group: int
-    prompt: Prompt
-    seed: int
-
-
-@dataclass(frozen=True)
 class Work:
     """A batch or an evaluation. It goes on when whoever asked for it dies, and the next one who asks gets it."""
 
     kind: str
     step: int
     """Of the weights that it is sampled from."""
-    task: asyncio.Task[list[Sample]]
+    task: asyncio.Task[Any]
 
 
 class Session:
     def __init__(
-        self, task: Task, fleet: Fleet, rewards: RewardPool, journal: Journal, tell: Callable[[str], None]
+        self, task: Task, fleet: Fleet, sampler: Sampler, journal: Journal, tell: Callable[[str], None]
     ) -> None:
-        self._task, self.fleet, self._rewards, self.journal, self._tell = task, fleet, rewards, journal, tell
+        self._task, self.fleet, self._sampler, self.journal, self._tell = task, fleet, sampler, journal, tell
+        self._filler = Filler(task.rollout.prompts, task.algorithm)
         self._work: Work | None = None
-        self._longest = max(len(each.tokens) for each in (*task.train, *task.held_out)) + task.sampling.max_tokens
 
     def has_begun(self, step: int) -> bool:
         work = self._running()
@@ -92,14 +91,12 @@ class Session:
                 await self.discard(step)
         return await self._do("batch", after.step, lambda: self._generate_batch(after))
 
-    async def evaluate(self, step: int) -> list[Sample]:
-        """One greedy response to each held-out prompt."""
-        orders = [Order(number, prompt, seed=0) for number, prompt in enumerate(self._task.held_out)]
-        requests = [
-            orders[at : at + EVAL_PROMPTS_PER_REQUEST] for at in range(0, len(orders), EVAL_PROMPTS_PER_REQUEST)
-        ]
-        greedy = dataclasses.replace(self._task.sampling, temperature=0)
-        return await self._do("evaluation", step, lambda: self._collect(step, requests, greedy))
+    async def evaluate(self, step: int) -> dict[str, list[Sample]]:
+        async def all_sets() -> dict[str, list[Sample]]:
+            names = list(self._task.held_out)
+            return dict(zip(names, await gather(self._evaluate(name, step) for name in names), strict=True))
+
+        return await self._do("evaluation", step, all_sets)
 
     async def wanting(self, version: Version) -> list[Target]:
         """The servers that should get these weights now. Those that are at work with equal ones are left to it."""
@@ -107,12 +104,6 @@ class Session:
             await self._drop_work()
         servers = await self.fleet.up()
         busy = self._running()
-        for client in (server.client for server in servers):
-            if client.max_length and client.max_length < self._longest:
-                raise RunError(
-                    f"The server at {client.server.url} has room for {client.max_length} tokens a request, but the "
-                    f"longest prompt and rollout.max_tokens come to {self._longest}. Give it more context or memory."
-                )
         return [
             Target(each.id, each.index, each.client.server.url, each.client.size)
             for each in servers
@@ -121,12 +112,14 @@ class Session:
 
     async def probe(self, ids: list[str], version: Version) -> dict[str, Sample]:
         """A short sample from each server."""
-        order, sampling = Order(0, self._task.train[0], seed=0), self._task.sampling
-        short = dataclasses.replace(sampling, max_tokens=min(PROBE_TOKENS, sampling.max_tokens))
+        train = self._task.train
+        assert train
+        order = Order(0, next(fitting(train.prompts, 0, seed=0, shuffle=False))[1])
+        short = replace(train.sampling, max_tokens=min(PROBE_TOKENS, train.sampling.max_tokens))
         replies = await self.fleet.probe(
             ids, version, lambda client: client.generate([order.prompt.tokens], [0], short)
         )
-        return {server.id: self._sample(order, reply) for server, reply in replies.items()}
+        return {server.id: self._sampler.sample(order, reply) for server, reply in replies.items()}
 
     async def discard(self, step: int) -> None:
         """Sets aside this batch and the later ones, and trusts no server until it has had weights again."""
@@ -141,7 +134,7 @@ class Session:
 
     async def close(self) -> None:
         await self._drain()
-        await self._rewards.close()
+        await self._sampler.rewards.close()
         await self.fleet.close()
 
     async def _drain(self) -> None:
@@ -154,13 +147,13 @@ class Session:
     def _running(self) -> Work | None:
         return self._work if self._work and not self._work.task.done() else None
 
-    async def _do(self, kind: str, step: int, begin: Callable[[], Coroutine[Any, Any, list[Sample]]]) -> list[Sample]:
+    async def _do(self, kind: str, step: int, begin: Callable[[], Coroutine[Any, Any, T]]) -> T:
         if not self._work or (self._work.kind, self._work.step) != (kind, step):
             await self._drop_work()
             self._work = Work(kind, step, asyncio.create_task(begin()))
         return await self._finish(self._work, lambda: self.fleet.lacks(step))
 
-    async def _finish(self, work: Work, stuck: Callable[[], bool]) -> list[Sample]:
+    async def _finish(self, work: Work, stuck: Callable[[], bool]) -> Any:
         watching = asyncio.create_task(self.fleet.until(stuck))
         try:
             await asyncio.wait([work.task, watching], return_when=asyncio.FIRST_COMPLETED)
@@ -179,67 +172,35 @@ class Session:
             await asyncio.gather(work.task, return_exceptions=True)
 
     async def _generate_batch(self, after: Position) -> list[Sample]:
-        task, step = self._task, after.step + 1
+        task, train, step = self._task, self._task.train, after.step + 1
+        assert train
         await asyncio.to_thread(self.journal.set_aside, step)  # If there are later ones, they followed another.
-        groups = await asyncio.to_thread(self.journal.read_groups, step)
-        requests = []
-        for draw in draws(after.next_group, task.rollout.prompts, len(task.train), task.seed, task.shuffle):
-            prompt = task.train[draw.index]
-            seeds = (sample_seed(task.seed, draw.epoch, prompt.row.index, n) for n in range(task.rollout.samples))
-            requests += [] if draw.group in groups else [[Order(draw.group, prompt, seed) for seed in seeds]]
-        fresh = await self._collect(after.step, requests, task.sampling, keep=True, alone=not groups)
-        samples = sorted([*fresh, *(each for group in groups.values() for each in group)], key=lambda each: each.group)
+        saved = await asyncio.to_thread(self.journal.read_groups, step)
+
+        async def make(order: Order) -> list[Scored]:
+            if order.group in saved:
+                return list(map(Scored, saved[order.group]))
+            group = await self._sampler.groups(after.step, [order], train.sampling)
+            if not all(each.failure for each in group):
+                await asyncio.to_thread(self.journal.write_group, step, [each.sample for each in group])
+            return group
+
+        samples = await self._filler.fill(
+            partial(make, Order(draw.group, prompt, train.samples, (task.seed, draw.epoch)))
+            for draw, prompt in fitting(train.prompts, after.next_group, task.seed, task.shuffle)
+        )
         await asyncio.to_thread(self.journal.write, step, samples)
         return samples
 
-    async def _collect(
-        self, step: int, requests: list[list[Order]], sampling: Sampling, *, keep: bool = False, alone: bool = True
-    ) -> list[Sample]:
-        """With `keep`, each group is saved as it is finished. If they are `alone`, some sample must have a reward."""
-        failures: list[str] = []
-
-        async def score(sample: Sample) -> Sample:
-            try:
-                return dataclasses.replace(sample, reward=await self._rewards.score(sample))
-            except RewardError as error:
-                failures.append(f"row {sample.row}, with the response {sample.response[:200]!r}:\n{error}")
-                print(f"The reward failed on {failures[-1]}", file=sys.stderr)
-                return sample
-
-        async def generate_and_score(orders: list[Order]) -> list[Sample]:
-            prompts, seeds = [order.prompt.tokens for order in orders], [order.seed for order in orders]
-            replies = await self.fleet.generate(step, lambda client: client.generate(prompts, seeds, sampling))
-            samples = await _all(score(self._sample(*each)) for each in zip(orders, replies, strict=True))
-            if keep and any(sample.reward is not None for sample in samples):
-                await asyncio.to_thread(self.journal.write_group, step + 1, samples)
-            return samples
-
-        samples = [sample for part in await _all(map(generate_and_score, requests)) for sample in part]
-        if alone and len(failures) == len(samples):
-            raise RunError(f"The reward failed on all {len(samples)} samples. The first was {failures[0]}")
+    async def _evaluate(self, name: str, step: int) -> list[Sample]:
+        asked = self._task.held_out[name]
+        seeds = (self._task.seed, EVAL_EPOCH) if asked.sampling.temperature else None
+        prompts = await asyncio.to_thread(asked.prompts.all_that_fit)
+        orders = [Order(number, prompt, asked.samples, seeds) for number, prompt in enumerate(prompts)]
+        size = max(1, EVAL_SAMPLES_PER_REQUEST // asked.samples)
+        requests = (orders[at : at + size] for at in range(0, len(orders), size))
+        parts = await gather(self._sampler.groups(step, request, asked.sampling) for request in requests)
+        insist_on_a_reward(scored := [each for part in parts for each in part])
+        samples = [each.sample for each in scored]
+        await asyncio.to_thread(self.journal.write_evaluation, step, name, samples)
         return samples
-
-    def _sample(self, order: Order, reply: Reply) -> Sample:
-        return Sample(
-            group=order.group,
-            row=order.prompt.row.index,
-            prompt=order.prompt.text,
-            prompt_tokens=order.prompt.tokens,
-            response=self._task.tokenizer.decode(reply.tokens.tolist()),
-            response_tokens=reply.tokens,
-            logprobs=reply.logprobs,
-            finish_reason=reply.finish_reason,
-            weight_version=reply.weight_version,
-            label=order.prompt.row.label,
-            metadata=order.prompt.row.metadata,
-        )
-
-
-async def _all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Their results in order. The first error cancels the rest, and is raised as itself."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(coroutine) for coroutine in coroutines]
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return [task.result() for task in tasks]

@@ -2,25 +2,29 @@
 
 import asyncio
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from actors.node import enter_node
+from actors.rollout import conversations
 from actors.rollout.client import Sampling, ServerInfo
 from actors.rollout.fleet import Action, Fleet
 from actors.rollout.place import Limits, Owner, State, Stranger, Version
-from actors.rollout.session import Session, Target, Task
-from tandem.data.prompts import Prompt, Renderer
-from tandem.data.rows import read_rows
+from actors.rollout.review import Reviewer
+from actors.rollout.sampler import Agent, Sampler
+from actors.rollout.session import Questions, Session, Target, Task
+from tandem.algorithms.presets import Algorithm
+from tandem.data.prompts import TRAIN, Prompts, open_prompts
 from tandem.environment import SERVER_KEY
-from tandem.models.tokenizer import Tokenizer
+from tandem.errors import RunError
 from tandem.plan import Plan
+from tandem.plugins import load_agent
 from tandem.rewards.pool import RewardPool
 from tandem.run import checkpoints
 from tandem.run.checkpoints import Position
 from tandem.run.fence import Fence
 from tandem.run.journal import Journal
-from tandem.run.metrics import Metrics, summarize
+from tandem.run.metrics import Metrics, pass_at_k, summarize
 from tandem.run.pulse import Facts, Pulse
 from tandem.sample import Sample
 
@@ -54,14 +58,23 @@ class SessionActor:
         enter_node(plan, "session")
         self._plan, config = plan, plan.config
         Pulse(plan.folder.pulse("session"), self._facts)
-        rewards = RewardPool(config.reward)
-        task, _ = await asyncio.gather(asyncio.to_thread(self._read_task), rewards.start())
+        self._algorithm = Algorithm.of(config.algorithm, config.rollout.max_tokens)
+        self._reviewer = Reviewer(self._algorithm, config.rollout.prompts, self._tell)
+        if not config.generates:
+            self._prompts = await asyncio.to_thread(self._read_prompts)
+            return
+        rewards = RewardPool(config.reward, config.run.workdir)
+        self._prompts, _ = await asyncio.gather(asyncio.to_thread(self._read_prompts), rewards.start())
+        rollout, agent = config.rollout, None
+        if rollout.agent:
+            agent = Agent(load_agent(rollout.agent, config.run.workdir).function, rollout.agent_seconds)
         # With one request at a time, timing can't change what is decoded together, and so can't change the bits.
-        at_once = 1 if config.run.deterministic else config.rollout.concurrency
-        limits = Limits(at_once, config.run.hang_seconds, config.rollout.timeout_seconds)
-        owners: list[Owner] = [Stranger(ServerInfo(url, os.environ.get(SERVER_KEY, ""))) for url in config.rollout.urls]
+        at_once = 1 if config.run.deterministic else rollout.concurrency * rollout.samples
+        limits = Limits(at_once, config.run.hang_seconds, rollout.timeout_seconds)
+        owners: list[Owner] = [Stranger(ServerInfo(url, os.environ.get(SERVER_KEY, ""))) for url in rollout.urls]
         self._fleet = Fleet(owners or [Keepers(each, plan) for each in keepers], limits, self._tell)
-        self._session = Session(task, self._fleet, rewards, Journal(fence), self._tell)
+        sampler = Sampler(self._fleet, rewards, next(iter(self._prompts.values())).template, agent)
+        self._session = Session(self._task(), self._fleet, sampler, Journal(fence), self._tell)
 
     async def news(self) -> list[str]:
         """What the user has not been told yet."""
@@ -72,14 +85,28 @@ class SessionActor:
         return self._session.has_begun(step)
 
     async def batch(self, after: Position) -> tuple[list[Sample], tuple[int, Metrics]]:
-        samples = await self._session.batch(after)
-        if keep := self._plan.config.rollout.keep:
-            oldest_checkpoint = min(checkpoints.saved_steps(self._plan.folder.checkpoints), default=0)
-            await asyncio.to_thread(self._session.journal.drop_up_to, min(oldest_checkpoint, after.step + 1 - keep))
-        return samples, (samples[-1].group + 1, summarize(samples))
+        config, train = self._plan.config, self._prompts[TRAIN]
+        if config.generates:
+            drawn = await self._session.batch(after)
+            if keep := config.rollout.keep:
+                oldest = min(checkpoints.saved_steps(self._plan.folder.checkpoints), default=0)
+                await asyncio.to_thread(self._session.journal.drop_up_to, min(oldest, after.step + 1 - keep))
+        else:
+            arguments = train, after, config.rollout.prompts, config.run.seed, config.data.shuffle
+            drawn = await asyncio.to_thread(conversations.batch, *arguments)
+        samples, metrics = self._reviewer.review(drawn, after, train)
+        return samples, (drawn[-1].group + 1, metrics)
 
-    async def evaluate(self, step: int) -> Metrics:
-        return summarize(await self._session.evaluate(step))
+    async def evaluate(self, step: int) -> dict[str, Metrics]:
+        return {
+            name: summarize(samples) | pass_at_k(samples) | self._dropped(name, samples)
+            for name, samples in (await self._session.evaluate(step)).items()
+        }
+
+    async def held_out(self, name: str) -> tuple[list[Sample], Metrics]:
+        """For SFT, whose trainer evaluates."""
+        samples = await asyncio.to_thread(conversations.whole, self._prompts[name])
+        return samples, self._dropped(name, samples)
 
     async def discard(self, step: int) -> None:
         await self._session.discard(step)
@@ -100,26 +127,36 @@ class SessionActor:
         await self._session.sleep()
 
     async def close(self) -> None:
-        await self._session.close()
+        if self._fleet:
+            await self._session.close()
 
-    def _read_task(self) -> Task:
-        plan, config = self._plan, self._plan.config
-        tokenizer = Tokenizer(plan.model_folder)
-        renderer = Renderer(tokenizer, plan.architecture, config.data.chat_template, config.rollout.max_tokens)
+    def _read_prompts(self) -> dict[str, Prompts]:
+        plan = self._plan
+        prompts = open_prompts(plan.config, plan.data_files, plan.model_folder, plan.architecture)
+        if TRAIN in prompts and prompts[TRAIN].rows.spool.identity != plan.learning["data.train"]:
+            raise RunError(f"{plan.config.data.train} has changed since the job started.")
+        return prompts
 
-        def load(source: str | None) -> list[Prompt]:
-            rows = read_rows(source, config.data) if source else []
-            prompts = renderer.render_all(rows) if rows else []
-            if dropped := len(rows) - len(prompts):
-                self._tell(
-                    f"Dropped {dropped} of {len(rows)} prompts of {source}: with a response they exceed the context."
-                )
-            return prompts
+    def _task(self) -> Task:
+        config, rollout = self._plan.config, self._plan.config.rollout
+        seeded = config.run.deterministic or self._plan.layout.engine == "embedded"
 
-        data, rollout = config.data, config.rollout
-        seeded = config.run.deterministic or plan.layout.engine == "embedded"
-        sampling = Sampling(rollout.max_tokens, rollout.temperature, rollout.top_p, rollout.top_k, seeded)
-        return Task(load(data.train), load(data.eval), tokenizer, rollout, config.run.seed, data.shuffle, sampling)
+        def questions(name: str, samples: int, sampling: Sampling) -> Questions:
+            prompts = self._prompts[name]
+            return Questions(prompts, samples, replace(sampling, seeded=seeded, stop_tokens=prompts.stop_tokens))
+
+        train = None
+        if TRAIN in self._prompts:
+            sampling = Sampling(rollout.max_tokens, rollout.temperature, rollout.top_p, rollout.top_k)
+            train = questions(TRAIN, rollout.samples, sampling)
+        held_out = {
+            name: questions(name, each.samples, Sampling(each.max_tokens, each.temperature, config.eval.top_p))
+            for name, each in config.eval_sets.items()
+        }
+        return Task(train, held_out, rollout, self._algorithm, config.run.seed, config.data.shuffle)
+
+    def _dropped(self, name: str, samples: list[Sample]) -> Metrics:
+        return {"dropped_prompts": len(self._prompts[name]) - len({sample.group for sample in samples})}
 
     def _tell(self, text: str) -> None:
         self._news.append(text)

@@ -1,6 +1,7 @@
 """Megatron's GPTModel, built from a Hugging Face config and run on packs."""
 
 import re
+from functools import partial
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -65,8 +66,8 @@ class Policy(GPTModel):
         self._stages = parallel.stages(model.num_layers)
         self.held = {held.rule: held for held in self._hold()}
 
-    def forward(self, pack: Pack, temperature: float) -> Tensor:
-        """The log-prob of each response token, in float32. An earlier stage returns what the next one takes."""
+    def forward(self, pack: Pack, temperature: float, with_entropy: bool = False) -> Tensor:
+        """Float32 [1 or 2, trained]: log-probs, and entropies. An earlier stage returns what the next one takes."""
         tokens, positions, predictors, targets = (
             torch.from_numpy(array).to(self._compute.device)
             for array in (pack.tokens, pack.positions, pack.predictors, pack.targets)
@@ -92,8 +93,8 @@ class Policy(GPTModel):
         # Only the last chunk keeps its logits. The backward pass needs those first, and computes the others again.
         size = max(1, LOGITS_PER_CHUNK * self.parallel.tp // self.vocab_size)
         *earlier, last = zip(hidden.split(size), targets.split(size), strict=True)
-        chunks = [checkpoint(self._logprobs, *chunk, temperature, use_reentrant=False) for chunk in earlier]
-        return torch.cat([*chunks, self._logprobs(*last, temperature)])
+        score = partial(self._score, temperature, with_entropy)
+        return torch.cat([*(checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier), score(*last)], dim=1)
 
     def stage_of(self, rule: Rule) -> int:
         if rule.layer is None:
@@ -105,7 +106,7 @@ class Policy(GPTModel):
         own = held.num_shards > 1 or held.rule.expert is not None or not parallel_state.get_tensor_model_parallel_rank()
         return own and self.stage_of(held.rule) == parallel_state.get_pipeline_model_parallel_rank()
 
-    def _logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    def _score(self, temperature: float, with_entropy: bool, hidden: Tensor, targets: Tensor) -> Tensor:
         tied = self.share_embeddings_and_output_weights
         weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
         logits = torch.nn.functional.linear(hidden, weight).float()
@@ -114,9 +115,10 @@ class Policy(GPTModel):
         if num_real < len(weight):
             with torch.no_grad():  # With no probability, the padding gets no gradient either.
                 logits[:, max(0, num_real) :] = -torch.inf
+        entropy = [_entropy(logits, max(0, num_real))] if with_entropy else []  # First: Megatron overwrites the logits.
         if self.parallel.tp > 1:
-            return -tensor_parallel.vocab_parallel_cross_entropy(logits, targets)
-        return -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+            return torch.stack([-tensor_parallel.vocab_parallel_cross_entropy(logits, targets), *entropy])
+        return torch.stack([-torch.nn.functional.cross_entropy(logits, targets, reduction="none"), *entropy])
 
     def _hold(self) -> list[Held]:
         """Finds each tensor's rule, and tells Megatron how it is shared, which it only notes as it initializes one."""
@@ -147,6 +149,19 @@ class Policy(GPTModel):
             return layer.layer_number - 1, None, in_layer[2]
         number = layer.mlp.local_expert_indices[int(expert[1] or expert[3])]
         return layer.layer_number - 1, number, f"mlp.experts.experts.{expert[2]}"
+
+
+def _entropy(logits: Tensor, num_real: int) -> Tensor:
+    """Over the whole vocabulary, of which each tensor-parallel rank has a share."""
+    largest = logits.detach().amax(dim=1, keepdim=True)
+    torch.distributed.all_reduce(
+        largest, torch.distributed.ReduceOp.MAX, parallel_state.get_tensor_model_parallel_group()
+    )
+    shifted = logits[:, :num_real] - largest
+    odds = shifted.exp()
+    sums = torch.stack([odds.sum(dim=1), (odds * shifted).sum(dim=1)])
+    total, weighted = tensor_parallel.reduce_from_tensor_model_parallel_region(sums)
+    return total.log() - weighted / total
 
 
 def _frequencies(model: Architecture) -> Tensor:

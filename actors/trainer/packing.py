@@ -18,10 +18,10 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Family:
-    """A prompt and some of its responses, each with the weight of its tokens in the loss."""
+    """A prompt and some of its responses, each with the place of its first trained token among the batch's."""
 
     samples: list[Sample]
-    weights: list[float]
+    starts: list[int]
 
     @cached_property
     def branches(self) -> list[tuple[int, int]]:
@@ -52,23 +52,22 @@ class Pack:
     tokens: Indices  # [fed]
     positions: Indices  # [fed]; each response goes on from the end of its prompt
     spans: list[Span]  # keys count through the shares of all ranks, one after another
-    predictors: Indices  # [trained]: the fed token whose logits predict each response token
+    predictors: Indices  # [trained]: the fed token whose logits predict each of the model's own
     targets: Indices  # [trained]
-    weights: NDArray[np.float32]  # [trained]
-    server_logprobs: NDArray[np.float32]  # [trained]
+    places: Indices  # [trained]: among the batch's
 
 
 def plan_micro_batches(
-    samples: Sequence[Sample], weights: Sequence[float], budget: int, num_ranks: int
+    samples: Sequence[Sample], starts: Sequence[int], budget: int, num_ranks: int
 ) -> list[list[list[Family]]]:
     """For each rank, the same number of micro-batches, as even as can be. Some may be empty.
 
     None is over the budget, unless it is one sample that is.
     """
     groups: dict[int, Family] = defaultdict(lambda: Family([], []))
-    for sample, weight in zip(samples, weights, strict=True):
+    for sample, start in zip(samples, starts, strict=True):
         groups[sample.group].samples.append(sample)
-        groups[sample.group].weights.append(weight)
+        groups[sample.group].starts.append(start)
     fair_share = math.ceil(sum(group.size for group in groups.values()) / num_ranks)
     families = [part for group in groups.values() for part in _split(group, min(budget, fair_share))]
     families.sort(key=lambda family: -family.size)
@@ -96,24 +95,23 @@ def pack(families: Sequence[Family]) -> Pack:
             tokens.append(new)
             positions.append(np.arange(len(path) - len(new), len(path)))
             spans += [Span(len(new), path)] * bool(len(new))
-        predictors += [paths[number][len(prompt) - 1 :] for number in sorted(paths)]
+        predictors += [paths[number][len(prompt) - 1 :][each.own] for number, each in enumerate(family.samples)]
     samples = [sample for family in families for sample in family.samples]
-    weights = np.array([weight for family in families for weight in family.weights], dtype=np.float32)
+    starts = [start for family in families for start in family.starts]
     return Pack(
         tokens=np.concatenate(tokens, dtype=np.int64),
         positions=np.concatenate(positions),
         spans=spans,
         predictors=np.concatenate(predictors),
-        targets=np.concatenate([sample.response_tokens for sample in samples], dtype=np.int64),
-        weights=weights.repeat([len(sample.response_tokens) for sample in samples]),
-        server_logprobs=np.concatenate([sample.logprobs for sample in samples]),
+        targets=np.concatenate([sample.response_tokens[sample.own] for sample in samples], dtype=np.int64),
+        places=np.concatenate([start + np.arange(len(own)) for start, own in zip(starts, predictors, strict=True)]),
     )
 
 
 def placeholder() -> Pack:
     """For a rank with nothing to do, which still has to take part in the step. It trains on no token."""
-    one, none, no_floats = np.zeros(1, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32)
-    return Pack(one, one, [Span(1, one)], none, none, no_floats, no_floats)
+    one, none = np.zeros(1, np.int64), np.zeros(0, np.int64)
+    return Pack(one, one, [Span(1, one)], none, none, none)
 
 
 def padded(pack: Pack, multiple: int) -> Pack:
@@ -139,7 +137,7 @@ def share_of(pack: Pack, rank: int, num_ranks: int) -> Pack:
             if start < end:
                 spans.append(Span(int(end - start), gathered[span.keys[span.keys < end]]))
     owners, predictors = np.divmod(gathered[pack.predictors], shares.shape[1])
-    trained = (each[owners == rank] for each in (predictors, pack.targets, pack.weights, pack.server_logprobs))
+    trained = (each[owners == rank] for each in (predictors, pack.targets, pack.places))
     return Pack(pack.tokens[shares[rank]], pack.positions[shares[rank]], spans, *trained)
 
 
@@ -159,12 +157,12 @@ def _split(group: Family, limit: int) -> list[Family]:
         return [group]
     parts: list[Family] = []
     size = 0
-    for sample, weight in zip(group.samples, group.weights, strict=True):
+    for sample, start in zip(group.samples, group.starts, strict=True):
         if not parts or size + len(_fed(sample)) > limit:
             parts.append(Family([], []))
             size = len(sample.prompt_tokens)
         parts[-1].samples.append(sample)
-        parts[-1].weights.append(weight)
+        parts[-1].starts.append(start)
         size += len(_fed(sample))
     return parts
 

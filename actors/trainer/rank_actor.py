@@ -10,6 +10,7 @@ from pathlib import Path
 from actors.node import enter_node, share_cores
 from actors.seats import Seat
 from actors.weights.link import Link
+from tandem.algorithms.presets import Algorithm
 from tandem.errors import BadBatch, RunError, WrongWeights
 from tandem.plan import Plan
 from tandem.processes import wait_for_exit
@@ -68,8 +69,8 @@ class RankActor:
         plan, config, layout = self._plan, self._plan.config, self._plan.layout
         self._saving: tuple[Saving, Fence, Position] | None = None
         settings = StepSettings(
-            config.algorithm,
-            config.rollout.temperature,
+            Algorithm.of(config.algorithm, config.rollout.max_tokens),
+            1 if config.algorithm.supervised else config.rollout.temperature,
             layout.token_budget,
             config.trainer.skip_zero_advantage,
             config.run.steps,
@@ -86,6 +87,9 @@ class RankActor:
             )
             started = time.monotonic()
             optimizer = "with its" if self._trainer.load(source, with_optimizer=with_optimizer) else "with a fresh"
+            if self._trainer.reference:
+                assert plan.reference_checkpoint
+                self._trainer.reference.load(plan.reference_checkpoint)
         print(f"Loaded {source} {optimizer} optimizer: {compute}. {compute.kernels()}", flush=True)
         self._sender = Sender(
             plan.architecture, self._trainer.tensors, layout.dtype, layout.bucket_bytes, leads=self._rank == 0
@@ -112,7 +116,7 @@ class RankActor:
         return metrics
 
     def measure(self, samples: Sequence[Sample]) -> list[float]:
-        with self._phase("checking the servers' weights", "Shorten the first prompt."):
+        with self._phase("computing log-probs", "Lower trainer.token_budget or data.max_tokens."):
             return self._trainer.measure(samples)
 
     def save(self, fence: Fence, position: Position, wait: bool) -> float | None:

@@ -100,7 +100,7 @@ class Ranks:
     def measure(self, samples: Sequence[Sample]) -> list[float]:
         """The log-prob gap of each sample."""
         self.settle()
-        return self._wait(self._all("measure", samples), "checking the servers' weights")[0]
+        return self._wait(self._all("measure", samples), "computing log-probs")[0]
 
     def save(self, *, wait: bool = False) -> None:
         """Unless told to wait, the ranks copy their state while the servers generate, and write it in a thread."""

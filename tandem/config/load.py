@@ -14,11 +14,13 @@ import pydantic
 import yaml
 
 from tandem.config import sglang
-from tandem.config.schema import BUILTIN_TRAIN, KEYS, Config, absolute
-from tandem.environment import SERVER_KEY, URL_WITH_LOGIN, check_variables, is_secret, parse_variables
+from tandem.config.conflicts import conflicts
+from tandem.config.schema import KEYS, Config
+from tandem.data.source import BUILTIN_TRAIN
+from tandem.environment import REWARD_KEY, SERVER_KEY, URL_WITH_LOGIN, check_variables, is_secret, parse_variables
 from tandem.errors import InputError, did_you_mean, naming_bad_paths
 from tandem.models.scripts import find_script
-from tandem.paths import shipped
+from tandem.paths import absolute, shipped
 from tandem.text import read_text
 
 Settings = dict[str, Any]
@@ -26,7 +28,7 @@ Settings = dict[str, Any]
 
 SECTIONS = {key.split(".")[0] for key in KEYS if "." in key}
 SGLANG, OVERRIDE = "rollout.sglang", "override"
-OPEN = (f"{SGLANG}.", f"{OVERRIDE}.")
+OPEN = (f"{SGLANG}.", f"{OVERRIDE}.", "data.template_options.", "reward.add.", "eval.sets.")
 """Any name may follow these."""
 COMMAND_FLAGS = ("resume", "extra-env-vars", "dry-run", "detach", "json")
 
@@ -68,8 +70,9 @@ def parse(arguments: Sequence[str]) -> Request:
             variables[flag.removeprefix("env.")] = _required(flag, value)
         elif flag.startswith(f"{SGLANG}."):
             settings[flag] = sglang.from_text(value)
-        elif flag.startswith(f"{OVERRIDE}."):
-            settings[flag.replace("-", "_")] = _json_or_text(_required(flag, value))
+        elif flag.startswith(OPEN):
+            key = flag if flag.startswith(("reward.", "eval.")) else flag.replace("-", "_")
+            settings[key] = _json_or_text(_required(flag, value))
         else:
             key = _known(flag.replace("-", "_"), f"--{flag}")
             settings[key] = _from_text(key, value)
@@ -83,6 +86,14 @@ def parse(arguments: Sequence[str]) -> Request:
     secrets = {name: value for name, value in variables.items() if is_secret(name, value)}
     settings["env"] = {name: value for name, value in variables.items() if name not in secrets}
     return Request(_validate(_with_defaults(settings, source)), resume, secrets)
+
+
+def split_source(arguments: Sequence[str]) -> tuple[str, list[str]]:
+    """For a command that needs a file: that, and the flags."""
+    source, flags = _split(arguments)
+    if source is None:
+        raise InputError("Which file? Give its path after the command.")
+    return source, [f"--{flag}" if value is None else f"--{flag}={value}" for flag, value in flags]
 
 
 def model_name(model: str) -> str:
@@ -147,10 +158,14 @@ def _split(arguments: Sequence[str]) -> tuple[str | None, list[tuple[str, str | 
     return source, flags
 
 
+def experiments() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped("experiments").glob("*.yaml"))}
+
+
 def _find_experiment(source: str) -> Path:
     if source.lower().endswith((".yaml", ".yml")) or Path(source).is_file():
         return absolute(source)
-    named = {path.stem: path for path in sorted(shipped("experiments").glob("*.yaml"))}
+    named = experiments()
     if source not in named:
         raise InputError(
             f"{source!r} is neither a YAML file nor an experiment ({', '.join(named)}). "
@@ -178,7 +193,7 @@ def _from_text(key: str, value: str | None) -> Any:
     annotation = KEYS[key].annotation
     if value is None and annotation in (bool, bool | None):
         return True
-    if key in (SGLANG, OVERRIDE):
+    if f"{key}." in OPEN:
         try:
             return json.loads(_required(key, value))
         except ValueError:
@@ -201,20 +216,24 @@ def _as_text(value: Any) -> str:
 def _with_defaults(settings: Settings, source: str | None) -> Settings:
     if not settings.get("model"):
         raise InputError("Which model? Give --model smollm2, --model qwen, a Hub id or a folder.")
-    if settings.get("data.train", BUILTIN_TRAIN) == BUILTIN_TRAIN:
+    only_evaluates = str(settings.get("eval.only")).lower() == "true"
+    has_sets = any(key.startswith(("data.eval", "eval.sets")) for key in settings)
+    if settings.get("data.train", BUILTIN_TRAIN) == BUILTIN_TRAIN and not (only_evaluates and has_sets):
         settings = read_yaml(shipped("experiments/lookup.yaml")) | settings
     model = str(settings["model"])
     settings["model"] = model_name(model)
     if settings.get("run.dir") is None:
         name = Path(source).stem if source else Path(os.path.abspath(model)).name  # noqa: PTH100 (a link keeps its name)
         tag = settings.get("run.tag")
-        settings["run.dir"] = f"runs/{name}" if tag is None else f"runs/{name}-{tag}"
+        settings["run.dir"] = f"runs/{name}{'' if tag is None else f'-{tag}'}{'-eval' * only_evaluates}"
     return settings
 
 
 def _validate(settings: Settings) -> Config:
     if URL_WITH_LOGIN.search(str(settings.get("rollout.urls"))):
         raise InputError(f"rollout.urls can't hold a login. Set {SERVER_KEY} to the servers' key.")
+    if URL_WITH_LOGIN.search(str([each for each in settings.items() if each[0].startswith("reward.")])):
+        raise InputError(f"A reward's URL can't hold a login. Set {REWARD_KEY}, which is sent as a bearer token.")
     for prefix in OPEN:
         entries = {key.removeprefix(prefix): settings.pop(key) for key in [*settings] if key.startswith(prefix)}
         if isinstance(given := settings.get(prefix[:-1]) or {}, dict):
@@ -227,15 +246,8 @@ def _validate(settings: Settings) -> Config:
         config = Config.model_validate(nested)
     except pydantic.ValidationError as error:
         raise InputError("\n".join(map(_describe, error.errors()))) from None
-    if len(sizes := config.rollout.tp) > 1 and config.rollout.servers not in (None, len(sizes)):
-        raise InputError(f"rollout.tp has {len(sizes)} sizes, but rollout.servers is {config.rollout.servers}.")
-    if config.optimizer.updates > config.rollout.prompts:
-        raise InputError(
-            f"optimizer.updates is {config.optimizer.updates}, but each update needs at least one of a step's "
-            f"{config.rollout.prompts} prompts (rollout.prompts)."
-        )
-    if config.optimizer.schedule != "constant" and config.optimizer.min_lr > config.optimizer.lr:
-        raise InputError(f"optimizer.min_lr is {config.optimizer.min_lr:g}, which is above optimizer.lr.")
+    if problem := next(conflicts(config), None):
+        raise InputError(problem)
     return config
 
 

@@ -1,82 +1,17 @@
-"""Every setting, with its type, default and meaning. docs/settings.md is generated from this file."""
+"""Every setting, with its type, default and meaning. docs/settings.md is generated from this file and task.py."""
 
-import json
-import os
 from collections.abc import Iterator
 from functools import reduce
 from operator import getitem
 from pathlib import Path
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
+from pydantic import AfterValidator, Field, JsonValue
 from pydantic.fields import FieldInfo
 
+from tandem.config.kinds import LEARNING, SERVING, Folder, Function, HardwareName, Interpreter, Numbers, Section, Urls
 from tandem.config.sglang import check_options
-from tandem.hardware import HARDWARE
-
-LEARNING = "learning"
-"""Marks a key that changes what is learned. A run resumes with another value of it only under `--resume`."""
-SERVING = "serving"
-"""Marks a key whose change restarts the servers."""
-
-BUILTIN_TRAIN, BUILTIN_EVAL = "builtin:lookup", "builtin:lookup-eval"
-
-
-def absolute(path: Path | str) -> Path:
-    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 (pathlib raises on ~nobody and on loops)
-
-
-def _data_source(source: str) -> str:
-    return source if source in (BUILTIN_TRAIN, BUILTIN_EVAL) else str(absolute(source))
-
-
-def _reward_name(name: str) -> str:
-    file, colon, function = name.rpartition(":")
-    return f"{absolute(file)}:{function}" if colon and file.endswith(".py") else name
-
-
-def _hardware(kind: str) -> str:
-    if kind.upper() not in HARDWARE:
-        raise ValueError(f"should be one of {', '.join(HARDWARE)}")
-    return kind.upper()
-
-
-def _listed(value: Any) -> Any:
-    """Takes `1,2`, a JSON list, or one value alone."""
-    if isinstance(value, str):
-        return json.loads(value) if value.startswith("[") else value.replace(",", " ").split()
-    return [value] if type(value) is int else value
-
-
-def _url(text: str) -> str:
-    parts = urlsplit(text)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query:
-        raise ValueError("should look like http://HOST:PORT")
-    return text.rstrip("/")
-
-
-def _each_once(urls: tuple[str, ...]) -> tuple[str, ...]:
-    if len(set(urls)) < len(urls):
-        raise ValueError("names a server twice")
-    return urls
-
-
-def _interpreter(path: str) -> str:
-    """A link stays a link: that is what makes it a venv's."""
-    return os.path.abspath(os.path.expanduser(path)) if os.sep in path else path  # noqa: PTH100, PTH111
-
-
-Folder = Annotated[Path, AfterValidator(absolute)]
-DataSource = Annotated[str, AfterValidator(_data_source)]
-Numbers = Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(_listed)]
-Urls = Annotated[tuple[Annotated[str, AfterValidator(_url)], ...], BeforeValidator(_listed), AfterValidator(_each_once)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
-    )
+from tandem.config.task import AlgorithmConfig, DataConfig, EvalConfig, EvalSet, HeldOut, RewardConfig
 
 
 class RunConfig(Section):
@@ -100,30 +35,21 @@ class RunConfig(Section):
     """Whether the servers wait for the next trainer after a failure, Ctrl-C or a signal."""
     idle_minutes: float = Field(30, gt=0)
     """How long they wait."""
-
-
-class DataConfig(Section):
-    train: Annotated[DataSource, LEARNING] = BUILTIN_TRAIN
-    """A JSON Lines file of prompts. Without one, the run takes its defaults from `experiments/lookup.yaml`."""
-    eval: DataSource | None = None
-    """Held-out prompts in the same form."""
-    prompt_key: Annotated[str, LEARNING] = "prompt"
-    """The column with the text or the list of messages."""
-    label_key: Annotated[str | None, LEARNING] = "label"
-    """The column that the reward sees as `sample.label`; `null` if there is none."""
-    chat_template: Annotated[bool, LEARNING] = True
-    """`false` sends a text prompt as it is."""
-    shuffle: Annotated[bool, LEARNING] = True
-    """`false` keeps the file's order."""
+    workdir: Folder = Field(default_factory=Path.cwd)
+    """Where your modules are looked for, and `data.prepare` runs. Defaults to the current folder."""
 
 
 class RolloutConfig(Section):
     prompts: Annotated[int, LEARNING] = Field(8, ge=1)
-    """Prompts a step."""
-    samples: Annotated[int, LEARNING] = Field(8, ge=2)
-    """Samples a prompt. GRPO compares them with each other."""
+    """Prompts a step, or in SFT conversations."""
+    samples: Annotated[int, LEARNING] = Field(8, ge=1)
+    """Samples a prompt. Most algorithms compare them with each other."""
     max_tokens: Annotated[int, LEARNING] = Field(256, ge=1)
-    """The longest response."""
+    """The longest response, with all its turns and the tools' results."""
+    agent: Annotated[Function | None, LEARNING] = None
+    """An async function that takes a sample through its turns, as `file.py:function` or `package.module:function`."""
+    agent_seconds: float = Field(600, gt=0)
+    """A sample is left out if its agent goes this long without asking for a turn."""
     temperature: Annotated[float, LEARNING] = Field(1.0, ge=0.001)
     """Used for sampling and for the trainer's log-probs alike."""
     top_p: Annotated[float, LEARNING] = Field(1.0, gt=0, le=1)
@@ -138,7 +64,7 @@ class RolloutConfig(Section):
     """The GPUs of an SGLang server, or of each one, such as `4,2,2`. Defaults to the fewest that hold the model."""
     colocate: Annotated[bool | None, SERVING] = None
     """Trainer and servers take turns on the same GPUs. Defaults to whether there is only one, or nothing else fits."""
-    python: Annotated[Annotated[str, AfterValidator(_interpreter)] | None, SERVING] = None
+    python: Annotated[Interpreter | None, SERVING] = None
     """The interpreter that has SGLang. Defaults to the job's."""
     sglang: Annotated[dict[str, JsonValue], AfterValidator(check_options), SERVING] = {}
     """Any options of SGLang's, such as `--rollout.sglang.mem_fraction_static 0.8`."""
@@ -158,26 +84,6 @@ class RolloutConfig(Section):
     """How many of the newest batches the journal keeps, beside those after the oldest checkpoint. Defaults to all."""
     timeout_seconds: float = Field(3600, gt=0)
     """The longest wait for a server to start, take weights or generate a batch."""
-
-
-class RewardConfig(Section):
-    name: Annotated[str, AfterValidator(_reward_name), LEARNING] = "first_number"
-    """A built-in, `file.py:function` or `package.module:function`."""
-    path: Folder = Field(default_factory=Path.cwd)
-    """Where to look for a module that isn't installed. Defaults to the current folder."""
-    workers: int = Field(2, ge=1)
-    """Processes that score, one sample each at a time."""
-    timeout_seconds: float = Field(60, gt=0)
-    """A sample that takes longer is left out, and its process replaced."""
-
-
-class AlgorithmConfig(Section):
-    name: Annotated[Literal["grpo"], LEARNING] = "grpo"
-    """How rewards become a loss."""
-    average: Annotated[Literal["sample", "token"], LEARNING] = "sample"
-    """Mean within each sample and then across them, or over all tokens of the batch."""
-    clip: Annotated[float, LEARNING] = Field(0.2, gt=0, lt=1)
-    """How far a token's probability ratio may leave 1 in the later updates of a step."""
 
 
 class OptimizerConfig(Section):
@@ -255,11 +161,6 @@ class CheckpointConfig(Section):
     """`false` takes only the weights from `checkpoint.load`."""
 
 
-class EvalConfig(Section):
-    every: int = Field(0, ge=0)
-    """Steps between evaluations, which are greedy. There is always one before and one after training."""
-
-
 class ClusterConfig(Section):
     address: str | None = None
     """A Ray cluster that someone else owns, as `http://HOST:8265` or `HOST:6379`. Defaults to `RAY_ADDRESS`."""
@@ -269,7 +170,7 @@ class ClusterConfig(Section):
     """How many nodes to use."""
     gpus_per_node: int | None = Field(None, ge=0)
     """Defaults to all there are. 0 runs on the CPU."""
-    hardware: Annotated[str, AfterValidator(_hardware)] | None = None
+    hardware: HardwareName | None = None
     """`H100`, `H200`, `B200`, `GB200` or `GB300`. A dry run takes it on trust; a real run checks it."""
     autoscale: bool = False
     """The cluster grows on demand, so wait for what is missing instead of refusing."""
@@ -291,13 +192,36 @@ class Config(Section):
     run: RunConfig
     data: DataConfig = DataConfig()
     rollout: RolloutConfig = RolloutConfig()
-    reward: RewardConfig = Field(default_factory=RewardConfig)
+    reward: RewardConfig = RewardConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     trainer: TrainerConfig = TrainerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     cluster: ClusterConfig = ClusterConfig()
+
+    @property
+    def generates(self) -> bool:
+        """SFT has no servers."""
+        return self.eval.only or not self.algorithm.supervised
+
+    @property
+    def eval_sets(self) -> dict[str, HeldOut]:
+        """`data.eval` is the one without a name."""
+        named = ({"": EvalSet(data=self.data.eval)} if self.data.eval else {}) | self.eval.sets
+        return {name: self._filled(each) for name, each in named.items()}
+
+    def _filled(self, given: EvalSet) -> HeldOut:
+        samples = given.samples or self.eval.samples
+        temperatures = given.temperature, self.eval.temperature, self.rollout.temperature * (samples > 1)
+        return HeldOut(
+            given.data,
+            given.prompt_key or self.data.prompt_key,
+            given.label_key or self.data.label_key,
+            samples,
+            next(each for each in temperatures if each is not None),
+            given.max_tokens or self.eval.max_tokens or self.rollout.max_tokens,
+        )
 
     def flat(self) -> dict[str, Any]:
         """Plain values by dotted key."""

@@ -1,11 +1,17 @@
 """Which prompts come next, and their seeds. Both follow from one number: how many were drawn before."""
 
 import hashlib
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tandem.data.prompts import Prompt, Prompts
+
+MAX_MISFITS = 5000
 
 
 @dataclass(frozen=True)
@@ -16,13 +22,22 @@ class Draw:
     index: int
 
 
-def draws(first_group: int, count: int, num_prompts: int, seed: int, shuffle: bool) -> list[Draw]:
+def draw(group: int, num_prompts: int, seed: int, shuffle: bool) -> Draw:
     """Each epoch gives out every prompt once."""
-    result = []
-    for group in range(first_group, first_group + count):
-        epoch, place = divmod(group, num_prompts)
-        result.append(Draw(group, epoch, int(_permutation(seed, epoch, num_prompts)[place]) if shuffle else place))
-    return result
+    epoch, place = divmod(group, num_prompts)
+    return Draw(group, epoch, int(_permutation(seed, epoch, num_prompts)[place]) if shuffle else place)
+
+
+def fitting(prompts: Prompts, first_group: int, seed: int, shuffle: bool) -> Iterator[tuple[Draw, Prompt]]:
+    """Without end. A prompt that is too long leaves a gap among the groups' numbers."""
+    last_fit, patience = first_group - 1, min(2 * len(prompts), MAX_MISFITS)
+    for group in itertools.count(first_group):
+        drawn = draw(group, len(prompts), seed, shuffle)
+        if prompts.fits(prompt := prompts[drawn.index]):
+            last_fit = group
+            yield drawn, prompt
+        elif group - last_fit >= patience:
+            raise prompts.none_fits(patience)
 
 
 def sample_seed(seed: int, epoch: int, row: int, sample: int, turn: int = 0) -> int:

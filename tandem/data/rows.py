@@ -1,83 +1,97 @@
-"""Reads a prompt file and checks its rows. No tokenizer is needed yet, so mistakes show at once."""
+"""Finds prompt, label, tools and metadata in a record. No tokenizer is needed yet, so mistakes show at once."""
 
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tandem.config.schema import BUILTIN_EVAL, BUILTIN_TRAIN, DataConfig
-from tandem.data.lookup import lookup_rows
+from tandem.config.task import DataConfig
+from tandem.data.conversation import as_prompt, as_tools, from_text
+from tandem.data.source import Source
+from tandem.data.spool import Spool
+from tandem.data.tables import plain
 from tandem.errors import InputError
-from tandem.models.tokenizer import Messages
-from tandem.text import read_text
+from tandem.sample import Messages
 
-MAX_FILE_BYTES = 2 << 30
-OTHER_FORMATS = (".parquet", ".arrow", ".csv", ".tsv", ".xlsx", ".gz", ".zip")
+Files = Mapping[str, Sequence[Path]]
+"""Those of each source."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Row:
     index: int
-    where: str
-    """File and line, for messages."""
     prompt: str | Messages
-    label: Any
-    metadata: dict[str, Any]
+    label: Any = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    tools: list[dict[str, Any]] = field(default_factory=list)
 
 
-def read_rows(source: str, data: DataConfig) -> list[Row]:
-    if source in (BUILTIN_TRAIN, BUILTIN_EVAL):
-        records = lookup_rows(held_out=source == BUILTIN_EVAL)
-        return [Row(index, source, record["prompt"], record["label"], {}) for index, record in enumerate(records)]
-    rows = [_row(index, where, record, data) for index, (where, record) in enumerate(_json_lines(Path(source)))]
-    if not rows:
-        raise InputError(f"{source} has no rows.")
-    return rows
+class Rows:
+    """A row is checked when it is asked for."""
 
+    def __init__(self, source: str, files: Sequence[Path], data: DataConfig, *, needs_label: bool = True) -> None:
+        parsed = Source.parse(source)
+        self._keys, self._needs_label = DataConfig() if parsed.kind == "builtin" else data, needs_label
+        self.spool = Spool(parsed, files, [key for key in (data.prompt_key, data.label_key) if key])
 
-def _json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    form = 'Prompt files are JSON Lines: one object a line, such as {"prompt": "2+2?", "label": "4"}.'
-    if path.suffix.lower() in OTHER_FORMATS:
-        raise InputError(f"{path} can't be read. {form}")
-    if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_FILE_BYTES >> 30} GiB for a prompt file.")
-    # Not splitlines(): JSON strings may hold U+2028 and other characters that it would split at.
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        line = line.lstrip("\ufeff")  # Files joined with cat keep their byte-order marks.
-        if not line.strip():
-            continue
-        where = f"{path}, line {number}"
+    def __len__(self) -> int:
+        return len(self.spool.indices)
+
+    def __getitem__(self, number: int) -> Row:
+        index = self.spool.indices[number]
+        return self._row(index, self.spool.record(index))
+
+    def __iter__(self) -> Iterator[Row]:
+        return (self._row(*each) for each in self.spool)
+
+    def where(self, row: Row) -> str:
+        return self.spool.where(row.index)
+
+    def _row(self, index: int, record: dict[str, Any]) -> Row:
+        keys, others = self._keys, dict(record)
+        column = keys.prompt_key
         try:
-            record = json.loads(line)
-            if "\\u" in line:
-                json.dumps(record, ensure_ascii=False).encode()
-        except UnicodeEncodeError:
-            raise InputError(f"{where}: a \\u escape is half of a character.") from None
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{where}: not JSON ({getattr(error, 'msg', error)}). {form}") from None
-        if not isinstance(record, dict):
-            raise InputError(f"{where}: not a JSON object. {form}")
-        yield where, record
+            prompt = as_prompt(take(others, column))
+            label = None
+            if column := keys.label_key or "":
+                label = take(others, column) if self._needs_label else take(others, column, None)
+            if not others:
+                return Row(index, prompt, label, others)
+            tools = as_tools(take(others, column, None)) if (column := keys.tools_key or "") else []
+        except KeyError:
+            setting = "prompt_key" if column == keys.prompt_key else "label_key, which may be null"
+            raise missing_column(self.spool.where(index), column, record, f"--data.{setting}") from None
+        except ValueError as error:
+            raise InputError(f"{self.spool.where(index)}: {column!r} {error}.") from None
+        nested = _as_object(value := take(others, keys.metadata_key, None))
+        others |= nested or ({keys.metadata_key: value} if value and nested is None else {})
+        return Row(index, prompt, label, others, tools)
 
 
-def _row(index: int, where: str, record: dict[str, Any], data: DataConfig) -> Row:
-    for setting, column in (("data.prompt_key", data.prompt_key), ("data.label_key", data.label_key)):
-        if column is not None and column not in record:
-            raise InputError(f"{where}: no column {column!r}. The row has {list(record)}; set --{setting}.")
-    prompt = record[data.prompt_key]
-    if not (prompt.strip() if isinstance(prompt, str) else _is_conversation(prompt)):
-        raise InputError(
-            f"{where}: {data.prompt_key!r} should be some text, or a list of messages with `role` and `content`."
-        )
-    others = {name: value for name, value in record.items() if name not in (data.prompt_key, data.label_key)}
-    nested = others.pop("metadata") if isinstance(others.get("metadata"), dict) else {}
-    return Row(index, where, prompt, record[data.label_key] if data.label_key else None, others | nested)
+def take(record: dict[str, Any], key: str, *default: Any) -> Any:
+    """Removes a column, whose name may be in another case. What a dotted key names inside one stays where it is."""
+    if key in record:
+        return record.pop(key)
+    wanted = plain(key)
+    for name in record:
+        if plain(name) == wanted:
+            return record.pop(name)
+    outer, dot, inner = key.partition(".")
+    if dot and (nested := _as_object(take(dict(record), outer, None))):
+        return take(dict(nested), inner, *default)
+    if default:
+        return default[0]
+    raise KeyError(key)
 
 
-def _is_conversation(prompt: Any) -> bool:
-    return (
-        isinstance(prompt, list)
-        and len(prompt) > 0
-        and all(isinstance(turn, dict) and "role" in turn and isinstance(turn.get("content"), str) for turn in prompt)
-    )
+def missing_column(where: str, column: str, record: dict[str, Any], flag: str) -> InputError:
+    names = [*record, *(f"{name}.{key}" for name, value in record.items() if isinstance(value, dict) for key in value)]
+    return InputError(f"{where}: no column {column!r}. The row has {names!s:.600}; set {flag}.")
+
+
+def _as_object(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, str) and value.startswith("{"):
+        with suppress(ValueError):
+            value = from_text(value)
+    return value if isinstance(value, dict) else None

@@ -1,7 +1,9 @@
 """A model's tokenizer and chat template, without the torch that `AutoTokenizer` imports."""
 
 import json
+import re
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +11,8 @@ import tokenizers
 
 from tandem.errors import InputError
 from tandem.models.vocabulary import read_vocabulary
+from tandem.sample import Messages
 from tandem.text import read_json, read_text
-
-Messages = list[dict[str, Any]]
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
@@ -30,8 +31,9 @@ class Tokenizer:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         self._template = self._find_template(settings.get("chat_template"))
+        self._template_words = set(re.findall(r"\w+", self._template or ""))
 
-    @property
+    @cached_property
     def stop_tokens(self) -> set[int]:
         """Every id that the model's files say ends a response."""
         ids = [self._vocabulary.id_of(self._special.get("eos_token", ""))]
@@ -40,8 +42,18 @@ class Tokenizer:
             ids += value if isinstance(value, list) else [value]
         return {token for token in ids if token is not None}
 
-    def render(self, messages: Messages) -> str:
-        """The text up to where the model goes on. A last message of the assistant's is a prefilled reply."""
+    @property
+    def end_token(self) -> int:
+        named = self._vocabulary.id_of(self._special.get("eos_token", ""))
+        if named is None and not self.stop_tokens:
+            raise InputError(f"{self.folder} names no eos_token, so nothing could end a reply.")
+        return min(self.stop_tokens) if named is None else named
+
+    def template_uses(self, name: str) -> bool:
+        return name in self._template_words
+
+    def render(self, messages: Messages, **options: Any) -> str:
+        """The options are those of transformers' `apply_chat_template`."""
         from transformers.utils.chat_template_utils import render_jinja_template  # a second that text prompts don't pay
 
         if self._template is None:
@@ -49,14 +61,7 @@ class Tokenizer:
                 f"{self.folder} has no chat template. Use an instruct model, or text prompts with "
                 "--data.chat_template false."
             )
-        prefilled = messages[-1]["role"] == "assistant"
-        texts, _ = render_jinja_template(
-            [messages],
-            chat_template=self._template,
-            add_generation_prompt=not prefilled,
-            continue_final_message=prefilled,
-            **self._special,
-        )
+        texts, _ = render_jinja_template([messages], chat_template=self._template, **self._special | options)
         return texts[0]
 
     def encode(self, text: str, *, rendered: bool) -> list[int]:
@@ -66,6 +71,10 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._vocabulary.decode(tokens)
+
+    def word_of(self, token: int) -> str | None:
+        """How a special token is written."""
+        return self._vocabulary.word_of(token)
 
     def _optional(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name) if (self.folder / name).exists() else {}

@@ -22,6 +22,8 @@ class Vocabulary(Protocol):
 
     def id_of(self, word: str) -> int | None: ...
 
+    def word_of(self, token: int) -> str | None: ...
+
 
 def vocabulary_file(folder: Path) -> Path:
     return folder / (TIKTOKEN if (folder / TIKTOKEN).exists() and not (folder / USUAL).exists() else USUAL)
@@ -51,6 +53,9 @@ class _Usual:
     def id_of(self, word: str) -> int | None:
         return self._backend.token_to_id(word)
 
+    def word_of(self, token: int) -> str | None:
+        return self._backend.id_to_token(token)
+
 
 class _Tiktoken:
     """Moonlight's and Kimi's, which adds no token of its own accord."""
@@ -72,6 +77,9 @@ class _Tiktoken:
 
     def id_of(self, word: str) -> int | None:
         return self._added.get(word)
+
+    def word_of(self, token: int) -> str | None:
+        return next((word for word, number in self._added.items() if number == token), None)
 
 
 def _pattern(folder: Path) -> str:

@@ -1,34 +1,65 @@
 """The rewards that Tandem ships."""
 
 import re
-from decimal import Decimal, InvalidOperation
+from collections import Counter
+from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
+from tandem.rewards.answers import NUMBER, after_thinking, alternatives, as_number, final_answer
+from tandem.rewards.mathematics import math
 from tandem.sample import Sample
 
-# A minus counts unless it is a hyphen, as in "GPT-4". Commas count only between groups of three digits.
-NUMBER = re.compile(r"(?:(?<!\w)-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+WORD = re.compile(rf"{NUMBER.pattern}(?!\w)|\w+")
+ARTICLES = {"a", "an", "the"}
+CHOICE = re.compile(r"(?:\\text\w*\{)?[*(\s]*([A-J])(?:[*).:}]|\s*$)")
+ANSWER_IS = re.compile(r"(?i:\b(?:answer|option|choice) is):?[*(\s]*([A-J])\b(?!'|[*)]* (?:or|and) )")
 
 
 def first_number(sample: Sample) -> float:
     """1 if the first number in the response equals the label, else 0."""
     found = NUMBER.search(sample.response.replace("\N{MINUS SIGN}", "-"))
-    label = label_as_number(sample.label)
-    return float(found is not None and Decimal(found[0].replace(",", "")) == label)
+    label = _label_as_number(sample.label)
+    return float(found is not None and as_number(found[0]) == label)
 
 
-def label_as_number(label: Any) -> Decimal:
-    """Exact, since floats can't tell large integers apart."""
-    text = str(label).strip().replace("\N{MINUS SIGN}", "-")
-    try:
-        number = Decimal(text.replace(",", "") if NUMBER.fullmatch(text) else text)
-        if number.is_finite():
-            return number
-    except InvalidOperation:
-        pass
-    raise ValueError(f"the reward first_number needs a number as the label, but got {text[:60]!r}")
+def exact_match(sample: Sample) -> float:
+    """1 if the final answer is the label, but for case, punctuation and articles."""
+    return float(_words(final_answer(sample.response)) in map(_words, alternatives(sample.label)))
 
 
-REWARDS = {"first_number": first_number}
-LABEL_CHECKS = {"first_number": label_as_number}
+def f1(sample: Sample) -> float:
+    """How far the words of the final answer and of the label overlap."""
+    given = Counter(_words(final_answer(sample.response)))
+    wanted = (Counter(_words(label)) for label in alternatives(sample.label))
+    return max(2 * (given & each).total() / (given.total() + each.total()) for each in wanted)
+
+
+def multiple_choice(sample: Sample) -> float:
+    """1 if the response chooses the label's letter."""
+    marked = CHOICE.match(final_answer(sample.response))
+    chosen = [marked[1]] if marked else ANSWER_IS.findall(after_thinking(sample.response))[-1:]
+    return float(chosen == [_label_as_letter(sample.label)])
+
+
+def _words(text: str) -> list[str]:
+    words = WORD.findall(text.casefold()) or text.split()
+    return [word for word in words if word not in ARTICLES] or words
+
+
+def _label_as_number(label: Any) -> Decimal:
+    if (number := as_number(label)) is None:
+        raise ValueError(f"needs a number as the label, but got {label!r:.60}")
+    return number
+
+
+def _label_as_letter(label: Any) -> str:
+    if not (letter := re.fullmatch(r"\(?([A-J])[).]?", str(label).strip().upper())):
+        raise ValueError(f"needs a letter from A to J as the label, but got {label!r:.60}")
+    return letter[1]
+
+
+REWARDS = {function.__name__: function for function in (math, first_number, exact_match, f1, multiple_choice)}
+LABEL_CHECKS: dict[str, Callable[[Any], object]] = dict.fromkeys(REWARDS, alternatives)
 """Each raises ValueError for a label that its reward could never score."""
+LABEL_CHECKS |= {"first_number": _label_as_number, "multiple_choice": _label_as_letter}

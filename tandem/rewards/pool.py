@@ -1,61 +1,69 @@
-"""Runs a reward in processes of its own, so that a slow, stuck or crashing one can't take the run with it."""
+"""Runs rewards in processes of their own, so that a slow, stuck or crashing one can't take the run with it."""
 
 import asyncio
 import json
 import os
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import psutil
 
-from tandem.config.schema import RewardConfig
+from tandem.config.task import RewardConfig
 from tandem.environment import python_path
 from tandem.errors import InputError
+from tandem.hardware import num_cores
+from tandem.rewards.builtin import REWARDS
+from tandem.rewards.endpoint import is_url
+from tandem.rewards.worker import Score
 from tandem.sample import Sample
 
 IMPORT_SECONDS = 300
+GRACE_SECONDS = 1
+"""An async function's own deadline comes first, and costs no process."""
 
 
-class RewardError(Exception):
-    """One sample could not be scored."""
+class Scored(NamedTuple):
+    sample: Sample
+    failure: str | None = None
+
+
+class Lost(Exception):
+    """A worker died, or was too late."""
 
 
 class Worker:
-    def __init__(self, reward: RewardConfig, env: Mapping[str, str], *, quiet: bool = False) -> None:
-        self._reward = reward
-        self._env = {**env, **python_path(env)}
-        self._stderr = asyncio.subprocess.DEVNULL if quiet else None
+    def __init__(self, names: Sequence[str], workdir: Path, env: Mapping[str, str]) -> None:
+        self._names, self._workdir, self._env = names, workdir, {**env, **python_path(env)}
         self._process: asyncio.subprocess.Process | None = None
 
-    async def start(self) -> str:
-        """Imports the reward. Returns a name for it that changes when its file does."""
+    async def start(self, agent: str | None = None, *, will_score: bool = True) -> dict[str, list[str]]:
+        """Imports the functions. Returns their `identities` and `kinds`."""
         self._process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "tandem.rewards.worker", self._reward.name, str(self._reward.path)),
+            *(sys.executable, "-P", "-m", "tandem.rewards.worker"),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
-            stderr=self._stderr,
+            stderr=None if will_score else asyncio.subprocess.DEVNULL,
             env=self._env,
-            limit=1 << 20,
+            limit=1 << 26,
         )
         try:
-            reply = await self._exchange(b"", IMPORT_SECONDS)
-        except RewardError as error:
-            raise InputError(f"The reward {self._reward.name} can't be imported. {error}") from None
+            reply = await self._exchange((self._names, agent, self._workdir, will_score), IMPORT_SECONDS)
+        except Lost as error:
+            raise InputError(f"{' or '.join(filter(None, [*self._names, agent]))} can't be imported. {error}") from None
         if "error" in reply:
             await self.stop()
             raise InputError(reply["error"])
-        return reply["identity"]
+        return reply
 
-    async def score(self, sample: Sample) -> float:
+    async def score(self, term: int, samples: Sequence[Sample], seconds: float) -> list[Score]:
         if self._process is None:
             await self.start()
-        reply = await self._exchange(pickle.dumps(sample), self._reward.timeout_seconds)
-        if "error" in reply:
-            raise RewardError(reply["error"])
-        return reply["reward"]
+        return await self._exchange((term, list(samples), seconds), seconds, GRACE_SECONDS)
 
     async def stop(self) -> None:
         process, self._process = self._process, None
@@ -67,49 +75,91 @@ class Worker:
                         each.kill()
             await process.wait()
 
-    async def _exchange(self, request: bytes, seconds: float) -> dict[str, Any]:
+    async def _exchange(self, request: object, seconds: float, grace: float = 0) -> Any:
         assert self._process and self._process.stdin and self._process.stdout
         try:
-            async with asyncio.timeout(seconds):
-                self._process.stdin.write(request)
+            async with asyncio.timeout(seconds + grace):
+                self._process.stdin.write(pickle.dumps(request))
                 return json.loads(await self._process.stdout.readline())
         except (TimeoutError, ValueError, asyncio.CancelledError) as error:
             await self.stop()  # Its answer could still come, and be taken for the next sample's.
             if isinstance(error, TimeoutError):
-                raise RewardError(f"It gave no answer in {seconds:g} seconds.") from None
+                raise Lost(f"It gave no answer in {seconds:g} seconds.") from None
             if isinstance(error, ValueError):
-                raise RewardError("Its process died.") from None
+                raise Lost("Its process died.") from None
             raise
 
 
 class RewardPool:
-    def __init__(self, reward: RewardConfig) -> None:
-        self._workers = [Worker(reward, os.environ) for _ in range(reward.workers)]
+    def __init__(self, reward: RewardConfig, workdir: Path) -> None:
+        self._reward, self._names = reward, [name for name, _ in reward.terms]
+        size = reward.workers or min(max(num_cores(), 2), 16)
+        self._workers = [Worker(self._names, workdir, os.environ) for _ in range(size)]
         self._idle: asyncio.Queue[Worker] = asyncio.Queue()
+        self._under_way: set[asyncio.Task[list[Score]]] = set()
         for worker in self._workers:
             self._idle.put_nowait(worker)
 
     async def start(self) -> None:
-        await asyncio.gather(*(worker.start() for worker in self._workers))
+        self._kinds = (await asyncio.gather(*(worker.start() for worker in self._workers)))[0]["kinds"]
 
-    async def score(self, sample: Sample) -> float:
-        worker = await self._idle.get()
-        try:
-            return await worker.score(sample)
-        finally:
-            self._idle.put_nowait(worker)
+    async def score(self, group: Sequence[Sample]) -> list[Scored]:
+        """The samples of one prompt. One for which any of the rewards fails has none."""
+        by_term = await asyncio.gather(*(self._score(term, group) for term in range(len(self._names))))
+        return [self._combine(sample, scores) for sample, *scores in zip(group, *by_term, strict=True)]
 
     async def close(self) -> None:
+        for task in self._under_way:
+            task.cancel()
+        await asyncio.gather(*self._under_way, return_exceptions=True)
         await asyncio.gather(*(worker.stop() for worker in self._workers))
 
+    async def _score(self, term: int, samples: Sequence[Sample]) -> list[Score]:
+        kind = self._kinds[term]
+        if kind != "plain" or len(samples) == 1:
+            try:
+                return await self._ask(term, samples) if samples else []
+            except Lost as error:
+                if kind == "group" or len(samples) == 1:
+                    return [{"error": str(error)}] * len(samples)
+        # Also for an async function that took its process down: that should cost only the sample that did it.
+        return [score for [score] in await asyncio.gather(*(self._score(term, [each]) for each in samples))]
 
-def check_reward(reward: RewardConfig, env: Mapping[str, str]) -> str:
-    """Imports the reward once, as a run would, and returns its identity."""
+    async def _ask(self, term: int, samples: Sequence[Sample]) -> list[Score]:
+        """If its caller is cancelled, the worker still finishes, since a new one would have to import again."""
+        seconds = self._reward.timeout_seconds or (10 if self._names[term] in REWARDS else 60)
+        worker = await self._idle.get()
 
-    async def start_and_stop() -> str:
-        worker = Worker(reward, env, quiet=True)
+        def done(task: asyncio.Task[list[Score]]) -> None:
+            self._under_way.discard(task)
+            self._idle.put_nowait(worker)
+
+        self._under_way.add(task := asyncio.create_task(worker.score(term, samples, seconds)))
+        task.add_done_callback(done)
+        return await asyncio.shield(task)
+
+    def _combine(self, sample: Sample, scores: Sequence[Score]) -> Scored:
+        if failure := next((score["error"] for score in scores if "error" in score), None):
+            return Scored(sample, failure)
+        total, parts = 0.0, {"accuracy": float(scores[0]["reward"] >= 1)}
+        for (name, weight), score in zip(self._reward.terms, scores, strict=True):
+            total += weight * score["reward"]
+            if len(scores) > 1:
+                parts[name.rstrip("/").rpartition("/" if is_url(name) else ":")[2]] = score["reward"]
+            parts |= score["parts"]
+        return Scored(replace(sample, reward=total, parts=parts))
+
+
+def check_plugins(reward: RewardConfig, agent: str | None, workdir: Path, env: Mapping[str, str]) -> list[str]:
+    """Imports the rewards and then the agent, as a run would, and returns their identities."""
+    names = [name for name, _ in reward.terms]
+    if not agent and REWARDS.keys() >= set(names):
+        return names
+
+    async def start_and_stop() -> list[str]:
+        worker = Worker(names, workdir, env)
         try:
-            return await worker.start()
+            return (await worker.start(agent, will_score=False))["identities"]
         finally:
             await worker.stop()
 

@@ -1,40 +1,96 @@
-"""A process that scores samples: pickled samples on standard input, a JSON line for each on standard output."""
+"""A process that scores samples: pickled requests on standard input, a JSON line for each on standard output."""
 
 import asyncio
-import hashlib
 import inspect
 import json
 import math
 import os
 import pickle
-import sys
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tandem.errors import InputError
-from tandem.rewards.loading import load_reward
+from tandem.errors import InputError, did_you_mean
+from tandem.plugins import Plugin, load_agent, load_plugin, users_traceback
+from tandem.rewards import endpoint, mathematics
+from tandem.rewards.builtin import REWARDS
 from tandem.sample import Sample
 
+Loop = asyncio.AbstractEventLoop
+Score = dict[str, Any]
+"""`reward` and `parts`, or `error`."""
 
-def score(function: Callable[[Sample], Any], sample: Sample, loop: asyncio.AbstractEventLoop) -> dict[str, Any]:
+
+def load_reward(name: str, workdir: Path) -> Plugin:
+    if name in REWARDS:
+        return Plugin(REWARDS[name], name)
+    if endpoint.is_url(name):
+        return Plugin(partial(endpoint.ask, name), "a URL")  # A judge that has moved is the same judge.
+    if ":" not in name:
+        raise InputError(
+            f"Unknown reward {name!r}.{did_you_mean(name, REWARDS)} Give a built-in ({', '.join(REWARDS)}), a URL, "
+            "file.py:function or package.module:function."
+        )
+    return load_plugin("reward", name, workdir, "sample")
+
+
+def kind_of(function: Callable[[Any], Any]) -> str:
+    if next(iter(inspect.signature(function).parameters)) in ("samples", "group"):
+        return "group"
+    return "async" if inspect.iscoroutinefunction(function) else "plain"
+
+
+def score(function: Callable[[Any], Any], samples: list[Sample], seconds: float, loop: Loop) -> list[Score]:
+    """A plain function is called outside the loop, since it may run one of its own."""
+    whole = kind_of(function) == "group"
+    outcomes = [_call(function, given) for given in ([samples] if whole else samples)]
+
+    async def finish(outcome: Any) -> list[Score]:
+        deadline, size = asyncio.timeout(seconds), len(samples) if whole else 1
+        try:
+            async with deadline:
+                value = await outcome if inspect.isawaitable(outcome) else outcome
+            if isinstance(value, Exception):
+                return [{"error": users_traceback(value)}] * size
+            return _read_all(value, size) if whole else [_read(value)]
+        except Exception as error:
+            late = f"It gave no answer in {seconds:g} seconds."
+            return [{"error": late if deadline.expired() else users_traceback(error)}] * size
+
+    tasks = [loop.create_task(finish(outcome)) for outcome in outcomes]
+    return [each for task in tasks for each in loop.run_until_complete(task)]
+
+
+def _call(function: Callable[[Any], Any], given: Any) -> Any:
     try:
-        value = function(sample)
-        if inspect.isawaitable(value):
-            value = loop.run_until_complete(value)
+        return function(given)
     except Exception as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if "/asyncio/" not in frame.filename]
-        return {"error": "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)])[-8000:]}
-    try:
-        if math.isfinite(value):
-            return {"reward": float(value)}
-    except (TypeError, ValueError, OverflowError):
-        pass
-    return {"error": f"It returned {repr(value)[:200]}, which is not a finite number."}
+        return error
 
 
-def main(name: str, search_path: str) -> None:
+def _read_all(values: Any, size: int) -> list[Score]:
+    if isinstance(values, Iterable) and not isinstance(values, str | Mapping) and len(values := list(values)) == size:
+        return list(map(_read, values))
+    return [{"error": f"It returned {values!r:.200}, which is not a list with a reward for each of {size}."}] * size
+
+
+def _read(value: Any) -> Score:
+    named = value if isinstance(value, Mapping) else {"reward": value}
+    parts = {str(name): number for name, each in named.items() if (number := _number(each)) is not None}
+    if (reward := parts.pop("reward" if "reward" in named else "score", None)) is None:
+        return {"error": f'It returned {value!r:.200}, which is not a finite number, nor a dict with one as "reward".'}
+    return {"reward": reward, "parts": parts}
+
+
+def _number(value: Any) -> float | None:
+    with suppress(TypeError, ValueError, OverflowError):
+        return float(value) if math.isfinite(value) else None
+    return None
+
+
+def main() -> None:
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
     # The user's code may print or read. Neither may touch the two pipes.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -42,20 +98,25 @@ def main(name: str, search_path: str) -> None:
     for pipe in (requests, replies):
         os.register_at_fork(after_in_child=pipe.close)
 
-    def reply(message: dict[str, Any]) -> None:
+    def reply(message: object) -> None:
         print(json.dumps(message), file=replies, flush=True)
 
+    names, agent, workdir, will_score = pickle.load(requests)
     try:
-        function, file = load_reward(name, Path(search_path))
+        rewards = [load_reward(name, workdir) for name in names]
+        plugins = [*rewards, *([load_agent(agent, workdir)] if agent else [])]
     except InputError as error:
         reply({"error": str(error)[:8000]})
         return
-    code = hashlib.sha256(file.read_bytes()).hexdigest()[:16] if file and file.is_file() else None
-    reply({"identity": f"{name.rpartition(':')[2]} in code {code}" if code else name})
+    if will_score and "math" in names:
+        mathematics.warm_up()
+    reply({"identities": [each.identity for each in plugins], "kinds": [kind_of(each.function) for each in rewards]})
+
     loop = asyncio.new_event_loop()
     while requests.peek(1):
-        reply(score(function, pickle.load(requests), loop))
+        term, samples, seconds = pickle.load(requests)
+        reply(score(rewards[term].function, samples, seconds, loop))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

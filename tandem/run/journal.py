@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -20,16 +21,19 @@ SCHEMA = pa.schema(
         "prompt": pa.large_string(),
         "response": pa.large_string(),
         "reward": pa.float64(),
+        "parts": pa.large_string(),
         "finish_reason": pa.string(),
         "weight_version": pa.string(),
         "label": pa.large_string(),
         "metadata": pa.large_string(),
+        "messages": pa.large_string(),
         "prompt_tokens": pa.large_list(pa.int32()),
         "response_tokens": pa.large_list(pa.int32()),
         "logprobs": pa.large_list(pa.float32()),
+        "mask": pa.large_list(pa.bool_()),
     }
 )
-AS_JSON = ("label", "metadata")
+AS_JSON = ("parts", "label", "metadata", "messages")
 """Their types differ from file to file, and even from row to row."""
 
 
@@ -64,6 +68,12 @@ class Journal:
         self._groups.mkdir(exist_ok=True)
         path = self._groups / f"step_{step:07d}_group_{samples[0].group}.parquet"
         self._fence.write(path, _encode(step, samples), durable=False)
+
+    def write_evaluation(self, step: int, name: str, samples: Sequence[Sample]) -> None:
+        self._fence.check()
+        folder = self._folder / "_eval" / name
+        folder.mkdir(parents=True, exist_ok=True)
+        self._fence.write(_path(folder, step), _encode(step, samples))
 
     def read_groups(self, step: int) -> dict[int, list[Sample]]:
         groups = {}
@@ -118,10 +128,12 @@ def _decode(path: Path) -> list[Sample]:
         table = pq.ParquetFile(path, page_checksum_verification=True).read()
     except (OSError, pa.ArrowException) as error:
         raise RunError(f"The journal's {path} can't be read: {error}") from None
-    columns = {}
+    columns: dict[str, list[Any]] = {}
     for field in list(SCHEMA)[1:]:
         if pa.types.is_large_list(field.type):
-            columns[field.name] = [cell.values.to_numpy() for cell in table[field.name]]
+            columns[field.name] = [
+                cell.values.to_numpy(zero_copy_only=False) if cell.is_valid else None for cell in table[field.name]
+            ]
         else:
             values = table[field.name].to_pylist()
             columns[field.name] = list(map(json.loads, values)) if field.name in AS_JSON else values

@@ -1,8 +1,10 @@
 """`metrics.jsonl`, and the numbers that go into it."""
 
 import json
+import math
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -31,15 +33,45 @@ def read(path: Path) -> list[dict[str, Any]]:
     return lines
 
 
+def eval_key(set_name: str, key: str) -> str:
+    return f"eval/{set_name}/{key}" if set_name else f"eval/{key}"
+
+
 def summarize(samples: Sequence[Sample]) -> Metrics:
+    """A part of the reward is averaged over the samples that have it."""
     rewards = [sample.reward for sample in samples if sample.reward is not None]
+    parts = defaultdict(list)
+    for name, value in (each for sample in samples for each in sample.parts.items()):
+        parts[name if name == "accuracy" else f"reward/{name}"].append(value)
     return {
         "reward": statistics.fmean(rewards),
-        "accuracy": statistics.fmean(reward >= 1 for reward in rewards),
+        **{name: statistics.fmean(values) for name, values in parts.items()},
         "reward_failures": len(samples) - len(rewards),
         "truncated": statistics.fmean(sample.finish_reason == "length" for sample in samples),
-        "prompt_tokens": sum(len(sample.prompt_tokens) for sample in samples),
-        "response_tokens": sum(len(sample.response_tokens) for sample in samples),
+        **count_tokens(samples),
+    }
+
+
+def count_tokens(samples: Sequence[Sample]) -> Metrics:
+    """What stands between the model's turns counts as prompt."""
+    own = sum(sample.num_own for sample in samples)
+    total = sum(len(sample.prompt_tokens) + len(sample.response_tokens) for sample in samples)
+    return {"prompt_tokens": total - own, "response_tokens": own}
+
+
+def pass_at_k(samples: Sequence[Sample]) -> Metrics:
+    """The unbiased estimate of Chen et al. (2021), for powers of 2 and for all samples. A failed one is left out."""
+    right = defaultdict(list)
+    for sample in samples:
+        if sample.reward is not None:
+            right[sample.group].append(sample.parts["accuracy"] >= 1)
+    most = max(map(len, right.values()))
+    return {
+        f"pass@{k}": statistics.fmean(
+            1 - math.comb(each.count(False), k) / math.comb(len(each), k) for each in right.values() if len(each) >= k
+        )
+        for k in range(1, most + 1)
+        if most > 1 and (k == most or k.bit_count() == 1)
     }
 
 

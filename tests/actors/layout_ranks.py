@@ -13,8 +13,11 @@ from actors import device
 from actors.trainer.model import start_megatron
 from tests.training import make_trainer, save, weights
 
-SETTINGS = {"average": "token", "updates": 2, "budget": 48, "weight_decay": 0.1, "clip_grad": 0.5, "lr": 3e-4}
+SETTINGS = {"updates": 2, "budget": 48, "weight_decay": 0.1, "clip_grad": 0.5, "lr": 3e-4}
 SETTINGS["eps"] = 1e-5  # Or Adam makes a whole step of the rounding error in a gradient of nearly 0.
+SETTINGS["algorithm"] = {"average": "token"}
+EVERYTHING = {"name": "gspo", "clip_low": 0.01, "clip_high": 0.01, "kl": 0.1, "entropy": 0.01, "tis": 2}
+"""The loss that needs the most from the ranks: sums by sample and over the vocabulary, and a second model."""
 SAVED_AFTER = 2
 
 
@@ -40,6 +43,10 @@ def resume(folder, batches, checkpoint, parallel=None, dtype="float32"):
     return train(trainer, batches, first=SAVED_AFTER + 1)
 
 
+def with_everything(folder, batch, parallel=None, dtype="float32"):
+    return make_trainer(folder, parallel, dtype=dtype, **SETTINGS | {"algorithm": EVERYTHING}).train(batch, 1)
+
+
 def held_bytes(trainer):
     def distinct(tensors):
         return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
@@ -57,6 +64,7 @@ def main(jobs):
         found = {"bytes": held_bytes(trainer), "unbroken": train(trainer, batches, jobs.parent / name)}
         dist.barrier()
         found["resumed"] = resume(folder, batches, other_checkpoint, parallel, dtype)
+        found["everything"] = with_everything(folder, batches[0], parallel, dtype)
         torch.save(found, jobs.parent / f"{name}-{dist.get_rank()}.pt")
         parallel_state.destroy_model_parallel()
     dist.destroy_process_group()

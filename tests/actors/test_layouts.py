@@ -10,7 +10,7 @@ from tandem.memory import rank_memory
 from tandem.models.config import read_architecture
 from tandem.parallelism import Parallelism
 from tests import tiny
-from tests.actors.layout_ranks import SAVED_AFTER, SETTINGS, resume, train
+from tests.actors.layout_ranks import SAVED_AFTER, SETTINGS, resume, train, with_everything
 from tests.commands import ROOT, User, succeeded
 from tests.training import make_batch, make_trainer
 
@@ -54,7 +54,7 @@ def one_rank(models, tmp_path_factory):
         # A group's first response is its shortest. With the lowest reward there, the terms of the loss don't cancel.
         full = [[0, 1, 1, 0.5], [1, 1, 1], [0, None, 2], [0, 1, 2]]
         lone, equal = make_batch(reference, 1, [[0, 1], [1, 2]], longest=3), make_batch(reference, 2, [[1], [0, 0]])
-        batches = [make_batch(reference, 0, full), lone, equal, make_batch(reference, 3, full)]
+        batches = [make_batch(reference, 0, full, gaps=True), lone, equal, make_batch(reference, 3, full)]
         return batches, checkpoint, train(make_trainer(models(name), dtype=dtype, **SETTINGS), batches, checkpoint)
 
     return run
@@ -118,6 +118,15 @@ def test_a_layout_resumes_another_and_one_rank_resumes_it(case, ranks, one_rank,
     for found in (first["resumed"], resume(models(name), batches, checkpoint, dtype=dtype_of(case))):
         assert len(found["metrics"]) == len(batches) - SAVED_AFTER
         assert_same(found, expected, case, tiny.stored(models(name)))
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if dtype_of(case) == "float32"])
+def test_a_layout_has_one_ranks_kl_entropy_and_ratios(case, ranks, one_rank, models):
+    expected = with_everything(models(name := CASES[case][0]), one_rank(name, "float32")[0][0])
+    assert min(expected[key] for key in ("kl", "entropy")) > 0
+    for found in ranks(case)[1]:
+        for key in ("loss", "grad_norm", "kl", "entropy", "clipped"):
+            assert found["everything"][key] == pytest.approx(expected[key], rel=1e-4, abs=1e-6), key
 
 
 @pytest.mark.parametrize("case", CASES)

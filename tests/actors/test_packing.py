@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -28,15 +30,17 @@ def batch(shape):
     ]
 
 
-@given(shape=shapes, budget=st.integers(1, 120), num_ranks=st.integers(1, 4))
-def test_every_response_token_is_trained_once_from_the_token_before_it(shape, budget, num_ranks):
+@given(shape=shapes, budget=st.integers(1, 120), num_ranks=st.integers(1, 4), with_tools=st.booleans())
+def test_each_of_the_models_tokens_is_trained_once_from_the_token_before_it(shape, budget, num_ranks, with_tools):
     samples = batch(shape)
     expected = []
-    for weight, each in enumerate(samples):
-        whole = [*each.prompt_tokens, *each.response_tokens]
-        expected += [(whole[at], whole[at - 1], at - 1, weight) for at in range(len(each.prompt_tokens), len(whole))]
+    for number, each in enumerate(samples):
+        whole, first = [*each.prompt_tokens, *each.response_tokens], len(each.prompt_tokens)
+        own = [at for at in range(first, len(whole)) if whole[at] % 3 or not with_tools or at == first]
+        samples[number] = replace(each, mask=np.isin(np.arange(first, len(whole)), own))
+        expected += [(whole[at], whole[at - 1], at - 1, 100 * number + place) for place, at in enumerate(own)]
 
-    plans = plan_micro_batches(samples, range(len(samples)), budget, num_ranks)
+    plans = plan_micro_batches(samples, range(0, 100 * len(samples), 100), budget, num_ranks)
     assert len(plans) == num_ranks
     assert len({len(plan) for plan in plans}) == 1
     found = []
@@ -44,7 +48,7 @@ def test_every_response_token_is_trained_once_from_the_token_before_it(shape, bu
         packed = pack(families)
         assert len(packed.tokens) <= budget or sum(len(family.samples) for family in families) == 1
         at = packed.predictors
-        found += zip(packed.targets, packed.tokens[at], packed.positions[at], packed.weights, strict=True)
+        found += zip(packed.targets, packed.tokens[at], packed.positions[at], packed.places, strict=True)
     assert sorted(found) == sorted(expected)
 
 

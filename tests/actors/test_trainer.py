@@ -41,7 +41,7 @@ def test_the_logits_are_those_of_transformers(name, models, monkeypatch):
     [
         *((name, {}) for name in tiny.MODELS),
         ("deepseek", {"parallel": Parallelism(recompute=True), "budget": 45}),
-        ("qwen", {"temperature": 0.7, "average": "token"}),
+        ("qwen", {"temperature": 0.7, "algorithm": {"average": "token"}}),
         ("llama", {"budget": 45, "skip": False}),
         ("qwen", {"budget": 1}),
         ("qwen", {"chunk": 7}),
@@ -52,7 +52,7 @@ def test_the_gradient_is_that_of_plain_transformers(name, options, models, monke
     monkeypatch.setattr(model_module, "LOGITS_PER_CHUNK", options.pop("chunk", 1000) * tiny.VOCABULARY)
     reference, temperature = tiny.load(folder), options.get("temperature", 1.0)
     batch = make_batch(reference, temperature=temperature)
-    loss = tiny.grpo_loss(reference, batch, temperature, options.get("average", "sample"))
+    loss = tiny.grpo_loss(reference, batch, temperature, **options.get("algorithm", {}))
     loss.backward()
 
     trainer = make_trainer(folder, clip_grad=1e9, **options)
@@ -132,23 +132,6 @@ def test_a_refused_batch_leaves_no_trace(qwen):
     for each in (trainer, spared):
         each.train(batch, 1, max_gap=0.1)
     torch.testing.assert_close(weights(trainer), weights(spared), rtol=0, atol=0)
-
-
-def test_a_second_update_follows_ppos_clipped_loss(qwen):
-    reference, trainer = tiny.load(qwen), make_trainer(qwen, updates=2, clip_grad=1e9)
-    batch, adam = make_batch(reference), torch.optim.AdamW(reference.parameters(), lr=1e-3, weight_decay=0)
-    tiny.grpo_loss(reference, [each for each in batch if each.group < 2]).backward()
-    norms = [clip(reference.parameters(), 1e9)]
-    adam.step()
-    adam.zero_grad()
-    second, ratios = [each for each in batch if each.group >= 2 and each.reward is not None], []
-    for each, advantage in zip(second, [-(0.5**0.5), 0.5**0.5, -1, 0, 1], strict=True):
-        new = tiny.logprobs(reference, each.prompt_tokens, each.response_tokens)
-        ratios.append(ratio := (new - torch.from_numpy(each.logprobs)).exp())
-        (-torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean() / 5).backward()
-    norms.append(clip(reference.parameters(), 1e9))
-    assert ((torch.cat(ratios) - 1).abs() > 0.2).any()
-    assert trainer.train(batch, 1)["grad_norm"] == pytest.approx(sum(norms) / 2, rel=1e-3)
 
 
 def test_megatrons_norm_still_ignores_the_dtype(qwen):

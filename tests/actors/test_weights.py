@@ -78,7 +78,9 @@ def test_transformers_loads_what_we_write(shard_elements, megatron, qwen, tmp_pa
     torch.testing.assert_close(tiny.load(tmp_path / "hf").state_dict(), tiny.load(qwen).state_dict(), rtol=0, atol=0)
     assert (len(list(tmp_path.glob("hf/*.safetensors"))) > 1) == (shard_elements < 10**9)
     messages = [{"role": "user", "content": "hi"}]
-    assert Tokenizer(tmp_path / "hf").render(messages) == Tokenizer(qwen).render(messages)
+    assert Tokenizer(tmp_path / "hf").render(messages, add_generation_prompt=True) == Tokenizer(qwen).render(
+        messages, add_generation_prompt=True
+    )
 
 
 @given(rows=st.integers(0, 9), inner=st.integers(0, 9), columns=st.integers(0, 9), layout=st.integers(0, 15))

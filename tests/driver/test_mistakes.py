@@ -27,6 +27,7 @@ def refused(user, *arguments, **env):
         ({"data.train": "missing.jsonl"}, "missing.jsonl does not exist"),
         ({"data.eval": "missing.jsonl"}, "missing.jsonl does not exist"),
         ({"data.train": "words.jsonl"}, "words.jsonl, line 2: the reward first_number needs a number"),
+        ({"rollout.agent": "broken.py:f"}, "The agent"),
         ({"reward.name": "broken.py:f"}, "No module named 'no_such_module'"),
         ({"checkpoint.load": "missing"}, "missing does not exist"),
         ({"checkpoint.load": "."}, "holds no torch_dist checkpoint"),

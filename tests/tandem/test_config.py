@@ -58,6 +58,12 @@ def test_the_run_folder_is_named_after_the_experiment_or_the_model(arguments, na
         (["--rollout.sglang.tp-size", "2"], "can't hold tp_size: Tandem sets that from rollout.tp"),
         (["--rollout.sglang.api_key", "hunter2"], "^rollout.sglang can't hold api_key[^2]*$"),
         (["--rollout.sglang", "a=1"], "takes a JSON object"),
+        (["--reward.name", "http://me:hunter2@a/score"], "^A reward's URL can't hold a login[^2]*$"),
+        (["--rollout.samples", "1"], "must be at least 2"),
+        (["--algorithm.name", "sft", "--algorithm.tis", "2"], "tis has no meaning in SFT"),
+        (["--data.train", "prepared:x.jsonl"], "no data.prepare"),
+        (["--data.train", "x.jsonl", "--eval.only"], "nothing to evaluate on"),
+        (["--eval.sets.a", '{"data": "x.jsonl", "sample": 4}'], "eval.sets.a.sample"),
         (["--cluster.hardware", "A1000"], "H100, H200"),
         (["--run.steps", "1", "2"], "neither a YAML file nor an experiment"),
         (["--extra-env-vars", "A=1", "HF_TOKEN=hunter2"], r"^Unexpected argument HF_TOKEN=\.\.\. [^2]*$"),
@@ -132,6 +138,8 @@ text = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1
 def test_the_jobs_arguments_give_the_same_config(key, value, lr, shuffle):
     typed = [f"--data.prompt_key={key}", f"--env.A={value}", f"--optimizer.lr={lr}", f"--data.shuffle={shuffle}"]
     typed += [f"--rollout.sglang.a={value}", "--rollout.tp=2,1", "--rollout.urls=http://a:1,http://[::1]:2"]
+    typed += ["--reward.add.my-file.py:f=0.5", "--eval.sets.a-1=b/c:test@[:2]", "--data.prepare=a 'b c' {output}"]
+    typed += ['--data.tools=[{"name": "a"}]', f"--data.template_options.a={value}"]
     request = parse(["--model", "qwen", "--data.eval", "null", "--resume", *typed])
     assert (request.config.data.prompt_key, request.config.data.eval) == (key, None)
     again = parse(request.arguments())

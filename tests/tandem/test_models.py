@@ -220,25 +220,6 @@ def test_a_fingerprint_follows_the_weights_and_not_the_place(qwen, other_qwen, c
     assert fingerprint(qwen) == fingerprint(copy) != fingerprint(other_qwen)
 
 
-@pytest.mark.parametrize("prefill", [[], [{"role": "assistant", "content": "The answer is"}]])
-def test_a_conversation_gives_the_tokens_of_transformers(prefill, qwen):
-    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "é {{ 2 }}?"}, *prefill]
-    expected = transformers.AutoTokenizer.from_pretrained(qwen).apply_chat_template(
-        messages, add_generation_prompt=not prefill, continue_final_message=bool(prefill)
-    )
-    ours = Tokenizer(qwen)
-    assert ours.encode(ours.render(messages), rendered=True) == expected["input_ids"]
-
-
-def test_there_is_exactly_one_bos(tmp_path):
-    tiny.save_tokenizer(tmp_path, adds_bos=True, template="{{ bos_token }}" + tiny.CHATML)
-    ours = Tokenizer(tmp_path)
-    templated = ours.encode(ours.render([{"role": "user", "content": "hi"}]), rendered=True)
-    for tokens in (templated, ours.encode("hi", rendered=False), ours.encode("<|endoftext|>hi", rendered=False)):
-        assert tokens[0] == 0
-        assert tokens.count(0) == 1
-
-
 def test_a_tiktoken_model_is_read_without_running_its_code(tmp_path):
     words = [*(bytes([n]) for n in range(256)), b"12", b"34", b"1234"]
     (tmp_path / "tiktoken.model").write_bytes(

@@ -1,0 +1,37 @@
+"""SFT's batches. They follow from the place in the data alone, so there is no journal."""
+
+from itertools import islice
+
+import numpy as np
+
+from tandem.data.order import fitting
+from tandem.data.prompts import Prompt, Prompts
+from tandem.run.checkpoints import Position
+from tandem.sample import Sample
+
+
+def batch(prompts: Prompts, after: Position, size: int, seed: int, shuffle: bool) -> list[Sample]:
+    drawn = islice(fitting(prompts, after.next_group, seed, shuffle), size)
+    return [as_sample(draw.group, prompt) for draw, prompt in drawn]
+
+
+def whole(prompts: Prompts) -> list[Sample]:
+    return [as_sample(number, prompt) for number, prompt in enumerate(prompts.all_that_fit())]
+
+
+def as_sample(group: int, conversation: Prompt) -> Sample:
+    """Its response reaches from the first trained token to the last."""
+    assert conversation.mask is not None
+    first, last = np.flatnonzero(conversation.mask)[[0, -1]]
+    return Sample(
+        group=group,
+        row=conversation.row.index,
+        prompt="",
+        prompt_tokens=conversation.tokens[:first],
+        response="",
+        response_tokens=conversation.tokens[first : last + 1],
+        logprobs=np.zeros(last + 1 - first, np.float32),
+        finish_reason="stop",
+        weight_version="",
+        mask=conversation.mask[first : last + 1],
+    )

@@ -1,0 +1,35 @@
+"""The frozen model that the KL divergence is measured from. It is on the GPU only while it computes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from actors.device import Compute
+from actors.trainer.model import Policy
+from actors.weights.torch_dist import Stored
+from tandem.models.architecture import Architecture
+from tandem.parallelism import Parallelism
+
+
+class Reference:
+    def __init__(self, model: Architecture, compute: Compute, parallel: Parallelism) -> None:
+        self.policy, self._device = Policy(model, compute, parallel).requires_grad_(False), compute.device
+        for parameter in self.policy.parameters():
+            parameter.data = parameter.data.cpu()
+
+    def load(self, path: Path) -> None:
+        stored = Stored(path, self.policy.architecture)
+        for rule, held in self.policy.held.items():
+            stored.fill(stored.places[rule], list(held.boxes()))
+
+    @contextmanager
+    def awake(self) -> Iterator[Policy]:
+        """Its weights never change, so nothing is copied back."""
+        at_home = {parameter: parameter.data for parameter in self.policy.parameters()}
+        try:
+            for parameter, tensor in at_home.items():
+                parameter.data = tensor.to(self._device)
+            yield self.policy
+        finally:
+            for parameter, tensor in at_home.items():
+                parameter.data = tensor

@@ -1,0 +1,109 @@
+"""Finds a run's data files, and checks their rows."""
+
+import glob
+from collections.abc import Mapping
+from pathlib import Path
+
+from driver import data_command, hub_data
+from driver.hub import HubError
+from tandem.config.schema import Config
+from tandem.data.prompts import TRAIN, Prompts, datasets_of
+from tandem.data.rows import Rows
+from tandem.data.source import Source
+from tandem.errors import InputError
+from tandem.models.architecture import Architecture
+from tandem.models.tokenizer import Tokenizer
+from tandem.rewards.builtin import LABEL_CHECKS
+
+ROWS_TO_RENDER, TOKENS_TO_RENDER = 1000, 200_000
+"""Enough to show a template, a tokenizer or a limit that can't work, in well under a second."""
+MAX_HELD_OUT = 100_000
+
+
+class DataCheck:
+    def __init__(self, config: Config, env: Mapping[str, str], *, may_skip: bool, check_labels: bool = True) -> None:
+        """With `may_skip`, what needs `data.prepare`, or a Hub that can't be reached, is only noted."""
+        self._config, self._env, self._may_skip = config, env, may_skip
+        self._datasets = datasets_of(config)
+        self._rewards = [name for name, _ in config.reward.terms if config.generates and check_labels]
+        self.files: dict[str, list[Path]] = {}
+        self.rows: dict[str, Rows] = {}
+        self.notes: list[str] = []
+
+    def read(self, *kinds: str) -> None:
+        """Every row of the sources of these kinds."""
+        for name, dataset in self._datasets.items():
+            if (source := Source.parse(dataset.source)).kind in kinds and (
+                files := self._find(source, name)
+            ) is not None:
+                self.files[dataset.source] = files
+                self.rows[name] = rows = dataset.read(self.files)
+                if name != TRAIN and len(rows) > MAX_HELD_OUT:
+                    raise InputError(
+                        f"{source} has over {MAX_HELD_OUT:,} rows to evaluate on. Add a slice, as @[:1000]."
+                    )
+                check_rows(rows, self._rewards)
+
+    def prompts(self, model_folder: Path, model: Architecture) -> dict[str, Prompts]:
+        tokenizer = Tokenizer(model_folder)
+        return {name: Prompts(rows, self._datasets[name], tokenizer, model) for name, rows in self.rows.items()}
+
+    def render(self, model_folder: Path, model: Architecture) -> None:
+        """The first rows of each source."""
+        for prompts in self.prompts(model_folder, model).values():
+            num_rows = num_tokens = num_fit = 0
+            while num_rows < min(len(prompts), ROWS_TO_RENDER) and (num_tokens < TOKENS_TO_RENDER or not num_fit):
+                prompt = prompts[num_rows]
+                num_rows, num_tokens, num_fit = (
+                    num_rows + 1,
+                    num_tokens + len(prompt.tokens),
+                    num_fit + prompts.fits(prompt),
+                )
+            if not num_fit:
+                raise prompts.none_fits(num_rows)
+            if num_fit < num_rows:
+                among = f"{'the first ' * (num_rows < len(prompts))}{num_rows} prompts of {prompts.rows.spool.source}"
+                self.notes.append(f"Dropped {num_rows - num_fit} of {among}: they are {prompts.rule}.")
+
+    def _find(self, source: Source, name: str) -> list[Path] | None:
+        if source.kind == "builtin":
+            return []
+        if source.kind == "file":
+            return matching(Path(source.name))
+        if source.kind == "hub":
+            try:
+                return hub_data.download(source, for_training=name == TRAIN)
+            except HubError as error:
+                if not self._may_skip:
+                    raise
+                self.notes.append(f"The data was not checked, and a real run would stop here. {error}")
+                return None
+        command, workdir = self._config.data.prepare, self._config.run.workdir
+        if not (folder := data_command.output_of(command, workdir)).is_dir():
+            if self._may_skip:
+                self.notes.append(f"{source} was not checked, since data.prepare has yet to run.")
+                return None
+            data_command.run_once(command, workdir, self._env)
+        if not (files := matching(folder / source.name))[0].exists():
+            written = ", ".join(sorted(path.name for path in folder.iterdir())[:20])
+            raise InputError(f"data.prepare wrote no {source.name}. In {folder} it wrote {written}.")
+        return files
+
+
+def matching(path: Path) -> list[Path]:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file in it, or several by a pattern such as '{path}/train*'.")
+    found = [] if path.exists() else sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (it is absolute)
+    return list(map(Path, found)) or [path]
+
+
+def check_rows(rows: Rows, rewards: list[str]) -> None:
+    checks = [(name, LABEL_CHECKS[name]) for name in rewards if name in LABEL_CHECKS]
+    for row in rows:
+        for name, check in checks:
+            try:
+                check(row.label)
+            except ValueError as error:
+                raise InputError(
+                    f"{rows.where(row)}: the reward {name} {error}. Mend the label, or choose another reward.name."
+                ) from None

@@ -1,0 +1,136 @@
+"""One sample's conversation. An agent leads it in text, and the tokens, masks and log-probs are kept here."""
+
+import json
+import re
+from collections.abc import Awaitable, Callable
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tandem.data.conversation import as_message
+from tandem.data.prompts import Prompt
+from tandem.models.template import ChatTemplate
+from tandem.sample import Messages, Reply, Sample, Tokens
+
+TOOL_CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
+
+Generate = Callable[[Tokens, int], Awaitable[Reply]]
+"""Takes all tokens so far, and how many more there may be."""
+
+
+class OutOfTokens(BaseException):
+    """Ends an agent at `rollout.max_tokens`, even one that catches every Exception. Its sample is scored."""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str = ""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+    """What to tell a model whose call can't be read."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    text: str
+    finish_reason: str
+    """`stop`, or `length` if the turn's own limit cut it off."""
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """Those written as `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, outside the model's thoughts."""
+        return list(map(_read_call, TOOL_CALL.findall(self.text.rpartition("</think>")[2])))
+
+
+class Talk:
+    def __init__(self, prompt: Prompt, template: ChatTemplate, max_tokens: int, generate: Generate) -> None:
+        self._prompt, self._template, self._max_tokens, self._generate = prompt, template, max_tokens, generate
+        self.label, self.tools = prompt.row.label, prompt.row.tools
+        self.metadata = deepcopy(prompt.row.metadata)
+        """What is put here reaches the reward and the journal, so it has to be JSON."""
+        self._said, self._new = list(prompt.messages), list[dict[str, Any]]()
+        self._tokens, self._logprobs, self._mask = list[int](), list[float](), list[bool]()
+        self._text, self._finish_reason, self._version, self._busy = "", "error", "", False
+
+    @property
+    def messages(self) -> Messages:
+        """A copy."""
+        return deepcopy([*self._said, *self._new])
+
+    def add(self, role: str, content: str, **more: Any) -> None:
+        """A tool's result or a user's message. The model sees it in its next turn, and is not trained on it."""
+        if not self._tokens or role == "assistant":
+            raise ValueError("A message is added after a turn, and is not the assistant's.")
+        self._new.append(as_message({"role": role, "content": str(content), **more}))
+
+    async def generate(self, max_tokens: int | None = None) -> Turn:
+        """The assistant's next turn. With nothing added since a turn that was cut off, that one goes on."""
+        if self._busy or (max_tokens is not None and max_tokens < 1):
+            raise ValueError("A talk has one turn at a time, of at least one token.")
+        between = self._between()
+        if (left := self._max_tokens - len(self._tokens) - len(between)) < 1:
+            self._finish_reason = "length"
+            raise OutOfTokens
+        context = np.concatenate([self._prompt.tokens, np.array([*self._tokens, *between], np.int32)])
+        self._busy = True
+        try:
+            reply = await self._generate(context, min(left, max_tokens or left))
+        finally:
+            self._busy = False
+        turn = self._take(between, reply)
+        if turn.finish_reason == "length" and len(self._tokens) >= self._max_tokens:
+            raise OutOfTokens
+        return turn
+
+    def as_sample(self, group: int) -> Sample:
+        """It ends with the model's last turn."""
+        return Sample(
+            group=group,
+            row=self._prompt.row.index,
+            prompt=self._prompt.text,
+            prompt_tokens=self._prompt.tokens,
+            response=self._text,
+            response_tokens=np.array(self._tokens, np.int32),
+            logprobs=np.array(self._logprobs, np.float32),
+            finish_reason=self._finish_reason,
+            weight_version=self._version,
+            label=self.label,
+            metadata=self.metadata,
+            mask=np.array(self._mask, bool),
+            messages=self.messages,
+        )
+
+    def _between(self) -> list[int]:
+        ended = self._finish_reason == "stop"
+        if not self._new:
+            if ended:
+                raise ValueError("The model has ended its turn. Add a message before you ask for the next.")
+            return []
+        end = [] if ended else [self._template.end_of_turn]
+        return end + self._template.between_turns(self._said, self._new, self.tools)
+
+    def _take(self, between: list[int], reply: Reply) -> Turn:
+        text, said = self._template.tokenizer.decode(reply.tokens.tolist()), [*self._said, *self._new]
+        begun = said.pop()["content"] if said and said[-1]["role"] == "assistant" else ""  # prefilled, or cut off
+        self._said, self._new = [*said, {"role": "assistant", "content": begun + text}], []
+        self._text = text if between else self._text + text
+        self._tokens += [*between, *reply.tokens.tolist()]
+        self._logprobs += [*[0.0] * len(between), *reply.logprobs.tolist()]
+        self._mask += [False] * len(between) + [True] * len(reply.tokens)
+        self._finish_reason, self._version = reply.finish_reason, reply.weight_version
+        return Turn(begun + text, reply.finish_reason)
+
+
+def _read_call(text: str) -> ToolCall:
+    try:
+        call = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        return ToolCall(error=f"The call is not JSON: {getattr(error, 'msg', 'it is nested too deeply')}.")
+    match call:
+        case {"name": str(name), "arguments": dict(arguments)}:
+            return ToolCall(name, arguments)
+        case {"name": str(name)} if "arguments" not in call:
+            return ToolCall(name)
+    return ToolCall(error='A call has a "name", and "arguments" as an object.')

@@ -1,0 +1,47 @@
+"""Settings that are each valid, and can't go together."""
+
+from collections.abc import Iterator
+
+from tandem.algorithms.presets import Algorithm
+from tandem.config.schema import Config
+from tandem.data.prompts import datasets_of
+
+
+def conflicts(config: Config) -> Iterator[str]:
+    rollout, optimizer = config.rollout, config.optimizer
+    if len(rollout.tp) > 1 and rollout.servers not in (None, len(rollout.tp)):
+        yield f"rollout.tp has {len(rollout.tp)} sizes, but rollout.servers is {rollout.servers}."
+    if optimizer.updates > rollout.prompts:
+        yield (
+            f"optimizer.updates is {optimizer.updates}, but each update needs at least one of a step's "
+            f"{rollout.prompts} prompts (rollout.prompts)."
+        )
+    if optimizer.schedule != "constant" and optimizer.min_lr > optimizer.lr:
+        yield f"optimizer.min_lr is {optimizer.min_lr:g}, which is above optimizer.lr."
+    if rollout.agent and not config.data.chat_template:
+        yield "rollout.agent adds messages, so it needs data.chat_template."
+    if not config.data.chat_template and (config.data.system or config.data.tools):
+        yield "data.system and data.tools go into the chat template, but data.chat_template is false."
+    if not config.data.prepare and any(each.source.startswith("prepared:") for each in datasets_of(config).values()):
+        yield "Data is named as prepared:FILE, but there is no data.prepare that would write it."
+    yield from _of_evaluation(config) if config.eval.only else _of_algorithm(config)
+
+
+def _of_evaluation(config: Config) -> Iterator[str]:
+    if not config.eval_sets:
+        yield "There is nothing to evaluate on. Give --data.eval FILE, or --eval.sets.NAME FILE."
+    if config.checkpoint.load:
+        yield "An evaluation takes its weights from --model, not checkpoint.load. `tandem export` makes such a folder."
+
+
+def _of_algorithm(config: Config) -> Iterator[str]:
+    algorithm, given = Algorithm.of(config.algorithm, 1), config.algorithm.model_dump(exclude_defaults=True)
+    if algorithm.supervised:
+        if unused := sorted(given.keys() - {"name", "average", "kl", "kl_estimator", "entropy"}):
+            yield f"algorithm.{unused[0]} has no meaning in SFT."
+        if unused := [key for key in ("agent", "urls") if getattr(config.rollout, key)]:
+            yield f"rollout.{unused[0]} has no meaning in SFT, which generates nothing."
+        if config.data.train.startswith("builtin:lookup"):
+            yield "SFT needs conversations: give --data.train FILE."
+    elif config.rollout.samples == 1 and (algorithm.baseline != "none" or algorithm.dynamic_sampling):
+        yield f"{algorithm.name} compares a prompt's samples, so rollout.samples must be at least 2."

@@ -1,0 +1,82 @@
+"""The kinds of value that settings have, and the marks that say what a change to one means."""
+
+import json
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from tandem.data.source import Source
+from tandem.hardware import HARDWARE
+from tandem.paths import absolute
+
+LEARNING = "learning"
+"""Marks a key that changes what is learned. A run resumes with another value of it only under `--resume`."""
+SERVING = "serving"
+"""Marks a key whose change restarts the servers."""
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
+
+
+def _function(name: str) -> str:
+    file, colon, function = name.rpartition(":")
+    return f"{absolute(file)}:{function}" if colon and file.endswith(".py") else name
+
+
+def _words(value: Any) -> Any:
+    """Takes a command as a shell would split it, or as a list."""
+    if isinstance(value, str):
+        return json.loads(value) if value.startswith("[") else shlex.split(value)
+    return value
+
+
+def from_json(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _hardware(kind: str) -> str:
+    if kind.upper() not in HARDWARE:
+        raise ValueError(f"should be one of {', '.join(HARDWARE)}")
+    return kind.upper()
+
+
+def _listed(value: Any) -> Any:
+    """Takes `1,2`, a JSON list, or one value alone."""
+    if isinstance(value, str):
+        return json.loads(value) if value.startswith("[") else value.replace(",", " ").split()
+    return [value] if type(value) is int else value
+
+
+def _url(text: str) -> str:
+    parts = urlsplit(text)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query:
+        raise ValueError("should look like http://HOST:PORT")
+    return text.rstrip("/")
+
+
+def _each_once(urls: tuple[str, ...]) -> tuple[str, ...]:
+    if len(set(urls)) < len(urls):
+        raise ValueError("names a server twice")
+    return urls
+
+
+def _interpreter(path: str) -> str:
+    """A link stays a link: that is what makes it a venv's."""
+    return os.path.abspath(os.path.expanduser(path)) if os.sep in path else path  # noqa: PTH100, PTH111
+
+
+Folder = Annotated[Path, AfterValidator(absolute)]
+DataSource = Annotated[str, AfterValidator(lambda text: str(Source.parse(text)))]
+Function = Annotated[str, AfterValidator(_function)]
+Command = Annotated[tuple[str, ...], BeforeValidator(_words)]
+HardwareName = Annotated[str, AfterValidator(_hardware)]
+Interpreter = Annotated[str, AfterValidator(_interpreter)]
+Numbers = Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(_listed)]
+Urls = Annotated[tuple[Annotated[str, AfterValidator(_url)], ...], BeforeValidator(_listed), AfterValidator(_each_once)]

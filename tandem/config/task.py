@@ -1,0 +1,145 @@
+"""The settings that say what is to be learned: data, reward, algorithm and evaluation."""
+
+from contextlib import suppress
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
+
+from tandem.config.kinds import LEARNING, Command, DataSource, Function, Section, from_json
+from tandem.data.source import BUILTIN_TRAIN
+
+Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
+
+
+class DataConfig(Section):
+    train: Annotated[DataSource, LEARNING] = BUILTIN_TRAIN
+    """A file, a pattern or a Hub dataset. Without one, the run takes its defaults from `experiments/lookup.yaml`."""
+    eval: DataSource | None = None
+    """Held-out rows in the same form. `eval.sets` takes several."""
+    prepare: Command = ()
+    """A command that runs once, and writes files into the folder `{output}`. One is named as `prepared:FILE`."""
+    prompt_key: Annotated[str, LEARNING] = "prompt"
+    """The column with the text or the list of messages. A dot goes into a nested one."""
+    label_key: Annotated[str | None, LEARNING] = "label"
+    """The column that the reward sees as `sample.label`, or that has the reply in SFT; `null` if there is none."""
+    tools_key: Annotated[str | None, LEARNING] = "tools"
+    """The column with a row's tool schemas, if it has any."""
+    metadata_key: Annotated[str, LEARNING] = "metadata"
+    """The column whose entries join the other columns in `sample.metadata`."""
+    system: Annotated[str | None, LEARNING] = None
+    """A system message for the rows that have none."""
+    prefill: Annotated[str | None, LEARNING] = None
+    """How the reply begins, for the rows that don't say."""
+    tools: Annotated[tuple[dict[str, JsonValue], ...], BeforeValidator(from_json), LEARNING] = ()
+    """Tool schemas for the rows that have none."""
+    chat_template: Annotated[bool, LEARNING] = True
+    """`false` sends a text prompt as it is."""
+    template_options: Annotated[dict[str, JsonValue], LEARNING] = {}
+    """Variables of the chat template, such as `--data.template_options.enable_thinking false`."""
+    max_tokens: Annotated[int | None, LEARNING] = Field(None, ge=1)
+    """A longer prompt, or in SFT conversation, is dropped and counted. Defaults to what the model's context allows."""
+    shuffle: Annotated[bool, LEARNING] = True
+    """`false` keeps the file's order."""
+
+
+class RewardConfig(Section):
+    name: Annotated[Function, LEARNING] = "first_number"
+    """A built-in, a URL, `file.py:function` or `package.module:function`."""
+    weight: Annotated[float, LEARNING] = 1.0
+    """Multiplies it."""
+    add: Annotated[dict[Function, float], LEARNING] = {}
+    """Further rewards with their weights, such as `--reward.add.grade.py:style 0.1`."""
+    workers: int | None = Field(None, ge=1)
+    """Processes that score. Defaults to one a core, from 2 to 16."""
+    timeout_seconds: float | None = Field(None, gt=0)
+    """A sample that takes longer is left out, and its process replaced. Defaults to 60, or to 10 for a built-in."""
+
+    @property
+    def terms(self) -> list[tuple[str, float]]:
+        return [(self.name, self.weight), *self.add.items()]
+
+
+class AlgorithmConfig(Section):
+    name: Annotated[
+        Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce++", "reinforce++_baseline", "sft"],
+        LEARNING,
+    ] = "grpo"
+    """A preset for the keys below, which [Algorithms](algorithms.md) lists, or `sft`."""
+    baseline: Annotated[Literal["mean", "others", "none"] | None, LEARNING] = None
+    """What is taken from a reward: its group's mean, the mean of the others in its group, or nothing."""
+    normalize: Annotated[Literal["group", "batch", "none"] | None, LEARNING] = None
+    """Divide by the group's standard deviation, or standardize over the batch's tokens."""
+    ratio: Annotated[Literal["token", "mean", "product"] | None, LEARNING] = None
+    """Each token has its own probability ratio, or its sample's geometric mean or product."""
+    loss: Annotated[Literal["ppo", "cispo"] | None, LEARNING] = None
+    """Outside the clip, a token has no gradient, or only its weight is clipped."""
+    clip_low: Annotated[float | None, LEARNING] = Field(None, gt=0, le=1)
+    """How far below 1 the ratio may go."""
+    clip_high: Annotated[float | None, LEARNING] = Field(None, gt=0)
+    """How far above."""
+    average: Annotated[Literal["sample", "token", "fixed"] | None, LEARNING] = None
+    """Within each sample and then across them, over all tokens, or as if each sample had `rollout.max_tokens`."""
+    dynamic_sampling: Annotated[bool | None, LEARNING] = None
+    """Draw another prompt for each group whose rewards are all equal."""
+    max_draws: Annotated[int, LEARNING] = Field(10, ge=1)
+    """It gives up at this many times `rollout.prompts`, and the step trains on what it has."""
+    overlong: Annotated[float | None, LEARNING] = Field(None, ge=0, le=1)
+    """Over this last share of `rollout.max_tokens`, a penalty on the reward grows from 0 to 1."""
+    kl: Annotated[float, LEARNING] = Field(0.0, ge=0)
+    """The weight of the KL divergence from `model`. At 0 there is no reference model."""
+    kl_in: Annotated[Literal["loss", "reward", "returns"] | None, LEARNING] = None
+    """It is a term of the loss, is taken from a sample's reward, or from each token's return."""
+    kl_estimator: Annotated[Literal["k1", "k2", "k3"] | None, LEARNING] = None
+    """For the term of the loss. Reward and returns always use `k1`."""
+    entropy: Annotated[float, LEARNING] = Field(0.0, ge=0)
+    """The weight of a bonus for entropy."""
+    tis: Annotated[float | None, LEARNING] = Field(None, ge=1)
+    """Weigh each token by the trainer's probability over the server's, up to this cap, such as 2."""
+
+    @property
+    def supervised(self) -> bool:
+        return self.name == "sft"
+
+
+class EvalSet(Section):
+    data: DataSource
+    prompt_key: str | None = None
+    label_key: str | None = None
+    samples: int | None = Field(None, ge=1)
+    temperature: float | None = Field(None, ge=0)
+    max_tokens: int | None = Field(None, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_only_its_data(cls, value: Any) -> Any:
+        with suppress(ValueError):
+            value = from_json(value)
+        return {"data": value} if isinstance(value, str) else value
+
+
+class HeldOut(NamedTuple):
+    """An EvalSet with its defaults filled in."""
+
+    data: str
+    prompt_key: str
+    label_key: str | None
+    samples: int
+    temperature: float
+    max_tokens: int
+
+
+class EvalConfig(Section):
+    every: int = Field(0, ge=0)
+    """Steps between evaluations. There is always one before and one after training."""
+    sets: dict[Name, EvalSet] = {}
+    """Held-out data by name, such as `--eval.sets.aime FILE`. See [Training](training.md#evaluation)."""
+    samples: int = Field(1, ge=1)
+    """Responses to each prompt. More than one gives pass@k."""
+    temperature: float | None = Field(None, ge=0)
+    """Defaults to 0 for one sample, and to `rollout.temperature` for more."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """As `rollout.top_p`."""
+    max_tokens: int | None = Field(None, ge=1)
+    """Defaults to `rollout.max_tokens`."""
+    only: bool = False
+    """Evaluate the model and train nothing, which is what `tandem eval` does."""

@@ -1,0 +1,121 @@
+"""A data file's records, whatever its format, each as JSON text with its line. Only a JSON array is read whole."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
+from pydantic_core import to_json
+
+from tandem.data import tables
+from tandem.errors import InputError
+from tandem.text import read_lines
+
+MAX_BYTES = 4 << 30
+MAX_ROW_BYTES = 16 << 20
+MAX_DOCUMENT_CHARACTERS = 256 << 20
+FORMATS = "Data is JSON Lines, JSON, CSV or Parquet, with a row such as " + '{"prompt": "2+2?", "label": "4"}.'
+FOREIGN = {
+    b"PK\3\4": "a workbook or an archive",
+    b"\xd0\xcf\x11\xe0": "a workbook",
+    b"ARRO": "Arrow",
+    b"\xff" * 4: "Arrow",
+}
+BETWEEN = re.compile(r"[\s\ufeff]*")
+
+Records = Iterator[tuple[int, bytes]]
+
+
+def is_parquet(path: Path) -> bool:
+    return _beginning(path) == b"PAR1"
+
+
+def read_records(path: Path, columns: Sequence[str]) -> Records:
+    """`columns` are those that will be asked for. They show where a table's header is."""
+    if kind := FOREIGN.get(_beginning(path)):
+        raise InputError(f"{path} is {kind}, which can't be read. {FORMATS}")
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_BYTES >> 30} GiB for a data set.")
+    if is_parquet(path):
+        return _encoded(path, tables.parquet_rows(path))
+    lines = read_lines(path, MAX_ROW_BYTES)
+    head = []
+    for line in lines:
+        head.append(line)
+        if not BETWEEN.fullmatch(line):
+            break
+    first, rest = "".join(head).lstrip("\ufeff \t\n"), chain(head, lines)
+    if first.startswith("version https://git-lfs"):
+        raise InputError(f"{path} is only a Git LFS pointer. `git lfs pull` fetches the data.")
+    if re.search(r"\.(csv|tsv|txt)(\.gz)?$", path.name, re.IGNORECASE) and not first.startswith("{"):
+        return _encoded(path, tables.csv_rows(path, _whole_lines(path, rest), columns))
+    if first.startswith("[") or first.rstrip().endswith(("{", "[", ",")):
+        return _document(path, rest)
+    return _json_lines(_whole_lines(path, rest))
+
+
+def too_large(where: str) -> InputError:
+    return InputError(f"{where}: the row is over the limit of {MAX_ROW_BYTES >> 20} MiB.")
+
+
+def _beginning(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(4)
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist.") from None
+    except OSError as error:
+        raise InputError(f"{path} can't be read: {error.strerror}.") from None
+
+
+def _whole_lines(path: Path, pieces: Iterator[str]) -> Iterator[str]:
+    for number, line in enumerate(pieces, start=1):
+        if len(line) >= MAX_ROW_BYTES:
+            raise too_large(f"{path}, line {number}")
+        yield line.lstrip("\ufeff")  # Files joined with cat keep their byte-order marks.
+
+
+def _json_lines(lines: Iterator[str]) -> Records:
+    for number, line in enumerate(lines, start=1):
+        if text := line.strip():
+            yield number, text.encode()
+
+
+def _encoded(path: Path, rows: Iterator[tuple[int, object]]) -> Records:
+    for number, row in rows:
+        try:
+            yield number, to_json(row, bytes_mode="base64", fallback=str)
+        except ValueError:
+            raise InputError(f"{path}, line {number}: a \\u escape is half of a character.") from None
+
+
+def _document(path: Path, pieces: Iterator[str]) -> Records:
+    """Arrays of rows, or rows that each take several lines."""
+    held, size = [], 0
+    for piece in pieces:
+        held.append(piece)
+        if (size := size + len(piece)) > MAX_DOCUMENT_CHARACTERS:
+            raise InputError(
+                f"{path} is over the limit of {MAX_DOCUMENT_CHARACTERS >> 20} MiB for JSON. Save it as JSON Lines."
+            )
+    text = "".join(held)
+    del held
+    return _encoded(path, _values(path, text))
+
+
+def _values(path: Path, text: str) -> Iterator[tuple[int, object]]:
+    decoder, at, counted, line, in_array = json.JSONDecoder(), 0, 0, 1, False
+    while (at := BETWEEN.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+        if text[at] == "," or text[at] == ("]" if in_array else "["):
+            in_array, at = in_array != (text[at] != ","), at + 1
+            continue
+        line, counted = line + text.count("\n", counted, at), at
+        try:
+            value, at = decoder.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", error)
+            raise InputError(f"{path}, line {getattr(error, 'lineno', line)}: not JSON ({reason}). {FORMATS}") from None
+        yield line, value
+    if in_array:
+        raise InputError(f"{path} is cut short: its array never ends.")

@@ -1,0 +1,92 @@
+"""The rows of CSV and Parquet files, as JSON would have them."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from tandem.errors import InputError
+
+DELIMITERS = ",;\t|"
+LINES_ABOVE_HEADER = 20
+DECIMAL_COMMA = re.compile(r"-?[\d.]*\d,\d+")
+
+Rows = Iterator[tuple[int, dict[str, Any]]]
+
+
+@lru_cache(maxsize=4096)
+def plain(name: str) -> str:
+    """How column names are compared where none matches exactly."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def csv_rows(path: Path, lines: Iterator[str], columns: Sequence[str]) -> Rows:
+    head = list(islice(lines, LINES_ABOVE_HEADER))
+    above, delimiter = _find_header(head, columns[0])
+    padded = bool(re.search(f" {re.escape(delimiter)}|{re.escape(delimiter)} ", "".join(head[above : above + 1])))
+    csv.field_size_limit(1 << 24)
+    reader = csv.reader(chain(head[above:], lines), delimiter=delimiter, skipinitialspace=padded, strict=not padded)
+    number = above + 1
+    try:
+        header = [name.strip() for name in next(reader, [])]
+        if twice := [name for name, count in Counter(header).items() if name and count > 1]:
+            raise csv.Error(f"two columns are called {twice[0]!r}")
+        width = max((at + 1 for at, name in enumerate(header) if name), default=0)
+        labels = [name for name in header if delimiter == ";" and plain(name) in map(plain, columns[1:])]
+        while True:
+            number = above + reader.line_num + 1
+            if (cells := next(reader, None)) is None:
+                return
+            bare = [cell.strip() for cell in cells]
+            if not any(bare) or bare == header:
+                continue
+            if len(cells) < width or any(bare[width:]):
+                raise csv.Error(f"the header has {width} cells, and this row has {len(cells)}")
+            row = {name: cell for name, cell in zip(header, bare if padded else cells, strict=False) if name}
+            if unclear := [row[name] for name in labels if DECIMAL_COMMA.fullmatch(row[name].strip())]:
+                raise InputError(
+                    f"{path}, line {number}: the comma in the label {unclear[0]!r} may be a decimal comma. Write "
+                    "numbers with a decimal point, and with nothing between the thousands."
+                )
+            yield number, row
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {number}: {error}. A cell with {delimiter!r}, a quote or a line break goes in quotes, and "
+            "its own quotes are doubled."
+        ) from None
+
+
+def _find_header(head: list[str], column: str) -> tuple[int, str]:
+    """How many lines stand above it, such as a title or Excel's `sep=;`, and its delimiter."""
+    filled = [(above, line) for above, line in enumerate(head) if line.strip(f"{DELIMITERS} \n")]
+    for above, line in filled:
+        for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
+            if plain(column) in (plain(cell.strip(' "\n')) for cell in line.split(delimiter)):
+                return above, delimiter
+    above, line = filled[0] if filled else (0, "")
+    return above, max(DELIMITERS, key=line.count)
+
+
+def parquet_rows(path: Path) -> Rows:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            nested = [field.name for field in file.schema_arrow if pa.types.is_nested(field.type)]
+            batches = (batch.to_pylist(maps_as_pydicts="lossy") for batch in file.iter_batches(256, use_threads=False))
+            for number, row in enumerate(chain.from_iterable(batches), start=1):
+                yield number, row | {name: _unpadded(row[name]) for name in nested}
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"{path} is a damaged or unfinished Parquet file: {error}") from None
+
+
+def _unpadded(value: Any) -> Any:
+    """Arrow gives each row the fields of all the others too, as nulls."""
+    if isinstance(value, dict):
+        return {name: _unpadded(each) for name, each in value.items() if each is not None}
+    return list(map(_unpadded, value)) if isinstance(value, list) else value

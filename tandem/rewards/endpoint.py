@@ -1,0 +1,42 @@
+"""A reward that a server gives."""
+
+import asyncio
+import json
+import os
+import sys
+from typing import Any
+
+from tandem.environment import REWARD_KEY
+from tandem.sample import Sample
+
+SENT = ("prompt", "response", "label", "metadata", "messages", "finish_reason")
+TRIES = 5
+
+
+def is_url(name: str) -> bool:
+    return name.startswith(("http://", "https://"))
+
+
+async def ask(url: str, sample: Sample) -> Any:
+    """A busy or absent server is tried again, as far as the sample's deadline allows."""
+    import aiohttp
+
+    headers = {"Authorization": f"Bearer {os.environ[REWARD_KEY]}"} if REWARD_KEY in os.environ else {}
+    body = {name: getattr(sample, name) for name in SENT}
+    async with aiohttp.ClientSession(headers=headers, trust_env=True, timeout=aiohttp.ClientTimeout()) as http:
+        for attempt in range(TRIES):
+            try:
+                async with http.post(url, json=body, allow_redirects=False) as reply:
+                    text = await reply.text(errors="replace")
+                if reply.status == 200:
+                    return json.loads(text)
+                problem, passing = f"answered {reply.status}: {text[:300]}", reply.status == 429 or reply.status >= 500
+            except aiohttp.ClientError as error:
+                problem, passing = f"can't be reached: {error}", True
+            except ValueError:
+                problem, passing = f"answered with something other than JSON: {text[:300]}", False
+            if not passing or attempt == TRIES - 1:
+                break
+            print(f"{url} {problem}. Trying again.", file=sys.stderr)
+            await asyncio.sleep(0.1 * 3**attempt)
+    raise ConnectionError(f"{url} {problem}")

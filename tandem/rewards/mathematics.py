@@ -1,0 +1,55 @@
+"""The `math` reward. We find the final answers, and math-verify says whether they are equal."""
+
+import logging
+import re
+from decimal import Decimal
+from typing import Any
+
+from tandem.rewards.answers import after_thinking, alternatives, as_number, boxed, final_answer
+from tandem.sample import Sample
+
+LATEX_WORDS = re.compile(r"\\(?:text|mathrm|mbox|begin|end)\w*\{[^{}]*\}|\\[A-Za-z]+")
+A_WORD = re.compile(r"\b[A-Za-z]{3,}\b|\bis\b|\n")
+TWO_WORDS = re.compile(r"\b[A-Za-z]{2,} [A-Za-z]{2,}\b")
+
+
+def math(sample: Sample) -> float:
+    """1 if the response's final answer equals the label's, else 0."""
+    return float(any(_equal(label, sample.response) for label in alternatives(sample.label)))
+
+
+def warm_up() -> None:
+    """Its imports and its first parse take seconds, which should not count against a sample's deadline."""
+    logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that it has no deadline of its own.
+    _equal(r"\frac{1}{2}", "So it is 0.5.")
+
+
+def _equal(label: str, response: str) -> bool:
+    expected, given = (_bare(final_answer(text)) for text in (label, response))
+    if not given:
+        return False
+    if None not in (numbers := [as_number(each) for each in (expected, given)]):
+        return numbers[0] == numbers[1]
+    from math_verify import verify
+
+    gold, answer = _parse(label, TWO_WORDS), _parse(response, A_WORD)
+    if not gold:
+        raise ValueError(f"math-verify finds no answer in the label {label!r:.200}")
+    # Its own deadline would score 0 in silence, and can't interrupt one long integer operation.
+    return verify(gold, answer, timeout_seconds=None)
+
+
+def _parse(text: str, prose: re.Pattern[str]) -> list[Any]:
+    from math_verify import parse
+
+    answer = final_answer(text)
+    if isinstance(number := as_number(_bare(answer)), Decimal) and abs(number.adjusted()) < 100:
+        return parse(rf"\boxed{{{number:f}}}", parsing_timeout=None)
+    is_prose = boxed(after_thinking(text)) is None and prose.search(LATEX_WORDS.sub("", answer))
+    in_prose = parse(answer, parsing_timeout=None) if is_prose else None
+    return in_prose or (parse(rf"\boxed{{{_bare(answer)}}}", parsing_timeout=None) if len(answer) < 1000 else [])
+
+
+def _bare(answer: str) -> str:
+    """Without what stands around a formula."""
+    return re.sub(r"\\?\$|^\\[(\[]|\\[)\]]$", "", answer.strip("* ").removesuffix(".").strip("* ")).strip()

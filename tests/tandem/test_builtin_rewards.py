@@ -1,0 +1,94 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tandem.rewards.builtin import LABEL_CHECKS, REWARDS
+from tests.tiny import sample
+
+CASES = {
+    "first_number": [
+        (" 4.", "4", 1),
+        ("3 or 4", "4", 0),
+        ("four", "4", 0),
+        ("0", 0, 1),
+        ("0.50", 0.5, 1),
+        ("it is .5", "0.5", 1),
+        ("$1,250.00", "1250", 1),
+        ("1250", "1,250", 1),
+        ("1,2500", "1", 1),
+        ("is -3", "-3", 1),
+        ("is -3", "3", 0),
+        ("GPT-3", "3", 1),
+        ("9007199254740992", 9007199254740993, 0),
+    ],
+    "math": [
+        ("0.5", "0.5", 1),
+        (r"\frac{1}{2}", "0.5", 1),
+        ("0", "0.5", 0),
+        ("0", 0, 1),
+        ("", 0, 0),
+        ("9007199254740992", 9007199254740993, 0),
+        ("So it is 9007199254740992 in all.", 9007199254740993, 0),
+        ("So it is 9007199254740993 in all.", 9007199254740993, 1),
+        (r"Not \boxed{3} but $\boxed{\dfrac{\sqrt{2}}{2}}$, by step 7.", r"\frac{1}{\sqrt2}", 1),
+        (r"\boxed{\$1,250}", "2 * 625 = 1250\n#### 1,250", 1),
+        (r"\boxed{18 \text{ dollars}}", "18", 1),
+        (r"\boxed{1{,}000}", "1000", 1),
+        ("#### Step 1\n3 + 4 = 7\nSo she has 8 eggs.", r"We get $\boxed{8}$.", 1),
+        ("2 and 3 make 5.\n#### 6", "5", 0),
+        ("Some work on 3.\n**Answer:** 34", "34", 1),
+        ("Answer: $x^2 + 2x + 1$", "(x+1)^2", 1),
+        ("x + 2", "2", 0),
+        ("The answer is -7.", "The final answer is -7", 1),
+        ("The answer is 7.", "-7", 0),
+        ("It is 152794.", "152794", 1),
+        (r"\boxed{(3, \frac{\pi}{2})}", r"\left( 3, \frac{\pi}{2} \right)", 1),
+        (r"\boxed{[1, 2)}", "[1, 2]", 0),
+        (r"\boxed{\text{Evelyn}}", r"\text{Evelyn}", 1),
+        (r"\boxed{25}", "025", 1),
+        (r"<think>\boxed{4}</think>I can't tell.", "4", 0),
+        (r"<think>Perhaps \boxed{4}, or", "4", 0),
+        ("<answer>1/4</answer>", ["3", 0.25], 1),
+    ],
+    "exact_match": [
+        ("the  Eiffel Tower.", "Eiffel tower", 1),
+        ("<think>Rome?</think>Answer: Paris", ["Lutetia", "paris"], 1),
+        ("Paris or Rome", "Paris", 0),
+        ("1.5", "15", 0),
+        ("-3", 3, 0),
+        ("", "A", 0),
+        ("-", "+", 0),
+    ],
+    "f1": [("a big red dog", "the red cat", 0.4), ("dog dog", ["cat", "dog"], 2 / 3), ("", "dog", 0)],
+    "multiple_choice": [
+        ("B", "b", 1),
+        ("(B) because", "B", 1),
+        ("A cat can't fly, so the answer is (C).", "C", 1),
+        ("A cat can't fly.", "A", 0),
+        (r"Not A. \boxed{\text{D}}", "(D)", 1),
+        ("**Answer:** B. Paris", "B", 1),
+        ("The answer is B or C", "B", 0),
+        ("The answer is Berlin", "B", 0),
+    ],
+}
+
+
+@pytest.mark.parametrize(("name", "response", "label", "expected"), [(n, *each) for n in CASES for each in CASES[n]])
+def test_a_reward_by_hand(name, response, label, expected):
+    LABEL_CHECKS[name](label)
+    assert REWARDS[name](sample(text=response, label=label)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", REWARDS)
+@pytest.mark.parametrize("label", [None, " ", [], {"a": 1}, float("nan")])
+def test_a_label_that_could_never_score_is_refused(name, label):
+    with pytest.raises(ValueError, match="as the label"):
+        LABEL_CHECKS[name](label)
+
+
+FORMS = ["{}", "{:,}", "3 + 4 = 7\n#### {}", r"From 12 we get \boxed{{{}}}.", "After 2 days, the answer is {}."]
+
+
+@given(number=st.integers(-(10**20), 10**20), forms=st.tuples(*[st.sampled_from(FORMS)] * 2), off=st.integers(0, 1))
+def test_math_knows_a_number_in_every_form_on_either_side(number, forms, off):
+    assert REWARDS["math"](sample(text=forms[0].format(number + off), label=forms[1].format(number))) == 1 - off
