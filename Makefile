@@ -5,7 +5,7 @@ SGLANG_VENV ?= $(CURDIR)/.venv-sglang
 NEWEST_VENV ?= $(CURDIR)/.venv-newest
 export SGLANG_VENV
 
-.PHONY: setup setup-gpu run test test-services test-newest test-full lint benchmark benchmark-restart benchmark-sync benchmark-models soak
+.PHONY: setup setup-gpu run test test-services test-newest test-full lint benchmark benchmark-restart benchmark-sync benchmark-models benchmark-data soak
 
 setup: $(VENV)/.installed
 
@@ -66,6 +66,9 @@ benchmark-sync: setup
 benchmark-models: setup
 	$(BIN)/python -m benchmarks.conversion
 	$(BIN)/python -m benchmarks.trainer_memory
+
+benchmark-data: setup
+	$(BIN)/python -m benchmarks.large_file
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -6,13 +6,12 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from benchmarks.peak import PeakMemory
 from benchmarks.shapes import LEARNING_RATE, SAMPLES_PER_PROMPT, SHAPES, write_prompts
 from benchmarks.subject import scratch_home
 from driver import head
@@ -36,38 +35,18 @@ class Result:
 def measure(module: str, flags: dict[str, object], folder: Path, env: dict[str, str]) -> Result:
     """Means from the second step on, and the peak memory of the command's processes and the Ray head's."""
     folder.mkdir()
-    log, peak, most_resident = folder.with_suffix(".log"), 0, 0
+    log, peak = folder.with_suffix(".log"), PeakMemory()
     with log.open("wb") as output:
         command = [sys.executable, "-m", module, *(f"--{flag}={value}" for flag, value in flags.items())]
         process = psutil.Popen(command, env=os.environ | env, stdout=output, stderr=subprocess.STDOUT)
         while process.poll() is None:
-            ours = head.recorded()
-            processes = family([process, ours.process() if ours else None])
-            # PSS counts a shared library once. It is slow to read, so RSS says when there may be a new peak.
-            if (resident := total(processes, lambda each: each.memory_info().rss)) > 1.005 * most_resident:
-                peak, most_resident = max(peak, total(processes, lambda each: each.memory_full_info().pss)), resident
+            peak.look(process)
             time.sleep(0.5)
     if process.returncode:
         sys.exit(f"{module} failed:\n{tail(log)}")
     steps = [line for line in metrics.read(folder / "metrics.jsonl") if "step_seconds" in line][1:]
     seconds, tokens = (statistics.fmean(line[key] for line in steps) for key in ("step_seconds", "response_tokens"))
-    return Result(seconds, tokens, peak / 2**30)
-
-
-def family(roots: list[psutil.Process | None]) -> set[psutil.Process]:
-    processes = set()
-    for root in filter(None, roots):
-        with suppress(psutil.Error):
-            processes |= {root, *root.children(recursive=True)}
-    return processes
-
-
-def total(processes: set[psutil.Process], size: Callable[[psutil.Process], int]) -> int:
-    num_bytes = 0
-    for process in processes:
-        with suppress(psutil.Error):
-            num_bytes += size(process)
-    return num_bytes
+    return Result(seconds, tokens, peak.gib)
 
 
 def compare(name: str, model: Path, scratch: Path, arguments: argparse.Namespace) -> str:

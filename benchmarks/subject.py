@@ -44,6 +44,10 @@ class Subject:
             self._driver = subprocess.Popen([sys.executable, "-m", "driver.execute", *flags], stdout=log, stderr=log)
 
     @property
+    def pid(self) -> int:
+        return self._driver.pid
+
+    @property
     def running(self) -> bool:
         return self._driver.poll() is None
 

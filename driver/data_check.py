@@ -42,7 +42,9 @@ class DataCheck:
                     raise InputError(
                         f"{source} has over {MAX_HELD_OUT:,} rows to evaluate on. Add a slice, as @[:1000]."
                     )
-                check_rows(rows, self._rewards)
+                if rows.spool.passed != (checks := repr((dataset.data, bool(dataset.response_tokens), self._rewards))):
+                    check_rows(rows, self._rewards)
+                    rows.spool.keep(checks)
 
     def prompts(self, model_folder: Path, model: Architecture) -> dict[str, Prompts]:
         tokenizer = Tokenizer(model_folder)

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from tandem.errors import InputError
 
@@ -18,10 +19,16 @@ def draft_of(path: Path) -> Path:
 def write_file(
     path: Path, content: str | bytes, mode: int = 0o666, *, drafts: Path | None = None, durable: bool = True
 ) -> None:
+    with writing(path, mode, drafts=drafts, durable=durable) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+@contextmanager
+def writing(path: Path, mode: int = 0o666, *, drafts: Path | None = None, durable: bool = True) -> Iterator[BinaryIO]:
     draft = draft_of((drafts or path.parent) / f"{path.name}.{uuid.uuid4().hex}")
     try:
         with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            yield file
             file.flush()
             if durable:
                 os.fsync(file.fileno())

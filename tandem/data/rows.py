@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -64,8 +65,8 @@ class Rows:
             raise missing_column(self.spool.where(index), column, record, f"--data.{setting}") from None
         except ValueError as error:
             raise InputError(f"{self.spool.where(index)}: {column!r} {error}.") from None
-        nested = _as_object(value := take(others, keys.metadata_key, None))
-        others |= nested or ({keys.metadata_key: value} if value and nested is None else {})
+        if value := take(others, keys.metadata_key, None):
+            others |= _as_object(value) or {keys.metadata_key: value}
         return Row(index, prompt, label, others, tools)
 
 
@@ -73,13 +74,12 @@ def take(record: dict[str, Any], key: str, *default: Any) -> Any:
     """Removes a column, whose name may be in another case. What a dotted key names inside one stays where it is."""
     if key in record:
         return record.pop(key)
-    wanted = plain(key)
-    for name in record:
-        if plain(name) == wanted:
-            return record.pop(name)
-    outer, dot, inner = key.partition(".")
-    if dot and (nested := _as_object(take(dict(record), outer, None))):
-        return take(dict(nested), inner, *default)
+    if name := _spelling(key, tuple(record)):
+        return record.pop(name)
+    if "." in key:
+        outer, _, inner = key.partition(".")
+        if nested := _as_object(take(dict(record), outer, None)):
+            return take(dict(nested), inner, *default)
     if default:
         return default[0]
     raise KeyError(key)
@@ -88,6 +88,11 @@ def take(record: dict[str, Any], key: str, *default: Any) -> Any:
 def missing_column(where: str, column: str, record: dict[str, Any], flag: str) -> InputError:
     names = [*record, *(f"{name}.{key}" for name, value in record.items() if isinstance(value, dict) for key in value)]
     return InputError(f"{where}: no column {column!r}. The row has {names!s:.600}; set {flag}.")
+
+
+@lru_cache(maxsize=256)
+def _spelling(key: str, names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if plain(name) == plain(key)), None)
 
 
 def _as_object(value: Any) -> dict[str, Any] | None:

@@ -1,48 +1,56 @@
-"""A data set's records in a private temporary file: any of a million is at hand, whatever becomes of the source."""
+"""A data set's records in a file of ours: any of a million is at hand, whatever becomes of the source.
+
+A large one that has passed its checks is kept under TANDEM_HOME, so that the job, the session and each restart don't
+read and check it again. That file is the records, where each ends, their lines, a JSON note and the note's length.
+"""
 
 import bisect
 import hashlib
+import json
 import os
+import shutil
 import tempfile
 import weakref
 from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
+from tandem import paths
 from tandem.data import arithmetic, lookup
 from tandem.data.records import FORMATS, MAX_BYTES, MAX_ROW_BYTES, Records, is_parquet, read_records, too_large
 from tandem.data.source import Source
 from tandem.errors import InputError
+from tandem.publish import writing
+from tandem.run.changes import code_digest
 
 MAX_ROWS = 20_000_000
+WORTH_KEEPING = 50_000
+"""Rows."""
 
 
 class Spool:
     def __init__(self, source: Source, files: Sequence[Path], columns: Sequence[str]) -> None:
-        self.source, self._file = source, tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as we do)
+        self.source, self._stamp = source, _stamp(files, columns)
+        self._kept = paths.home() / "data" / f"{hashlib.sha256(repr(source).encode()).hexdigest()[:16]}.rows"
+        self.passed: str | None = None
+        """Names the checks that these rows have been through."""
+        if not self._open_kept():
+            self._read(files, columns)
         weakref.finalize(self, self._file.close)
-        self._ends, self._lines, self._hash = array("q", [0]), array("q"), hashlib.sha256()
-        self._origins: list[tuple[int, str]] = []
-        if source.kind == "builtin":
-            self._take(f"{source}, row", enumerate(map(to_json, _builtin(source.name)), start=1))
-        for path in files:
-            if len(self._lines) != self.source.rows_needed:
-                self._take(f"{path}, {'row' if is_parquet(path) else 'line'}", read_records(path, columns))
-        self._file.flush()
         self.indices = range(len(self._lines))[source.start : source.stop]
         if not self.indices:
-            raise InputError(
-                f"{source} has no rows{f': the slice takes none of {len(self._lines)}' * bool(self._lines)}."
-            )
+            reason = f": the slice takes none of {len(self._lines)}" * bool(self._lines)
+            raise InputError(f"{source} has no rows{reason}.")
 
     @property
     def identity(self) -> str:
         """Follows the contents, and not the files' names or line ends."""
         start = f" from row {self.indices.start} on" * bool(self.indices.start)
-        return f"{len(self.indices)} rows{start}, digest {self._hash.hexdigest()[:16]}"
+        return f"{len(self.indices)} rows{start}, digest {self._digest}"
 
     def where(self, index: int) -> str:
         _, origin = self._origins[bisect.bisect(self._origins, index, key=lambda each: each[0]) - 1]
@@ -50,8 +58,71 @@ class Spool:
 
     def record(self, index: int) -> dict[str, Any]:
         start = self._ends[index]
+        return self._parse(index, os.pread(self._file.fileno(), self._ends[index + 1] - start, start))
+
+    def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        ends, read = self._ends, self._file.read
+        self._file.seek(ends[self.indices.start])
+        return ((index, self._parse(index, read(ends[index + 1] - ends[index]))) for index in self.indices)
+
+    def keep(self, passed: str) -> None:
+        """In place of an earlier version of the source. Where there is no room, nothing is lost but time."""
+        if len(self._lines) < WORTH_KEEPING:
+            return
+        facts = {"stamp": self._stamp, "passed": passed, "digest": self._digest, "origins": self._origins}
+        note = json.dumps(facts | {"rows": len(self._lines), "bytes": self._ends[-1]}).encode()
+        with suppress(OSError):
+            self._kept.parent.mkdir(parents=True, exist_ok=True)
+            with writing(self._kept, mode=0o600) as file:
+                self._file.seek(0)
+                shutil.copyfileobj(self._file, file)
+                file.seek(file.truncate(self._ends[-1]))
+                file.writelines([self._ends.tobytes(), self._lines.tobytes(), note, len(note).to_bytes(8)])
+
+    def _open_kept(self) -> bool:
+        with suppress(OSError, EOFError, ValueError, KeyError, OverflowError), self._kept.open("rb") as file:
+            end = file.seek(-8, os.SEEK_END)
+            file.seek(end - (size := int.from_bytes(file.read(8))))
+            if (note := json.loads(file.read(size)))["stamp"] == self._stamp:
+                file.seek(note["bytes"])
+                self._ends, self._lines = array("q"), array("q")
+                self._ends.fromfile(file, note["rows"] + 1)
+                self._lines.fromfile(file, note["rows"])
+                self._file: Any = os.fdopen(os.dup(file.fileno()), "rb")
+                self.passed, self._digest, self._origins = note["passed"], note["digest"], note["origins"]
+                return True
+        return False
+
+    def _read(self, files: Sequence[Path], columns: Sequence[str]) -> None:
+        self._file, self._origins = tempfile.TemporaryFile(buffering=1 << 20), []  # noqa: SIM115 (it lives as we do)
+        self._ends, self._lines = array("q", [0]), array("q")
+        if self.source.kind == "builtin":
+            self._take(f"{self.source}, row", enumerate(map(to_json, _builtin(self.source.name)), start=1))
+        for path in files:
+            if len(self._lines) != self.source.rows_needed:
+                self._take(f"{path}, {'row' if is_parquet(path) else 'line'}", read_records(path, columns))
+        self._file.seek(0)
+        self._digest = hashlib.file_digest(self._file, "sha256").hexdigest()[:16]
+
+    def _take(self, origin: str, records: Records) -> None:
+        ends, lines, enough = self._ends, self._lines, self.source.rows_needed
+        self._origins.append((len(lines), origin))
+        for line, text in records:
+            if len(text) > MAX_ROW_BYTES:
+                raise too_large(f"{origin} {line}")
+            lines.append(line)
+            ends.append(end := ends[-1] + self._file.write(text))
+            if end > MAX_BYTES or len(lines) > MAX_ROWS:
+                raise InputError(
+                    f"{self.source} is over the limit of {MAX_BYTES >> 30} GiB or {MAX_ROWS:,} rows. A slice, as "
+                    "@[:1000000], takes its start."
+                )
+            if len(lines) == enough:
+                return
+
+    def _parse(self, index: int, text: bytes) -> dict[str, Any]:
         try:
-            record = from_json(os.pread(self._file.fileno(), self._ends[index + 1] - start, start))
+            record = from_json(text, cache_strings="keys")
         except ValueError as error:
             reason = str(error).replace("line 1 ", "")
             if "surrogate" in reason or "hex escape" in reason:
@@ -61,24 +132,15 @@ class Spool:
             raise InputError(f"{self.where(index)}: not a JSON object. {FORMATS}")
         return record
 
-    def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        return ((index, self.record(index)) for index in self.indices)
 
-    def _take(self, origin: str, records: Records) -> None:
-        self._origins.append((len(self._lines), origin))
-        for line, text in records:
-            if len(text) > MAX_ROW_BYTES:
-                raise too_large(f"{origin} {line}")
-            self._hash.update(text)
-            self._lines.append(line)
-            self._ends.append(end := self._ends[-1] + self._file.write(text))
-            if end > MAX_BYTES or len(self._lines) > MAX_ROWS:
-                limits = f"{MAX_BYTES >> 30} GiB or {MAX_ROWS:,} rows"
-                raise InputError(
-                    f"{self.source} is over the limit of {limits}. A slice, as @[:1000000], takes its start."
-                )
-            if len(self._lines) == self.source.rows_needed:
-                return
+def _stamp(files: Sequence[Path], columns: Sequence[str]) -> str:
+    """Changes with the files, and with the code that reads them."""
+    stats = [
+        (str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        for path in files
+        if path.exists() and (stat := path.stat())
+    ]
+    return repr((stats, list(columns), code_digest("session")))
 
 
 def _builtin(name: str) -> list[dict[str, Any]]:

@@ -4,7 +4,6 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,6 @@ DECIMAL_COMMA = re.compile(r"-?[\d.]*\d,\d+")
 Rows = Iterator[tuple[int, dict[str, Any]]]
 
 
-@lru_cache(maxsize=4096)
 def plain(name: str) -> str:
     """How column names are compared where none matches exactly."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
@@ -41,13 +39,14 @@ def csv_rows(path: Path, lines: Iterator[str], columns: Sequence[str]) -> Rows:
             number = above + reader.line_num + 1
             if (cells := next(reader, None)) is None:
                 return
-            bare = [cell.strip() for cell in cells]
+            bare = list(map(str.strip, cells))
             if not any(bare) or bare == header:
                 continue
             if len(cells) < width or any(bare[width:]):
                 raise csv.Error(f"the header has {width} cells, and this row has {len(cells)}")
-            row = {name: cell for name, cell in zip(header, bare if padded else cells, strict=False) if name}
-            if unclear := [row[name] for name in labels if DECIMAL_COMMA.fullmatch(row[name].strip())]:
+            row = dict(zip(header, bare if padded else cells, strict=False))
+            row.pop("", None)  # Such as pandas' index.
+            if unclear := labels and [row[name] for name in labels if DECIMAL_COMMA.fullmatch(row[name].strip())]:
                 raise InputError(
                     f"{path}, line {number}: the comma in the label {unclear[0]!r} may be a decimal comma. Write "
                     "numbers with a decimal point, and with nothing between the thousands."

@@ -43,7 +43,7 @@ def as_number(value: Any) -> Decimal | None:
     """Exact, since floats can't tell large integers apart."""
     text = str(value).strip().replace("\N{MINUS SIGN}", "-")
     try:
-        number = Decimal(text.replace(",", "") if NUMBER.fullmatch(text) else text)
+        number = Decimal(text.replace(",", "") if "," in text and NUMBER.fullmatch(text) else text)
     except InvalidOperation:
         return None
     return number if number.is_finite() else None

@@ -177,6 +177,27 @@ def test_rows_count_by_their_contents_and_outlast_an_edit(tmp_path):
     assert rows[1].label == "2"
 
 
+def test_a_large_file_is_read_once_until_it_changes_or_its_copy_is_damaged(tmp_path, monkeypatch):
+    monkeypatch.setenv("TANDEM_HOME", str(tmp_path))
+    monkeypatch.setattr(spool, "WORTH_KEEPING", 2)
+
+    def reopened():
+        rows = Rows(str(tmp_path / "x.csv"), [tmp_path / "x.csv"], DataConfig())
+        return rows.spool, (rows.spool.identity, list(rows), rows[1], rows.where(rows[1]))
+
+    (tmp_path / "x.csv").write_text(as_csv())
+    for checks in ("some", "others"):
+        first, expected = reopened()
+        first.keep(checks)
+        assert (reopened()[0].passed, reopened()[1]) == (checks, expected)
+    [kept] = tmp_path.glob("data/*")
+    kept.write_bytes(kept.read_bytes()[:-5])
+    assert (reopened()[0].passed, reopened()[1]) == (None, expected)
+    reopened()[0].keep("again")
+    (tmp_path / "x.csv").write_text(as_csv().replace(",2", ",3"))
+    assert (reopened()[0].passed, reopened()[1][2].label) == (None, "3")
+
+
 def test_the_lookup_task_has_true_labels_and_really_holds_prompts_out():
     train, held_out = lookup_rows(held_out=False), lookup_rows(held_out=True)
     questions = [row["prompt"][0]["content"] for row in train + held_out]
