@@ -29,6 +29,8 @@ class DataCheck:
         self.files: dict[str, list[Path]] = {}
         self.rows: dict[str, Rows] = {}
         self.notes: list[str] = []
+        self.longest = 0
+        """Of the training rows that were rendered, and fit."""
 
     def read(self, *kinds: str) -> None:
         """Every row of the sources of these kinds."""
@@ -52,15 +54,16 @@ class DataCheck:
 
     def render(self, model_folder: Path, model: Architecture) -> None:
         """The first rows of each source."""
-        for prompts in self.prompts(model_folder, model).values():
-            num_rows = num_tokens = num_fit = 0
-            while num_rows < min(len(prompts), ROWS_TO_RENDER) and (num_tokens < TOKENS_TO_RENDER or not num_fit):
-                prompt = prompts[num_rows]
-                num_rows, num_tokens, num_fit = (
-                    num_rows + 1,
-                    num_tokens + len(prompt.tokens),
-                    num_fit + prompts.fits(prompt),
-                )
+        for name, prompts in self.prompts(model_folder, model).items():
+            fitting: list[int] = []
+            num_rows = num_tokens = 0
+            while num_rows < min(len(prompts), ROWS_TO_RENDER) and (num_tokens < TOKENS_TO_RENDER or not fitting):
+                size = len((prompt := prompts[num_rows]).tokens)
+                num_rows, num_tokens = num_rows + 1, num_tokens + size
+                fitting += [size] * prompts.fits(prompt)
+            num_fit = len(fitting)
+            if name == TRAIN:
+                self.longest = max(fitting, default=0)
             if not num_fit:
                 raise prompts.none_fits(num_rows)
             if num_fit < num_rows:

@@ -73,6 +73,7 @@ def _plan(arguments: Sequence[str]) -> Plan:
         initial_checkpoint=prepared.initial_checkpoint,
         reference_checkpoint=prepared.reference_checkpoint,
         data_files=checked.data_files,
+        user_code=checked.user_code,
         layout=checked.layout,
         learning=checked.learning,
         one_node=len(addresses) == 1 and not config.cluster.autoscale,

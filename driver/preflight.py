@@ -1,7 +1,7 @@
 """Everything that can be known to be wrong before anything starts. The quickest checks come first."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from tandem.layout import Layout
 from tandem.memory import Memory
 from tandem.models.weights import check_weights, fingerprint
 from tandem.planning import plan_layout
+from tandem.plugins import UserCode
 from tandem.rewards.pool import check_plugins
 from tandem.run import changes, checkpoints
 from tandem.run.folder import RunFolder
@@ -44,6 +45,7 @@ class Checked:
     learning: dict[str, Any]
     """It has the model only once the weights are at hand."""
     data_files: Files
+    user_code: UserCode
     advice: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     """On what becomes of the run that the folder holds."""
@@ -64,7 +66,9 @@ def check(
     env = {**os.environ, **config.env, **request.secrets}
     data = DataCheck(config, env, may_skip=dry_run or not runs_here)
     data.read("builtin", "file")
-    plugins = check_plugins(config.reward, config.rollout.agent, config.run.workdir, env) if config.generates else []
+    plugins, code = list[str](), UserCode(config.run.workdir)
+    if config.generates:
+        plugins, code = check_plugins(config.reward, config.rollout.agent, config.run.workdir, env)
     nodes = find_nodes()
     description = describe(config, model, may_guess=dry_run)
     planned = plan_layout(config, nodes, description.architecture)
@@ -77,9 +81,10 @@ def check(
     data.read("hub", "prepared")
     if description.folder:
         data.render(description.folder, description.architecture)
+    advice += _data_advice(config, data, layout)
     learning = _learning(config, data, plugins) | {"checkpoint.load": origin}
     checked = Checked(
-        request, model, description, nodes, layout, planned.memory, learning, data.files, (*advice, *data.notes)
+        request, model, description, nodes, layout, planned.memory, learning, data.files, code, (*advice, *data.notes)
     )
     if description.unchecked:
         return replace(checked, notes=(description.unchecked,))
@@ -149,6 +154,17 @@ def _check_software(config: Config, layout: Layout, dry_run: bool) -> list[str]:
     if problems and not dry_run:
         raise InputError("\n".join(problems))
     return [f"A real run would stop here. {problem}" for problem in problems] + notes
+
+
+def _data_advice(config: Config, data: DataCheck, layout: Layout) -> Iterator[str]:
+    if rows := data.rows.get(TRAIN):
+        epochs = config.run.steps * config.rollout.prompts / len(rows)
+        yield f"The run's steps take at least {epochs:.3g} epochs of {len(rows):,} rows."
+    if layout.device == "cuda" and not config.data.max_tokens and data.longest > layout.token_budget / 2:
+        yield (
+            f"WARNING: A row has {data.longest:,} tokens, and the trainer's memory is planned for short ones. Set "
+            "data.max_tokens to the most that you want, and the layout makes room for that."
+        )
 
 
 def _learning(config: Config, data: DataCheck, plugins: list[str]) -> dict[str, Any]:

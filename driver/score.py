@@ -22,6 +22,7 @@ from tandem.environment import bypass_proxy
 from tandem.errors import InputError, naming_bad_paths
 from tandem.messages import count, printable
 from tandem.paths import absolute
+from tandem.plugins import UserCode
 from tandem.rewards.pool import RewardPool, Scored
 from tandem.run.journal import AS_JSON
 from tandem.sample import Sample
@@ -58,7 +59,7 @@ def score(file: str, arguments: Sequence[str], *, response_key: str, as_json: bo
 
 
 async def _scored(config: Config, samples: Iterator[Sample]) -> AsyncIterator[Scored]:
-    pool, under_way = RewardPool(config.reward, config.run.workdir), deque[asyncio.Task[list[Scored]]]()
+    pool, under_way = RewardPool(config.reward, UserCode(config.run.workdir)), deque[asyncio.Task[list[Scored]]]()
     try:
         await pool.start()
         for _, group in groupby(samples, lambda sample: sample.group):
@@ -96,16 +97,17 @@ def _samples(spool: Spool, config: Config, response_key: str) -> Iterator[Sample
 
 def _sample(row: int, group: int, prompt: Any, response: str, label: Any, others: dict[str, Any]) -> Sample:
     nested = others.pop("metadata") if isinstance(others.get("metadata"), dict) else {}
+    journalled = others if "weight_version" in others else {}  # Elsewhere these names may mean anything.
     return Sample(
         group=group,
         row=row,
         prompt=prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False),
-        prompt_tokens=np.array(others.pop("prompt_tokens", []), np.int32),
+        prompt_tokens=np.array(journalled.pop("prompt_tokens", []), np.int32),
         response=response,
-        response_tokens=np.array(others.pop("response_tokens", []), np.int32),
-        logprobs=np.array(others.pop("logprobs", []), np.float32),
+        response_tokens=np.array(journalled.pop("response_tokens", []), np.int32),
+        logprobs=np.array(journalled.pop("logprobs", []), np.float32),
         finish_reason=others.pop("finish_reason", "stop"),
-        weight_version=others.pop("weight_version", ""),
+        weight_version=journalled.pop("weight_version", ""),
         label=label,
         messages=others.pop("messages", []),
         metadata=others | nested,

@@ -8,6 +8,7 @@ from typing import Any
 from tandem.config.schema import Config
 from tandem.layout import Layout
 from tandem.models.architecture import Architecture
+from tandem.plugins import UserCode
 from tandem.run.folder import RunFolder
 
 
@@ -23,6 +24,7 @@ class Plan:
     """The converted model, if the algorithm has a KL term."""
     data_files: Mapping[str, Sequence[Path]]
     """By source."""
+    user_code: UserCode
     layout: Layout
     learning: dict[str, Any]
     """Whatever shapes what is learned, with files by their contents."""

@@ -4,11 +4,11 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import os
 import sys
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,21 +17,29 @@ from tandem.errors import InputError, did_you_mean
 
 
 @dataclass(frozen=True)
+class UserCode:
+    workdir: Path
+    files: dict[str, str] = field(default_factory=dict)
+    """As they were when the job began. A process that is replaced must not pick up an edit."""
+
+
+@dataclass(frozen=True)
 class Plugin:
     function: Callable[[Any], Any]
     identity: str
     """Changes when the function's file does, and not when it moves."""
+    files: dict[str, str] = field(default_factory=dict)
 
 
-def load_plugin(kind: str, name: str, workdir: Path, argument: str) -> Plugin:
+def load_plugin(kind: str, name: str, code: UserCode, argument: str) -> Plugin:
     """`kind` and `argument` are for messages."""
     source, colon, attribute = name.rpartition(":")
     if not colon:
         raise InputError(f"The {kind} {name!r} should be named as file.py:function or package.module:function.")
-    if source.endswith(".py") and not Path(source).is_file():
+    if source.endswith(".py") and source not in code.files and not Path(source).is_file():
         raise InputError(f"The {kind}'s file {source} does not exist.")
     try:
-        module = _import(source, workdir)
+        module = _import(source, code)
     except (Exception, SystemExit) as error:
         raise InputError(f"The {kind} {name} can't be imported: {type(error).__name__}: {error}") from None
     function = getattr(module, attribute, None)
@@ -41,35 +49,41 @@ def load_plugin(kind: str, name: str, workdir: Path, argument: str) -> Plugin:
         inspect.signature(function).bind(argument)
     except TypeError:
         raise InputError(f"The {kind} {name} should take one argument, the {argument}.") from None
-    file = Path(module.__file__ or "")
-    code = hashlib.sha256(file.read_bytes()).hexdigest()[:16] if file.is_file() else None
-    return Plugin(function, f"{attribute} in code {code}" if code else name)
+    file = module.__file__ or ""
+    if not file.endswith(".py"):
+        return Plugin(function, name)
+    text = _text(file, code)
+    return Plugin(function, f"{attribute} in code {hashlib.sha256(text.encode()).hexdigest()[:16]}", {file: text})
 
 
-def load_agent(name: str, workdir: Path) -> Plugin:
-    agent = load_plugin("agent", name, workdir, "talk")
+def load_agent(name: str, code: UserCode) -> Plugin:
+    agent = load_plugin("agent", name, code, "talk")
     if not inspect.iscoroutinefunction(agent.function):
         raise InputError(f"The agent {name} should be an async function.")
     return agent
 
 
 def users_traceback(error: BaseException) -> str:
-    """Without the frame that called the user's function, or asyncio's."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if "/asyncio/" not in frame.filename]
+    """Without the frames that called the user's function."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    ours = ("/asyncio/", "/actors/rollout/", "/tandem/rewards/worker.py")
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if not any(map(each.filename.count, ours))]
     return "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)])[-8000:]
 
 
-@cache
-def _import(source: str, workdir: Path) -> ModuleType:
-    # A .pyc is trusted by size and whole seconds, so it can hide a quick edit.
-    sys.dont_write_bytecode = True
-    sys.path.append(str(workdir))
-    if not source.endswith(".py"):
-        return importlib.import_module(source)
-    sys.path.append(str(Path(source).parent))
-    name = f"tandem_plugin_{hashlib.sha256(source.encode(errors='replace')).hexdigest()[:8]}"
-    spec = importlib.util.spec_from_file_location(name, source)
-    assert spec and spec.loader
+def _text(file: str, code: UserCode) -> str:
+    return code.files.get(file) or importlib.util.decode_source(Path(file).read_bytes())
+
+
+def _import(source: str, code: UserCode) -> ModuleType:
+    is_file = source.endswith(".py")
+    name = f"tandem_plugin_{hashlib.sha256(os.fsencode(source)).hexdigest()[:8]}" if is_file else source
+    sys.dont_write_bytecode = True  # A .pyc is trusted by size and whole seconds, so it can hide a quick edit.
+    sys.path += [str(code.workdir), *[str(Path(source).parent)] * is_file]
+    spec = importlib.util.spec_from_file_location(name, source) if is_file else importlib.util.find_spec(name)
+    if name in sys.modules or not (spec and spec.origin and spec.origin.endswith(".py")):
+        return importlib.import_module(name)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    exec(compile(_text(spec.origin, code), spec.origin, "exec"), vars(module))
     return module

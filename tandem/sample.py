@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Tokens = NDArray[np.int32]
-Messages = list[dict[str, Any]]
+Message = dict[str, Any]
+Messages = list[Message]
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,6 +24,7 @@ def shell_env(**changes):
     foreign = ("RAY_", "MASTER_", "TANDEM_", "SLURM_", "CUDA_VISIBLE_DEVICES", "GLOO_", "NCCL_", "RES_OPTIONS")
     env = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     env |= {"PATH": f"{BIN}{os.pathsep}{env['PATH']}", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of a run's processes would compile Tandem again.
     return {name: str(value) for name, value in (env | changes).items() if value is not None}
 
 

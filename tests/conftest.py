@@ -3,6 +3,7 @@ import os
 
 import hypothesis
 import pytest
+import torch
 import transformers
 
 from tandem.environment import LOOPBACK, torch_network
@@ -15,6 +16,7 @@ hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.end_to_end.retrace", "tests.end_to_end.drill")
 
 transformers.logging.disable_progress_bar()
+torch.set_num_threads(1)  # Tiny models gain nothing from more, and lose much while another process has a core.
 os.environ.update(torch_network(LOOPBACK))  # Tests open torch's sockets in this process too.
 
 

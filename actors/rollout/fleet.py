@@ -1,6 +1,7 @@
 """The session's servers: which of them may get a request, and which one does."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ class Fleet:
     def __init__(self, owners: Sequence[Owner], limits: Limits, tell: Callable[[str], None]) -> None:
         self._limits = limits
         self._waiters: list[asyncio.Future[None]] = []
+        self._queues: dict[int | None, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._its_turn = asyncio.Event()
         self._its_turn.set()
         self._places = [Place(*each, limits, self._its_turn, self._changed, tell) for each in enumerate(owners)]
@@ -85,7 +87,9 @@ class Fleet:
             return [each for each in serving if each.load < self._limits.samples_per_server]
 
         for _ in range(MAX_FAILURES):
-            await self.until(free)
+            # Only the first of a queue looks, or each finished request would wake all that wait.
+            async with self._queues[home.server.index if home.server else None]:
+                await self.until(free)
             home.server = min(free(), key=lambda each: (each.load + size) / each.client.size)
             try:
                 return await self._ask(home.server, request, size)

@@ -1,6 +1,7 @@
 """Looks at a finished batch: what of it goes to the trainer, its figures, and what the user should hear of."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import groupby
 
 from tandem.algorithms.advantages import is_informative
@@ -33,8 +34,9 @@ class Reviewer:
             kept = list(filter(is_informative, groups))
             metrics["filtered_groups"] = len(groups) - len(kept)
             self._warn_if_short(len(kept), len(groups))
-            numbers = {group[0].group for group in kept} or {scored[0].group}
-            scored = [sample for sample in scored if sample.group in numbers]
+            # With none kept, one sample that teaches nothing lets the step measure its log-prob gap.
+            numbers, idle = {group[0].group for group in kept}, replace(scored[0], reward=None)
+            scored = [sample for sample in scored if sample.group in numbers] or [idle]
         return scored, summarize(drawn) | metrics
 
     def _warn_if_barren(self, scored: list[Sample]) -> None:

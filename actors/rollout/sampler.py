@@ -129,19 +129,36 @@ class Sampler:
 
         talk = Talk(order.prompt, self._template, sampling.max_tokens, generate)
         try:
-            with suppress(OutOfTokens):
-                async with deadline:
-                    await self._agent.lead(talk)
+            async with deadline:
+                await _lead(self._agent, talk)
             sample = talk.as_sample(order.group)
             json.dumps([sample.label, sample.metadata, sample.messages], ensure_ascii=False).encode()
             return Scored(sample, None if sample.num_own else "The agent never asked for a turn.")
         except Interrupted as carrier:
             raise carrier.args[0] from None
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) and task.cancelling():  # Otherwise it is one of the agent's own tasks.
+                raise
             row, late = order.prompt.row, f"The agent asked for no turn in {seconds:g} seconds (rollout.agent_seconds)."
             plain: dict[str, Any] = {"label": row.label, "metadata": row.metadata, "messages": []}
             sample = replace(talk.as_sample(order.group), finish_reason="error", **plain)
             return Scored(sample, late if deadline.expired() else users_traceback(error))
+
+
+async def _lead(agent: Agent, talk: Talk) -> None:
+    """What ends an agent may come wrapped by its own TaskGroups."""
+    try:
+        await agent.lead(talk)
+    except OutOfTokens:
+        pass
+    except BaseExceptionGroup as errors:
+        if ours := errors.subgroup(Interrupted):
+            first: BaseException = ours
+            while isinstance(first, BaseExceptionGroup):
+                first = first.exceptions[0]
+            raise first from None
+        if others := errors.split(OutOfTokens)[1]:
+            raise others from None
 
 
 def describe(failed: Scored) -> str:

@@ -63,11 +63,11 @@ class SessionActor:
         if not config.generates:
             self._prompts = await asyncio.to_thread(self._read_prompts)
             return
-        rewards = RewardPool(config.reward, config.run.workdir)
+        rewards = RewardPool(config.reward, plan.user_code)
         self._prompts, _ = await asyncio.gather(asyncio.to_thread(self._read_prompts), rewards.start())
         rollout, agent = config.rollout, None
         if rollout.agent:
-            agent = Agent(load_agent(rollout.agent, config.run.workdir).function, rollout.agent_seconds)
+            agent = Agent(load_agent(rollout.agent, plan.user_code).function, rollout.agent_seconds)
         # With one request at a time, timing can't change what is decoded together, and so can't change the bits.
         at_once = 1 if config.run.deterministic else rollout.concurrency * rollout.samples
         limits = Limits(at_once, config.run.hang_seconds, rollout.timeout_seconds)

@@ -103,8 +103,10 @@ def model_name(model: str) -> str:
 
 
 def read_yaml(path: Path) -> Settings:
+    # A no-break space after a key comes from a web page, and YAML would take it for part of the key.
+    text = re.sub(r"(?m)^([ \w.-]+:)\xa0", r"\1 ", read_text(path))
     try:
-        document = yaml.load(read_text(path), _StrictLoader)
+        document = yaml.load(text, _StrictLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: {error.problem}.") from None

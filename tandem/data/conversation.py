@@ -6,10 +6,11 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from tandem.sample import Messages
+from tandem.sample import Message, Messages
 
-SPEAKERS = {"human": "user", "gpt": "assistant", "observation": "tool"}
-"""ShareGPT's."""
+ROLES = {role: role for role in ("system", "user", "assistant", "tool", "ipython")}
+"""By their other names too. A template drops a role that it doesn't know."""
+ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system", "observation": "tool"}
 WRITTEN_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
 
 
@@ -24,9 +25,12 @@ def as_prompt(value: Any) -> str | Messages:
     raise ValueError(f"should be some text, or a list of messages with `role` and `content`, but is {value!r:.60}")
 
 
-def as_message(given: dict[str, Any]) -> dict[str, Any]:
+def as_message(given: Message) -> Message:
     if "role" not in given and isinstance(speaker := given.get("from"), str):
-        given = {"role": SPEAKERS.get(speaker, speaker), "content": given.get("value")}
+        given = {"role": speaker, "content": given.get("value"), "weight": given.get("weight")}  # ShareGPT's form
+        if speaker == "function_call":
+            calls = from_text(str(given["content"]))
+            given = {"role": "assistant", "tool_calls": calls if isinstance(calls, list) else [calls]}
     role, content, calls = given.get("role"), given.get("content"), given.get("tool_calls")
     if isinstance(content, list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
@@ -34,9 +38,15 @@ def as_message(given: dict[str, Any]) -> dict[str, Any]:
         content = "".join(part["text"] for part in content)
     if not isinstance(role, str) or not (isinstance(content, str) or (content is None and calls)):
         raise ValueError("should be some text, or a list of messages that each have `role` and `content`")
+    if role.strip().lower() not in ROLES:
+        raise ValueError(f"has a message of {role!r:.40}, but the roles are system, user, assistant and tool")
     message = {name: value for name, value in given.items() if value is not None and name != "tool_calls"}
-    message |= {"role": role.strip().lower(), "content": content or ""}
+    message |= {"role": ROLES[role.strip().lower()], "content": content or ""}
     return message | {"tool_calls": list(map(_call, _objects(calls, "tool_calls")))} if calls else message
+
+
+def is_taught(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
 
 
 def as_tools(value: Any) -> list[dict[str, Any]]:

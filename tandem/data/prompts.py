@@ -40,7 +40,7 @@ class Dataset:
     """0 in SFT, where the rows have the replies."""
 
     def read(self, files: Files) -> Rows:
-        return Rows(self.source, files[self.source], self.data, needs_label=bool(self.response_tokens))
+        return Rows(self.source, files[self.source], self.data, supervised=not self.response_tokens)
 
 
 def datasets_of(config: Config) -> dict[str, Dataset]:
@@ -113,13 +113,11 @@ class Prompts:
         messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
         if data.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": data.system}, *messages]
-        if messages[-1]["role"] != "assistant" and (reply := _reply(row) if self._supervised else data.prefill):
+        if messages[-1]["role"] != "assistant" and (reply := row.label if self._supervised else data.prefill):
             messages = [*messages, {"role": "assistant", "content": reply}]
         if not self._supervised:
             text = self.template.prompt(messages, row.tools)
             return Prompt(row, text, np.array(self._tokenizer.encode(text, rendered=True), np.int32), messages)
-        if not any(message["role"] == "assistant" for message in messages[1:]):
-            raise _no_reply(data)
         text, tokens, mask = self.template.conversation(messages, row.tools)
         return Prompt(row, text, tokens, messages, mask)
 
@@ -127,9 +125,7 @@ class Prompts:
         if not self._supervised:
             text += self._data.prefill or ""
             return Prompt(row, text, np.array(self._tokenizer.encode(text, rendered=False), np.int32), [])
-        if not (reply := _reply(row)):
-            raise _no_reply(self._data)
-        given = self._tokenizer.encode(text, rendered=False)
+        given, reply = self._tokenizer.encode(text, rendered=False), row.label
         tokens = np.array([*given, *self._tokenizer.encode(reply, rendered=True), self._tokenizer.end_token], np.int32)
         return Prompt(row, text + reply, tokens, [], np.arange(len(tokens)) >= len(given))
 
@@ -137,16 +133,3 @@ class Prompts:
 def open_prompts(config: Config, files: Files, model_folder: Path, model: Architecture) -> dict[str, Prompts]:
     tokenizer = Tokenizer(model_folder)
     return {name: Prompts(each.read(files), each, tokenizer, model) for name, each in datasets_of(config).items()}
-
-
-def _reply(row: Row) -> str | None:
-    if isinstance(row.label, dict | list):
-        raise InputError(f"in SFT the label is the reply's text, but this one is {row.label!r:.60}.")
-    return None if row.label is None else str(row.label)
-
-
-def _no_reply(data: DataConfig) -> InputError:
-    return InputError(
-        f"there is no reply for SFT to learn. Give it as a message of the assistant's, or in the column "
-        f"{data.label_key!r} (data.label_key)."
-    )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tandem.config.task import DataConfig
-from tandem.data.conversation import as_prompt, as_tools, from_text
+from tandem.data.conversation import as_prompt, as_tools, from_text, is_taught
 from tandem.data.source import Source
 from tandem.data.spool import Spool
 from tandem.data.tables import plain
@@ -31,9 +31,9 @@ class Row:
 class Rows:
     """A row is checked when it is asked for."""
 
-    def __init__(self, source: str, files: Sequence[Path], data: DataConfig, *, needs_label: bool = True) -> None:
+    def __init__(self, source: str, files: Sequence[Path], data: DataConfig, *, supervised: bool = False) -> None:
         parsed = Source.parse(source)
-        self._keys, self._needs_label = DataConfig() if parsed.kind == "builtin" else data, needs_label
+        self._keys, self._supervised = DataConfig() if parsed.kind == "builtin" else data, supervised
         self.spool = Spool(parsed, files, [key for key in (data.prompt_key, data.label_key) if key])
 
     def __len__(self) -> int:
@@ -56,7 +56,9 @@ class Rows:
             prompt = as_prompt(take(others, column))
             label = None
             if column := keys.label_key or "":
-                label = take(others, column) if self._needs_label else take(others, column, None)
+                label = take(others, column, None) if self._supervised else take(others, column)
+            if self._supervised:
+                label = self._reply(index, prompt, label)
             if not others:
                 return Row(index, prompt, label, others)
             tools = as_tools(take(others, column, None)) if (column := keys.tools_key or "") else []
@@ -68,6 +70,20 @@ class Rows:
         if value := take(others, keys.metadata_key, None):
             others |= _as_object(value) or {keys.metadata_key: value}
         return Row(index, prompt, label, others, tools)
+
+    def _reply(self, index: int, prompt: str | Messages, label: Any) -> str | None:
+        """In SFT, the label of a row that doesn't end with the assistant."""
+        messages = [] if isinstance(prompt, str) else prompt
+        if label not in (None, "") and not (messages and messages[-1]["role"] == "assistant"):
+            if isinstance(label, dict | list):
+                raise ValueError(f"should be the reply's text in SFT, but is {label!r:.60}")
+            return str(label)
+        if not any(map(is_taught, messages[1:])):
+            raise InputError(
+                f"{self.spool.where(index)}: there is no reply for SFT to learn. Give it as a message of the "
+                f"assistant's, or in the column {self._keys.label_key!r} (data.label_key)."
+            )
+        return None
 
 
 def take(record: dict[str, Any], key: str, *default: Any) -> Any:

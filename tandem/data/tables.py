@@ -35,6 +35,7 @@ def csv_rows(path: Path, lines: Iterator[str], columns: Sequence[str]) -> Rows:
             raise csv.Error(f"two columns are called {twice[0]!r}")
         width = max((at + 1 for at, name in enumerate(header) if name), default=0)
         labels = [name for name in header if delimiter == ";" and plain(name) in map(plain, columns[1:])]
+        asked = next((name for name in header if plain(name) == plain(columns[0])), "")
         while True:
             number = above + reader.line_num + 1
             if (cells := next(reader, None)) is None:
@@ -51,6 +52,8 @@ def csv_rows(path: Path, lines: Iterator[str], columns: Sequence[str]) -> Rows:
                     f"{path}, line {number}: the comma in the label {unclear[0]!r} may be a decimal comma. Write "
                     "numbers with a decimal point, and with nothing between the thousands."
                 )
+            if row.get(asked, "").strip().casefold() in ("total", "grand total"):
+                raise InputError(f"{path}, line {number}: this is a spreadsheet's row of totals. Remove it.")
             yield number, row
     except csv.Error as error:
         raise InputError(

@@ -6,7 +6,8 @@ by counting the tokens that end them, and never by comparing whole renderings.
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
@@ -14,9 +15,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tandem.data.conversation import is_taught
 from tandem.errors import InputError
 from tandem.models.tokenizer import Tokenizer
-from tandem.sample import Messages, Tokens
+from tandem.sample import Message, Messages, Tokens
 
 Tools = Sequence[dict[str, Any]]
 
@@ -31,25 +33,37 @@ class ChatTemplate:
 
     def prompt(self, messages: Messages, tools: Tools) -> str:
         """The text up to where the model goes on. A last message of the assistant's is a prefilled reply."""
-        prefilled = messages[-1]["role"] == "assistant"
-        return self._render(messages, tools, add_generation_prompt=not prefilled, continue_final_message=prefilled)
+        if messages[-1]["role"] != "assistant":
+            return self._render(messages, tools, add_generation_prompt=True)
+        # Not the template's own rendering of the reply, to which it may add empty thoughts.
+        opening, reply = self._render(messages[:-1], tools, add_generation_prompt=True), messages[-1]["content"]
+        return opening + (re.sub(r"^\s*<think>\n?", "", reply) if opening.rstrip().endswith("<think>") else reply)
 
     def conversation(self, messages: Messages, tools: Tools) -> tuple[str, Tokens, NDArray[np.bool_]]:
-        """Its text and tokens, and which of those the assistant wrote, the one that ends each turn included."""
-        text = self._render(messages, tools)
+        """Its text and tokens, and which of those the assistant wrote, the one that ends each turn included.
+
+        An earlier turn whose thoughts the template drops is only context, or the model would learn not to think.
+        """
+        text, last_message = self._render(messages, tools), messages[-1]
+        if last_message["role"] == "assistant" and not _holds(text, last_message["content"]):
+            if "tool_calls" in last_message:
+                raise InputError("the model's chat template drops some of the last message.")
+            text = self.prompt(messages, tools) + self.ends[self.end_of_turn]
         tokens, pieces = np.array(self.tokenizer.encode(text, rendered=True), np.int32), self._split(text)
         ends, mask = np.flatnonzero(np.isin(tokens, list(self.ends))), np.zeros(len(tokens), bool)
-        for at in (at for at, message in enumerate(messages) if at and message["role"] == "assistant"):
+        for at in (at for at, message in enumerate(messages) if at and is_taught(message)):
             *earlier, opening = self._split(self._render(messages[:at], tools, add_generation_prompt=True))
-            first = len(earlier)
-            last = first + len(self._split(messages[at]["content"])) - 1
+            first, written = len(earlier), self._split(messages[at]["content"])
+            last = first + len(written) - 1
             said = self._split(self._render(messages[:at], tools))[first]
             if last >= len(ends) or not pieces[first].startswith(said):
                 raise InputError(f"message {at + 1} can't be found in what the model's chat template makes of it.")
             start = ends[first - 1] + 1 if first else 0
             given = self._after_an_end(opening) if first else self.tokenizer.encode(opening, rendered=True)
             start += len(list(takewhile(lambda pair: pair[0] == pair[1], zip(given, tokens[start:], strict=False))))
-            mask[start : ends[last] + 1] = True
+            mask[start : ends[last] + 1] = _holds(pieces[first], written[0])
+        if not mask.any():
+            raise InputError("the model's chat template keeps none of the assistant's messages whole.")
         return text, tokens, mask
 
     def between_turns(self, messages: Messages, new: Messages, tools: Tools) -> list[int]:
@@ -77,6 +91,17 @@ class ChatTemplate:
         tokens = {self.end_of_turn, *self.tokenizer.stop_tokens}
         return {token: word for token in tokens if (word := self.tokenizer.word_of(token))}
 
+    @cached_property
+    def _calls_form(self) -> Callable[[Message], Message]:
+        """The first in which the template shows a call and its arguments."""
+        call = {"type": "function", "function": {"name": "a_tool", "arguments": {"a_key": 1}}}
+        question, reply = {"role": "user", "content": "."}, {"role": "assistant", "content": "", "tool_calls": [call]}
+        for form in (dict, _with_calls_as_openai_has_them):
+            with suppress(Exception):
+                if "a_key" in self.tokenizer.render([question, form(reply)], **self._options):
+                    return form
+        return _with_calls_written_out
+
     def _split(self, text: str, most: int = 0) -> list[str]:
         return re.split("|".join(map(re.escape, self.ends.values())), text, maxsplit=most)
 
@@ -85,8 +110,7 @@ class ChatTemplate:
         return self.tokenizer.encode(self.ends[self.end_of_turn] + text, rendered=True)[1:]
 
     def _render(self, messages: Messages, tools: Tools, **how: bool) -> str:
-        if not self.tokenizer.template_uses("tool_calls"):
-            messages = list(map(_with_calls_written_out, messages))
+        messages = [self._calls_form(each) if "tool_calls" in each else each for each in messages]
         if tools and not self.tokenizer.template_uses("tools"):
             messages, tools = _with_tools_written_out(messages, tools), ()
         try:
@@ -105,7 +129,20 @@ def _with_tools_written_out(messages: Messages, tools: Tools) -> Messages:
     return [{"role": "system", "content": listing}, *messages]
 
 
-def _with_calls_written_out(message: dict[str, Any]) -> dict[str, Any]:
-    calls = [{key: call["function"][key] for key in ("name", "arguments")} for call in message.get("tool_calls", ())]
+def _holds(text: str, part: str) -> bool:
+    """But for white space, which templates tidy."""
+    return "".join(part.split()) in "".join(text.split())
+
+
+def _with_calls_as_openai_has_them(message: Message) -> Message:
+    def as_text(function: dict[str, Any]) -> dict[str, Any]:
+        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+
+    calls = [call | {"function": as_text(call["function"])} for call in message["tool_calls"]]
+    return message | {"content": message["content"] or None, "tool_calls": calls}
+
+
+def _with_calls_written_out(message: Message) -> Message:
+    calls = [{key: call["function"][key] for key in ("name", "arguments")} for call in message["tool_calls"]]
     written = [f"<tool_call>{json.dumps(call, ensure_ascii=False)}</tool_call>" for call in calls]
-    return message | {"content": "\n".join(filter(None, [message["content"], *written]))} if calls else message
+    return {"role": message["role"], "content": "\n".join(filter(None, [message["content"], *written]))}

@@ -4,15 +4,24 @@ import re
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
+from tandem.data.conversation import from_text
+from tandem.sample import Sample
+
 # A minus counts unless it is a hyphen, as in "GPT-4". Commas count only between groups of three digits.
 NUMBER = re.compile(r"(?:(?<!\w)-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
-BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+BOX = re.compile(r"\\(?:boxed|fbox)\s*\{(?!\s*\})")
 BRACE = re.compile(r"\\.|[{}]")
-MARKS = (
-    re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL),
-    re.compile(r"(?<!#)#### *([^#\n]+)\s*\Z"),  # Before the last line it is a heading.
-    re.compile(r"\banswer\**:\**\s*(\S.*)", re.IGNORECASE),
-)
+TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL)
+HASHED = re.compile(rf"(?<!#)#### *(\$?{NUMBER.pattern}(?= *$)|[^#\n]+(?=\s*\Z))", re.MULTILINE)
+"""A number, or the last line. Anything else is a heading."""
+ANNOUNCED = re.compile(r"""\b(?:answer[*"]*:|(?:answer|option|choice) is\b:?)[*\s]*""", re.IGNORECASE)
+DISPLAYED = re.compile(r"\\\[(.*?)\\\]|\$\$(.*?)\$\$", re.DOTALL)
+AS_TEXT = re.compile(r"\\(?:text|math)(?:bf|rm|it)?\{([^{}]*)\}")
+
+
+def response_of(sample: Sample) -> str:
+    """Some templates begin the thoughts for the model."""
+    return "<think>" * sample.prompt[-20:].rstrip().endswith("<think>") + sample.response
 
 
 def after_thinking(text: str) -> str:
@@ -21,7 +30,7 @@ def after_thinking(text: str) -> str:
 
 
 def boxed(text: str) -> str | None:
-    """What the last box holds, if it is closed."""
+    """What the last box holds, if it is closed. An empty one only quotes the instructions."""
     if not (boxes := list(BOX.finditer(text))):
         return None
     start, depth = boxes[-1].end(), 1
@@ -31,12 +40,29 @@ def boxed(text: str) -> str | None:
     return None
 
 
-def final_answer(text: str) -> str:
-    """In a box, in <answer> tags, after #### or after "Answer:". Without any of those, all of the text."""
+def marked_answer(text: str) -> str | None:
+    """In a box, in <answer> tags, after ####, or after "Answer:" or "answer is"."""
     text = after_thinking(text)
     if (in_box := boxed(text)) is not None:
         return in_box
-    return next((found[-1].strip() for mark in MARKS if (found := mark.findall(text))), text)
+    if found := TAGGED.findall(text) or HASHED.findall(text):
+        return found[-1].strip()
+    *before, rest = ANNOUNCED.split(text)
+    if not before:
+        return None
+    if displayed := DISPLAYED.match(rest):
+        return (displayed[1] or displayed[2] or "").strip()
+    line = rest.partition("\n")[0].strip()
+    return line if len(line.split()) < 3 or re.search(r"\d", line) else rest  # The line may only begin the work.
+
+
+def final_answer(text: str) -> str:
+    marked = marked_answer(text)
+    return after_thinking(text) if marked is None else marked
+
+
+def without_markup(answer: str) -> str:
+    return AS_TEXT.sub(r"\1", answer)
 
 
 def as_number(value: Any) -> Decimal | None:
@@ -46,11 +72,13 @@ def as_number(value: Any) -> Decimal | None:
         number = Decimal(text.replace(",", "") if "," in text and NUMBER.fullmatch(text) else text)
     except InvalidOperation:
         return None
-    return number if number.is_finite() else None
+    return number if number.is_finite() and "_" not in text else None
 
 
 def alternatives(label: Any) -> list[str]:
     """A list is several right answers. Raises ValueError if there is none."""
+    if isinstance(label, str) and label.startswith(("['", '["')):  # A list in a cell.
+        label = from_text(label)
     given = label if isinstance(label, list) else [label]
     if not given or not all(
         isinstance(each, str | int | float) and str(each).strip() and each == each for each in given

@@ -6,14 +6,23 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from tandem.rewards.answers import NUMBER, after_thinking, alternatives, as_number, final_answer
+from tandem.rewards.answers import (
+    NUMBER,
+    after_thinking,
+    alternatives,
+    as_number,
+    final_answer,
+    marked_answer,
+    response_of,
+    without_markup,
+)
 from tandem.rewards.mathematics import math
 from tandem.sample import Sample
 
 WORD = re.compile(rf"{NUMBER.pattern}(?!\w)|\w+")
 ARTICLES = {"a", "an", "the"}
-CHOICE = re.compile(r"(?:\\text\w*\{)?[*(\s]*([A-J])(?:[*).:}]|\s*$)")
-ANSWER_IS = re.compile(r"(?i:\b(?:answer|option|choice) is):?[*(\s]*([A-J])\b(?!'|[*)]* (?:or|and) )")
+MARKED_CHOICE = re.compile(r"\W*(?i:option |choice )?\W*([A-J])\b(?!'|\W*(?:or|and)\W+[A-J]\b|(?<=[AI]) [a-z])")
+LEADING_CHOICE = re.compile(r"[*($]*([A-J])(?:[*).:$]| *$)", re.MULTILINE)
 
 
 def first_number(sample: Sample) -> float:
@@ -25,25 +34,26 @@ def first_number(sample: Sample) -> float:
 
 def exact_match(sample: Sample) -> float:
     """1 if the final answer is the label, but for case, punctuation and articles."""
-    return float(_words(final_answer(sample.response)) in map(_words, alternatives(sample.label)))
+    return float(_words(final_answer(response_of(sample))) in map(_words, alternatives(sample.label)))
 
 
 def f1(sample: Sample) -> float:
     """How far the words of the final answer and of the label overlap."""
-    given = Counter(_words(final_answer(sample.response)))
+    given = Counter(_words(final_answer(response_of(sample))))
     wanted = (Counter(_words(label)) for label in alternatives(sample.label))
     return max(2 * (given & each).total() / (given.total() + each.total()) for each in wanted)
 
 
 def multiple_choice(sample: Sample) -> float:
     """1 if the response chooses the label's letter."""
-    marked = CHOICE.match(final_answer(sample.response))
-    chosen = [marked[1]] if marked else ANSWER_IS.findall(after_thinking(sample.response))[-1:]
-    return float(chosen == [_label_as_letter(sample.label)])
+    marked = marked_answer(text := response_of(sample))
+    chosen = MARKED_CHOICE.match(without_markup(marked)) if marked else LEADING_CHOICE.match(after_thinking(text))
+    return float(chosen is not None and chosen[1] == _label_as_letter(sample.label))
 
 
 def _words(text: str) -> list[str]:
-    words = WORD.findall(text.casefold()) or text.split()
+    joined = re.sub(r"(?<=[^\W\d])[.'\u2019](?=[^\W\d])|(?<=\d),(?=\d{3})", "", without_markup(text).casefold())
+    words = WORD.findall(joined) or text.split()
     return [word for word in words if word not in ARTICLES] or words
 
 

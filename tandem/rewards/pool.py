@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import pickle
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -17,8 +18,8 @@ from tandem.config.task import RewardConfig
 from tandem.environment import python_path
 from tandem.errors import InputError
 from tandem.hardware import num_cores
+from tandem.plugins import UserCode
 from tandem.rewards.builtin import REWARDS
-from tandem.rewards.endpoint import is_url
 from tandem.rewards.worker import Score
 from tandem.sample import Sample
 
@@ -37,12 +38,12 @@ class Lost(Exception):
 
 
 class Worker:
-    def __init__(self, names: Sequence[str], workdir: Path, env: Mapping[str, str]) -> None:
-        self._names, self._workdir, self._env = names, workdir, {**env, **python_path(env)}
+    def __init__(self, names: Sequence[str], code: UserCode, env: Mapping[str, str]) -> None:
+        self._names, self._code, self._env = names, code, {**env, **python_path(env)}
         self._process: asyncio.subprocess.Process | None = None
 
-    async def start(self, agent: str | None = None, *, will_score: bool = True) -> dict[str, list[str]]:
-        """Imports the functions. Returns their `identities` and `kinds`."""
+    async def start(self, agent: str | None = None, *, will_score: bool = True) -> dict[str, Any]:
+        """Imports the functions. Returns their `identities`, `kinds` and `files`."""
         self._process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "tandem.rewards.worker"),
             stdin=asyncio.subprocess.PIPE,
@@ -52,7 +53,7 @@ class Worker:
             limit=1 << 26,
         )
         try:
-            reply = await self._exchange((self._names, agent, self._workdir, will_score), IMPORT_SECONDS)
+            reply = await self._exchange((self._names, agent, self._code, will_score), IMPORT_SECONDS)
         except Lost as error:
             raise InputError(f"{' or '.join(filter(None, [*self._names, agent]))} can't be imported. {error}") from None
         if "error" in reply:
@@ -91,10 +92,11 @@ class Worker:
 
 
 class RewardPool:
-    def __init__(self, reward: RewardConfig, workdir: Path) -> None:
+    def __init__(self, reward: RewardConfig, code: UserCode) -> None:
         self._reward, self._names = reward, [name for name, _ in reward.terms]
+        self._parts = _part_names(self._names)
         size = reward.workers or min(max(num_cores(), 2), 16)
-        self._workers = [Worker(self._names, workdir, os.environ) for _ in range(size)]
+        self._workers = [Worker(self._names, code, os.environ) for _ in range(size)]
         self._idle: asyncio.Queue[Worker] = asyncio.Queue()
         self._under_way: set[asyncio.Task[list[Score]]] = set()
         for worker in self._workers:
@@ -142,25 +144,37 @@ class RewardPool:
         if failure := next((score["error"] for score in scores if "error" in score), None):
             return Scored(sample, failure)
         total, parts = 0.0, {"accuracy": float(scores[0]["reward"] >= 1)}
-        for (name, weight), score in zip(self._reward.terms, scores, strict=True):
+        for (_, weight), name, score in zip(self._reward.terms, self._parts, scores, strict=True):
             total += weight * score["reward"]
             if len(scores) > 1:
-                parts[name.rstrip("/").rpartition("/" if is_url(name) else ":")[2]] = score["reward"]
+                parts[name] = score["reward"]
             parts |= score["parts"]
         return Scored(replace(sample, reward=total, parts=parts))
 
 
-def check_plugins(reward: RewardConfig, agent: str | None, workdir: Path, env: Mapping[str, str]) -> list[str]:
-    """Imports the rewards and then the agent, as a run would, and returns their identities."""
+def check_plugins(
+    reward: RewardConfig, agent: str | None, workdir: Path, env: Mapping[str, str]
+) -> tuple[list[str], UserCode]:
+    """Imports the rewards and then the agent, as a run would. Returns their identities, and their files."""
     names = [name for name, _ in reward.terms]
     if not agent and REWARDS.keys() >= set(names):
-        return names
+        return names, UserCode(workdir)
 
-    async def start_and_stop() -> list[str]:
-        worker = Worker(names, workdir, env)
+    async def start_and_stop() -> dict[str, Any]:
+        worker = Worker(names, UserCode(workdir), env)
         try:
-            return (await worker.start(agent, will_score=False))["identities"]
+            return await worker.start(agent, will_score=False)
         finally:
             await worker.stop()
 
-    return asyncio.run(start_and_stop())
+    found = asyncio.run(start_and_stop())
+    return found["identities"], UserCode(workdir, found["files"])
+
+
+def _part_names(rewards: list[str]) -> list[str]:
+    """A function's own name, with its file's and then its place where two are the same."""
+    pieces = [re.sub(r"\.py(?=:)", "", name).rstrip("/").replace(":", "/").split("/") for name in rewards]
+    for size in (1, 2):
+        if len(set(names := [".".join(each[-size:]) for each in pieces])) == len(names):
+            return names
+    return [f"{name}.{place}" for place, name in enumerate(names)]

@@ -9,11 +9,10 @@ import pickle
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from tandem.errors import InputError, did_you_mean
-from tandem.plugins import Plugin, load_agent, load_plugin, users_traceback
+from tandem.plugins import Plugin, UserCode, load_agent, load_plugin, users_traceback
 from tandem.rewards import endpoint, mathematics
 from tandem.rewards.builtin import REWARDS
 from tandem.sample import Sample
@@ -23,7 +22,7 @@ Score = dict[str, Any]
 """`reward` and `parts`, or `error`."""
 
 
-def load_reward(name: str, workdir: Path) -> Plugin:
+def load_reward(name: str, code: UserCode) -> Plugin:
     if name in REWARDS:
         return Plugin(REWARDS[name], name)
     if endpoint.is_url(name):
@@ -33,7 +32,7 @@ def load_reward(name: str, workdir: Path) -> Plugin:
             f"Unknown reward {name!r}.{did_you_mean(name, REWARDS)} Give a built-in ({', '.join(REWARDS)}), a URL, "
             "file.py:function or package.module:function."
         )
-    return load_plugin("reward", name, workdir, "sample")
+    return load_plugin("reward", name, code, "sample")
 
 
 def kind_of(function: Callable[[Any], Any]) -> str:
@@ -101,16 +100,18 @@ def main() -> None:
     def reply(message: object) -> None:
         print(json.dumps(message), file=replies, flush=True)
 
-    names, agent, workdir, will_score = pickle.load(requests)
+    names, agent, code, will_score = pickle.load(requests)
     try:
-        rewards = [load_reward(name, workdir) for name in names]
-        plugins = [*rewards, *([load_agent(agent, workdir)] if agent else [])]
+        rewards = [load_reward(name, code) for name in names]
+        plugins = [*rewards, *([load_agent(agent, code)] if agent else [])]
     except InputError as error:
         reply({"error": str(error)[:8000]})
         return
     if will_score and "math" in names:
         mathematics.warm_up()
-    reply({"identities": [each.identity for each in plugins], "kinds": [kind_of(each.function) for each in rewards]})
+    files = {name: text for each in plugins for name, text in each.files.items()}
+    kinds = [kind_of(each.function) for each in rewards]
+    reply({"identities": [each.identity for each in plugins], "kinds": kinds, "files": files})
 
     loop = asyncio.new_event_loop()
     while requests.peek(1):

@@ -14,14 +14,15 @@ TOOL = ROOT / "tools/check_gpu.py"
 
 
 def verdicts(output):
-    return {line[8:40].strip(): line[:8].strip() for line in output.splitlines()[1:-1]}
+    return {line[8:40].strip(): line[:8].strip() for line in output.splitlines()[2:-1]}
 
 
+@pytest.mark.runs
 def test_the_checks_pass_on_a_cpu_without_ray(user):
     (user.folder / "ray.py").write_text("raise ImportError('not installed')")
     found = verdicts(succeeded(user.run("python", TOOL, "--device=cpu", PYTHONPATH=f"{user.folder}:{ROOT}")).stdout)
     assert [name for name, verdict in found.items() if verdict != "ok"] == ["embedded sync by NCCL", "sglang"]
-    assert len(found) == 11
+    assert len(found) == 13
 
 
 @pytest.mark.slow
@@ -32,7 +33,7 @@ def test_the_checks_pass_on_sglang(user):
 
 
 def test_the_attention_check_finds_a_kernel_that_is_causal_from_the_wrong_corner(monkeypatch):
-    def top_left(query, key, value, **_):
+    def top_left(query, key, value, mask, **_):
         return torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
 
     monkeypatch.setattr(attention, "scaled_dot_product_attention", top_left)

@@ -79,6 +79,23 @@ def test_an_agents_failure_costs_its_sample_and_the_servers_time_is_not_its_own(
     assert (endless.failure, endless.sample.finish_reason, endless.sample.num_own) == (None, "length", 8)
 
 
+def test_an_agents_own_tasks_cannot_end_the_run(prompts):
+    moods = iter(["cancelled", "in a group"])
+
+    async def lead(talk):
+        if next(moods) == "cancelled":
+            (own := asyncio.create_task(asyncio.sleep(9))).cancel()
+            await own
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(talk.generate())
+
+    async def endlessly(context, limit):
+        return [9] * limit, "length"
+
+    cancelled, grouped = group_from(prompts, endlessly, 2, Agent(lead, 9))
+    assert ("CancelledError" in cancelled.failure, grouped.failure, grouped.sample.num_own) == (True, None, 100)
+
+
 def test_an_agent_cannot_swallow_the_servers_failure(prompts):
     async def careless(talk):
         try:

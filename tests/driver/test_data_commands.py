@@ -1,33 +1,18 @@
 """`tandem data`, `score` and `experiments`, Hub datasets, `data.prepare` and `.env`."""
 
 import json
-import os
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import transformers
 
-from driver import cli, dotenv_file
+from driver import dotenv_file
 from driver.hub_data import choose_files
 from tandem.config.load import experiments
 from tandem.errors import InputError
 from tests import fakes
 from tests.commands import serving, succeeded, write_lines
-
-
-@pytest.fixture
-def tandem(tmp_path, monkeypatch, capsys):
-    """In this process. Gives the exit status, standard output and standard error."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(os, "environ", {**os.environ, "TANDEM_HOME": str(tmp_path / "home")})
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as ended:
-            cli.main(list(map(str, arguments)))
-        return ended.value.code, *capsys.readouterr()
-
-    return run
 
 
 def lines(text):

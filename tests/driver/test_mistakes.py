@@ -45,10 +45,12 @@ def refused(user, *arguments, **env):
         ({"cluster.address": "auto"}, "should look like"),
     ],
 )
-def test_bad_input(settings, message, user, qwen):
+def test_bad_input(settings, message, user, qwen, tandem):
     (user.folder / "broken.py").write_text("import no_such_module")
     write_lines(user.folder / "words.jsonl", [{"prompt": "a", "label": 1}, {"prompt": "b", "label": "Paris"}])
-    assert message in refused(user, *flags({"model": qwen} | settings))
+    code, output, errors = tandem("run", *flags({"model": qwen} | settings))
+    assert (code, output, message in errors) == (2, "", True), errors
+    assert {path.name for path in user.folder.iterdir()} == {"broken.py", "words.jsonl"}
 
 
 def test_four_gpus_asked_of_two(user, qwen):

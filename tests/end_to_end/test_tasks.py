@@ -119,6 +119,7 @@ def test_so_it_does_on_sglang(taught, regular):
     check_turns(settings["run.dir"], taught / "hf")
 
 
+@pytest.mark.runs
 def test_eval_alone_repeats_the_runs_last_evaluation_and_gives_pass_at_k(practised, regular):
     several = json.dumps({"data": f"{practised.parent}/questions.jsonl@[:2]", "samples": 4})
     result = succeeded(regular.tandem("eval", practised, "--eval.sets.few", several, "--json"))

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -48,11 +50,24 @@ CASES = {
         (r"\boxed{25}", "025", 1),
         (r"<think>\boxed{4}</think>I can't tell.", "4", 0),
         (r"<think>Perhaps \boxed{4}, or", "4", 0),
+        ("### Final Answer:\n\\[\n18\n\\]\nThat took 3 steps.", "18", 1),
+        ("Answer: Let us think.\nShe sells 9.\nSo she makes $18.", "18", 1),
+        ("#### 18\n\nHope this helps with all 3 parts!", "18", 1),
+        ("The answer is 18 because she has 9 eggs.", "18", 1),
+        (r"\boxed{18 dollars}, as asked for in \boxed{}.", "18", 1),
+        (r"\boxed{18 million}", "18", 0),
+        (r"\boxed{70\,000}", "70000", 1),
+        (r"The answer is 2\sqrt{3}.", r"\sqrt{12}", 1),
+        (r"And so we get 3\pi", "3", 0),
+        (r"\boxed{528}", "52_8", 0),
+        (r"\boxed{seat}", "east", 0),
         ("<answer>1/4</answer>", ["3", 0.25], 1),
     ],
     "exact_match": [
         ("the  Eiffel Tower.", "Eiffel tower", 1),
         ("<think>Rome?</think>Answer: Paris", ["Lutetia", "paris"], 1),
+        (r"\boxed{\text{Paris}}", "['Paris', 'Lutetia']", 1),
+        ("The answer is OBrien, US, 1000.", "O'Brien, U.S., 1,000", 1),
         ("Paris or Rome", "Paris", 0),
         ("1.5", "15", 0),
         ("-3", 3, 0),
@@ -67,6 +82,10 @@ CASES = {
         ("A cat can't fly.", "A", 0),
         (r"Not A. \boxed{\text{D}}", "(D)", 1),
         ("**Answer:** B. Paris", "B", 1),
+        *((f"Answer: {each}", "B", 1) for each in ("$B$", "B - Paris", "B, because", "Option B", "B is right")),
+        *((each, "B", 1) for each in ("B\n\nBecause", r"\boxed{\mathrm{B}}", '{"answer": "B"}')),
+        ("A. is wrong. B. is right. The answer is B.", "B", 1),
+        ("Answer: A cat", "A", 0),
         ("The answer is B or C", "B", 0),
         ("The answer is Berlin", "B", 0),
     ],
@@ -77,6 +96,12 @@ CASES = {
 def test_a_reward_by_hand(name, response, label, expected):
     LABEL_CHECKS[name](label)
     assert REWARDS[name](sample(text=response, label=label)) == pytest.approx(expected)
+
+
+def test_thoughts_that_the_template_began_have_to_end_too():
+    texts = [r"Maybe \boxed{18}. Wait,", r"Maybe.</think>\boxed{18}"]
+    samples = [replace(sample(text=text, label=18), prompt="assistant\n<think>\n") for text in texts]
+    assert list(map(REWARDS["math"], samples)) == [0, 1]
 
 
 @pytest.mark.parametrize("name", REWARDS)

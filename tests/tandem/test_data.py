@@ -79,6 +79,8 @@ BROKEN = {
     "cut.json": (json.dumps(ROWS)[:-1], "cut short"),
     "empty.jsonl": ('{"prompt": " ", "label": 1}', "should be some text"),
     "turn.jsonl": ('{"prompt": [{"role": "user"}], "label": 1}', "should be some text"),
+    "role.jsonl": ('{"prompt": [{"role": "narrator", "content": "a"}], "label": 1}', "the roles are"),
+    "total.csv": ("prompt,label\na,1\nTotal,1\n", "line 3: .* row of totals"),
     "image.jsonl": ('{"prompt": [{"role": "user", "content": [{"image": "a"}]}], "label": 1}', "isn't text"),
     "half.jsonl": ('{"prompt": "\\ud83d", "label": 1}', "half of a character"),
     "half.json": ('[{"prompt": "\\ud83d", "label": 1}]', "half of a character"),

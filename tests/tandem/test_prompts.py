@@ -71,7 +71,7 @@ def test_a_prompt_gives_the_tokens_of_transformers(template, make):
     ours, theirs = make([{"prompt": "é {{ 2 }}?"}, {"prompt": CHAT[:3]}], template, system="Be brief.")
     first = [says("system", "Be brief."), says("user", "é {{ 2 }}?")]
     assert ours[0].tokens.tolist() == ids(theirs, first, add_generation_prompt=True)
-    assert ours[1].tokens.tolist() == ids(theirs, CHAT[:3], continue_final_message=True)
+    assert ours[1].tokens.tolist() == ids(theirs, CHAT[:2], add_generation_prompt=True) + theirs.encode("b c")
     assert {*ours.stop_tokens, theirs.eos_token_id} >= {theirs.convert_tokens_to_ids(ENDS[template])}
 
 
@@ -129,6 +129,22 @@ def test_only_the_assistants_tokens_are_trained_with_the_one_that_ends_its_turn(
     assert trained_runs(theirs, ours[0].tokens, ours[0].mask) == [f"b c{ENDS[template]}", f"{thought}e{ENDS[template]}"]
 
 
+@pytest.mark.parametrize("template", ["qwen3", "deepseekv3"])
+def test_the_last_turns_thoughts_are_trained_and_a_turn_that_lost_its_own_is_not(template, make):
+    thinking = says("assistant", "<think>\nT\n</think>\n\nA")
+    talk = [CHAT[1], thinking, CHAT[1], says("assistant", "unwanted", weight=0), CHAT[1], thinking]
+    ours, theirs = make([{"prompt": talk}], template, response_tokens=0)
+    [trained] = trained_runs(theirs, ours[0].tokens, ours[0].mask)
+    assert (trained.endswith(f"T\n</think>\n\nA{ENDS[template]}"), ours[0].text.count("<think>")) == (True, 1)
+
+
+@pytest.mark.parametrize("template", ENDS)
+def test_a_call_is_trained_in_whatever_form_the_template_wants_it(template, make):
+    talk = [{"from": "human", "value": "q"}, {"from": "function_call", "value": json.dumps(CALLS[0]["function"])}]
+    ours, theirs = make([{"prompt": talk}], template, response_tokens=0)
+    assert '{"a": 1}' in trained_runs(theirs, ours[0].tokens, ours[0].mask)[0]
+
+
 def test_in_sft_the_label_may_be_the_reply(make):
     for chat_template, end in ((True, "<|im_end|>"), (False, "<|endoftext|>")):
         rows = [{"prompt": "a", "label": 0}, {"prompt": "b"}]
@@ -184,7 +200,7 @@ def test_the_second_turn_starts_with_the_exact_ids_of_the_first(template, make):
     talk.add("user", "more")
     asyncio.run(talk.generate())
     whole = ids(theirs, [says("user", "q"), says("assistant", "ab"), says("user", "more")], add_generation_prompt=True)
-    merged = whole.index(theirs.convert_tokens_to_ids("ab"))
+    merged = np.flatnonzero(np.equal(whole, theirs.convert_tokens_to_ids("ab")))[-1]
     assert asked[1][0] == [*prompts[0].tokens, *spelt, *whole[merged + 2 :]]
 
 

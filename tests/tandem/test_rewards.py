@@ -7,6 +7,7 @@ import pytest
 
 from tandem.config.schema import RewardConfig
 from tandem.errors import InputError
+from tandem.plugins import UserCode
 from tandem.rewards.pool import RewardPool, check_plugins
 from tests.commands import serving
 from tests.tiny import sample
@@ -53,9 +54,9 @@ def file(tmp_path):
     return tmp_path / "mine.py"
 
 
-def scored(folder, *groups, **settings):
+def scored(folder, *groups, code=None, **settings):
     async def score_all():
-        pool, results = RewardPool(RewardConfig(workers=1, **settings), folder), []
+        pool, results = RewardPool(RewardConfig(workers=1, **settings), code or UserCode(folder)), []
         await pool.start()
         for texts in groups:
             group = [sample(response=[1, 2], text=text, label=10, metadata={"bonus": 0.5}) for text in texts]
@@ -82,6 +83,20 @@ def test_a_failure_costs_one_sample_and_says_why(file):
 def test_an_async_function_scores_a_group_at_once_and_fails_by_the_sample(file):
     found = scores(file.parent, ["meet", "wait", "meet"], ["crash", "fine"], name="mine:later", timeout_seconds=1)
     assert found == [1, "It gave no answer in 1 seconds.", 1, "Its process died.", 1]
+
+
+@pytest.mark.parametrize("source", ["{file}", "mine"])
+def test_a_job_keeps_the_code_that_it_checked(source, file):
+    name = f"{source.format(file=file)}:moody"
+    code = check_plugins(RewardConfig(name=name), None, file.parent, os.environ)[1]
+    file.write_text("half saved (")
+    assert scores(file.parent, ["crash", "fine"], name=name, code=code) == ["Its process died.", 12.5]
+
+
+def test_two_functions_of_one_name_are_logged_apart(file):
+    file.with_name("other.py").write_text("def in_parts(sample): return 7")
+    [(found, _)] = scored(file.parent, ["a"], name=f"{file}:in_parts", add={"other:in_parts": 1})
+    assert found.parts.items() >= {"mine.in_parts": 2, "other.in_parts": 7}.items()
 
 
 def test_a_function_may_score_a_whole_group(file):
@@ -142,7 +157,7 @@ def test_a_function_that_cannot_work_is_named(name, agent, message, file):
 
 def test_a_rewards_identity_follows_its_code_and_not_its_place(file):
     def identity(path):
-        return check_plugins(RewardConfig(name=f"{path}:moody"), None, file.parent, os.environ)
+        return check_plugins(RewardConfig(name=f"{path}:moody"), None, file.parent, os.environ)[0]
 
     moved = file.with_name("moved.py")
     moved.write_text(REWARDS)
