@@ -99,9 +99,8 @@ class Sampler:
             step, lambda client: client.generate(contexts, seeds, sampling), len(contexts), home
         )
         aborted = [at for at, reply in enumerate(replies) if reply.finish_reason == "abort"]
-        for at, reply in zip(
-            aborted, await gather(finish(replies[at], contexts[at], seeds[at]) for at in aborted), strict=True
-        ):
+        finished = await gather(finish(replies[at], contexts[at], seeds[at]) for at in aborted)
+        for at, reply in zip(aborted, finished, strict=True):
             replies[at] = reply
         return replies
 
@@ -137,8 +136,8 @@ class Sampler:
         except Interrupted as carrier:
             raise carrier.args[0] from None
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if (task := asyncio.current_task()) and task.cancelling():  # Otherwise it is one of the agent's own tasks.
-                raise
+            if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+                raise  # Otherwise it is one of the agent's own tasks that was cancelled.
             row, late = order.prompt.row, f"The agent asked for no turn in {seconds:g} seconds (rollout.agent_seconds)."
             plain: dict[str, Any] = {"label": row.label, "metadata": row.metadata, "messages": []}
             sample = replace(talk.as_sample(order.group), finish_reason="error", **plain)

@@ -105,6 +105,13 @@ def test_an_aborted_request_answers_with_what_it_has(server):
     assert "abort" in reasons
 
 
+def test_a_server_adopts_a_version_for_its_own_weights_or_for_a_folders(server, qwen, other_qwen):
+    for version, folder, held in (("7.0", other_qwen, other_qwen), ("8.0", None, other_qwen), ("9.0", qwen, qwen)):
+        server.ask(ServerClient.adopt, version, folder)
+        gap, versions = server.gap(held)
+        assert (gap < 1e-4, versions) == (True, {version})
+
+
 def test_updates_keep_to_their_order(server):
     assert server.call("end_weight_update").status_code == 400
     assert server.call("destroy_weights_update_group", group_name="unknown").status_code == 400

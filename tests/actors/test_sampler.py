@@ -80,19 +80,20 @@ def test_an_agents_failure_costs_its_sample_and_the_servers_time_is_not_its_own(
 
 
 def test_an_agents_own_tasks_cannot_end_the_run(prompts):
-    moods = iter(["cancelled", "in a group"])
+    moods = iter(["cancelled", "in a group", "fails in a group"])
 
     async def lead(talk):
-        if next(moods) == "cancelled":
+        if (mood := next(moods)) == "cancelled":
             (own := asyncio.create_task(asyncio.sleep(9))).cancel()
             await own
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(talk.generate())
+            tasks.create_task(talk.generate(0 if mood.startswith("fails") else None))
 
     async def endlessly(context, limit):
         return [9] * limit, "length"
 
-    cancelled, grouped = group_from(prompts, endlessly, 2, Agent(lead, 9))
+    cancelled, grouped, failed = group_from(prompts, endlessly, 3, Agent(lead, 9))
+    assert "at least one token" in failed.failure
     assert ("CancelledError" in cancelled.failure, grouped.failure, grouped.sample.num_own) == (True, None, 100)
 
 
