@@ -40,6 +40,9 @@ CASES = {
 }
 
 
+EACH = [pytest.param(case, marks=[pytest.mark.runs] * (CASES[case][1].num_ranks > 2)) for case in CASES]
+
+
 def dtype_of(case):
     return "bfloat16" if case.startswith("bf16") else "float32"
 
@@ -102,7 +105,7 @@ def assert_same(found, expected, case, start):
         assert (off <= 0.01 * moved).all() if dtype_of(case) == "float32" else off.norm() < 0.5 * moved.norm()
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", EACH)
 def test_a_layout_trains_as_one_rank_does_and_gathers_the_same_weights(case, ranks, one_rank, models):
     expected = one_rank(name := CASES[case][0], dtype_of(case))[2]
     assert [each["grad_norm"] > 0 for each in expected["metrics"]] == [True, True, False, True]
@@ -111,7 +114,7 @@ def test_a_layout_trains_as_one_rank_does_and_gathers_the_same_weights(case, ran
     assert ranks(case)[1][0]["unbroken"]["weights"]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", EACH)
 def test_a_layout_resumes_another_and_one_rank_resumes_it(case, ranks, one_rank, models):
     batches, _, expected = one_rank(name := CASES[case][0], dtype_of(case))
     checkpoint, [first, *_] = ranks(case)
@@ -120,7 +123,7 @@ def test_a_layout_resumes_another_and_one_rank_resumes_it(case, ranks, one_rank,
         assert_same(found, expected, case, tiny.stored(models(name)))
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if dtype_of(case) == "float32"])
+@pytest.mark.parametrize("case", [each for each in EACH if dtype_of(*each.values) == "float32"])
 def test_a_layout_has_one_ranks_kl_entropy_and_ratios(case, ranks, one_rank, models):
     expected = with_everything(models(name := CASES[case][0]), one_rank(name, "float32")[0][0])
     assert min(expected[key] for key in ("kl", "entropy")) > 0
@@ -129,7 +132,7 @@ def test_a_layout_has_one_ranks_kl_entropy_and_ratios(case, ranks, one_rank, mod
             assert found["everything"][key] == pytest.approx(expected[key], rel=1e-4, abs=1e-6), key
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", EACH)
 def test_the_estimate_is_what_a_rank_holds(case, ranks, models):
     model, parallel = read_architecture(models(CASES[case][0])), CASES[case][1]
     for rank, found in enumerate(ranks(case)[1]):

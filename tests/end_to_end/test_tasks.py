@@ -50,6 +50,7 @@ def loss_by_transformers(model, tokenizer):
     return model(encoded.input_ids, labels=labels).loss
 
 
+@pytest.mark.runs
 def test_sfts_loss_is_that_of_transformers(taught, qwen):
     model, tokenizer, steps = tiny.load(qwen), transformers.AutoTokenizer.from_pretrained(qwen), steps_of(taught)
     adam = torch.optim.AdamW(model.parameters(), weight_decay=0)
@@ -105,6 +106,7 @@ def practised(taught, regular):
     return settings["run.dir"]
 
 
+@pytest.mark.runs
 def test_the_tool_example_trains_on_what_the_server_sampled_in_every_turn(practised, taught):
     check_turns(practised, taught / "hf")
     first, second = steps_of(practised)
