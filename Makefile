@@ -5,7 +5,7 @@ SGLANG_VENV ?= $(CURDIR)/.venv-sglang
 NEWEST_VENV ?= $(CURDIR)/.venv-newest
 export SGLANG_VENV
 
-.PHONY: setup setup-gpu run test test-runs test-services test-newest test-full lint benchmark benchmark-restart benchmark-sync benchmark-models benchmark-data soak
+.PHONY: setup setup-gpu run test test-services test-newest test-full lint benchmark benchmark-restart benchmark-sync benchmark-models benchmark-data soak
 
 setup: $(VENV)/.installed
 
@@ -35,10 +35,7 @@ run: setup
 	$(BIN)/python -m driver.execute --model smollm2 $(ARGS)
 
 test: setup
-	$(BIN)/pytest -m 'not slow and not services and not runs' $(ARGS)
-
-test-runs: setup
-	$(BIN)/pytest -m runs $(ARGS)
+	$(BIN)/pytest -m 'not slow and not services' $(ARGS)
 
 # Real SGLang and real Slurm. Slurm needs root, and Debian's munge, slurmctld, slurmd and slurm-client.
 test-services: setup $(SGLANG_VENV)/.installed

@@ -81,7 +81,7 @@ def test_a_draft_layer_is_carried_along(models, tmp_path):
     assert_bit_for_bit(tmp_path / "back", source)
 
 
-@pytest.mark.runs
+@pytest.mark.slow
 def test_two_nodes_convert_together_and_tandem_exports(user):
     source = tiny.save_model(user.folder / "source", dtype=torch.bfloat16, shard_size="50KB", **tiny.MODELS["deepseek"])
     with socket.create_server((LOOPBACK, 0)) as free:

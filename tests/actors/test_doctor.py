@@ -17,7 +17,7 @@ def verdicts(output):
     return {line[8:40].strip(): line[:8].strip() for line in output.splitlines()[2:-1]}
 
 
-@pytest.mark.runs
+@pytest.mark.slow
 def test_the_checks_pass_on_a_cpu_without_ray(user):
     (user.folder / "ray.py").write_text("raise ImportError('not installed')")
     found = verdicts(succeeded(user.run("python", TOOL, "--device=cpu", PYTHONPATH=f"{user.folder}:{ROOT}")).stdout)

@@ -40,7 +40,7 @@ CASES = {
 }
 
 
-EACH = [pytest.param(case, marks=[pytest.mark.runs] * (CASES[case][1].num_ranks > 2)) for case in CASES]
+EACH = [pytest.param(case, marks=[pytest.mark.slow] * (CASES[case][1].num_ranks > 2)) for case in CASES]
 
 
 def dtype_of(case):

@@ -55,7 +55,7 @@ def submit(visitor, settings, *options):
     return visitor.run("ray", "job", "submit", "--address", visitor.dashboard, *options, "--", *job)
 
 
-@pytest.mark.runs
+@pytest.mark.slow
 def test_a_plain_submit_checks_converts_and_gives_actors_the_drivers_environment(visitor, first_runs, regular, qwen):
     settings = make_task(visitor.folder, qwen, "plain")
     assert not visitor.home.exists()
@@ -69,7 +69,7 @@ def test_a_plain_submit_checks_converts_and_gives_actors_the_drivers_environment
         assert variables_in(settings["run.dir"] / f"logs/{name}.log") == expected
 
 
-@pytest.mark.runs
+@pytest.mark.slow
 def test_a_run_dir_in_rays_working_directory_is_refused(visitor, qwen, tmp_path):
     (tmp_path / "notes.txt").touch()
     result = submit(visitor, {"model": qwen}, "--working-dir", tmp_path)
@@ -77,7 +77,7 @@ def test_a_run_dir_in_rays_working_directory_is_refused(visitor, qwen, tmp_path)
     assert "inside Ray's temporary working directory" in result.stdout
 
 
-@pytest.mark.runs
+@pytest.mark.slow
 def test_the_size_of_that_cluster_is_checked_before_anything_is_submitted(visitor, qwen):
     command = ("run", "--model", qwen, "--cluster.address", visitor.dashboard, "--rollout.engine=embedded")
     for extra, message in ((["--cluster.gpus_per_node=4"], "needs 4 GPUs"), ([], "needs 2 CPUs")):
@@ -93,7 +93,7 @@ def test_the_size_of_that_cluster_is_checked_before_anything_is_submitted(visito
     assert (waiting.returncode, "There is no room for 5 CPU and 5 GPU" in waiting.stderr) == (1, True)
 
 
-@pytest.mark.runs
+@pytest.mark.slow
 def test_the_driver_uses_that_cluster_and_starts_no_head(visitor, llama):
     settings = make_task(visitor.folder, llama, "driven") | {"cluster.gpus_per_node": 0, "run.steps": 2}
     settings["cluster.python"] = BIN / "python"
@@ -129,7 +129,7 @@ for room in reserve(plan, lambda: None):
 """
 
 
-@pytest.mark.runs
+@pytest.mark.slow
 def test_two_runs_that_each_hold_half_of_the_gpus_both_get_their_turn(visitor):
     for process in [visitor.start("python", "-c", RESERVE, visitor.address, name) for name in "ab"]:
         succeeded(finish(process))
@@ -140,7 +140,7 @@ def ensure_head(user):
     return user.head()
 
 
-@pytest.mark.runs
+@pytest.mark.slow
 def test_a_killed_head_is_replaced_and_down_ends_only_this_homes_processes(user, first_runs, regular, qwen):
     old, old_processes = ensure_head(user), user.processes()
     assert ensure_head(user) == old

@@ -37,7 +37,7 @@ def servers_at(drill, moment, *words):
     return servers
 
 
-@pytest.mark.runs
+@pytest.mark.slow
 def test_a_reward_that_always_fails_is_shown_with_the_users_line_and_idle_servers_go(drill, unbroken):
     drill.settings |= {"run.idle_minutes": 0.05, "checkpoint.load": unbroken}
     drill.settings["reward.name"] = drill.settings["reward.name"].replace(":even", ":broken")

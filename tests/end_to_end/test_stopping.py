@@ -11,7 +11,7 @@ from tests.commands import alive, finish, succeeded, wait_for
 slow = pytest.mark.slow
 
 
-@pytest.mark.runs
+@pytest.mark.slow
 def test_ctrl_c_saves_the_step_and_tandem_stop_frees_the_servers(drill):
     drill.arm("generation-4")
     drill.start()

@@ -50,7 +50,7 @@ def loss_by_transformers(model, tokenizer):
     return model(encoded.input_ids, labels=labels).loss
 
 
-@pytest.mark.runs
+@pytest.mark.slow
 def test_sfts_loss_is_that_of_transformers(taught, qwen):
     model, tokenizer, steps = tiny.load(qwen), transformers.AutoTokenizer.from_pretrained(qwen), steps_of(taught)
     adam = torch.optim.AdamW(model.parameters(), weight_decay=0)
@@ -106,7 +106,7 @@ def practised(taught, regular):
     return settings["run.dir"]
 
 
-@pytest.mark.runs
+@pytest.mark.slow
 def test_the_tool_example_trains_on_what_the_server_sampled_in_every_turn(practised, taught):
     check_turns(practised, taught / "hf")
     first, second = steps_of(practised)
@@ -121,7 +121,7 @@ def test_so_it_does_on_sglang(taught, regular):
     check_turns(settings["run.dir"], taught / "hf")
 
 
-@pytest.mark.runs
+@pytest.mark.slow
 def test_eval_alone_repeats_the_runs_last_evaluation_and_gives_pass_at_k(practised, regular):
     several = json.dumps({"data": f"{practised.parent}/questions.jsonl@[:2]", "samples": 4})
     result = succeeded(regular.tandem("eval", practised, "--eval.sets.few", several, "--json"))
