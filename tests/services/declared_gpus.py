@@ -38,7 +38,10 @@ def place(model, arguments, number):
     config = parse([f"--model={model}", f"--run.dir=run-{number}", "--rollout.python=./stand-in", *arguments]).config
     shape, env = read_architecture(model), {"PYTHONPATH": os.environ["PYTHONPATH"]}
     layout = plan_layout(config, probe_nodes(), shape).layout
-    plan = Plan(config, shape, model, None, layout, {"model": ""}, one_node=False, env=env, secrets={})
+    unused = dict.fromkeys(("initial_checkpoint", "reference_checkpoint", "data_files", "user_code"))
+    plan = Plan(
+        config, shape, model, layout=layout, learning={"model": ""}, one_node=False, env=env, secrets={}, **unused
+    )
     writer, logs = RunWriter(plan.folder), plan.folder.logs
     writer.update()
     logs.mkdir()

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests import tiny
 from tests.commands import ROOT, succeeded
 
 pytestmark = pytest.mark.services
@@ -32,12 +33,13 @@ CASES = {
 
 
 @pytest.mark.parametrize(("num_nodes", "gpus_per_node"), CASES)
-def test_every_rank_and_server_gets_its_gpus(num_nodes, gpus_per_node, user, qwen):
+def test_every_rank_and_server_gets_its_gpus(num_nodes, gpus_per_node, user):
     if os.geteuid():
         pytest.skip("needs root, for a network of its own")
+    model = tiny.save_model(user.folder / "model", num_attention_heads=8, num_key_value_heads=8)
     cases = CASES[num_nodes, gpus_per_node]
     alone = ["unshare", "--net", "bash", "-c", 'ip link set lo up && exec "$@"', "-"]
-    script = [sys.executable, ROOT / "tests/services/declared_gpus.py", qwen, num_nodes, gpus_per_node, *cases]
+    script = [sys.executable, ROOT / "tests/services/declared_gpus.py", model, num_nodes, gpus_per_node, *cases]
     succeeded(user.run(*alone, *script, CUDA_VISIBLE_DEVICES=None, PYTHONPATH=ROOT))
 
     for found, (ranks, servers) in zip(
