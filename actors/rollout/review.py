@@ -46,13 +46,10 @@ class Reviewer:
         if self._num_barren.bit_count() == 1:
             batches = "this whole batch" if self._num_barren == 1 else f"{self._num_barren} whole batches in a row"
             cut = sum(sample.finish_reason == "length" for sample in scored) / len(scored)
-            shown = (
-                first.response if len(first.response) < 600 else f"{first.response[:200]} [...] {first.response[-300:]}"
-            )
             self._tell(
                 f"WARNING: Every sample of {batches} scored {first.reward:g}, so nothing is learned. The reward may "
                 f"want a form that the model never writes. {cut:.0%} were cut off by rollout.max_tokens. For the label "
-                f"{first.label!r:.200}, one response was:\n  {shown!r}"
+                f"{_abridged(first.label, 60)}, one response was:\n  {_abridged(first.response, 300)}"
             )
 
     def _warn_if_short(self, num_kept: int, num_drawn: int) -> None:
@@ -63,3 +60,9 @@ class Reviewer:
                 f"{self._wanted}. It trains on those. The prompts are too easy or too hard, "
                 "or algorithm.max_draws is too low."
             )
+
+
+def _abridged(value: object, each_end: int) -> str:
+    """The answer is mostly at the end."""
+    text = repr(value)
+    return text if len(text) <= 2 * each_end else f"{text[:each_end]} [...] {text[-each_end:]}"
