@@ -103,7 +103,7 @@ def test_out_of_memory_is_not_retried_and_a_lower_budget_and_another_layout_go_o
     (drill.faults / "memory-4").write_text("130")
     drill.settings["trainer.token_budget"] = 500
     output = drill.run(code=1)
-    assert "Rank 0 ran out of memory while training step 4. Lower trainer.token_budget from 500." in output
+    assert "Rank 0 ran out of memory while training step 4. Lower trainer.token_budget from 500, or" in output
     assert (drill.status.attempt, drill.status.journal_step) == (1, 4)
     servers = drill.server_pids
 
