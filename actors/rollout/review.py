@@ -16,15 +16,18 @@ from tandem.sample import Sample
 class Reviewer:
     def __init__(self, algorithm: Algorithm, num_groups: int, tell: Callable[[str], None]) -> None:
         self._algorithm, self._wanted, self._tell = algorithm, num_groups, tell
-        self._num_dropped, self._num_barren, self._num_short = 0, 0, 0
+        self._num_barren = self._num_short = 0
+        self._dropped: dict[int, int] = {}
+        """By step, since a new trainer asks for some again."""
 
     def review(self, drawn: list[Sample], after: Position, prompts: Prompts) -> tuple[list[Sample], Metrics]:
         """The figures are over all that was drawn, since dynamic sampling keeps only what is neither easy nor hard."""
         groups = [list(group) for _, group in groupby(drawn, lambda sample: sample.group)]
         metrics: Metrics = {"dropped_prompts": (dropped := drawn[-1].group + 1 - after.next_group - len(groups))}
-        self._num_dropped, before = self._num_dropped + dropped, self._num_dropped
-        if before.bit_length() < self._num_dropped.bit_length():
-            self._tell(f"Dropped {count(self._num_dropped, 'prompt')} so far for being {prompts.rule}.")
+        if dropped:
+            before, self._dropped[after.step] = sum(self._dropped.values()), dropped
+            if before.bit_length() < (total := sum(self._dropped.values())).bit_length():
+                self._tell(f"Dropped {count(total, 'prompt')} so far for being {prompts.rule}.")
         if self._algorithm.supervised:
             return drawn, metrics | count_tokens(drawn)
 
