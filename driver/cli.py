@@ -23,6 +23,7 @@ app = typer.Typer(
 
 
 TAKES_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Check everything, and start nothing.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -32,7 +33,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 )
 def run(
     context: typer.Context,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check everything, and start nothing.")] = False,
+    dry_run: DryRun = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the dry run as JSON.")] = False,
     detach: Annotated[bool, typer.Option("--detach", help="Return once the job is submitted.")] = False,
     resume: Annotated[bool, typer.Option("--resume", help="Go on though what is learned has changed.")] = False,
@@ -61,7 +62,7 @@ def run(
 )
 def evaluate(
     context: typer.Context,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check everything, and start nothing.")] = False,
+    dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
     """Evaluate a model on --data.eval or --eval.sets.NAME, with servers and no trainer."""

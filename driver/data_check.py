@@ -35,18 +35,16 @@ class DataCheck:
     def read(self, *kinds: str) -> None:
         """Every row of the sources of these kinds."""
         for name, dataset in self._datasets.items():
-            if (source := Source.parse(dataset.source)).kind in kinds and (
-                files := self._find(source, name)
-            ) is not None:
-                self.files[dataset.source] = files
-                self.rows[name] = rows = dataset.read(self.files)
-                if name != TRAIN and len(rows) > MAX_HELD_OUT:
-                    raise InputError(
-                        f"{source} has over {MAX_HELD_OUT:,} rows to evaluate on. Add a slice, as @[:1000]."
-                    )
-                if rows.spool.passed != (checks := repr((dataset.data, bool(dataset.response_tokens), self._rewards))):
-                    check_rows(rows, self._rewards)
-                    rows.spool.keep(checks)
+            source = Source.parse(dataset.source)
+            if source.kind not in kinds or (files := self._find(source, name)) is None:
+                continue
+            self.files[dataset.source] = files
+            self.rows[name] = rows = dataset.read(self.files)
+            if name != TRAIN and len(rows) > MAX_HELD_OUT:
+                raise InputError(f"{source} has over {MAX_HELD_OUT:,} rows to evaluate on. Add a slice, as @[:1000].")
+            if rows.spool.passed != (checks := repr((dataset.data, bool(dataset.response_tokens), self._rewards))):
+                check_rows(rows, self._rewards)
+                rows.spool.keep(checks)
 
     def prompts(self, model_folder: Path, model: Architecture) -> dict[str, Prompts]:
         tokenizer = Tokenizer(model_folder)

@@ -31,8 +31,8 @@ def show_data(source: str, arguments: Sequence[str], *, as_json: bool, num_shown
     check.read("builtin", "file", "hub", "prepared")
     prompts = check.prompts(model.folder, model.architecture)[TRAIN]
     lengths = []
-    for number in range(len(prompts)):
-        lengths.append(len((prompt := prompts[number]).tokens))
+    for number, prompt in enumerate(prompts):
+        lengths.append(len(prompt.tokens))
         if as_json:
             print(json.dumps(_as_json(prompt, prompts)))
         elif number < num_shown:

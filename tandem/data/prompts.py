@@ -1,5 +1,6 @@
 """Rows become the exact tokens that a server will get, or that SFT trains on."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -85,6 +86,9 @@ class Prompts:
             )
         return prompt
 
+    def __iter__(self) -> Iterator[Prompt]:
+        return map(self.__getitem__, range(len(self)))
+
     @property
     def stop_tokens(self) -> tuple[int, ...]:
         """A base model's files may not name the token with which its template ends a turn."""
@@ -97,7 +101,7 @@ class Prompts:
         return len(prompt.tokens) <= self.limit
 
     def all_that_fit(self) -> list[Prompt]:
-        if not (prompts := [prompt for number in range(len(self)) if self.fits(prompt := self[number])]):
+        if not (prompts := list(filter(self.fits, self))):
             raise self.none_fits(len(self))
         return prompts
 
