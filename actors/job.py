@@ -19,7 +19,6 @@ from tandem.errors import RunError, WrongWeights
 from tandem.messages import count, say
 from tandem.plan import Plan
 from tandem.run import changes, journal
-from tandem.run.fence import Fence
 from tandem.run.folder import RunWriter
 from tandem.run.metrics import Metrics, Stopwatch
 
@@ -36,7 +35,7 @@ class Job:
         self._writer, self._stopper, self._rollout = writer, stopper, rollout
         self._attempt = writer.begin_attempt()
         say(f"Attempt {self._attempt}: starting the trainer.")
-        self.trainer = Ranks(plan, room, Fence.take(plan.folder.checkpoints), self._attempt)
+        self.trainer = Ranks(plan, room, writer.fence, self._attempt)
         self._sync = WeightSync(plan, self.trainer, rollout, self._meanwhile)
         self._longest_update = 0.0
 
@@ -125,7 +124,7 @@ class Job:
             self._record_step(values | timed.read())
 
     def export(self) -> None:
-        self.trainer.export(self._writer.fence)
+        self.trainer.export()
 
     def _record_step(self, values: Metrics) -> None:
         step = self.trainer.step

@@ -32,7 +32,8 @@ def owning(plan: Plan) -> Iterator[RunWriter]:
         for each in (folder.logs, folder.live, folder.rollouts):
             each.mkdir(exist_ok=True)
         copy_to(folder.logs / "job.log")
-        folder.stop_request.unlink(missing_ok=True)
+        for request in (folder.stop_request, folder.pause_request):
+            request.unlink(missing_ok=True)
         held.callback(Pulse(folder.pulse("job")).close)
         Fence.take(folder.checkpoints).release()  # A deposed job's ranks may be saving.
         status.register(folder)

@@ -1,16 +1,20 @@
 """Ray's side of a run: its names, and where its actors go."""
 
+import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from actors.seats import Seat, Slot
-from tandem.environment import safe_for_ray
+from actors.waiting import results
+from tandem import storage
+from tandem.environment import python_path, safe_for_ray
 from tandem.errors import RunError
 from tandem.plan import Plan
 
@@ -105,4 +109,23 @@ def options(plan: Plan, room: Room | None = None, seat: Seat | None = None) -> d
     chosen: dict[str, Any] = {"runtime_env": {"env_vars": safe_for_ray(plan.env)}, "num_cpus": 0}
     if room and seat:
         chosen["scheduling_strategy"] = PlacementGroupSchedulingStrategy(room.group, seat.bundle)
+    elif storage.needs_commits():  # Only on the job's node is the run folder current.
+        chosen["scheduling_strategy"] = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
     return chosen
+
+
+def show_to_other_nodes(*folders: Path) -> None:
+    """On storage that needs commits. Nothing on those nodes may be using the folders."""
+    if not storage.needs_commits():
+        return
+    storage.commit(*folders)
+    here, reload = (
+        ray.get_runtime_context().get_node_id(),
+        ray.remote(num_cpus=0, runtime_env={"env_vars": python_path(os.environ)})(storage.reload),
+    )
+    others = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]
+    calls = [
+        reload.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, False)).remote(*folders)
+        for node in others
+    ]
+    results(calls, "reloading the volumes", storage.SECONDS)

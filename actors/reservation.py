@@ -11,6 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from actors.placement import Names, Room, find_group
 from actors.seats import Slot
 from actors.waiting import Meanwhile, results
+from tandem import storage
 from tandem.errors import RunError
 from tandem.messages import say
 from tandem.plan import Plan
@@ -37,6 +38,7 @@ def reserve(plan: Plan, meanwhile: Meanwhile) -> tuple[Room, Room | None]:
 def _wait_for_turn(plan: Plan, wanted: dict[str, list[int]], meanwhile: Meanwhile) -> dict[str, PlacementGroup]:
     cluster, names = plan.config.cluster, Names.of(plan)
     deadline = time.monotonic() + cluster.wait_minutes * 60
+    strategy = "SPREAD" if plan.layout.device == "cpu" and cluster.nodes > 1 else "PACK"  # GPUs spread by themselves.
 
     def placed(group: PlacementGroup, until: float) -> bool:
         while not (ready := group.wait(1)) and time.monotonic() < until:
@@ -49,7 +51,9 @@ def _wait_for_turn(plan: Plan, wanted: dict[str, list[int]], meanwhile: Meanwhil
         groups = {}
         for name, sizes in wanted.items():
             bundles, lifetime = list(map(plan.layout.resources, sizes)), "detached" if name == names.servers else None
-            groups[name] = ray.util.placement_group(bundles, name=name, lifetime=lifetime)
+            if name == names.trainer and storage.needs_commits():  # Rank 0 publishes, so it sits beside the job.
+                bundles[0]["node:__internal_head__"] = 0.001
+            groups[name] = ray.util.placement_group(bundles, strategy, name=name, lifetime=lifetime)
             if not cluster.autoscale and not placed(groups[name], until):  # In turn, so the trainer's GPUs come first.
                 break
         if len(groups) == len(wanted) and all(placed(group, until) for group in groups.values()):
@@ -75,7 +79,7 @@ def _shortage(plan: Plan) -> str:
 
 
 def _slots(group: PlacementGroup, sizes: list[int], meanwhile: Meanwhile) -> list[Slot]:
-    """By node and by device. Ray fills bundles in no set order, and only a task in one can tell its GPUs."""
+    """By node, the job's first, and by device. Ray fills bundles in no set order, and only a task can tell its GPUs."""
     gpus: list[list[str | None]] = [[None] * size for size in sizes]
     if "GPU" in group.bundle_specs[0]:
         probe = ray.remote(num_cpus=0)(lambda: list(map(str, ray.get_gpu_ids())))
@@ -87,7 +91,10 @@ def _slots(group: PlacementGroup, sizes: list[int], meanwhile: Meanwhile) -> lis
     addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
     nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
     slots = [Slot(nodes[bundle], bundle, gpu) for bundle, own in enumerate(gpus) for gpu in own]
-    return sorted(slots, key=lambda slot: (_natural(addresses[slot.node]), slot.node, _natural(slot.gpu or "")))
+    here = ray.get_runtime_context().get_node_id()
+    return sorted(
+        slots, key=lambda slot: (slot.node != here, _natural(addresses[slot.node]), slot.node, _natural(slot.gpu or ""))
+    )
 
 
 def _natural(text: str) -> list[tuple[int, str]]:

@@ -23,7 +23,7 @@ class Stopper:
     """Nothing is interrupted: the job calls `check` wherever it can leave without loss."""
 
     def __init__(self, plan: Plan, fence: Fence) -> None:
-        self._request, self._hours, self._fence = plan.folder.stop_request, plan.config.run.hours, fence
+        self._folder, self._hours, self._fence = plan.folder, plan.config.run.hours, fence
         self._started = float(os.environ.get(STARTED_AT) or psutil.Process().create_time())
         self._signal: signal.Signals | None = None
         for each in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
@@ -32,8 +32,8 @@ class Stopper:
     def check(self, seconds_needed: float = 0) -> None:
         """`seconds_needed` is how long it may take from now to the next checkpoint."""
         self._fence.check()
-        if self._request.exists():
-            raise Stop("`tandem stop` asked for it", frees_servers=True)
+        if (frees := self._folder.stop_request.exists()) or self._folder.pause_request.exists():
+            raise Stop("`tandem stop` asked for it", frees_servers=frees)
         if self._signal:
             raise Stop(f"the job got {self._signal.name}", frees_servers=False)
         if self._hours:

@@ -16,6 +16,8 @@ from actors.rollout.serving import Rollout
 from actors.rollout.warden import free_run, post_warden
 from actors.stopping import Stop, Stopper
 from actors.trainer.ranks import TrainerLost
+from actors.uploads import Uploader
+from tandem import paths
 from tandem.errors import RunError, full_disk
 from tandem.messages import OWNED, count, say, what_survives
 from tandem.plan import Plan
@@ -26,12 +28,14 @@ from tandem.run.folder import RunWriter
 
 def supervise(plan: Plan, train: Callable[[Job], None]) -> None:
     with owning(plan) as writer:
-        stopper = Stopper(plan, writer.fence)
+        stopper, uploader = Stopper(plan, writer.fence), Uploader(plan.config.checkpoint, plan.folder)
         try:
+            placement.show_to_other_nodes(plan.folder.path, plan.model_folder, paths.home())
             post_warden(plan)
             _attempts(plan, writer, stopper, train)
         except Stop as stop:
             say(_leave(plan, writer, state="stopped", free=stop.frees_servers))
+            uploader.finish(patient=False)
             sys.exit(stop.exit_code)
         except Exception as error:
             writer.fence.check()  # If another job has the run now, nothing is ours to record or to free.
@@ -39,6 +43,7 @@ def supervise(plan: Plan, train: Callable[[Job], None]) -> None:
             error.add_note(_leave(plan, writer, state="failed", error=summary))
             raise
         _leave(plan, writer, state="finished", free=True)
+        uploader.finish(patient=True)
         say(_farewell(plan))
 
 

@@ -25,6 +25,9 @@ app = typer.Typer(
 TAKES_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check everything, and start nothing.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Detach = Annotated[bool, typer.Option("--detach", help="Return once the job is submitted.")]
+On = Annotated[str | None, typer.Option(metavar="SERVICE", help="Run it on slurm, modal or lepton.")]
+Site = Annotated[Path | None, typer.Option(metavar="FILE", help="The site's settings. Defaults to site.yaml.")]
 
 
 @app.command(
@@ -35,7 +38,9 @@ def run(
     context: typer.Context,
     dry_run: DryRun = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the dry run as JSON.")] = False,
-    detach: Annotated[bool, typer.Option("--detach", help="Return once the job is submitted.")] = False,
+    detach: Detach = False,
+    on: On = None,
+    site: Site = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on though what is learned has changed.")] = False,
     extra_env_vars: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="A JSON object, or K=V words with shell quoting.")
@@ -52,7 +57,7 @@ def run(
 
     arguments = [*context.args, *(f"--extra-env-vars={text}" for text in extra_env_vars or [])]
     arguments += ["--resume"] if resume else []
-    raise typer.Exit(execute(arguments, dry_run=dry_run, as_json=as_json, detach=detach))
+    raise typer.Exit(execute(arguments, dry_run=dry_run, as_json=as_json, detach=detach, on=on, site=site))
 
 
 @app.command(
@@ -64,11 +69,21 @@ def evaluate(
     context: typer.Context,
     dry_run: DryRun = False,
     as_json: AsJson = False,
+    on: On = None,
+    site: Site = None,
 ) -> None:
     """Evaluate a model on --data.eval or --eval.sets.NAME, with servers and no trainer."""
     from driver.evaluate import evaluate
 
-    raise typer.Exit(evaluate(context.args, dry_run=dry_run, as_json=as_json))
+    raise typer.Exit(evaluate(context.args, dry_run=dry_run, as_json=as_json, on=on, site=site))
+
+
+@app.command(context_settings=TAKES_SETTINGS | {"allow_interspersed_args": False}, add_help_option=False)
+def torchrun(context: typer.Context) -> None:
+    """Run any torch script across the nodes of Slurm, Modal or Lepton, or on this machine."""
+    from driver.scripts import run_script
+
+    raise typer.Exit(run_script(context.args))
 
 
 @app.command(context_settings=TAKES_SETTINGS, options_metavar="FILE --model M [--dotted.key VALUE]... [OPTIONS]")
@@ -121,7 +136,7 @@ def status(
 @app.command()
 def logs(
     run_dir: Path,
-    process: Annotated[str, typer.Argument(help="job, session, trainer-N or server-N.")] = "job",
+    process: Annotated[str | None, typer.Argument(help="job, session, trainer-N or server-N.")] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
 ) -> None:
     """Show a run's log."""
@@ -134,23 +149,30 @@ def logs(
 def stop(
     run_dir: Path,
     wait_minutes: Annotated[float, typer.Option(min=0, help="How long to wait for the step and the checkpoint.")] = 30,
+    keep: Annotated[bool, typer.Option("--keep", help="Leave servers and nodes for the next command.")] = False,
 ) -> None:
     """Checkpoint a run, stop it, and free its servers."""
     from driver import runs
 
-    runs.stop(run_dir, wait_minutes)
+    runs.stop(run_dir, wait_minutes, keep=keep)
 
 
-@app.command()
+@app.command(context_settings=TAKES_SETTINGS)
 def doctor(
+    context: typer.Context,
+    on: Annotated[str | None, typer.Option(metavar="SERVICE", help="Time an all-reduce on --cluster.nodes.")] = None,
     address: Annotated[str | None, typer.Option("--cluster.address", help="Also ask this cluster's nodes.")] = None,
     python: Annotated[str | None, typer.Option("--cluster.python", help="The interpreter there.")] = None,
     gpu: Annotated[bool, typer.Option("--gpu", help="Also try the trainer, the servers and each sync here.")] = False,
     sglang: Annotated[str | None, typer.Option("--rollout.python", help="The interpreter that has SGLang.")] = None,
 ) -> None:
     """Show the hardware and software that Tandem finds."""
-    from driver.doctor import doctor, try_gpu
+    from driver.doctor import doctor, try_gpu, try_network
 
+    if on:
+        raise typer.Exit(try_network(on, context.args))
+    if context.args:
+        raise InputError(f"{context.args[0]} is not an option of `tandem doctor`, or it goes with --on.")
     raise typer.Exit(doctor(address, python) or (try_gpu(sglang) if gpu else 0))
 
 

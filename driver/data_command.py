@@ -5,13 +5,13 @@ import os
 import shlex
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import filelock
 
+from driver.scratch import scratch_beside
 from tandem import paths
 from tandem.errors import InputError
 
@@ -51,8 +51,8 @@ def run_once(command: Sequence[str], workdir: Path, env: Mapping[str, str]) -> P
 def _run(command: Sequence[str], workdir: Path, env: Mapping[str, str], target: Path) -> None:
     print(f"Preparing the data: {shlex.join(command)}", file=sys.stderr, flush=True)
     path = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])  # `python` is ours.
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-        (draft := Path(scratch) / "draft").mkdir()
+    with scratch_beside(target) as scratch:
+        (draft := scratch / "draft").mkdir()
         words = [word.replace(OUTPUT, str(draft)) for word in command]
         streams = {"stdin": subprocess.DEVNULL, "stdout": 2}
         if code := subprocess.call(words, cwd=workdir, env={**env, "PATH": path}, timeout=SECONDS, **streams):  # type: ignore[arg-type]

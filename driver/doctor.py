@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 from driver import cluster, head, job, software
+from driver.scripts import run_script
 from tandem import paths
 from tandem.environment import python_path
 from tandem.errors import InputError
@@ -32,6 +33,10 @@ def doctor(address: str | None, python: str | None) -> int:
     elif versions.get("torch", "").endswith("+cpu"):
         print("This torch is a CPU build. `make setup-gpu` installs one for the GPUs.")
     return 0
+
+
+def try_network(service: str, options: list[str]) -> int:
+    return run_script([f"--on={service}", *options, str(paths.shipped("tools/check_network.py"))])
 
 
 def try_gpu(python: str | None) -> int:

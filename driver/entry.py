@@ -5,12 +5,13 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
-from driver import preflight
-from driver.head import USER_HOME
-from driver.nodes import join_cluster, probe_nodes
+from driver import preflight, torchrun
+from driver.nodes import join_cluster, probe_nodes, torchrun_across
 from driver.prepare import prepare
-from tandem import secrets
+from driver.ray_node import USER_HOME
+from tandem import secrets, storage
 from tandem.config.load import parse
 from tandem.environment import job_environment
 from tandem.errors import TandemError, full_disk
@@ -57,7 +58,9 @@ def _plan(arguments: Sequence[str]) -> Plan:
         sys.exit(0)
     RunFolder(config.run.dir).check_no_job()
     say(checked.layout.describe())
-    prepared = prepare(checked, _stage)
+    # A conversion's ranks have to see each other's files.
+    across = config.cluster.nodes > 1 and not storage.needs_commits()
+    prepared = prepare(checked, _stage, partial(torchrun_across, config.cluster.nodes) if across else torchrun.here)
     checked = prepared.checked
     for note in (*checked.advice, *checked.notes):
         say(note)

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from driver.execute import execute
+from driver.launchers.site import split_site_flags
 from tandem.config.load import parse
 from tandem.errors import InputError
 from tandem.run import metrics
 from tandem.run.folder import RunFolder
 
 
-def evaluate(arguments: Sequence[str], *, dry_run: bool, as_json: bool) -> int:
+def evaluate(
+    arguments: Sequence[str], *, dry_run: bool, as_json: bool, on: str | None = None, site: Path | None = None
+) -> int:
     """A run's folder stands for its settings and its final model."""
     if arguments and (run := RunFolder(Path(arguments[0]).absolute())).record_file.exists():
         if not run.hf.is_dir():
@@ -19,7 +22,9 @@ def evaluate(arguments: Sequence[str], *, dry_run: bool, as_json: bool) -> int:
         own = [f"--model={run.hf}", f"--run.dir={run.path / 'eval'}", "--random_weights=false", "--override={}"]
         arguments = [str(run.path / "config.yaml"), *own, "--checkpoint.load=null", *arguments[1:]]
     arguments = [*arguments, "--eval.only=true"]
-    code = execute(arguments, dry_run=dry_run, as_json=as_json)
+    code = execute(arguments, dry_run=dry_run, as_json=as_json, on=on, site=site)
     if as_json and not (code or dry_run):
-        print(*map(json.dumps, metrics.read(RunFolder(parse(arguments).config.run.dir).metrics)[-1:]))
+        print(
+            *map(json.dumps, metrics.read(RunFolder(parse(split_site_flags(arguments)[1]).config.run.dir).metrics)[-1:])
+        )
     return code

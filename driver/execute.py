@@ -1,26 +1,25 @@
 """`python -m driver.execute`: check, prepare, ensure a head, submit, follow."""
 
-import json
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 import psutil
-import yaml
 
-from driver import cluster, dotenv_file, head, job, preflight
+from driver import cluster, dotenv_file, head, job, preflight, ray_node
+from driver.display import dry
 from driver.display.terminal import job_progress, show, stage
-from driver.preflight import Checked
+from driver.launchers.site import split_site_flags
+from driver.launchers.submit import Destination, launch_run
 from driver.prepare import prepare
 from tandem import paths, secrets
 from tandem.config.load import parse
 from tandem.config.schema import ClusterConfig, RunConfig
 from tandem.environment import STARTED_AT, job_environment
-from tandem.errors import STOPPED
+from tandem.errors import STOPPED, InputError
 from tandem.hardware import Node, this_node
 from tandem.layout import trusted_nodes
 from tandem.messages import what_survives
@@ -28,8 +27,21 @@ from tandem.run.folder import RunFolder
 from tandem.run.status import status_of
 
 
-def execute(arguments: Sequence[str], *, dry_run: bool = False, as_json: bool = False, detach: bool = False) -> int:
+def execute(
+    arguments: Sequence[str],
+    *,
+    dry_run: bool = False,
+    as_json: bool = False,
+    detach: bool = False,
+    on: str | None = None,
+    site: Path | None = None,
+) -> int:
     """Returns the exit status."""
+    if on:
+        flags, arguments = split_site_flags(arguments)
+        return launch_run(Destination(on, site, flags, dry_run, as_json, detach), arguments)
+    if site:
+        raise InputError("--site goes with --on.")
     request = parse(arguments)
     config = request.config
     os.environ.update({name: value for name, value in (config.env | request.secrets).items() if name.startswith("HF_")})
@@ -42,10 +54,10 @@ def execute(arguments: Sequence[str], *, dry_run: bool = False, as_json: bool = 
     else:
         entrypoint = [sys.executable, str(paths.shipped("train.py")), *request.arguments()]
     env = job_environment(config, checked.layout, host, [node.address for node in checked.nodes], os.environ)
-    env |= _homes(foreign=bool(foreign)) | secrets.pointer(secrets.file_for(config.run.dir), request.secrets)
+    env |= _homes(foreign=bool(foreign)) | secrets.pointer(_secrets_file(config.run), request.secrets)
 
     if dry_run:
-        _print_dry_run(checked, entrypoint, env, as_json=as_json)
+        dry.print_run(config, checked, entrypoint, env, {}, as_json=as_json)
         return 0
     if checked.finished:
         show("\n".join(checked.notes))
@@ -57,17 +69,20 @@ def execute(arguments: Sequence[str], *, dry_run: bool = False, as_json: bool = 
     if foreign:  # Its nodes may not share this machine's disks, so there the job prepares the model.
         target = cluster.connect_to_foreign(foreign)
     else:
-        prepare(checked, stage)
+        if config.cluster.nodes == 1:  # Otherwise the job does it, on all of them.
+            prepare(checked, stage)
         with stage("Checking the Ray head" if head.running() else "Starting a Ray head"):
             target = cluster.connect_to_head(head.ensure())
     from_file = {name: value for name, value in dotenv_file.for_the_job().items() if name not in config.env}
-    secrets.store(secrets.file_for(config.run.dir), from_file | secrets.in_shell(os.environ) | request.secrets)
+    from_launcher = secrets.load(os.environ)
+    credentials = from_launcher | from_file | secrets.in_shell(os.environ) | request.secrets
+    secrets.store(_secrets_file(config.run), credentials)
     name = job.submit(target, entrypoint, env | {STARTED_AT: str(psutil.Process().create_time())})
     show(f"Submitted job {name} to {target.client.get_address()}. The run's folder is {config.run.dir}.")
     if detach:  # On our own head the job has its run within seconds, and then `tandem status` and `stop` find it.
         return 0 if foreign else job.follow(target, name, show, to_the_end=False).exit_code
     exit_code = _follow(target, name, config.run)
-    if not foreign:
+    if not (foreign or _launched()):
         show("The Ray head stays up for the next run. `tandem down` ends it, and all that is on it.")
     return exit_code
 
@@ -82,27 +97,20 @@ def _find_nodes(settings: ClusterConfig, foreign: str | None, dry_run: bool) -> 
     return [this_node()]
 
 
+def _secrets_file(run: RunConfig) -> Path:
+    """In a launched job it stays on the first node, and goes with it."""
+    return ray_node.folder() / "secrets.json" if _launched() else secrets.file_for(run.dir)
+
+
+def _launched() -> bool:
+    return ray_node.NODE_FOLDER in os.environ
+
+
 def _homes(*, foreign: bool) -> dict[str, str]:
     """Someone else's cluster keeps its own HOME, and its own TANDEM_HOME unless the user names one."""
     if not foreign:
         return {"HOME": str(Path.home()), "TANDEM_HOME": str(paths.home())}
     return {"TANDEM_HOME": str(paths.home())} if os.environ.get("TANDEM_HOME") else {}
-
-
-def _print_dry_run(checked: Checked, entrypoint: list[str], env: dict[str, str], *, as_json: bool) -> None:
-    config = checked.request.config.model_dump(mode="json")
-    if as_json:
-        report: dict[str, object] = {"config": config, "env": env, "entrypoint": entrypoint, "files": {}}
-        report["layout"] = asdict(checked.layout) | {"num_ranks": checked.layout.num_ranks}
-        report["memory"] = asdict(checked.memory)
-        print(json.dumps(report, indent=2))
-    else:
-        print(yaml.safe_dump({"config": config, "env": env}, sort_keys=False, width=1000))
-    show(
-        "\n".join(
-            [checked.layout.describe(), *checked.advice, *checked.notes, "This was a dry run: nothing was started."]
-        )
-    )
 
 
 def _follow(target: cluster.Cluster, name: str, run: RunConfig) -> int:

@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from tandem.errors import InputError, did_you_mean
+from tandem.errors import InputError, did_you_mean, reason_of
 from tandem.models.scripts import ALIASES, ModelScript, all_scripts, find_script
 from tandem.models.vocabulary import vocabulary_file
 from tandem.models.weights import COMPANION_FILES, INDEX, weight_files
@@ -15,10 +15,6 @@ WEIGHTS = ["model*.safetensors"]
 
 class HubError(InputError):
     """The Hub refused, or could not be reached."""
-
-
-def reason_of(error: Exception) -> str:
-    return next(iter(str(error.__cause__ or error).strip().splitlines()), type(error).__name__)[:300]
 
 
 @dataclass(frozen=True)

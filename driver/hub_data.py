@@ -10,11 +10,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from driver.hub import HubError, reason_of
+from driver.hub import HubError
 from tandem import paths
 from tandem.data.records import MAX_BYTES, read_records
 from tandem.data.source import DATA_FILE, Source
-from tandem.errors import InputError
+from tandem.errors import InputError, reason_of
 from tandem.publish import write_file
 
 SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")

@@ -4,28 +4,26 @@ import hashlib
 import json
 import shutil
 import subprocess
-import sys
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
 
-from driver import variants
+from driver import torchrun, variants
 from driver.hub import ModelSource
 from driver.preflight import Checked, check_against_run
+from driver.scratch import scratch_beside
+from driver.torchrun import Torchrun
 from driver.variants import Stage
 from tandem import paths
-from tandem.environment import LOOPBACK, tool_environment
 from tandem.errors import RunError
-from tandem.hardware import num_cores
 from tandem.models.weights import fingerprint, weight_files
 from tandem.run import checkpoints
 from tandem.run.folder import RunFolder
 
 CONVERT_SECONDS = 4 * 3600
-BYTES_PER_RANK, MAX_RANKS = 4 << 30, 16
+BYTES_PER_RANK = 4 << 30
 MANIFEST = "tandem.json"
 
 
@@ -37,20 +35,20 @@ class Prepared:
     reference_checkpoint: Path | None = None
 
 
-def prepare(checked: Checked, stage: Stage) -> Prepared:
+def prepare(checked: Checked, stage: Stage, run_ranks: Torchrun = torchrun.here) -> Prepared:
     config = checked.request.config
     if config.random_weights:
         folder = weights = variants.with_random_weights(checked.description, config.run.seed, stage)
     else:
-        weights = _download(checked.model, stage)
+        weights = download(checked.model, stage)
         checked = check_against_run(checked, weights)
         folder = variants.with_config(weights, checked.description) if config.override else weights
     if config.eval.only:
         return Prepared(checked, folder)
-    reference = checkpoints.find(converted(weights, stage)) if config.algorithm.kl else None
+    reference = checkpoints.find(converted(weights, stage, run_ranks)) if config.algorithm.kl else None
     if not checkpoints.latest_step(RunFolder(config.run.dir).checkpoints):
         return Prepared(
-            checked, folder, checkpoints.find(config.checkpoint.load or converted(weights, stage)), reference
+            checked, folder, checkpoints.find(config.checkpoint.load or converted(weights, stage, run_ranks)), reference
         )
     # Only if all its checkpoints are damaged does the run need its start again, so that isn't converted for it.
     target, key = _place_for(weights)
@@ -58,7 +56,7 @@ def prepare(checked: Checked, stage: Stage) -> Prepared:
     return Prepared(checked, folder, checkpoints.find(target) if at_hand else None, reference)
 
 
-def converted(model: Path, stage: Stage) -> Path:
+def converted(model: Path, stage: Stage, run_ranks: Torchrun = torchrun.here) -> Path:
     """The model's torch_dist folder, which is made now unless a whole one exists."""
     target, key = _place_for(model)
     if _is_whole(target, key):
@@ -68,13 +66,13 @@ def converted(model: Path, stage: Stage) -> Path:
         # The lock only saves work. Where it doesn't hold, each run converts into a draft of its own.
         with stage("Converting the model to torch_dist"), filelock.FileLock(f"{target}.lock", timeout=CONVERT_SECONDS):
             if not _is_whole(target, key):
-                _convert(model, target, key)
+                _convert(model, target, key, run_ranks)
     except (filelock.Timeout, subprocess.TimeoutExpired):
         raise RunError(f"The conversion of {model} has not ended after {CONVERT_SECONDS // 3600} hours.") from None
     return target
 
 
-def _download(model: ModelSource, stage: Stage) -> Path:
+def download(model: ModelSource, stage: Stage) -> Path:
     if folder := model.at_hand(weights=True):
         return folder
     with stage(f"Downloading {model.name}"):
@@ -87,23 +85,13 @@ def _place_for(model: Path) -> tuple[Path, str]:
     return paths.home() / "converted" / f"{key}_torch_dist", key
 
 
-def _convert(model: Path, target: Path, key: str) -> None:
+def _convert(model: Path, target: Path, key: str, run_ranks: Torchrun) -> None:
     log = target.with_suffix(".log")
     num_bytes = sum(path.stat().st_size for path in weight_files(model))
-    num_ranks = min(1 + num_bytes // BYTES_PER_RANK, num_cores(), MAX_RANKS)
-    env = tool_environment()
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch, log.open("wb") as output:
-        draft = Path(scratch) / "draft"
-        torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", "--standalone", f"--local-addr={LOOPBACK}"]
+    with scratch_beside(target) as scratch:
+        draft = scratch / "draft"
         tool = [str(paths.shipped("tools/convert_hf_to_torch_dist.py")), f"--hf-checkpoint={model}", f"--save={draft}"]
-        result = subprocess.run(
-            [*torchrun, f"--nproc-per-node={num_ranks}", *tool],
-            env=env,
-            stdout=output,
-            stderr=output,
-            timeout=CONVERT_SECONDS,
-        )
-        if result.returncode:
+        if run_ranks(tool, 1 + num_bytes // BYTES_PER_RANK, log, CONVERT_SECONDS):
             raise RunError(f"The conversion of {model} failed. The end of {log}:\n{paths.tail(log, 50)}")
         (draft / MANIFEST).write_text(json.dumps({"key": key, "source": str(model), "sizes": _sizes(draft)}, indent=2))
         if not _is_whole(target, key):

@@ -3,12 +3,12 @@
 import json
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from driver.description import Description
+from driver.scratch import scratch_beside
 from tandem import paths
 from tandem.environment import tool_environment
 from tandem.errors import InputError, RunError
@@ -60,9 +60,8 @@ def _describe_in(folder: Path, description: Description, links: dict[Path, Path]
 @contextmanager
 def _building(target: Path, description: Description) -> Iterator[Path]:
     """Yields a path to make. If another run was quicker, its folder stays, since it is the same."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-        yield (draft := Path(scratch) / "draft")
+    with scratch_beside(target) as scratch:
+        yield (draft := scratch / "draft")
         if not _is_whole(target, description):
             with suppress(FileNotFoundError):
                 target.rename(draft.with_name("damaged"))

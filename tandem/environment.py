@@ -153,6 +153,6 @@ def _redacted(text: str) -> str:
     return repr(URL_WITH_LOGIN.sub("://...@", text))
 
 
-def tool_environment() -> dict[str, str]:
+def tool_environment(address: str = LOOPBACK) -> dict[str, str]:
     """For a converter. It only copies, so it leaves alone the GPUs, which may be another run's."""
-    return {**torch_network(LOOPBACK), **os.environ, **python_path(os.environ), "CUDA_VISIBLE_DEVICES": ""}
+    return {**torch_network(address), **os.environ, **python_path(os.environ), "CUDA_VISIBLE_DEVICES": ""}

@@ -24,6 +24,10 @@ class InputError(TandemError):
     exit_code = 2
 
 
+class MissingPackage(InputError):
+    """The user's code imports what this machine lacks."""
+
+
 class RunError(TandemError):
     """Something broke while the run was going."""
 
@@ -52,6 +56,11 @@ def full_disk(error: BaseException | None) -> RunError | None:
             "checkpoint.keep and rollout.keep."
         )
     )
+
+
+def reason_of(error: Exception) -> str:
+    """Of a library's error, in one line."""
+    return next(iter(str(error.__cause__ or error).strip().splitlines()), type(error).__name__)[:300]
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tandem.errors import InputError, did_you_mean
+from tandem.errors import InputError, MissingPackage, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,10 @@ def load_plugin(kind: str, name: str, code: UserCode, argument: str) -> Plugin:
     try:
         module = _import(source, code)
     except (Exception, SystemExit) as error:
-        raise InputError(f"The {kind} {name} can't be imported: {type(error).__name__}: {error}") from None
+        lacks = isinstance(error, ModuleNotFoundError)
+        raise (MissingPackage if lacks else InputError)(
+            f"The {kind} {name} can't be imported: {type(error).__name__}: {error}"
+        ) from None
     function = getattr(module, attribute, None)
     if not callable(function):
         raise InputError(f"{source} has no function {attribute!r}.{did_you_mean(attribute, dir(module))}")

@@ -1,7 +1,7 @@
-"""Waiting for processes that aren't our own children."""
+"""Ending and waiting for processes that aren't our own children."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 import psutil
@@ -20,3 +20,11 @@ def wait_for_exit(processes: Iterable[psutil.Process], seconds: float) -> set[ps
     while (left := set(filter(alive, left))) and time.monotonic() < deadline:
         time.sleep(0.05)
     return left
+
+
+def kill(processes: Collection[psutil.Process]) -> set[psutil.Process]:
+    """Returns those that are still alive a minute later."""
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    return wait_for_exit(processes, seconds=60)

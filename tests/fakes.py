@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from base64 import b64decode
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import urlsplit
 
@@ -58,7 +59,7 @@ def hub(repos, status=404):
             for name, value in {"Content-Length": len(body), **(headers or {})}.items():
                 self.send_header(name, value)
             self.end_headers()
-            if self.command == "GET":
+            if self.command != "HEAD":
                 self.wfile.write(body)
 
         def log_message(self, *_):
@@ -69,3 +70,47 @@ def hub(repos, status=404):
 
 def oid(file):
     return hashlib.sha1(str(file).encode()).hexdigest()
+
+
+def writable_hub():
+    """One model repo that takes the real client's commits, large files by LFS. `refusing` is a status for all."""
+
+    class Handler(hub({})):
+        refusing, created, blobs, commits, tags = None, {}, {}, [], {}
+
+        def do_POST(self):
+            path, body = urlsplit(self.path).path, self.rfile.read(int(self.headers.get("Content-Length") or 0))
+            self.requests.append((self.command, path))
+            if self.refusing:
+                return self.answer(self.refusing, b'{"error": "not now"}')
+            return self.answer(200, json.dumps(self.take(path, body) or {}).encode())
+
+        do_PUT = do_DELETE = do_POST
+
+        def take(self, path, body):
+            url, last = f"http://{self.headers['Host']}", path.rpartition("/")[2]
+            if self.command == "PUT":
+                self.blobs[last] = body
+            elif self.command == "DELETE":
+                self.tags.pop(last, None)
+            elif last == "create":
+                self.created.update(json.loads(body))
+                return {"url": f"{url}/team/model"}
+            elif "/preupload/" in path:
+                names = [each["path"] for each in json.loads(body)["files"]]
+                modes = {name: "lfs" if name.endswith("tensors") else "regular" for name in names}
+                return {"files": [{"path": n, "uploadMode": mode, "shouldIgnore": False} for n, mode in modes.items()]}
+            elif last == "batch":
+                objects = json.loads(body)["objects"]
+                return {"objects": [o | {"actions": {"upload": {"href": f"{url}/blob/{o['oid']}"}}} for o in objects]}
+            elif "/commit/" in path:
+                entries = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] != "header"]
+                self.commits.append(
+                    {e["path"]: self.blobs[e["oid"]] if "oid" in e else b64decode(e["content"]) for e in entries}
+                )
+                return {"commitUrl": f"{url}/team/model/commit/1", "commitOid": f"{len(self.commits) - 1:040}"}
+            elif "/tag/" in path:
+                self.tags[json.loads(body)["tag"]] = self.commits[int(last)]
+            return None
+
+    return Handler

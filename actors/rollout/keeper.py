@@ -8,6 +8,7 @@ from actors.node import enter_node, share_cores
 from actors.rollout.client import ServerInfo
 from actors.rollout.process import Launch, ServerProcess
 from actors.seats import Seat
+from tandem.paths import CODE_ROOT
 from tandem.plan import Plan
 from tandem.run.changes import code_digest
 from tandem.run.pulse import Pulse
@@ -16,6 +17,8 @@ from tandem.run.pulse import Pulse
 def serving_settings(plan: Plan) -> dict[str, Any]:
     """Servers that were started with other values than these are replaced."""
     layout, rollout = plan.layout, plan.config.rollout
+    # A launcher stages Tandem in another folder after each edit.
+    libraries = [entry for entry in plan.env.get("PYTHONPATH", "").split(os.pathsep) if entry != str(CODE_ROOT)]
     return {
         "model": (plan.model_folder, plan.learning["model"]),
         "number": layout.num_servers,
@@ -23,7 +26,7 @@ def serving_settings(plan: Plan) -> dict[str, Any]:
         "dtype": layout.dtype,
         "engine": (layout.engine, code_digest("server") if layout.engine == "embedded" else rollout.python),
         "options": rollout.sglang,
-        "environment": plan.env,
+        "environment": plan.env | {"PYTHONPATH": libraries},
     }
 
 

@@ -15,6 +15,7 @@ from actors.trainer.optimizer import MASTER, Optimizer, Share
 from actors.weights import torch_dist
 from actors.weights.mapping import Box, Held
 from actors.weights.torch_dist import OPTIMIZER, Place, Stored, Written
+from tandem import storage
 from tandem.errors import full_disk
 from tandem.run import checkpoints
 
@@ -46,15 +47,22 @@ class Saving:
         try:
             dist.gather_object(self._writing.result(), parts or None)
             if parts:
+                storage.reload(self.folder)  # Every rank has committed its part.
                 torch_dist.write_metadata(self.folder, (each for written, _ in parts for each in written))
         except (OSError, RuntimeError) as error:
             raise full_disk(error) or error from None
         return {name: checksum for _, sums in parts for name, checksum in sums.items()}
 
+    def wait_for_all(self) -> None:
+        """No rank may begin another checkpoint while rank 0 reloads their folder."""
+        if storage.needs_commits():
+            self.written()
+
     def _write(self, boxes: list[tuple[Place, Box]], rank: int) -> tuple[list[Written], dict[str, str]]:
         self.folder.mkdir(parents=True, exist_ok=True)
         written = torch_dist.write_boxes(self.folder, rank, boxes)
         sums = checkpoints.checksums(self.folder.glob(f"__{rank}_*"))
+        storage.commit(self.folder)
         self.seconds = time.monotonic() - self._started
         return written, sums
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from actors.node import enter_node, share_cores
 from actors.seats import Seat
 from actors.weights.link import Link
+from tandem import storage
 from tandem.algorithms.presets import Algorithm
 from tandem.errors import BadBatch, RunError, WrongWeights
 from tandem.plan import Plan
@@ -135,14 +136,17 @@ class RankActor:
         sums = saving.finish()
         if self._rank == 0:
             checkpoints.publish(fence, saving.folder, position, sums, self._plan.config.checkpoint.keep)
+            storage.commit(self._plan.folder.path, fence.folder)
+        saving.wait_for_all()
         return saving.seconds
 
-    def export(self, fence: Fence) -> None:
+    def export(self, fence: Fence, target: Path) -> None:
         draft = fence.drafts / f"hf-{self._attempt}"
         fence.check()
         self._sender.write(draft, self._plan.model_folder)
         if self._rank == 0:
-            fence.move(draft, self._plan.folder.hf)
+            target.parent.mkdir(exist_ok=True)
+            fence.move(draft, target)
 
     def sleep(self) -> None:
         with self._phase("making room for the servers", "The node needs room for the optimizer of all its ranks."):

@@ -32,12 +32,14 @@ class TrainerLost(RunError):
 class Ranks:
     """Loading and saving go on in the background. The next call waits for them, and raises their errors."""
 
-    def __init__(self, plan: Plan, room: Room, fence: Fence, attempt: int) -> None:
-        self._plan, self._fence, self._timeout = plan, fence, plan.config.trainer.timeout_seconds
+    def __init__(self, plan: Plan, room: Room, owner: Fence, attempt: int) -> None:
+        self._plan, self._owner, self._timeout = plan, owner, plan.config.trainer.timeout_seconds
+        self._fence = Fence.take(plan.folder.checkpoints)
         numbers = range(plan.layout.num_ranks)
         self._watch = Watch([plan.folder.pulse(f"trainer-{rank}") for rank in numbers], plan.config.run.hang_seconds)
         actor, name, seats = ray.remote(RankActor), Names.of(plan).ranks, seat_ranks(room.slots, plan.layout)
         placement.end_actors(name)  # A deposed job's may still be there, and keep their names while it is frozen.
+        placement.show_to_other_nodes(plan.folder.checkpoints)
         self._ranks = [
             actor.options(name=f"{name}{attempt}-{rank}", **placement.options(plan, room, seat)).remote(
                 plan, rank, attempt
@@ -107,14 +109,17 @@ class Ranks:
         self.settle()
         what = f"saving step {self.step}"
         if self.step != self._saved_step:
-            self._background, self._saved_step = (self._all("save", self._fence, self.position, wait), what), self.step
+            calls = self._all("save", self._fence, self.position, wait)
+            if self._plan.config.checkpoint.hub_repo:
+                calls += self._export(self._plan.folder.upload(self.step))
+            self._background, self._saved_step = (calls, what), self.step
         if wait:
             self.settle()
             self._wait(self._all("finish_saving", True), what)
 
-    def export(self, fence: Fence) -> None:
+    def export(self) -> None:
         self.save(wait=True)
-        self._wait([rank.export.remote(fence) for rank in self._replica], "writing the final model")
+        self._wait(self._export(self._plan.folder.hf), "writing the final model")
 
     def open_link(self, size: int) -> Link:
         self.settle()
@@ -179,6 +184,9 @@ class Ranks:
 
     def _all(self, method: str, *arguments: object) -> list[ray.ObjectRef]:
         return [getattr(rank, method).remote(*arguments) for rank in self._ranks]
+
+    def _export(self, target: Path) -> list[ray.ObjectRef]:
+        return [rank.export.remote(self._owner, target) for rank in self._replica]
 
     def _send(self, method: str, *arguments: object) -> list[ray.ObjectRef]:
         self.settle()

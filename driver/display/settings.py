@@ -5,6 +5,7 @@ from itertools import groupby
 
 from pydantic.fields import FieldInfo
 
+from driver.launchers.site import SERVICES, Service
 from tandem.config.schema import KEYS, LEARNING, SERVING
 
 INTRODUCTION = """\
@@ -18,16 +19,31 @@ one marked † restarts the servers. Any other may change between two commands, 
 """
 
 
+SITES = """\
+## Sites
+
+These go with `--on`, in [`site.yaml`](launchers.md#the-site) or as flags. In a flag, a list is words with shell
+quoting. The first table holds for `slurm`, `modal` and `lepton` alike.
+"""
+
+
 def reference() -> str:
     lines = [INTRODUCTION]
     for section, keys in groupby(KEYS, key=lambda key: key.rpartition(".")[0]):
-        lines += [f"## {section or 'Top level'}", "", "| Key | Default | Meaning |", "|---|---|---|"]
-        for key in keys:
-            field = KEYS[key]
-            mark = " *" if LEARNING in field.metadata else " †" if SERVING in field.metadata else ""
-            lines.append(f"| `{key}`{mark} | {_default(field)} | {field.description} |")
-        lines.append("")
+        lines += [f"## {section or 'Top level'}", "", *_table({key: KEYS[key] for key in keys})]
+    lines += [SITES, *_table(shared := Service.model_fields)]
+    for service, site in SERVICES.items():
+        own = {f"{service}.{key}": field for key, field in site.model_fields.items() if key not in shared}
+        lines += [f"### {service}", "", *_table(own)]
     return "\n".join(lines)
+
+
+def _table(fields: dict[str, FieldInfo]) -> list[str]:
+    lines = ["| Key | Default | Meaning |", "|---|---|---|"]
+    for key, field in fields.items():
+        mark = " *" if LEARNING in field.metadata else " †" if SERVING in field.metadata else ""
+        lines.append(f"| `{key}`{mark} | {_default(field)} | {field.description} |")
+    return [*lines, ""]
 
 
 def _default(field: FieldInfo) -> str:

@@ -5,13 +5,17 @@ from tandem.run.status import Status
 
 
 def describe(status: Status) -> str:
-    lines = [
-        f"{status.run_dir}: {status.state}, at step {status.step} of {status.steps}, attempt {status.attempt}",
-        f"  saved    checkpoint at step {status.checkpoint_step}, journal up to step {status.journal_step}",
-    ]
+    lines = [f"{status.run_dir}: {status.state}, at step {status.step}{f' of {status.steps}' if status.steps else ''}"]
+    if status.attempt:
+        lines[0] += f", attempt {status.attempt}"
+        lines.append(
+            f"  saved    checkpoint at step {status.checkpoint_step}, journal up to step {status.journal_step}"
+        )
+    if launch := status.launch:
+        lines.append(f"  {launch['service']:9}job {launch['id']}, {launch['name']}: {launch['state']}")
     if status.error:
         lines.append(f"  error    {status.error}")
-    if status.on_cluster:
+    if status.on_cluster and status.user:
         waiting = "" if status.idle_seconds_left is None else f", for {status.idle_seconds_left / 60:.0f} min more"
         lines.append(f"  holds    {count(status.gpus, 'GPU')}, started by {status.user}{waiting}")
     if status.job_pid:

@@ -30,7 +30,7 @@ def _function(name: str) -> str:
     return f"{absolute(file)}:{function}" if colon and file.endswith(".py") else name
 
 
-def _words(value: Any) -> Any:
+def words_of(value: Any) -> Any:
     """Takes a command as a shell would split it, or as a list."""
     if isinstance(value, str):
         return json.loads(value) if value.startswith("[") else shlex.split(value)
@@ -75,7 +75,7 @@ def _interpreter(path: str) -> str:
 Folder = Annotated[Path, AfterValidator(absolute)]
 DataSource = Annotated[str, AfterValidator(lambda text: str(Source.parse(text)))]
 Function = Annotated[str, AfterValidator(_function)]
-Command = Annotated[tuple[str, ...], BeforeValidator(_words)]
+Command = Annotated[tuple[str, ...], BeforeValidator(words_of)]
 HardwareName = Annotated[str, AfterValidator(_hardware)]
 Interpreter = Annotated[str, AfterValidator(_interpreter)]
 Numbers = Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(_listed)]

@@ -30,7 +30,7 @@ SECTIONS = {key.split(".")[0] for key in KEYS if "." in key}
 SGLANG, OVERRIDE = "rollout.sglang", "override"
 OPEN = (f"{SGLANG}.", f"{OVERRIDE}.", "data.template_options.", "reward.add.", "eval.sets.")
 """Any name may follow these."""
-COMMAND_FLAGS = ("resume", "extra-env-vars", "dry-run", "detach", "json")
+COMMAND_FLAGS = ("resume", "extra-env-vars", "dry-run", "detach", "json", "on", "site")
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def model_name(model: str) -> str:
     return str(absolute(model)) if is_folder else model
 
 
-def read_yaml(path: Path) -> Settings:
+def read_document(path: Path, example: str = "`model: qwen`") -> dict[Any, Any]:
     # A no-break space after a key comes from a web page, and YAML would take it for part of the key.
     text = re.sub(r"(?m)^([ \w.-]+:)\xa0", r"\1 ", read_text(path))
     try:
@@ -113,10 +113,13 @@ def read_yaml(path: Path) -> Settings:
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not YAML: {error}") from None
     if not isinstance(document, dict):
-        raise InputError(f"{path} should hold settings as `key: value` lines, such as `model: qwen`.")
+        raise InputError(f"{path} should hold settings as `key: value` lines, such as {example}.")
+    return document
 
+
+def read_yaml(path: Path) -> Settings:
     settings: Settings = {}
-    for name, value in document.items():
+    for name, value in read_document(path).items():
         if name in SECTIONS and not isinstance(value, dict | None):
             raise InputError(f"{path}: `{name}` is a section. Put its keys under it, indented.")
         entries = {f"{name}.{key}": item for key, item in (value or {}).items()} if name in SECTIONS else {name: value}
@@ -137,6 +140,13 @@ class _StrictLoader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+    def construct_integer(self, node: yaml.ScalarNode) -> int | str:
+        """YAML 1.1 would read `4:00:00` as 14400."""
+        return node.value if ":" in node.value else self.construct_yaml_int(node)
+
+
+_StrictLoader.add_constructor("tag:yaml.org,2002:int", _StrictLoader.construct_integer)
 
 
 def _split(arguments: Sequence[str]) -> tuple[str | None, list[tuple[str, str | None]]]:
@@ -179,6 +189,8 @@ def _find_experiment(source: str) -> Path:
 def _known(key: str, as_written: str) -> str:
     if key in KEYS or key.startswith(OPEN):
         return key
+    if key.partition(".")[0] in ("slurm", "modal", "lepton"):
+        raise InputError(f"{as_written} is a site's setting. It goes with --on, as a flag or in site.yaml.")
     same_name = [known for known in KEYS if known.rpartition(".")[2] == key]
     hint = f" Did you mean {' or '.join(same_name)}?" if same_name else did_you_mean(key, [*KEYS, *COMMAND_FLAGS])
     raise InputError(f"Unknown setting {as_written}.{hint or ' See `tandem settings`.'}")
@@ -247,13 +259,13 @@ def _validate(settings: Settings) -> Config:
     try:
         config = Config.model_validate(nested)
     except pydantic.ValidationError as error:
-        raise InputError("\n".join(map(_describe, error.errors()))) from None
+        raise InputError("\n".join(map(describe_problem, error.errors()))) from None
     if problem := next(conflicts(config), None):
         raise InputError(problem)
     return config
 
 
-def _describe(problem: Any) -> str:
+def describe_problem(problem: Any) -> str:
     key = ".".join(map(str, problem["loc"]))
     what = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
     return f"{key} {what}." if key == SGLANG else f"{key} is {problem['input']!r}, but it {what}."  # It may hold a key.

@@ -159,6 +159,12 @@ class CheckpointConfig(Section):
     """Start a new run from another run's folder, its `checkpoints/`, or one `iter_...` in there."""
     load_optimizer: bool = True
     """`false` takes only the weights from `checkpoint.load`."""
+    hub_repo: str | None = Field(None, pattern=r"^\w[\w.-]*/\w[\w.-]*$")
+    """Push every checkpoint to this `OWNER/NAME` as a Hugging Face model, tagged `step-N`. It needs `HF_TOKEN`."""
+    hub_private: bool = True
+    """Whether that repo is private, if it has to be made."""
+    hub_minutes: float = Field(30, ge=0)
+    """How long a finished run waits for its uploads."""
 
 
 class ClusterConfig(Section):

@@ -16,7 +16,7 @@ import psutil
 
 from tandem.config.task import RewardConfig
 from tandem.environment import python_path
-from tandem.errors import InputError
+from tandem.errors import InputError, MissingPackage
 from tandem.hardware import num_cores
 from tandem.plugins import UserCode
 from tandem.rewards.builtin import REWARDS
@@ -58,7 +58,7 @@ class Worker:
             raise InputError(f"{' or '.join(filter(None, [*self._names, agent]))} can't be imported. {error}") from None
         if "error" in reply:
             await self.stop()
-            raise InputError(reply["error"])
+            raise (MissingPackage if reply["missing"] else InputError)(reply["error"])
         return reply
 
     async def score(self, term: int, samples: Sequence[Sample], seconds: float) -> list[Score]:

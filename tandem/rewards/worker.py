@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from tandem.errors import InputError, did_you_mean
+from tandem.errors import InputError, MissingPackage, did_you_mean
 from tandem.plugins import Plugin, UserCode, load_agent, load_plugin, users_traceback
 from tandem.rewards import endpoint, mathematics
 from tandem.rewards.builtin import REWARDS
@@ -105,7 +105,7 @@ def main() -> None:
         rewards = [load_reward(name, code) for name in names]
         plugins = [*rewards, *([load_agent(agent, code)] if agent else [])]
     except InputError as error:
-        reply({"error": str(error)[:8000]})
+        reply({"error": str(error)[:8000], "missing": isinstance(error, MissingPackage)})
         return
     if will_score and "math" in names:
         mathematics.warm_up()

@@ -65,6 +65,19 @@ class RunFolder:
     def stop_request(self) -> Path:
         return self.live / "stop"
 
+    @property
+    def pause_request(self) -> Path:
+        """Asks the job to leave, and the servers to stay."""
+        return self.live / "pause"
+
+    @property
+    def uploads(self) -> Path:
+        """Hugging Face models that have yet to reach `checkpoint.hub_repo`."""
+        return self.path / "uploads"
+
+    def upload(self, step: int) -> Path:
+        return self.uploads / f"step-{step}"
+
     def pulse(self, process: str) -> Path:
         return self.live / f"{process}.json"
 
@@ -100,7 +113,7 @@ class RunFolder:
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise InputError(f"run.dir can't be {self.path}: {nearest} is not writable.")
         ours = (self.hf, self.checkpoints, self.rollouts, self.metrics, self.path / "config.yaml")
-        if not self.record() and (taken := [path.name for path in ours if path.exists()]):
+        if not self.record() and (taken := [path.name for path in ours if path.is_file() or any(path.glob("*"))]):
             raise InputError(
                 f"run.dir {self.path} is not a Tandem run, and a run would overwrite its {', '.join(taken)}. "
                 "Choose another folder."

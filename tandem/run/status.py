@@ -1,6 +1,6 @@
 """What a run is doing and what it holds, read from its folder alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +16,25 @@ from tandem.run.journal import last_step
 class Status:
     run_dir: str
     state: str
-    step: int
-    steps: int | None
-    attempt: int
-    checkpoint_step: int
-    journal_step: int
-    error: str | None
-    user: str | None
-    gpus: float
-    job_pid: int | None
-    job_host: str | None
-    session_pid: int | None
-    trainer_pids: list[int]
-    servers: list[dict[str, Any]]
-    idle_seconds_left: int | None
+    step: int = 0
+    steps: int | None = None
+    attempt: int = 0
+    checkpoint_step: int = 0
+    journal_step: int = 0
+    error: str | None = None
+    user: str | None = None
+    gpus: float = 0
+    job_pid: int | None = None
+    job_host: str | None = None
+    session_pid: int | None = None
+    trainer_pids: list[int] = field(default_factory=list)
+    servers: list[dict[str, Any]] = field(default_factory=list)
+    idle_seconds_left: int | None = None
     """Until the servers are freed, while they wait for a job."""
-    on_cluster: bool
-    """Some process of the run is alive."""
+    on_cluster: bool = False
+    """Some process of the run is alive, or its job is in a queue."""
+    launch: dict[str, str] | None = None
+    """Its job's `service`, `id`, `name` and `state` there."""
 
 
 def status_of(folder: RunFolder) -> Status:

@@ -1,0 +1,41 @@
+"""What a dry run prints."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+
+import yaml
+
+from driver.display.terminal import show
+from driver.preflight import Checked
+from tandem.config.schema import Config
+from tandem.messages import printable
+
+LAST_WORD = "This was a dry run: nothing was started."
+
+
+def print_run(
+    config: Config,
+    checked: Checked | None,
+    entrypoint: list[str],
+    env: dict[str, str],
+    files: Mapping[str, str],
+    *,
+    as_json: bool,
+) -> None:
+    report: dict[str, object] = {"config": config.model_dump(mode="json"), "env": env}
+    if as_json:
+        report |= {"entrypoint": entrypoint, "files": files}
+        if checked:
+            report["layout"] = asdict(checked.layout) | {"num_ranks": checked.layout.num_ranks}
+            report["memory"] = asdict(checked.memory)
+        print(json.dumps(report, indent=2))
+    else:
+        print(yaml.safe_dump(report, sort_keys=False, width=1000))
+        print_files(files)
+    show("\n".join([*([checked.layout.describe(), *checked.advice, *checked.notes] if checked else []), LAST_WORD]))
+
+
+def print_files(files: Mapping[str, str]) -> None:
+    for name, text in files.items():
+        print(printable(f"--- {name} ---\n{text.rstrip()}\n"))

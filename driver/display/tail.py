@@ -1,0 +1,22 @@
+"""Shows a log that may still be growing, or yet to come."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+POLL_SECONDS = 0.25
+
+
+def tail_lines(log: Path, offset: int, more_to_come: Callable[[], bool], show: Callable[[str], None]) -> None:
+    while True:
+        going = more_to_come()
+        with suppress(FileNotFoundError), log.open("rb") as file:  # On NFS, only opening it again shows more.
+            file.seek(offset)
+            for line in file:
+                if line.endswith(b"\n") or not going:
+                    offset += len(line)
+                    show(line.decode(errors="replace").removesuffix("\n"))
+        if not going:
+            return
+        time.sleep(POLL_SECONDS)

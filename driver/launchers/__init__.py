@@ -1,0 +1,1 @@
+"""Slurm, Modal and Lepton. Each only gets nodes, and starts `node.py` on every one."""

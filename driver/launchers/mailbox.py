@@ -1,0 +1,92 @@
+"""A launched job's folder under TANDEM_HOME. On Slurm, the login node and the first node talk through it."""
+
+import json
+import secrets
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from driver.launchers.order import Order
+from tandem import paths
+from tandem.publish import write_file
+
+
+@dataclass(frozen=True)
+class Mailbox:
+    path: Path
+
+    @classmethod
+    def of(cls, job_name: str) -> "Mailbox":
+        return cls(paths.home() / "launches" / job_name)
+
+    @property
+    def order(self) -> Path:
+        return self.path / "order.json"
+
+    @property
+    def secrets(self) -> Path:
+        return self.path / "secrets.json"
+
+    @property
+    def key(self) -> Path:
+        """By which the nodes know each other."""
+        return self.path / "key"
+
+    @property
+    def stop_request(self) -> Path:
+        return self.path / "stop"
+
+    @property
+    def time_is_up(self) -> Path:
+        return self.path / "time-is-up"
+
+    @property
+    def ended(self) -> Path:
+        """Written by a job that runs in the user's own allocation, whose end Slurm doesn't show."""
+        return self.path / "ended"
+
+    @property
+    def waiting(self) -> bool:
+        """The nodes are idle, and take another order."""
+        return self._inbox.is_dir()
+
+    def create(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not self.key.exists():
+            write_file(self.key, secrets.token_hex(32), mode=0o600)
+
+    def report(self, order: Order, exit_code: int) -> None:
+        write_file(self.path / f"outcome-{order.id}", json.dumps(exit_code))
+
+    def outcome(self, order_id: str) -> int | None:
+        with suppress(OSError, ValueError):
+            [found] = self.path.glob(f"outcome-{order_id}*")  # Listing gets past NFS's memory of a missing file.
+            return json.loads(found.read_text())
+        return None
+
+    def open_inbox(self) -> None:
+        self._inbox.mkdir(exist_ok=True)
+
+    def deliver(self, order: Order) -> bool:
+        """False if the nodes have stopped waiting."""
+        with suppress(FileNotFoundError):
+            write_file(self._inbox / "order.json", order.text(indent=2), drafts=self.path)
+            return True
+        return False
+
+    def has_mail(self) -> bool:
+        return any(self._inbox.glob("order.json"))
+
+    def close_inbox(self) -> Order | None:
+        """One rename decides whether a delivery came in time. That order is then the job's, also after a requeue."""
+        with suppress(FileNotFoundError):
+            closed = self._inbox.rename(self.path / f".inbox-{secrets.token_hex(4)}")
+            try:
+                return Order.read((closed / "order.json").replace(self.order).read_text())
+            finally:
+                closed.rmdir()
+        return None
+
+    @property
+    def _inbox(self) -> Path:
+        return self.path / "inbox"

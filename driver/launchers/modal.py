@@ -1,0 +1,222 @@
+"""Modal: one detached call of one function, on one container or a cluster of them."""
+
+import json
+import re
+import secrets as randomness
+import shlex
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import modal
+
+from driver.launchers.modal_node import BOARD, VOLUMES
+from driver.launchers.node import KEY
+from driver.launchers.order import Order
+from driver.launchers.service import Job, Launch, Launcher, Show, Standing
+from driver.launchers.site import ModalSite
+from driver.launchers.snapshot import Snapshot
+from tandem import paths
+from tandem.config.schema import ClusterConfig, Config
+from tandem.errors import STOPPED, InputError, RunError, did_you_mean, reason_of
+from tandem.hardware import Node
+
+GPU_GIB = {"T4": 15, "L4": 22, "A10": 22, "A10G": 22, "L40S": 44, "A100": 39, "A100-40GB": 39, "A100-80GB": 79}
+GPU_GIB |= {"RTX-PRO-6000": 95, "H100": 79, "H100!": 79, "H200": 140, "B200": 179, "B200+": 179, "B300": 268}
+MAX_NODES = 32
+SYSTEM_PACKAGES = ["git", "libibverbs-dev", "libibverbs1", "libnuma1"]
+LOG_ENTRIES = 5000
+FAILURES = (
+    RuntimeError,
+    *(
+        getattr(modal.exception, name)
+        for name in ("FunctionTimeoutError", "RemoteError", "InternalFailure", "ExecutionError")
+    ),
+)
+
+
+class ModalLauncher(Launcher):
+    def __init__(self, site: ModalSite, cluster: ClusterConfig) -> None:
+        self._site, self._cluster, root = site, cluster, Path(site.root)
+        self.home, self.runs, self.lasting = root / "models/tandem", root / "runs", tuple(root / v for v in VOLUMES)
+        self._kind, self._count = _gpu(site, cluster)
+        if site.root in ("/root", "/tmp"):
+            raise InputError(f"modal.root can't be {site.root}, where Modal keeps files of its own.")
+
+    def node(self) -> Node:
+        return Node("", max(self._cpus, self._count), self._count, self._kind, gpu_bytes=GPU_GIB[self._kind] << 30)
+
+    def staged_at(self, snapshot: Snapshot) -> Path:
+        return Path(self._site.root, "staged", snapshot.key())
+
+    def adapt(self, order: Order, config: Config | None) -> Order:
+        if config and order.nodes > 1 and config.rollout.sync == "disk":
+            raise InputError("rollout.sync can't be disk on several Modal nodes: they don't see each other's writes.")
+        if order.run_dir and not Path(order.run_dir).is_relative_to(self.runs):
+            raise InputError(f"On Modal, run.dir has to be in {self.runs}, or any folder of your own machine.")
+        limit = self._site.hours * 3600
+        return replace(
+            order,
+            env=order.env | {"HF_HOME": f"{self._site.root}/models/huggingface"},
+            pip=[],  # The image has both.
+            apt=[],
+            seconds=limit - min(self._site.grace_minutes * 60, limit / 4),
+            goes_on=bool(config and not config.eval.only),
+        )
+
+    def files(self, order: Order, snapshot: Snapshot, secrets: Mapping[str, str]) -> dict[str, str]:
+        return {"app.json": json.dumps(self.describe(order, secrets), indent=2), "order.json": order.text(indent=2)}
+
+    def describe(self, order: Order, secrets: Mapping[str, str]) -> dict[str, Any]:
+        """All that `build` makes an app of."""
+        site = self._site
+        pins = re.findall(r"(?m)^[^#\s]+", paths.shipped("image/requirements.txt").read_text())
+        return {
+            "name": order.name,
+            "image": {
+                "from": site.image,
+                "python": f"{sys.version_info.major}.{sys.version_info.minor}",  # The function travels as a pickle.
+                "apt": [*SYSTEM_PACKAGES, *site.apt],
+                "pip": [pins, list(site.pip)],
+                "staged": str(Path(order.code).parent),
+            },
+            "function": {
+                "gpu": f"{self._kind}:{self._count}" if self._count else None,
+                "cpu": self._cpus,
+                "memory": int((site.memory_gib or max(16, 32 * self._count)) * 1024),
+                "timeout": round(site.hours * 3600),
+            },
+            "cluster": {"size": order.nodes, "rdma": site.rdma} if order.nodes > 1 else None,
+            "retries": site.retries * order.goes_on,
+            "volumes": {f"{site.root}/{name}": f"{site.volumes}-{name}" for name in VOLUMES},
+            "named_secrets": list(site.secrets),
+            "secret_variables": sorted(secrets),
+        }
+
+    def build(self, order: Order, snapshot: Snapshot, secrets: Mapping[str, str]) -> tuple[modal.App, modal.Function]:
+        """Needs no account."""
+        app = self.describe(order, secrets)
+        staged, code, names = paths.home() / "staged" / f"{snapshot.key()}-upload", order.code, app["volumes"]
+        snapshot.write(staged, link_large=True)
+        image = modal.Image.from_registry(app["image"]["from"], add_python=app["image"]["python"]).entrypoint([])
+        image = image.apt_install(app["image"]["apt"])
+        for packages in filter(None, app["image"]["pip"]):  # Two layers, so that the large one is built once.
+            image = image.pip_install(packages)
+
+        def node(order_text: str) -> int:
+            import sys
+
+            sys.path.insert(0, code)
+            from driver.launchers.modal_node import run_node
+
+            return run_node(order_text, names)
+
+        built = modal.App(app["name"], include_source=False)
+        stored = [*map(modal.Secret.from_name, app["named_secrets"])]
+        function = built.function(
+            name="node",
+            serialized=True,
+            image=image.add_local_dir(staged, app["image"]["staged"]),
+            volumes={path: modal.Volume.from_name(name, create_if_missing=True) for path, name in names.items()},
+            secrets=[*stored, modal.Secret.from_dict({**secrets, KEY: randomness.token_hex(32)})],
+            retries=modal.Retries(max_retries=app["retries"], initial_delay=1, backoff_coefficient=1),
+            single_use_containers=True,  # A retry needs the volumes as they are now.
+            **app["function"],
+        )(modal.clustered(**app["cluster"])(node) if app["cluster"] else node)
+        return built, function
+
+    def submit(self, order: Order, snapshot: Snapshot, secrets: Mapping[str, str]) -> Launch:
+        with _asking("take the job"):
+            app, function = self.build(order, snapshot, secrets)
+            with modal.enable_output(), app.run(detach=True):
+                call, page = function.spawn(order.text()), app.get_dashboard_url()
+        details = {"page": page}
+        if order.run_dir:
+            model = Path(order.run_dir).relative_to(self.runs) / "hf"
+            details["model"] = shlex.join(["modal", "volume", "get", f"{self._site.volumes}-runs", str(model)])
+        return Launch("modal", call.object_id, order.name, order.id, order.run_dir, details)
+
+    def summary(self) -> dict[str, object]:
+        site = self._site
+        return {"GPUs a node": self._count and f"{self._count} x {self._kind}", "time": f"{site.hours:g} h an attempt"}
+
+    @property
+    def _cpus(self) -> float:
+        return self._site.cpus or max(4, 4 * self._count)
+
+
+def _gpu(site: ModalSite, cluster: ClusterConfig) -> tuple[str, int]:
+    """The SDK takes any of these offline, and the service refuses them only after the image is built."""
+    kind, colon, number = (site.gpu or cluster.hardware or "H100").upper().partition(":")
+    if kind not in GPU_GIB:
+        raise InputError(f"Modal has no GPU {kind}.{did_you_mean(kind, GPU_GIB)} It has {', '.join(GPU_GIB)}.")
+    whole = 4 if kind.startswith("A10") and not kind.startswith("A100") else 8
+    if colon and not (number.isdecimal() and int(number)):
+        raise InputError(f"modal.gpu is {site.gpu!r}, but it should look like L4 or H100:8.")
+    usual = whole if cluster.nodes > 1 or (cluster.hardware and not site.gpu) else 1
+    on_cpu = cluster.gpus_per_node == 0 and not site.gpu
+    count = int(number) if colon else 0 if on_cpu else cluster.gpus_per_node or usual
+    if count > whole:
+        raise InputError(f"A Modal node has at most {whole} {kind} GPUs, not {count}. Raise cluster.nodes.")
+    if cluster.nodes > MAX_NODES:
+        raise InputError(f"cluster.nodes is {cluster.nodes}, and a Modal cluster has at most {MAX_NODES}.")
+    if cluster.nodes > 1 and count != whole:
+        raise InputError(f"Each node of a Modal cluster has all of its GPUs: give --modal.gpu {kind}:{whole}.")
+    return kind, count
+
+
+class ModalJob(Job):
+    def standing(self) -> Standing:
+        with _asking("say how the job stands"):
+            run = modal.Dict.from_name(BOARD, create_if_missing=True).get(self.launch.name) or {}
+            try:
+                exit_code = self._call().get(timeout=0)
+            except FAILURES as error:
+                return Standing("failed", reason_of(error), alive=False, run=run)
+            except modal.exception.OutputExpiredError:
+                return Standing(run.get("state", "failed"), "expired", alive=False, run=run)
+            except TimeoutError:
+                return Standing("running" if run.get("state") == "running" else "starting", "running", True, run)
+        state = {0: "finished", STOPPED: "stopped"}.get(exit_code, "failed")
+        return Standing(state, f"ended with status {exit_code}", alive=False, run=run | {"exit_code": exit_code})
+
+    def show_log(self, show: Show, *, follow: bool) -> None:
+        with _asking("show the log"):
+            logs = self._call().logs
+            for entry in logs.stream() if follow and self.standing().alive else logs.tail(entries=LOG_ENTRIES):
+                show(entry.message.removesuffix("\n"))
+
+    def follow(self, show: Show) -> int:
+        while (standing := self.standing()).alive:
+            with _asking("show the log"):
+                for entry in self._call().logs.stream(timeout=60):
+                    show(entry.message.removesuffix("\n"))
+        if (exit_code := standing.run.get("exit_code")) is None:
+            show(f"error: Modal job {self.launch.id} has failed: {standing.words}")
+        return 1 if exit_code is None else exit_code
+
+    def stop(self) -> None:
+        with _asking("stop the job"):
+            board = modal.Dict.from_name(BOARD, create_if_missing=True)
+            board.put(f"{self.launch.name}/stop", True)
+            if board.get(self.launch.name) is None:  # It has no nodes yet.
+                self._call().cancel()
+
+    def _call(self) -> modal.FunctionCall:
+        return modal.FunctionCall.from_id(self.launch.id)
+
+
+@contextmanager
+def _asking(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (modal.exception.AuthError, modal.exception.InvalidError, modal.exception.NotFoundError) as error:
+        raise InputError(f"Modal did not {what}: {error}") from None
+    except modal.exception.Error as error:
+        raise RunError(f"Modal did not {what}: {error}") from None
+
+
+LAUNCHER, JOB = ModalLauncher, ModalJob

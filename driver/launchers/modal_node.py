@@ -1,0 +1,127 @@
+"""The body of the Modal function. It starts `node.py`, and is the one process that talks to Modal for it."""
+
+import json
+import os
+import socketserver
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import modal
+
+from driver.launchers import node
+from driver.launchers.order import GO_ON, Order
+from tandem import storage
+from tandem.errors import TandemError
+from tandem.run.folder import RunFolder
+from tandem.run.status import status_of
+
+VOLUMES = ("models", "data", "runs", "checkpoints")
+"""Checkpoints have their own, since publishing one needs a reload, which the run's open logs would block."""
+BOARD = "tandem-jobs"
+"""A modal.Dict with each job's status, and requests to stop."""
+POST_SECONDS = 5
+BUSY_SECONDS = 180
+PARTING_SECONDS = 20
+"""Modal kills a container 30 seconds after it has interrupted it."""
+
+
+def run_node(order_text: str, volume_names: Mapping[str, str]) -> int:
+    """Only what should go on raises, and so is retried. A mistake would fail ten times, on as many GPUs."""
+    order, rank, env = Order.read(order_text), 0, dict(os.environ)
+    volumes = Volumes(volume_names)
+    if order.nodes > 1:
+        cluster = modal.Cluster.from_context()
+        rank = cluster.container_rank()
+        env |= {node.RANK: str(rank), node.HOSTS: " ".join(cluster.container_ips(family="ipv4"))}
+    if rank == 0 and order.run_dir:
+        _link_checkpoints(Path(order.run_dir), Path(next(iter(volume_names))).parent)
+
+    with volumes.serving() as socket:
+        env |= {"PYTHONPATH": order.code} | ({storage.SOCKET: socket} if order.nodes > 1 else {})
+        process = subprocess.Popen([sys.executable, "-P", "-m", node.__name__, order_text], env=env)
+        try:
+            exit_code = _attend(process, order, volumes) if rank == 0 else process.wait()
+        finally:  # Modal interrupts a function that it preempts or cancels.
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(PARTING_SECONDS)
+            volumes.act("commit", *volume_names)
+    if exit_code == GO_ON and rank == 0:
+        raise RuntimeError("The run is unfinished. A retry, or else the same command, goes on with it.")
+    return exit_code
+
+
+def _link_checkpoints(run_dir: Path, root: Path) -> None:
+    elsewhere = root / "checkpoints" / run_dir.relative_to(root / "runs")
+    elsewhere.mkdir(parents=True, exist_ok=True)
+    run_dir.mkdir(parents=True, exist_ok=True)
+    if not os.path.lexists(link := RunFolder(run_dir).checkpoints):
+        link.symlink_to(elsewhere)
+
+
+def _attend(process: subprocess.Popen[bytes], order: Order, volumes: "Volumes") -> int:
+    """Posts the run's status, passes on `tandem stop`, and on one node commits each checkpoint."""
+    board, saved = modal.Dict.from_name(BOARD, create_if_missing=True), 0
+    while True:
+        ended, status = process.poll() is not None, {"state": "starting"}
+        with suppress(TandemError, OSError):
+            status = asdict(status_of(RunFolder(Path(order.run_dir)))) if order.run_dir else {"state": "running"}
+        try:
+            board.put(order.name, status)
+            if board.get(f"{order.name}/stop"):
+                process.terminate()
+        except modal.exception.Error as error:
+            print(f"Modal did not take the run's status: {error}", file=sys.stderr)
+        if order.nodes == 1 and (step := int(status.get("checkpoint_step", 0))) != saved:
+            saved = saved if volumes.act("commit", *volumes.folders) else step
+        if ended:
+            return process.returncode
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(POST_SECONDS)
+
+
+class Volumes:
+    def __init__(self, names: Mapping[str, str]) -> None:
+        self.folders = {folder: modal.Volume.from_name(name) for folder, name in names.items()}
+        self._lock = threading.Lock()
+
+    def act(self, action: str, *paths: str) -> str | None:
+        """`commit` or `reload`, on the volumes that hold the paths. Returns what went wrong."""
+        with self._lock:
+            deadline, places = time.monotonic() + BUSY_SECONDS, [Path(path).resolve() for path in paths]
+            for folder, volume in self.folders.items():
+                while any(place.is_relative_to(Path(folder).resolve()) for place in places):
+                    try:
+                        volume.reload() if action == "reload" else volume.commit()
+                        break
+                    except (modal.exception.Error, RuntimeError) as error:  # Files are open, or Modal is busy.
+                        if time.monotonic() > deadline:
+                            return str(error)
+                        time.sleep(0.5)
+        return None
+
+    @contextmanager
+    def serving(self) -> Iterator[str]:
+        """Yields the socket at which `tandem.storage` asks."""
+        act = self.act
+
+        class Handler(socketserver.StreamRequestHandler):
+            def handle(self) -> None:
+                self.wfile.write(json.dumps(act(*json.loads(self.rfile.readline()))).encode() + b"\n")
+
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            socketserver.ThreadingUnixStreamServer(path := f"{folder}/volumes", Handler) as server,
+        ):
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+            try:
+                yield path
+            finally:
+                server.shutdown()

@@ -1,0 +1,277 @@
+"""`--on SERVICE`: check, stage, submit, follow."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from driver import dotenv_file, preflight
+from driver.data_check import matching
+from driver.display import dry
+from driver.display.terminal import job_progress, show, stage
+from driver.launchers import code_source
+from driver.launchers.order import Order, job_name, new_tag, port_for
+from driver.launchers.relocation import has_user_code, paths_in, relocated
+from driver.launchers.service import Launch, Launcher, module_of
+from driver.launchers.site import load_site
+from driver.launchers.snapshot import CODE, Snapshot, holds_tandem
+from driver.prepare import download
+from tandem import paths, secrets
+from tandem.config.load import Request, parse
+from tandem.config.schema import ClusterConfig, Config
+from tandem.environment import FORWARDED, REWARD_KEY, SERVER_KEY, is_secret, job_environment
+from tandem.errors import STOPPED, InputError, MissingPackage, naming_bad_paths
+from tandem.messages import count
+from tandem.run.folder import RunFolder
+
+OUR_SECRETS = ("HF_TOKEN", "WANDB_API_KEY", REWARD_KEY, SERVER_KEY)
+"""Of the shell's secrets, only these go to someone else's machines unasked."""
+
+
+@dataclass(frozen=True)
+class Destination:
+    service: str
+    site_file: Path | None
+    site_flags: Mapping[str, str]
+    dry_run: bool = False
+    as_json: bool = False
+    detach: bool = False
+
+
+@naming_bad_paths()
+def launch_run(to: Destination, arguments: Sequence[str]) -> int:
+    """Returns the exit status."""
+    if _is_further_task(to):
+        return 0
+    submission = _Submission(to)
+    request = parse([str(submission.fetched(word)) if word.endswith((".yaml", ".yml")) else word for word in arguments])
+    return submission.run(replace(request, config=relocated(request.config, submission.fetched, submission.fetched)))
+
+
+@naming_bad_paths()
+def launch_script(to: Destination, cluster: ClusterConfig, ranks_per_node: int | None, words: Sequence[str]) -> int:
+    return 0 if _is_further_task(to) else _Submission(to).script(cluster, ranks_per_node, words)
+
+
+def _is_further_task(to: Destination) -> bool:
+    """Under `srun tandem ...`, the first task starts all nodes."""
+    return to.service == "slurm" and os.environ.get("SLURM_PROCID", "0") != "0"
+
+
+class _Submission:
+    def __init__(self, to: Destination) -> None:
+        self._to, self._site = to, load_site(to.service, to.site_file, to.site_flags)
+        self._code, self._commit = code_source.fetch(self._site.code) if self._site.code else (None, None)
+
+    def fetched(self, path: Path | str) -> Path:
+        """Fetched code stands for the current folder. What it lacks is still taken from there."""
+        if self._code and (whole := paths.absolute(path)).is_relative_to(here := paths.absolute(".")):
+            return theirs if _exists(theirs := self._code / whole.relative_to(here)) else Path(path)
+        return Path(path)
+
+    def run(self, request: Request) -> int:
+        config, to = request.config, self._to
+        if config.cluster.address:
+            raise InputError(f"--on {to.service} starts a cluster of its own, so it can't go with cluster.address.")
+        self._open(config.cluster)
+        checked = self._check(request)
+        if checked and checked.finished and not to.dry_run:
+            show("\n".join(checked.notes))
+            return 0
+        there = self._stage_run(config)
+        order = self._order(config.run.dir.name, replace(request, config=there).arguments(), there.run.workdir)
+        order = self._launcher.adapt(replace(order, run_dir=str(there.run.dir)), config)
+        credentials = self._secrets(config.env) | request.secrets
+        if to.dry_run:
+            env = job_environment(config, checked.layout, None, [], order.env) if checked else config.env
+            env = order.env | {name: value for name, value in env.items() if name != "PYTHONPATH"}
+            files = self._launcher.files(order, self._snapshot, credentials)
+            dry.print_run(
+                there, checked, ["python", "-m", "driver.execute", *order.arguments], env, files, as_json=to.as_json
+            )
+            return 0
+
+        if checked and self._launcher.shares_disk and not config.random_weights:
+            download(checked.model, stage)  # It costs no GPU here, and the nodes may not reach the Hub.
+        launch = self._attach(config.run.dir, order, credentials) or self._submit(order, credentials)
+        launch.save(config.run.dir)
+        folder = RunFolder(config.run.dir).quoted
+        return self._follow(
+            launch, f"See `tandem status {folder}`, `tandem logs -f {folder}` and `tandem stop {folder}`."
+        )
+
+    def script(self, cluster: ClusterConfig, ranks_per_node: int | None, words: Sequence[str]) -> int:
+        self._open(cluster)
+        script, workdir = paths.absolute(self.fetched(words[0])), self.fetched(paths.absolute("."))
+        if not self._is_lasting(script):
+            self._snapshot.add(script)
+            self._snapshot.add_code(script.parent)
+        self._snapshot.add_folder(workdir)
+        base = self._launcher.staged_at(self._snapshot)
+        # Where the nodes see the current folder, the script reads and writes there, as it would without a launcher.
+        workdir = paths.absolute(".") if self._launcher.shares_disk else self._placed(base, workdir)
+        order = self._order(script.stem, [str(self._placed(base, script)), *words[1:]], workdir)
+        order = self._launcher.adapt(replace(order, ranks_per_node=ranks_per_node), None)
+        if not self._to.dry_run:
+            return self._follow(
+                self._submit(order, self._secrets({})), f"It is {self._to.service.title()}'s to cancel."
+            )
+        files = self._launcher.files(order, self._snapshot, self._secrets({}))
+        if self._to.as_json:
+            print(json.dumps({"env": order.env, "entrypoint": order.arguments, "files": files}, indent=2))
+        else:
+            dry.print_files(files)
+        show(dry.LAST_WORD)
+        return 0
+
+    def _open(self, cluster: ClusterConfig) -> None:
+        self._cluster = cluster
+        self._launcher: Launcher = module_of(self._to.service).LAUNCHER(self._site, cluster)
+        tandem = self._code if self._code and holds_tandem(self._code) else paths.CODE_ROOT
+        self._snapshot = Snapshot(tandem, shares_disk=self._launcher.shares_disk)
+        for folder in self._site.folders:
+            self._snapshot.add(self.fetched(folder))
+        if self._code:
+            self._snapshot.add(self._code)
+
+    def _check(self, request: Request) -> preflight.Checked | None:
+        """None if this machine lacks what it takes. The job checks again in any case."""
+        config, launcher, site = request.config, self._launcher, self._site
+        os.environ.update({name: value for name, value in (config.env | request.secrets).items() if name[:3] == "HF_"})
+        if launcher.shares_disk:
+            RunFolder(config.run.dir).check_usable()
+        else:
+            start = self._start_there(config)
+            named = [*(path for found in paths_in(config) for path in found), *filter(None, [start])]
+            if unseen := [path for path in named if self._is_lasting(path) and not _exists(path)]:
+                show(f"{unseen[0]} is on {self._to.service.title()}'s storage, so only the job can check the run.")
+                return None
+            request = replace(request, config=_with(config, self._run_dir_there(config), start))
+        try:
+            nodes = [launcher.node()] * config.cluster.nodes
+            return preflight.check(request, lambda: nodes, dry_run=self._to.dry_run, runs_here=False)
+        except MissingPackage as error:
+            if not (site.pip or getattr(site, "image", None) or getattr(site, "python", None)):
+                raise
+            show(f"{error}. The nodes may have it, so only the job can check the run.")
+            return None
+
+    def _stage_run(self, config: Config) -> Config:
+        """The settings as the nodes need them."""
+        snapshot, shares_disk = self._snapshot, self._launcher.shares_disk
+        code, data = ([path for path in found if not self._is_lasting(path)] for found in paths_in(config))
+        for path in code if has_user_code(config) else ():
+            snapshot.add_code(path if path.is_dir() else path.parent)
+        for word in config.data.prepare:
+            file = paths.absolute(config.run.workdir / word.rpartition("=")[2])
+            if os.path.isfile(file) and file.is_relative_to(config.run.workdir):  # noqa: PTH113 (a word may be too long)
+                snapshot.add(file)
+        for path in () if shares_disk else data:
+            for each in [path] if path.is_dir() else matching(path):
+                snapshot.add(each)
+        snapshot.add_folder(config.run.workdir)
+        base = self._launcher.staged_at(snapshot)
+
+        def place(path: Path) -> Path:
+            return self._placed(base, path)
+
+        there = relocated(config, place, (lambda path: path) if shares_disk else place)
+        return there if shares_disk else _with(there, self._run_dir_there(config), self._start_there(config))
+
+    def _placed(self, base: Path, path: Path) -> Path:
+        return path if self._is_lasting(path) else base / Snapshot.place_of(path)
+
+    def _is_lasting(self, path: Path) -> bool:
+        return any(map(path.is_relative_to, self._launcher.lasting))
+
+    def _run_dir_there(self, config: Config) -> Path:
+        return config.run.dir if self._is_lasting(config.run.dir) else self._launcher.runs / config.run.dir.name
+
+    def _start_there(self, config: Config) -> Path | None:
+        """`checkpoint.load` may name an earlier run as its own command did."""
+        if (start := config.checkpoint.load) is None or self._is_lasting(start):
+            return start
+        if (earlier := Launch.of(start)) and earlier.service == self._to.service and earlier.run_dir:
+            return Path(earlier.run_dir)
+        raise InputError(
+            f"checkpoint.load has to be on {self._to.service.title()}'s storage, in {self._launcher.runs}."
+        )
+
+    def _order(self, name: str, arguments: list[str], workdir: Path) -> Order:
+        site, launcher = self._site, self._launcher
+        name = job_name(self._cluster.nodes, site.group, site.name or name, new_tag(), launcher.longest_name)
+        from_file = dotenv_file.read()
+        env = {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith((*FORWARDED, "WANDB_")) and not is_secret(name, value) and name not in from_file
+            if launcher.shares_disk or not value.startswith(("/", "~"))
+        }
+        return Order(
+            service=self._to.service,
+            name=name,
+            nodes=self._cluster.nodes,
+            port=site.port or port_for(name),
+            join_seconds=site.join_minutes * 60,
+            arguments=arguments,
+            code=str(launcher.staged_at(self._snapshot) / CODE),
+            workdir=str(workdir),
+            env={"TANDEM_HOME": str(launcher.home)} | site.env | env,
+            pip=list(site.pip),
+            apt=list(site.apt),
+        )
+
+    def _secrets(self, overridden: Mapping[str, str]) -> dict[str, str]:
+        shell = secrets.in_shell(os.environ)
+        from_file = {name: value for name, value in dotenv_file.for_the_job().items() if name not in overridden}
+        if self._launcher.shares_disk:
+            return from_file | shell
+        chosen = from_file | {name: value for name, value in shell.items() if name in OUR_SECRETS}
+        return {name: value for name, value in chosen.items() if not name.startswith(("MODAL_", "LEPTON_"))}
+
+    def _attach(self, run_dir: Path, order: Order, credentials: Mapping[str, str]) -> Launch | None:
+        earlier, folder = Launch.of(run_dir), RunFolder(run_dir)
+        if earlier and earlier.service == order.service:
+            if attached := self._launcher.attach(earlier, order, self._snapshot, credentials):
+                show(f"Staged the code again, and attached to {order.service.title()} job {earlier.id}.")
+                return attached
+            if (standing := earlier.job().standing()).alive:
+                raise InputError(
+                    f"The run has {order.service.title()} job {earlier.id} already ({standing.words}). Watch it with "
+                    f"`tandem logs -f {folder.quoted}`, or end it with `tandem stop {folder.quoted}`."
+                )
+        folder.check_no_job()
+        return None
+
+    def _submit(self, order: Order, credentials: Mapping[str, str]) -> Launch:
+        launch = self._launcher.submit(order, self._snapshot, credentials)
+        rows = {"nodes": order.nodes, **self._launcher.summary(), "run folder": order.run_dir}
+        rows |= {"code": f"{Path(order.code).parent}{f', from commit {self._commit}' if self._commit else ''}"}
+        rows |= {"secrets": count(len(credentials), "variable") if credentials else None, **launch.details}
+        show(f"Submitted {order.name} as {order.service.title()} job {launch.id}.")
+        show("\n".join(f"  {key:12}{value}" for key, value in rows.items() if value and not key.startswith("_")))
+        return launch
+
+    def _follow(self, launch: Launch, hint: str) -> int:
+        if self._to.detach:
+            show(hint)
+            return 0
+        try:
+            with job_progress() as show_line:
+                return launch.job().follow(show_line)
+        except KeyboardInterrupt:
+            show(f"The job goes on. {hint}")
+            return STOPPED
+
+
+def _exists(path: Path) -> bool:
+    return path.is_dir() or matching(path)[0].exists()
+
+
+def _with(config: Config, run_dir: Path, start: Path | None) -> Config:
+    run, checkpoint = (
+        config.run.model_copy(update={"dir": run_dir}),
+        config.checkpoint.model_copy(update={"load": start}),
+    )
+    return config.model_copy(update={"run": run, "checkpoint": checkpoint})

@@ -1,0 +1,225 @@
+"""Sites, batch scripts and staging. None of it needs a service."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from driver.launchers import packages, slurm_script
+from driver.launchers.crew import Crew, Member, Place
+from driver.launchers.mailbox import Mailbox
+from driver.launchers.order import Order
+from driver.launchers.slurm import seconds_of
+from driver.launchers.snapshot import Snapshot
+from driver.ray_node import free_ports
+from driver.scratch import scratch_beside
+from tandem.errors import InputError, RunError
+from tests import fakes
+from tests.commands import ROOT, serving
+from tests.end_to_end.conftest import SECRETS
+from tests.launchers.conftest import NASTY
+
+RUN = ("run", "--model", "smollm2", "--random_weights", "--on", "slurm", "--dry-run", "--slurm.gpus", 8)
+
+
+def dry_run(tandem, *more):
+    code, output, errors = tandem(*RUN, "--json", *more)
+    assert code == 0, errors
+    return json.loads(output)
+
+
+def directives(report):
+    return [line.removeprefix("#SBATCH ") for line in report["files"]["job.sbatch"].splitlines() if "#SBATCH" in line]
+
+
+def test_flags_win_over_variables_and_those_over_the_file(tandem):
+    Path("site.yaml").write_text(
+        "slurm:\n  partition: a\n  account: lab\n  time: 4:00:00\n  memory: 1G\n  exclusive: no\n"
+    )
+    os.environ.update(SECRETS, PARTITION="b", MEM="2G", EXCLUDE="n[3-4]", CPUS_PER_TASK="12", MASTER_PORT="29555")
+    report = dry_run(
+        tandem, "--slurm.memory", "3G", "--cluster.nodes", 4, "--env.X", NASTY, "--slurm.env.NCCL_X", NASTY
+    )
+    wanted = "--partition=b --account=lab --time=4:00:00 --mem=3G --nodes=4 --gres=gpu:8 --cpus-per-task=12 --requeue"
+    assert {*wanted.split(), '--exclude="n[3-4]"', "--signal=B:USR1@600"} <= set(directives(report))
+    assert "--exclusive" not in directives(report)
+    order = Order.read(report["files"]["order.json"])
+    assert (order.port, order.env["NCCL_X"], report["env"]["X"], report["layout"]["num_ranks"]) == (
+        29555,
+        NASTY,
+        NASTY,
+        16,
+    )
+    assert "--nodes=9" not in report["files"]["job.sbatch"]
+    assert not [value for value in SECRETS.values() if value in json.dumps(report)]
+    subprocess.run(["bash", "-n"], input=report["files"]["job.sbatch"], text=True, check=True)
+    assert sorted(path.name for path in Path().iterdir()) == ["site.yaml"]
+
+
+@pytest.mark.parametrize("words", ["--slurm.partition debug", "--run.tag debug", "--eval.only"])
+def test_debug_and_evaluation_jobs_are_not_requeued(words, tandem):
+    assert "--no-requeue" in directives(dry_run(tandem, *words.split()))
+
+
+def test_a_container_gets_the_folders_that_the_run_names(tandem, tmp_path):
+    script = dry_run(tandem, "--slurm.image", "org/image:1", "--slurm.mounts", "/a:/b")["files"]["job.sbatch"]
+    [srun] = [line for line in script.splitlines() if line.startswith("srun")]
+    assert "--container-image=org/image:1" in srun
+    assert f"{tmp_path}:{tmp_path}," in srun
+    assert "/a:/b --container-env=PYTHONPATH python -P -m driver.launchers.node" in srun
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["--slurm.partition", "a\nrm -rf x"], "one word"),
+        (["--slurm.account", "$USER"], "one word"),
+        (["--slurm.log_dir", "a\nb"], "line break"),
+        (["--slurm.log_dir", 'a"b'], "quote"),
+        (["--run.dir", "a\n#SBATCH -N9"], "line break"),
+        (["--slurm.image", "a\nb"], "line break"),
+        (["--slurm.options=--comment='a\nb'"], "should look like"),
+        (["--slurm.time", "4h"], "4:00:00"),
+        (["--slurm.partiton", "a"], "Did you mean slurm.partition?"),
+        (["--modal.gpu", "L4"], "is for --on modal"),
+        (["--slurm.apt", "git"], "needs a container"),
+        (["--slurm.pip=--index-url=x"], "no option"),
+        (["--slurm.env.HF_TOKEN", "hunter2"], "can't hold the secret"),
+        (["--slurm.code", "https://me:hunter2@localhost/x.git"], "can't hold a login"),
+        (["--slurm.code", "/no/such/repo"], "could not be fetched"),
+        (["--slurm.folders", "nothing"], "does not exist"),
+        (["--site", "none.yaml"], "does not exist"),
+        (["--on", "slrum"], "Did you mean slurm?"),
+        (["--optimiser.lr", "1"], "optimizer.lr"),
+        (["--cluster.gpus_per_node", "16"], "needs 16 GPUs"),
+    ],
+)
+def test_mistakes_are_named(words, said, tandem):
+    code, _, errors = tandem(*RUN, *words)
+    assert (code, said in errors, "hunter2" in errors) == (2, True, False), errors
+
+
+@given(st.text())
+def test_no_value_adds_a_line_to_a_script(value):
+    def lines(text):
+        order = Order("slurm", "name", 1, 1, 1, [value], f"/{text}", "/", {"A": value})
+        return slurm_script.batch_script(order, [f"--comment=x{text}"], ["srun", text], 60, 1).count("\n")
+
+    try:
+        assert lines(value) == lines("plain")
+    except InputError as error:
+        assert repr(value)[1:-1] in str(error) or "can't" in str(error)
+    order = Order("slurm", "name", 1, 1, 1, [value], "/", "/", {"A": value})
+    assert (Order.read(order.text()), "$" in order.text()) == (order, False)
+
+
+def test_times_are_read_as_slurm_reads_them():
+    times = ["90", "1:30", "1:02:03", "2-3", "2-3:04", "1-00:00:05"]
+    assert list(map(seconds_of, times)) == [5400, 90, 3723, 183600, 183840, 86405]
+
+
+def test_code_is_copied_what_lies_beside_it_is_linked_and_secrets_stay(tmp_path):
+    project = tmp_path / "project"
+    for name in ("grade.py", "src/pkg/a.py", "src/pkg/words.txt", "big/table.db", ".env", "env/pyvenv.cfg", "env/x.py"):
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
+        (project / name).write_text("before")
+    (snapshot := Snapshot(ROOT, shares_disk=True)).add_code(project)
+    snapshot.write(staged := tmp_path / (key := snapshot.key()))
+    for name in ("grade.py", "src/pkg/a.py", "big/table.db"):
+        (project / name).write_text("after!")
+    copy = staged / Snapshot.place_of(project)
+    found = [(copy / name).read_text() for name in ("grade.py", "src/pkg/a.py", "src/pkg/words.txt", "big/table.db")]
+    assert found == ["before", "before", "before", "after!"]
+    assert ((copy / ".env").exists(), (copy / "env").is_symlink(), snapshot.key() == key) == (False, True, False)
+    assert (staged / "code/train.py").read_text() == (ROOT / "train.py").read_text()
+
+
+def test_code_comes_from_a_git_revision_or_a_hub_repo(user):
+    (repo := user.folder / "repo").mkdir()
+    (repo / "exp.yaml").write_text("model: smollm2\nrandom_weights: true\nreward: {name: 'grade.py:old'}\n")
+    (repo / "grade.py").write_text("def old(sample): return 1")
+    git = ["git", "-C", repo, "-c", "user.name=t", "-c", "user.email=t@localhost"]
+    for words in (
+        "init -q",
+        "add .",
+        "commit -qm one",
+        "tag v1",
+        "rm -q grade.py",
+        "commit -qm two",
+        "checkout -q v1 .",
+    ):
+        subprocess.run([*git, *words.split()], check=True)
+    with serving(fakes.hub({"team/code": repo})) as url:
+        for source in (f"file://{repo}@v1", "hf://team/code"):
+            if source.startswith("hf"):
+                subprocess.run(["rm", "-rf", repo / ".git"], check=True)
+            words = ["exp.yaml", "--on", "slurm", "--slurm.gpus", 0, "--slurm.code", source]
+            config = user.dry_run(*words, HF_ENDPOINT=url, HF_HUB_OFFLINE=None, HF_HOME=user.folder / "hf")["config"]
+            assert config["reward"]["name"].startswith(f"{user.home}/staged/")
+            assert config["run"]["dir"] == f"{user.folder}/runs/exp"
+
+
+def test_pip_adds_only_what_is_missing(tandem, tmp_path):
+    with zipfile.ZipFile(wheel := tmp_path / "extra-1.0-py3-none-any.whl", "w") as archive:
+        archive.writestr("extra.py", "")
+        archive.writestr(
+            "extra-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: extra\nVersion: 1.0\nRequires-Dist: numpy\n"
+        )
+        archive.writestr("extra-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        archive.writestr("extra-1.0.dist-info/RECORD", "")
+    os.environ["PIP_NO_INDEX"] = "1"
+    packages.install_pip([str(wheel)])
+    assert {path.name for path in packages.folder_for([str(wheel)]).glob("[!_]*")} == {
+        "extra.py",
+        "extra-1.0.dist-info",
+    }
+    with pytest.raises(InputError, match="no-such-thing"):
+        packages.install_pip(["no-such-thing"])
+    assert len(list(packages.folder_for([]).parent.iterdir())) == 1
+
+
+def test_what_a_killed_process_half_prepared_is_thrown_away(tmp_path):
+    code = "import os, sys, pathlib, driver.scratch as s\nwith s.scratch_beside(pathlib.Path(sys.argv[1])): os._exit(0)"
+    with scratch_beside(tmp_path / "a") as live:
+        subprocess.run([sys.executable, "-c", code, tmp_path / "b"], check=True, cwd=ROOT)
+        assert len(list(tmp_path.iterdir())) == 2
+        with scratch_beside(tmp_path / "c") as own:
+            assert set(tmp_path.iterdir()) == {live, own}
+
+
+def test_an_order_is_either_taken_or_refused(tmp_path):
+    mailbox, order = Mailbox(tmp_path), Order("slurm", "name", 1, 1, 1, [], "/", "/", {})
+    assert not mailbox.deliver(order)
+    mailbox.open_inbox()
+    assert (mailbox.deliver(order), mailbox.close_inbox(), Order.read(mailbox.order.read_text())) == (
+        True,
+        order,
+        order,
+    )
+    mailbox.open_inbox()
+    assert (mailbox.close_inbox(), mailbox.deliver(order)) == (None, False)
+
+
+def test_only_a_node_with_the_key_joins_and_a_silent_one_holds_up_nobody():
+    hosts, [port], listening = ["127.0.0.1", "second"], free_ports([0]), threading.Event()
+    with ThreadPoolExecutor() as threads:
+        gathering = threads.submit((crew := Crew(Place(0, hosts))).gather, port, b"key", 30, listening.set)
+        listening.wait(10)
+        with socket.create_connection(("127.0.0.1", port)):
+            with pytest.raises(RunError, match="could not join"):
+                Member(Place(1, hosts), port, b"other", 0, list)
+            member = Member(Place(1, hosts), port, b"key", 10, list)
+            gathering.result()
+    crew.tell(leave=3)
+    assert member.hear() == {"leave": 3}
+    del member
+    assert crew.news() == {"second (node 1)": None}
