@@ -89,7 +89,7 @@ def _status(folder: RunFolder) -> Status:
         state = "stopped" if standing.state == "stopped" and state == "failed" and not found.job_pid else state
     else:
         told = {each.name: standing.run[each.name] for each in fields(Status) if each.name in standing.run}
-        found, state = Status(**{"run_dir": str(there.path), "state": standing.state} | told), standing.state
+        found, state = replace(Status(str(there.path), standing.state), **told), standing.state
         state = found.state if state == "finished" and found.state == "stopped" else state  # by its time budget
         found = replace(found, on_cluster=False)
     error = found.error if state == "failed" else None

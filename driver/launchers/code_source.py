@@ -14,8 +14,8 @@ from tandem.errors import InputError, reason_of
 SECONDS = 600
 
 
-def fetch(source: str) -> tuple[Path, str]:
-    """The folder, and its commit."""
+def fetch(source: str) -> Path:
+    """The folder is named after the commit."""
     parts = re.fullmatch(r"(.+/[^@]*|[^@/]+@[^@/]+:[^@]+)@([^@:]+)", source)
     url, revision = (parts[1], parts[2]) if parts and not re.fullmatch(r"[\w+]+://\w+", parts[1]) else (source, None)
     with scratch_beside(paths.home() / "code" / "new") as scratch:
@@ -23,7 +23,7 @@ def fetch(source: str) -> tuple[Path, str]:
         commit = (_from_hub if url.startswith("hf://") else _from_git)(url, revision, draft)
         if not (target := scratch.with_name(commit)).is_dir():
             draft.rename(target)
-    return target, commit
+    return target
 
 
 def _from_git(url: str, revision: str | None, folder: Path) -> str:

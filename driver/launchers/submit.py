@@ -62,7 +62,7 @@ def _is_further_task(to: Destination) -> bool:
 class _Submission:
     def __init__(self, to: Destination) -> None:
         self._to, self._site = to, load_site(to.service, to.site_file, to.site_flags)
-        self._code, self._commit = code_source.fetch(self._site.code) if self._site.code else (None, None)
+        self._code = code_source.fetch(self._site.code) if self._site.code else None
 
     def fetched(self, path: Path | str) -> Path:
         """Fetched code stands for the current folder. What it lacks is still taken from there."""
@@ -247,7 +247,7 @@ class _Submission:
     def _submit(self, order: Order, credentials: Mapping[str, str]) -> Launch:
         launch = self._launcher.submit(order, self._snapshot, credentials)
         rows = {"nodes": order.nodes, **self._launcher.summary(), "run folder": order.run_dir}
-        rows |= {"code": f"{Path(order.code).parent}{f', from commit {self._commit}' if self._commit else ''}"}
+        rows |= {"code": f"{Path(order.code).parent}{f', from commit {self._code.name}' if self._code else ''}"}
         rows |= {"secrets": count(len(credentials), "variable") if credentials else None, **launch.details}
         show(f"Submitted {order.name} as {order.service.title()} job {launch.id}.")
         show("\n".join(f"  {key:12}{value}" for key, value in rows.items() if value and not key.startswith("_")))

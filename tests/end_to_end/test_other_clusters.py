@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
+import yaml
 
 from tests import fakes
 from tests.commands import BIN, ROOT, User, alive, finish, flags, steps_of, succeeded, wait_for
@@ -67,6 +68,19 @@ def test_a_plain_submit_checks_converts_and_gives_actors_the_drivers_environment
         expected = variables_in(driven / f"logs/{name}.log")
         del expected["HOME"]  # Only a head of ours needs it given back.
         assert variables_in(settings["run.dir"] / f"logs/{name}.log") == expected
+
+
+@pytest.mark.slow
+def test_the_ci_example_trains_the_checkout_and_fails_with_its_job(visitor, qwen):
+    script = yaml.safe_load((ROOT / "examples/train-from-ci.yml").read_text())["jobs"]["train"]["steps"][-1]["run"]
+    settings = make_task(visitor.folder, qwen, "ci") | {"run.steps": 1, "cluster.gpus_per_node": 0}
+    checkout = shutil.copytree(ROOT, visitor.folder / "checkout", ignore=shutil.ignore_patterns(".*", "runs"))
+    (checkout / "ci.yaml").write_text(json.dumps(settings, default=str))
+    env = {"RAY_ADDRESS": visitor.dashboard, "RUN_DIR": settings["run.dir"]}
+    for experiment, code in (("none.yaml", 1), ("ci.yaml", 0)):
+        result = visitor.run("bash", "-ec", f"cd checkout\n{script}", EXPERIMENT=experiment, **env)
+        assert result.returncode == code, result.stdout
+    assert "working_dir_files" in variables_in(settings["run.dir"] / "logs/trainer-0.log")["PYTHONPATH"]
 
 
 @pytest.mark.slow
