@@ -100,10 +100,10 @@ def test_a_run_on_two_nodes_is_requeued_and_mended_and_ends_as_an_unbroken_one_o
     reward.write_text(
         good.replace("def even(sample):", "def even(sample):\n    assert os.environ['NASTY'] == " + repr(NASTY))
     )
-    (hold := reward.with_name("hold-10")).touch()
+    (hold := reward.with_name("hold-11")).touch()
     with output.open("w") as file:
         driver = login.start("tandem", "run", *flags(settings), *ON_TWO, "--resume", output=file, MEM="20G")
-    until(reward.with_name("reached-10").exists)
+    until(reward.with_name("reached-11").exists)
     mended = login.status(run)
     assert mended["launch"]["id"] == job
     assert [each["pid"] for each in mended["servers"]] == [each["pid"] for each in failed["servers"]] != []
