@@ -1,10 +1,8 @@
 """One job owns a run: on its cluster by a name that Ray gives out once, and everywhere by the folder's fence."""
 
-import getpass
-import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
 import ray
 from ray.util.placement_group import PlacementGroup
@@ -12,6 +10,7 @@ from ray.util.placement_group import PlacementGroup
 from actors.placement import Names, find_group, try_to_own
 from tandem.messages import copy_to
 from tandem.plan import Plan
+from tandem.processes import user_name
 from tandem.run import status
 from tandem.run.fence import Fence
 from tandem.run.folder import RunWriter
@@ -28,7 +27,7 @@ def owning(plan: Plan) -> Iterator[RunWriter]:
         held.callback(ray.util.remove_placement_group, _claim(plan))
         writer = RunWriter(folder)
         held.callback(writer.fence.release)
-        writer.update(state="starting", steps=plan.config.run.steps, user=_user())
+        writer.update(state="starting", steps=plan.config.run.steps, user=user_name())
         for each in (folder.logs, folder.live, folder.rollouts):
             each.mkdir(exist_ok=True)
         copy_to(folder.logs / "job.log")
@@ -50,9 +49,3 @@ def _claim(plan: Plan) -> PlacementGroup:
             ray.util.remove_placement_group(frozen)
             deadline = time.monotonic() + CLAIM_SECONDS
         time.sleep(0.1)
-
-
-def _user() -> str:
-    with suppress(KeyError, OSError):  # A container's user may have no name.
-        return getpass.getuser()
-    return str(os.getuid())

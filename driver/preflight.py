@@ -129,6 +129,7 @@ def check_against_run(checked: Checked, weights: Path | None) -> Checked:
     notes = tuple(f"Changed {change}. It holds from step {step + 1} on." for change in changed.values())
     notes += tuple(changes.explain_setup(record.get("setup", {}), config))
     finished = record.get("state") == "finished" and step == config.run.steps and folder.hf.is_dir()
+    finished &= not (config.checkpoint.hub_repo and any(folder.uploads.glob("step-*")))  # A job sends those.
     if finished:
         notes = (f"The run has finished its {step} steps, and its model is in {folder.hf}. Raise run.steps to go on.",)
     return replace(checked, learning=learning, notes=notes, finished=finished)

@@ -1,5 +1,7 @@
-"""Ending and waiting for processes that aren't our own children."""
+"""Whose this process is, and the end of processes that aren't its children."""
 
+import getpass
+import os
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -28,3 +30,9 @@ def kill(processes: Collection[psutil.Process]) -> set[psutil.Process]:
         with suppress(psutil.Error):
             process.kill()
     return wait_for_exit(processes, seconds=60)
+
+
+def user_name() -> str:
+    with suppress(KeyError, OSError):  # A container's user may have no name.
+        return getpass.getuser()
+    return str(os.getuid())

@@ -20,8 +20,10 @@ from tandem.environment import torch_network
 from tandem.errors import STOPPED, RunError, TandemError
 from tandem.hardware import this_node
 from tandem.messages import count
+from tandem.run import checkpoints, journal
 from tandem.run.folder import RunFolder
 
+MAX_IDLE_ALLOCATIONS = 3
 PARTING_SECONDS = 1800
 """For the step and the checkpoint. Mostly the service's own patience ends first."""
 
@@ -42,6 +44,7 @@ class Lead:
     def work(self, key: bytes) -> int:
         """Returns the exit status of every node."""
         order = self._order = self._mailbox.close_inbox() or self._order  # Preemption may have come just then.
+        self._mailbox.forget(order)
         try:
             packages.install_apt(order.apt)
             self._crew.gather(order.port, key, order.join_seconds, self._check)
@@ -49,11 +52,17 @@ class Lead:
             exit_code = self._run() if order.run_dir else self._run_script()
         except Leave as leave:
             show(f"Leaving, because {leave}.")
-            exit_code = leave.exit_code
+            if (exit_code := leave.exit_code) == GO_ON:
+                self._mailbox.unfinished.touch()
         except TandemError as error:
             show(f"error: {error}")
             exit_code = error.exit_code
-        if exit_code != GO_ON and self._mailbox.outcome(self._order.id) is None:
+        if exit_code == GO_ON and self._mailbox.note_progress(self._step()) >= MAX_IDLE_ALLOCATIONS:
+            show(f"error: {MAX_IDLE_ALLOCATIONS} allocations have ended at the same step, so no more is asked for.")
+            self._mailbox.unfinished.unlink(missing_ok=True)
+            exit_code = 1
+        # After a signal, only the service knows whether the job was cancelled or will come back.
+        if exit_code != GO_ON and not (self._signals and self._order.goes_on and exit_code):
             self._mailbox.report(self._order, exit_code)
         if self._head:
             self._crew.tell(leave=exit_code)
@@ -72,6 +81,8 @@ class Lead:
             packages.install_pip(order.pip)
             driver = [sys.executable, "-P", "-m", "driver.execute", *order.arguments]
             exit_code = self._wait(subprocess.Popen(driver, env=_environment(order)), signal.SIGUSR1)
+            if exit_code in (1, 2):
+                self._mailbox.failed.touch()
             if exit_code == 0 or not order.idle_seconds or not self._await_order(exit_code, folder):
                 return exit_code
 
@@ -110,10 +121,13 @@ class Lead:
             if process.returncode:  # The cause may lie outside it.
                 self._check()
         except Leave as leave:
+            if leave.exit_code == GO_ON:  # At once, since this process may not live to see the checkpoint.
+                self._mailbox.unfinished.touch()
             process.send_signal(ask_to_leave)
             with suppress(subprocess.TimeoutExpired):
                 # A run that finished all the same is done. A script may say 0 when it is only cut short.
                 if process.wait(PARTING_SECONDS) == 0 and self._order.run_dir:
+                    self._mailbox.unfinished.unlink(missing_ok=True)
                     return 0
             raise leave from None
         return process.returncode if process.returncode >= 0 else 1
@@ -138,6 +152,10 @@ class Lead:
             self._check()
         return bool(order)
 
+    def _step(self) -> int:
+        folder = RunFolder(Path(self._order.run_dir or "none"))
+        return max(checkpoints.latest_step(folder.checkpoints), journal.last_step(folder.rollouts))
+
     def _check(self) -> None:
         goes_on = self._order.goes_on
         if self._signals:
@@ -145,8 +163,7 @@ class Lead:
         if self._mailbox.stop_request.exists():
             raise Leave("`tandem stop` asked for it", STOPPED)
         if time.monotonic() > self._deadline or self._mailbox.time_is_up.exists():
-            unfinished = 0 if self._order.run_dir else 1  # A run has a checkpoint to show for its time.
-            raise Leave("the job's time is nearly up", GO_ON if goes_on else unfinished)
+            raise Leave("the job's time is nearly up", GO_ON if goes_on else 0 if self._order.saves else 1)
         for node, exit_code in self._crew.news().items():
             if exit_code is None:
                 raise Leave(f"{node} is gone", GO_ON if goes_on else 1)

@@ -23,7 +23,7 @@ from requests import RequestException
 
 from driver.display.terminal import show as tell
 from driver.launchers.order import Order
-from driver.launchers.service import Job, Launch, Launcher, Show, Standing
+from driver.launchers.service import Job, Launch, Launcher, Show, Standing, riding_out
 from driver.launchers.site import LeptonSite
 from driver.launchers.snapshot import Snapshot
 from tandem.config.schema import ClusterConfig, Config
@@ -36,7 +36,7 @@ MAX_ARCHIVE_BYTES, MAX_STAGED_BYTES = 600_000, 32 << 20
 PIECE = 100_000
 """Linux takes no argument over 128 KiB."""
 POLL_SECONDS = 5
-STATES = {"Running": "running", "Completed": "finished", "Failed": "failed", "Archived": "stopped"}
+STATES = {"Running": "running", "Completed": "finished", "Failed": "failed"}
 STATES |= dict.fromkeys(("Stopped", "Deleted"), "stopped")
 
 UNPACK = """\
@@ -191,6 +191,7 @@ class LeptonJobHandle(Job):
         if state != "starting":
             self._read_log(lambda line: steps.extend(filter(None, [STEP.match(line)])), seconds=2)
         run = {"step": int(steps[-1][1]), "steps": int(steps[-1][2])} if steps else {}
+        state = "stopped" if state == "finished" and run and run["step"] < run["steps"] else state  # by run.hours
         return Standing(state, words.lower(), state in ("starting", "running"), run)
 
     def show_log(self, show: Show, *, follow: bool) -> None:
@@ -202,12 +203,12 @@ class LeptonJobHandle(Job):
     def follow(self, show: Show) -> int:
         seen: dict[str, int] = {}
         while True:
-            state = STATES.get(self._state(), "starting")
-            if state != "starting":
-                self._read_log(show, seconds=60 if state == "running" else 2, seen=seen)
-            if state not in ("starting", "running"):
-                return {"finished": 0, "stopped": STOPPED}.get(state, 1)
-            time.sleep(POLL_SECONDS)
+            with riding_out(show, POLL_SECONDS):
+                state = STATES.get(self._state(), "starting")
+                if state != "starting":
+                    self._read_log(show, seconds=60 if state == "running" else 2, seen=seen)
+                if state not in ("starting", "running"):
+                    return {"finished": 0, "stopped": STOPPED}.get(state, 1)
 
     def stop(self) -> None:
         with _asking("stop the job"):
@@ -221,6 +222,8 @@ class LeptonJobHandle(Job):
                 if getattr(getattr(error, "response", None), "status_code", None) == 404:
                     return "Deleted"
                 raise
+        if status and status.state == "Archived":
+            return "Completed" if status.succeeded else "Failed" if status.failed else "Stopped"
         return status.state.value if status and status.state else "Queueing"
 
     def _read_log(self, show: Show, seconds: float, seen: dict[str, int] | None = None) -> bool:

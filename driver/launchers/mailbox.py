@@ -41,6 +41,16 @@ class Mailbox:
         return self.path / "time-is-up"
 
     @property
+    def unfinished(self) -> Path:
+        """The job should be requeued. srun's exit status can't say so, since a killed node's would hide it."""
+        return self.path / "unfinished"
+
+    @property
+    def failed(self) -> Path:
+        """The run itself failed, and would again."""
+        return self.path / "failed"
+
+    @property
     def ended(self) -> Path:
         """Written by a job that runs in the user's own allocation, whose end Slurm doesn't show."""
         return self.path / "ended"
@@ -58,11 +68,22 @@ class Mailbox:
     def report(self, order: Order, exit_code: int) -> None:
         write_file(self.path / f"outcome-{order.id}", json.dumps(exit_code))
 
+    def forget(self, order: Order) -> None:
+        """A requeued job carries out the same order again."""
+        (self.path / f"outcome-{order.id}").unlink(missing_ok=True)
+
     def outcome(self, order_id: str) -> int | None:
         with suppress(OSError, ValueError):
             [found] = self.path.glob(f"outcome-{order_id}*")  # Listing gets past NFS's memory of a missing file.
             return json.loads(found.read_text())
         return None
+
+    def note_progress(self, step: int) -> int:
+        """At the end of an allocation. Returns how many in a row have ended at this step."""
+        with (self.path / "progress").open("a+") as file:
+            print(step, file=file)
+            file.seek(0)
+            return file.read().split().count(str(step))
 
     def open_inbox(self) -> None:
         self._inbox.mkdir(exist_ok=True)

@@ -16,7 +16,7 @@ import modal
 from driver.launchers.modal_node import BOARD, VOLUMES
 from driver.launchers.node import KEY
 from driver.launchers.order import Order
-from driver.launchers.service import Job, Launch, Launcher, Show, Standing
+from driver.launchers.service import Job, Launch, Launcher, Show, Standing, riding_out
 from driver.launchers.site import ModalSite
 from driver.launchers.snapshot import Snapshot
 from tandem import paths
@@ -28,13 +28,10 @@ GPU_GIB = {"T4": 15, "L4": 22, "A10": 22, "A10G": 22, "L40S": 44, "A100": 39, "A
 GPU_GIB |= {"RTX-PRO-6000": 95, "H100": 79, "H100!": 79, "H200": 140, "B200": 179, "B200+": 179, "B300": 268}
 MAX_NODES = 32
 SYSTEM_PACKAGES = ["git", "libibverbs-dev", "libibverbs1", "libnuma1"]
-LOG_ENTRIES = 5000
-FAILURES = (
-    RuntimeError,
-    *(
-        getattr(modal.exception, name)
-        for name in ("FunctionTimeoutError", "RemoteError", "InternalFailure", "ExecutionError")
-    ),
+LOG_ENTRIES, POLL_SECONDS = 5000, 5
+ENDINGS = tuple(
+    getattr(modal.exception, name)
+    for name in ("FunctionTimeoutError", "RemoteError", "InternalFailure", "ExecutionError", "NotFoundError")
 )
 
 
@@ -64,7 +61,7 @@ class ModalLauncher(Launcher):
             pip=[],  # The image has both.
             apt=[],
             seconds=limit - min(self._site.grace_minutes * 60, limit / 4),
-            goes_on=bool(config and not config.eval.only),
+            goes_on=order.saves,
         )
 
     def files(self, order: Order, snapshot: Snapshot, secrets: Mapping[str, str]) -> dict[str, str]:
@@ -171,15 +168,19 @@ def _gpu(site: ModalSite, cluster: ClusterConfig) -> tuple[str, int]:
 class ModalJob(Job):
     def standing(self) -> Standing:
         with _asking("say how the job stands"):
-            run = modal.Dict.from_name(BOARD, create_if_missing=True).get(self.launch.name) or {}
+            board = modal.Dict.from_name(BOARD, create_if_missing=True)
+            run = board.get(self.launch.name) or {}
             try:
                 exit_code = self._call().get(timeout=0)
-            except FAILURES as error:
-                return Standing("failed", reason_of(error), alive=False, run=run)
             except modal.exception.OutputExpiredError:
                 return Standing(run.get("state", "failed"), "expired", alive=False, run=run)
             except TimeoutError:
                 return Standing("running" if run.get("state") == "running" else "starting", "running", True, run)
+            except Exception as error:  # The function's own is raised as itself.
+                if isinstance(error, modal.exception.Error) and not isinstance(error, ENDINGS):
+                    raise
+                state = "stopped" if board.get(f"{self.launch.name}/stop") else "failed"
+                return Standing(state, reason_of(error), alive=False, run=run)
         state = {0: "finished", STOPPED: "stopped"}.get(exit_code, "failed")
         return Standing(state, f"ended with status {exit_code}", alive=False, run=run | {"exit_code": exit_code})
 
@@ -190,9 +191,11 @@ class ModalJob(Job):
                 show(entry.message.removesuffix("\n"))
 
     def follow(self, show: Show) -> int:
-        while (standing := self.standing()).alive:
-            with _asking("show the log"):
-                for entry in self._call().logs.stream(timeout=60):
+        while True:
+            with riding_out(show, POLL_SECONDS), _asking("show the log"):
+                if not (standing := self.standing()).alive:
+                    break
+                for entry in self._call().logs.stream():  # It ends with the call.
                     show(entry.message.removesuffix("\n"))
         if (exit_code := standing.run.get("exit_code")) is None:
             show(f"error: Modal job {self.launch.id} has failed: {standing.words}")

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -34,6 +35,17 @@ PARTING_SECONDS = 20
 
 def run_node(order_text: str, volume_names: Mapping[str, str]) -> int:
     """Only what should go on raises, and so is retried. A mistake would fail ten times, on as many GPUs."""
+    try:
+        rank, exit_code = _run(order_text, volume_names)
+    except Exception:
+        traceback.print_exc()
+        return 1
+    if exit_code == GO_ON and rank == 0:
+        raise RuntimeError("The run is unfinished. A retry, or else the same command, goes on with it.")
+    return exit_code
+
+
+def _run(order_text: str, volume_names: Mapping[str, str]) -> tuple[int, int]:
     order, rank, env = Order.read(order_text), 0, dict(os.environ)
     volumes = Volumes(volume_names)
     if order.nodes > 1:
@@ -53,9 +65,7 @@ def run_node(order_text: str, volume_names: Mapping[str, str]) -> int:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(PARTING_SECONDS)
             volumes.act("commit", *volume_names)
-    if exit_code == GO_ON and rank == 0:
-        raise RuntimeError("The run is unfinished. A retry, or else the same command, goes on with it.")
-    return exit_code
+    return rank, exit_code
 
 
 def _link_checkpoints(run_dir: Path, root: Path) -> None:

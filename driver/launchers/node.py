@@ -34,6 +34,9 @@ PARTING_SECONDS = 600
 def main(given: str) -> int:
     """`given` is the order, or its file."""
     order = Order.read(given if given.startswith("{") else Path(given).read_text())
+    if order.service == "lepton" and Mailbox(Path(order.env["TANDEM_HOME"], "launches", order.name)).failed.exists():
+        show("error: The run has failed, and Lepton's retry would only fail again.")
+        return 1
     signals: list[int] = []
     for each in (signal.SIGINT, signal.SIGTERM):
         signal.signal(each, lambda number, _: signals.append(number))

@@ -30,6 +30,8 @@ class Order:
     env: dict[str, str]
     run_dir: str | None = None
     """A script has none."""
+    saves: bool = False
+    """Work that is cut short leaves a checkpoint."""
     ranks_per_node: int | None = None
     pip: list[str] = field(default_factory=list)
     apt: list[str] = field(default_factory=list)

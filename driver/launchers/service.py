@@ -1,16 +1,17 @@
 """What each launcher provides, and the record by which a run's folder leads to its job."""
 
 import json
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tandem import paths
-from tandem.errors import InputError
+from tandem.errors import InputError, RunError
 from tandem.publish import write_file
 from tandem.run.folder import RunFolder
 
@@ -118,6 +119,16 @@ class Launcher(ABC):
     @abstractmethod
     def summary(self) -> dict[str, object]:
         """For the user, at submission."""
+
+
+@contextmanager
+def riding_out(show: Show, seconds: float) -> Iterator[None]:
+    """For one look at a job. If the service doesn't answer, the job may well go on. Either way, a pause follows."""
+    try:
+        yield
+    except RunError as error:
+        show(f"WARNING: {error}")
+    time.sleep(seconds)
 
 
 def module_of(service: str) -> Any:

@@ -162,7 +162,7 @@ class LeptonSite(Service):
     shared_memory_mib: int | None = Field(None, ge=0)
     """Of `/dev/shm`, where Ray keeps batches."""
     retries: int = Field(2, ge=0)
-    """How often Lepton starts a failed job again. Each goes on from the checkpoint."""
+    """How often Lepton starts a job again that lost a node. A run that fails by itself is not repeated."""
 
 
 SERVICES: dict[str, type[Service]] = {"slurm": SlurmSite, "modal": ModalSite, "lepton": LeptonSite}

@@ -48,20 +48,16 @@ class SlurmLauncher(Launcher):
 
     def adapt(self, order: Order, config: Config | None) -> Order:
         site = self._site
-        is_brief = "debug" in f"{site.partition} {site.qos} {order.name}".lower() or not config or config.eval.only
+        is_brief = not order.saves or re.search(
+            r"(?i)(?<![a-z])debug(?![a-z])", f"{site.partition} {site.qos} {order.name}"
+        )
         keeps = config and config.run.on_failure == "keep" and not config.eval.only
         self._logs = site.log_dir or (config.run.dir / "logs" if config else paths.absolute("."))
         self._named = [config.run.dir, *(path for found in paths_in(config) for path in found)] if config else []
         self._named += [config.checkpoint.load] if config and config.checkpoint.load else []
-        libraries = [
-            str(paths.absolute(entry)) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry
-        ]
-        own = {"PYTHONPATH": os.pathsep.join(libraries)} if libraries and not site.image else {}
-        if site.image:
-            own["HF_HOME"] = str(_hub_home())
         return replace(
             order,
-            env=own | order.env,
+            env=({"HF_HOME": str(_hub_home())} if site.image else {}) | order.env,
             idle_seconds=config.run.idle_minutes * 60 if config and keeps else 0,
             goes_on=not self._held and (not is_brief if site.requeue is None else site.requeue),
             seconds=self._seconds_left() if self._held else None,
@@ -193,8 +189,8 @@ class SlurmLauncher(Launcher):
 
     def _srun(self, order: Order) -> list[str]:
         site = self._site
-        # A node that never starts would hold the step for ever, so it has a minute more than the others.
-        words = ["srun", f"--nodes={order.nodes}", f"--ntasks={order.nodes}", "--ntasks-per-node=1", "--wait=60"]
+        # A node that never starts would hold the step for ever, so it has five minutes more than the others.
+        words = ["srun", f"--nodes={order.nodes}", f"--ntasks={order.nodes}", "--ntasks-per-node=1", "--wait=300"]
         words += ["--kill-on-bad-exit=0", "--cpu-bind=none", "--export=ALL"]
         if self._held:
             words += ["--overlap", "--whole", "--relative=0"]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from driver.launchers.mailbox import Mailbox
-from driver.launchers.order import GO_ON, Order
+from driver.launchers.order import Order
 from tandem.errors import InputError
 
 NODE = ["-P", "-m", "driver.launchers.node"]
@@ -22,13 +22,13 @@ go_on() {{
   (( ${{SLURM_RESTART_COUNT:-0}} < {max_requeues} )) && scontrol requeue "$SLURM_JOB_ID"
 }}
 trap time_is_up USR1
-rm -f {time_is_up}
+rm -f {time_is_up} {unfinished}
 
 {srun} &
 step=$!
 while wait "$step"; status=$?; kill -0 "$step" 2> /dev/null; do :; done
 kill $(jobs -p) 2> /dev/null
-if (( status == {go_on} )); then
+if [ -e {unfinished} ]; then
   go_on && exit 0
   echo "error: The work is unfinished, and the job was not requeued (slurm.max_requeues)."
 fi
@@ -43,7 +43,7 @@ def batch_script(order: Order, options: Sequence[str], srun: Sequence[str], grac
         last_moment=max(grace // 2, grace - 90),
         max_requeues=max_requeues,
         srun=" ".join(map(_word, srun)),
-        go_on=GO_ON,
+        unfinished=_word(Mailbox.of(order.name).unfinished),
     )
     return "\n".join(["#!/bin/bash", *map(_directive, options), "", _preamble(order), body])
 

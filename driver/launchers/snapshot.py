@@ -47,7 +47,7 @@ class Snapshot:
     def add_code(self, folder: Path) -> None:
         """The Python files that an import from this folder could reach."""
         self._folders.add(self.place_of(folder))
-        for parent, names, files in os.walk(folder):
+        for parent, names, files in os.walk(folder, followlinks=True):
             entries = [Path(parent, name) for name in (*names, *files) if name[0] != "." and name != "__pycache__"]
             self._count(len(entries), folder)
             names[:] = [name for name in names if name.isidentifier() and _may_hold_code(Path(parent, name))]
@@ -124,5 +124,9 @@ class Snapshot:
 
 
 def _may_hold_code(folder: Path) -> bool:
+    if folder.is_symlink() and (
+        folder.parent.resolve().is_relative_to(folder.resolve()) or not any(folder.glob("*.py"))
+    ):
+        return False  # It leads in a circle, or to data.
     marks = ("pyvenv.cfg", "conda-meta", "run.json", "staged", "condabin")  # an environment, a run or a TANDEM_HOME
     return folder.name not in ("__pycache__", "node_modules") and not any(os.path.lexists(folder / m) for m in marks)

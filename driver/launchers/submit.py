@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,8 +24,10 @@ from tandem.config.schema import ClusterConfig, Config
 from tandem.environment import FORWARDED, REWARD_KEY, SERVER_KEY, is_secret, job_environment
 from tandem.errors import STOPPED, InputError, MissingPackage, naming_bad_paths
 from tandem.messages import count
+from tandem.processes import user_name
 from tandem.run.folder import RunFolder
 
+OF_THIS_MACHINE = re.compile(r"_OFFLINE$|_IFNAME$|_IB_")
 OUR_SECRETS = ("HF_TOKEN", "WANDB_API_KEY", REWARD_KEY, SERVER_KEY)
 """Of the shell's secrets, only these go to someone else's machines unasked."""
 
@@ -45,7 +48,7 @@ def launch_run(to: Destination, arguments: Sequence[str]) -> int:
     if _is_further_task(to):
         return 0
     submission = _Submission(to)
-    request = parse([str(submission.fetched(word)) if word.endswith((".yaml", ".yml")) else word for word in arguments])
+    request = parse(submission.with_experiment(arguments))
     return submission.run(replace(request, config=relocated(request.config, submission.fetched, submission.fetched)))
 
 
@@ -70,6 +73,11 @@ class _Submission:
             return theirs if _exists(theirs := self._code / whole.relative_to(here)) else Path(path)
         return Path(path)
 
+    def with_experiment(self, arguments: Sequence[str]) -> Sequence[str]:
+        if self._code and arguments and arguments[0].lower().endswith((".yaml", ".yml")):
+            return [str(self.fetched(arguments[0])), *arguments[1:]]
+        return arguments
+
     def run(self, request: Request) -> int:
         config, to = request.config, self._to
         if config.cluster.address:
@@ -81,7 +89,7 @@ class _Submission:
             return 0
         there = self._stage_run(config)
         order = self._order(config.run.dir.name, replace(request, config=there).arguments(), there.run.workdir)
-        order = self._launcher.adapt(replace(order, run_dir=str(there.run.dir)), config)
+        order = self._launcher.adapt(replace(order, run_dir=str(there.run.dir), saves=not config.eval.only), config)
         credentials = self._secrets(config.env) | request.secrets
         if to.dry_run:
             env = job_environment(config, checked.layout, None, [], order.env) if checked else config.env
@@ -134,6 +142,13 @@ class _Submission:
             self._snapshot.add(self.fetched(folder))
         if self._code:
             self._snapshot.add(self._code)
+        entries = [
+            self.fetched(paths.absolute(each)) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each
+        ]
+        self._libraries = [entry for entry in entries if entry.is_dir() and entry not in (tandem, paths.CODE_ROOT)]
+        for entry in self._libraries:
+            if not self._is_lasting(entry):
+                self._snapshot.add_code(entry)
 
     def _check(self, request: Request) -> preflight.Checked | None:
         """None if this machine lacks what it takes. The job checks again in any case."""
@@ -186,7 +201,11 @@ class _Submission:
         return any(map(path.is_relative_to, self._launcher.lasting))
 
     def _run_dir_there(self, config: Config) -> Path:
-        return config.run.dir if self._is_lasting(config.run.dir) else self._launcher.runs / config.run.dir.name
+        """A workspace has other users, and one user may have two folders of a name."""
+        if self._is_lasting(folder := config.run.dir):
+            return folder
+        suffix = "" if folder.parent == paths.absolute("runs") else f"-{RunFolder(folder).key[:6]}"
+        return self._launcher.runs / user_name() / f"{folder.name}{suffix}"
 
     def _start_there(self, config: Config) -> Path | None:
         """`checkpoint.load` may name an earlier run as its own command did."""
@@ -206,8 +225,11 @@ class _Submission:
             name: value
             for name, value in os.environ.items()
             if name.startswith((*FORWARDED, "WANDB_")) and not is_secret(name, value) and name not in from_file
-            if launcher.shares_disk or not value.startswith(("/", "~"))
+            if launcher.shares_disk or not (value.startswith(("/", "~")) or OF_THIS_MACHINE.search(name))
         }
+        base = launcher.staged_at(self._snapshot)
+        entries = [str(self._placed(base, entry)) for entry in self._libraries]
+        libraries = {"PYTHONPATH": os.pathsep.join(entries)} if entries else {}
         return Order(
             service=self._to.service,
             name=name,
@@ -215,9 +237,9 @@ class _Submission:
             port=site.port or port_for(name),
             join_seconds=site.join_minutes * 60,
             arguments=arguments,
-            code=str(launcher.staged_at(self._snapshot) / CODE),
+            code=str(base / CODE),
             workdir=str(workdir),
-            env={"TANDEM_HOME": str(launcher.home)} | site.env | env,
+            env={"TANDEM_HOME": str(launcher.home)} | env | libraries | site.env,
             pip=list(site.pip),
             apt=list(site.apt),
         )
@@ -227,7 +249,10 @@ class _Submission:
         from_file = {name: value for name, value in dotenv_file.for_the_job().items() if name not in overridden}
         if self._launcher.shares_disk:
             return from_file | shell
-        chosen = from_file | {name: value for name, value in shell.items() if name in OUR_SECRETS}
+        from huggingface_hub import get_token
+
+        logged_in = {"HF_TOKEN": token} if (token := get_token()) else {}
+        chosen = logged_in | from_file | {name: value for name, value in shell.items() if name in OUR_SECRETS}
         return {name: value for name, value in chosen.items() if not name.startswith(("MODAL_", "LEPTON_"))}
 
     def _attach(self, run_dir: Path, order: Order, credentials: Mapping[str, str]) -> Launch | None:

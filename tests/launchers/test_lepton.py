@@ -175,7 +175,10 @@ def test_the_requests_command_finishes_a_run_on_two_workers(lepton, tandem, visi
     workers = [visitor.start(*[visitor.on_n2] * n, *command, **env, LEPTON_JOB_WORKER_INDEX=n) for n in (0, 1)]
     results = list(map(finish, workers))
     assert [each.returncode for each in results] == [0, 0], results[0].stderr
-    assert [line["logprob_gap"] < 1e-4 for line in steps_of(tmp_path / "mnt/tandem/runs/run")] == [True, True]
+    assert [line["logprob_gap"] < 1e-4 for line in steps_of(next(tmp_path.glob("mnt/tandem/runs/*/run-*")))] == [
+        True,
+        True,
+    ]
     seen = json.loads((tmp_path / "env.json").read_text())
     assert (seen["NASTY"], seen["PYTHONPATH"].startswith(f"{tmp_path}/mnt/tandem/home/staged/")) == (NASTY, True)
     assert visitor.nodes.strays() == []

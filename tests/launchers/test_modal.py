@@ -1,3 +1,4 @@
+import getpass
 import json
 import re
 import sys
@@ -56,7 +57,7 @@ def test_one_gpu_needs_no_cluster_and_leaves_before_its_time(tandem, qwen):
         ["sympy", "a[b]>=1"],
         True,
     )
-    assert report["config"]["run"]["dir"] == f"/tandem/runs/{qwen.name}"
+    assert report["config"]["run"]["dir"] == f"/tandem/runs/{getpass.getuser()}/{qwen.name}"
 
 
 def test_the_sdk_builds_the_app_offline(tandem, qwen, monkeypatch):
@@ -127,6 +128,7 @@ def attempt(visitor, size, settings):
 def test_the_function_runs_to_the_end_and_a_retry_resumes(size, visitor, qwen):
     settings = make_task(visitor.folder, qwen) | {"trainer.dp": size, "env.NASTY": NASTY, "data.eval": "null"}
     settings |= {"env.REPORT_TO": visitor.folder / "env.json", "run.steps": 100_000, "checkpoint.every": 20}
+    settings["run.dir"] = visitor.folder / "tandem/runs/run"
     run, saved = (visitor.folder / "stored" / name / "run" for name in ("runs", "checkpoints"))
 
     first, *others = attempt(visitor, size, settings | {"modal.hours": (40 + 30 * size) / 3600})

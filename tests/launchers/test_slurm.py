@@ -186,12 +186,29 @@ def test_scancel_leaves_no_process(login, qwen):
 
 
 @pytest.mark.slow
+def test_a_job_goes_on_after_the_loss_of_a_node_and_after_preemption(login, qwen):
+    job, run = start_held(login, settings := task_for(login, qwen)), settings["run.dir"]
+    nodes = [each for each in login.nodes.init.children(recursive=True) if "driver.launchers.node" in each.cmdline()]
+    next(each for each in nodes if each.environ().get("SLURMD_NODENAME") == "n2" and each.name() != "srun").kill()
+    for restarts in (1, 2):
+        wait_for(lambda: job_field(login, job, "JobState") == "PENDING", 300)
+        assert (job_field(login, job, "Restarts"), login.status(run)["state"]) == (str(restarts), "starting")
+        succeeded(login.run("scontrol", "update", f"JobId={job}", "StartTime=now"))
+        if restarts == 1:
+            wait_for(lambda: login.status(run)["state"] == "running", 300)
+            succeeded(login.run("scontrol", "requeue", job))  # as preemption does
+    (run.parent / "hold-2").unlink()
+    assert "step 6/6" in succeeded(login.tandem("logs", "-f", run)).stdout
+    assert login.status(run)["state"] == "finished"
+
+
+@pytest.mark.slow
 def test_stop_can_keep_the_allocation_and_then_ends_it(login, qwen):
     job, run = start_held(login, settings := task_for(login, qwen)), settings["run.dir"]
     succeeded(login.tandem("stop", run, "--keep"))
     wait_for(lambda: "wait for the same command" in login.status(run)["launch"]["state"])
     assert (login.status(run)["checkpoint_step"], len(login.status(run)["servers"])) == (1, 1)
-    other = login.tandem("run", *flags(settings), "--on", "slurm")
+    other = login.tandem("run", *flags(settings), "--on", "slurm", "--slurm.gpus", 0)
     assert (other.returncode, "cluster.nodes 1" in other.stderr) == (2, True)
     succeeded(login.tandem("stop", run))
     assert (login.run("squeue", "--noheader", f"--jobs={job}").stdout, login.nodes.strays()) == ("", [])
@@ -200,7 +217,9 @@ def test_stop_can_keep_the_allocation_and_then_ends_it(login, qwen):
 @pytest.mark.slow
 def test_the_real_time_limit_ends_a_debug_job_with_a_checkpoint(login, qwen):
     settings, started = task_for(login, qwen) | {"run.steps": 100_000, "checkpoint.every": 0}, time.monotonic()
-    succeeded(login.tandem("run", *flags(settings), "--on", "slurm", JOB_NAME="debug", TIME_LIMIT="3"))
+    succeeded(
+        login.tandem("run", *flags(settings), "--on", "slurm", "--slurm.gpus", 0, JOB_NAME="debug", TIME_LIMIT="3")
+    )
     status = login.status(settings["run.dir"])
     assert status["checkpoint_step"] == len(steps_of(settings["run.dir"])) > 0
     assert (job_field(login, status["launch"]["id"], "JobState"), time.monotonic() - started < 185) == (

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -141,6 +142,35 @@ def test_code_is_copied_what_lies_beside_it_is_linked_and_secrets_stay(tmp_path)
     assert found == ["before", "before", "before", "after!"]
     assert ((copy / ".env").exists(), (copy / "env").is_symlink(), snapshot.key() == key) == (False, True, False)
     assert (staged / "code/train.py").read_text() == (ROOT / "train.py").read_text()
+
+
+def test_what_an_import_finds_is_staged_and_this_machines_variables_stay(tandem, tmp_path, qwen):
+    for name in ("src/lib.py", "elsewhere/linked/__init__.py", "project/grade.py"):
+        Path(name).parent.mkdir(parents=True)
+        Path(name).touch()
+    Path("project/linked").symlink_to(tmp_path / "elsewhere/linked")
+    Path("project/loop").symlink_to(tmp_path / "project")
+    (snapshot := Snapshot(ROOT, shares_disk=False)).add_code(tmp_path / "project")
+    assert snapshot.has(tmp_path / "project/linked/__init__.py")
+    assert not snapshot.has(tmp_path / "project/loop/grade.py")
+    os.environ.update(PYTHONPATH="src", NCCL_SOCKET_IFNAME="wifi", NCCL_DEBUG="shell")
+    words = [
+        "--on",
+        "modal",
+        "--modal.env.NCCL_DEBUG",
+        "flag",
+        "--env.URL",
+        "s3://bucket/a.yaml",
+        "--dry-run",
+        "--json",
+    ]
+    env = json.loads(tandem("run", "--model", qwen, *words)[1])["env"]
+    assert (env["NCCL_DEBUG"], env["URL"], {"NCCL_SOCKET_IFNAME", "HF_HUB_OFFLINE"} & set(env)) == (
+        "flag",
+        "s3://bucket/a.yaml",
+        set(),
+    )
+    assert re.fullmatch(f"/tandem/staged/\\w+/files{tmp_path}/src", env["PYTHONPATH"])
 
 
 def test_code_comes_from_a_git_revision_or_a_hub_repo(user):
