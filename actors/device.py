@@ -1,12 +1,16 @@
 """The one place that turns "cpu" or "cuda" into a device, a dtype, a collective back end and kernels."""
 
+import re
+import time
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.util import find_spec
 
 import torch
 
 from actors import cpu_matmul
 from tandem.errors import InputError
+from tandem.models.flops import PEAKS
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,20 @@ class Compute:
     def flash_attention(self) -> bool:
         """torch's variable-length kernel wants half precision, and Ampere or newer."""
         return self.on_gpu and self.dtype != torch.float32 and torch.cuda.get_device_capability(self.device)[0] >= 8
+
+    @cached_property
+    def peak_flops(self) -> float:
+        """The maker's figure, or else the best of a few large products."""
+        name = torch.cuda.get_device_name(self.device) if self.on_gpu and self.dtype == torch.bfloat16 else ""
+        if rated := [PEAKS[word] for word in re.split(r"[\s-]+", name) if word in PEAKS]:
+            return rated[0]
+        size = 4096 if self.on_gpu else 1024 if self.dtype == torch.float32 else 256
+        square, seconds = torch.ones(size, size, dtype=self.dtype, device=self.device), []
+        for _ in range(6):
+            started = time.perf_counter()
+            (square @ square)[0, 0].item()
+            seconds.append(time.perf_counter() - started)
+        return 2 * size**3 / min(seconds)
 
     def spare_bytes(self) -> int:
         """What the embedded engine may use for its KV cache. On a GPU that leaves room for a trainer."""

@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import TypeVar
 
 from actors import evaluation
+from actors.pace import Pace, rates
 from actors.placement import Room
 from actors.rollout.fleet import NeedsWeights
 from actors.rollout.place import Version
@@ -30,14 +31,16 @@ SHOWN = {"reward": "reward {:.3f}", "grad_norm": "grad norm {:.3g}", "logprob_ga
 class Job:
     """However its block ends, a trainer that can still save does, and the ranks are ended."""
 
-    def __init__(self, plan: Plan, writer: RunWriter, stopper: Stopper, rollout: Rollout, room: Room) -> None:
+    def __init__(
+        self, plan: Plan, writer: RunWriter, stopper: Stopper, rollout: Rollout, room: Room, ranks: type[Ranks]
+    ) -> None:
         self.config, self._plan = plan.config, plan
         self._writer, self._stopper, self._rollout = writer, stopper, rollout
         self._attempt = writer.begin_attempt()
         say(f"Attempt {self._attempt}: starting the trainer.")
-        self.trainer = Ranks(plan, room, writer.fence, self._attempt)
+        self.trainer = ranks(plan, room, writer.fence, self._attempt)
         self._sync = WeightSync(plan, self.trainer, rollout, self._meanwhile)
-        self._longest_update = 0.0
+        self._pace, self._longest_update = Pace(plan, rollout, writer.fence), 0.0
 
     def __enter__(self) -> "Job":
         return self
@@ -75,9 +78,9 @@ class Job:
 
     @property
     def replaying(self) -> bool:
-        """The next batch is in the journal or under way, so the servers have to be left as they are."""
-        step = self.trainer.step
-        return step < self.config.run.steps and self._rollout.call("has_begun", step + 1, meanwhile=self._meanwhile)
+        """The newest batch that these weights could begin is journalled or under way, so the servers have had them."""
+        step = self.trainer.step + 1 + self.config.rollout.max_staleness
+        return step <= self.config.run.steps and self._rollout.call("has_begun", step, meanwhile=self._meanwhile)
 
     def due(self, every: int) -> bool:
         """Every so many steps, and at the last one."""
@@ -86,6 +89,7 @@ class Job:
 
     def next_batch(self) -> Batch:
         self._check_stop()
+        self._pace.begin_step()
         return self._with_weights(lambda: self._rollout.batch(self.trainer.position, self._meanwhile))
 
     def train_on(self, batch: Batch) -> Metrics:
@@ -94,7 +98,7 @@ class Job:
         if self._plan.layout.colocated:
             self._rollout.call("sleep", meanwhile=self.trainer.tend)
         try:
-            learned = self.trainer.train(batch.samples, batch.next_group)
+            learned = self.trainer.train(batch.shares, batch.next_group)
         except WrongWeights:
             self._rollout.call("discard", self.trainer.step + 1)
             raise
@@ -120,8 +124,11 @@ class Job:
         """Writes the step's line after the block, also if that is cut short: the step may be saved all the same."""
         try:
             yield
+            values = values | self._pace.server_idle()
         finally:
-            self._record_step(values | timed.read())
+            values = values | timed.read()
+            self._record_step(values | rates(values))
+        self._pace.write_trace(self.trainer.step)
 
     def export(self) -> None:
         self.trainer.export()
@@ -133,7 +140,16 @@ class Job:
         shown = [form.format(values[key]) for key, form in SHOWN.items() if key in values]
         shown += ["skipped (trainer.skip_steps)"] * ("skipped" in values)
         shown[:0] = [f"loss {values['loss']:.3f}"] if "loss" in values and not self.config.generates else []
-        say("  ".join([f"step {step}/{self.config.run.steps}", *shown, f"{values['step_seconds']:.1f} s"]))
+        say(
+            "  ".join(
+                [
+                    f"step {step}/{self.config.run.steps}",
+                    *shown,
+                    f"{values['step_seconds']:.1f} s",
+                    f"{values['tokens_per_second']:,.0f} tokens/s",
+                ]
+            )
+        )
         evaluation.report_failures(self._plan, values)
 
     def _held_out_loss(self, name: str) -> Metrics:

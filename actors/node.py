@@ -51,7 +51,8 @@ def _address_towards(url: str) -> str:
 
 
 def share_cores(plan: Plan, num_peers: int) -> None:
-    """On a CPU, trainer and servers take turns, so each side divides all cores among itself. Ray would give one."""
+    """On a CPU, trainer and servers take turns, so each divides all cores among itself, or with staleness half."""
     if plan.layout.device == "cpu" and "OMP_NUM_THREADS" not in plan.env:
-        peers_here = math.ceil(num_peers / plan.config.cluster.nodes)
+        sides = 2 if plan.config.rollout.max_staleness else 1
+        peers_here = sides * math.ceil(num_peers / plan.config.cluster.nodes)
         os.environ["OMP_NUM_THREADS"] = str(max(1, num_cores() // peers_here))

@@ -15,7 +15,7 @@ from actors.reservation import reserve
 from actors.rollout.serving import Rollout
 from actors.rollout.warden import free_run, post_warden
 from actors.stopping import Stop, Stopper
-from actors.trainer.ranks import TrainerLost
+from actors.trainer.ranks import Ranks, TrainerLost
 from actors.uploads import Uploader
 from tandem import paths
 from tandem.errors import RunError, full_disk
@@ -26,13 +26,14 @@ from tandem.run.fence import Fence
 from tandem.run.folder import RunWriter
 
 
-def supervise(plan: Plan, train: Callable[[Job], None]) -> None:
+def supervise(plan: Plan, train: Callable[[Job], None], ranks: type[Ranks] = Ranks) -> None:
+    """`ranks` lets a simulation stand in for the trainer."""
     with owning(plan) as writer:
         stopper, uploader = Stopper(plan, writer.fence), Uploader(plan.config.checkpoint, plan.folder)
         try:
             placement.show_to_other_nodes(plan.folder.path, plan.model_folder, paths.home())
             post_warden(plan)
-            _attempts(plan, writer, stopper, train)
+            _attempts(plan, writer, stopper, train, ranks)
         except Stop as stop:
             say(_leave(plan, writer, state="stopped", free=stop.frees_servers))
             uploader.finish(patient=False)
@@ -47,7 +48,9 @@ def supervise(plan: Plan, train: Callable[[Job], None]) -> None:
         say(_farewell(plan))
 
 
-def _attempts(plan: Plan, writer: RunWriter, stopper: Stopper, train: Callable[[Job], None]) -> None:
+def _attempts(
+    plan: Plan, writer: RunWriter, stopper: Stopper, train: Callable[[Job], None], ranks: type[Ranks]
+) -> None:
     rollout, most = Rollout(plan, writer.fence), plan.config.run.max_restarts
     say(f"{OWNED} Its logs are in {plan.folder.logs}.")
     rollout.drop_unfit_servers(stopper.check)
@@ -58,7 +61,7 @@ def _attempts(plan: Plan, writer: RunWriter, stopper: Stopper, train: Callable[[
             return evaluate_alone(plan, writer, rollout, stopper.check)
         for restarts in range(most + 1):
             try:
-                with Job(plan, writer, stopper, rollout, trainer_room) as job:
+                with Job(plan, writer, stopper, rollout, trainer_room, ranks) as job:
                     job.start()
                     return train(job)
             except TrainerLost as error:

@@ -37,6 +37,10 @@ class Parallelism:
         """The first ranks that hold the whole model, together with all that they exchange weights with."""
         return [rank for rank in range(self.num_ranks) if rank % self.stage_size < math.lcm(self.tp, self.ep)]
 
+    def replica_of(self, rank: int) -> int:
+        """In Megatron's order: tensor, context, data, pipeline."""
+        return rank // (self.tp * self.cp) % self.dp
+
     def stages(self, num_layers: int) -> list[range]:
         """The last stage is the first to get fewer, since it has the logits too, and then the first stage."""
         even, rest = divmod(num_layers, self.pp)

@@ -42,6 +42,11 @@ def plan_layout(config: Config, nodes: Sequence[Node], model: Architecture) -> P
     check_cluster(config.cluster, layout, nodes, planner.gpu_nodes)
     if not planner.fits(layout):
         layout = planner.best() or layout
+    if layout.colocated and config.rollout.max_staleness:
+        raise InputError(
+            "With rollout.max_staleness, servers generate while the trainer trains, but here they take turns on the "
+            "same GPUs. Give each its own (--rollout.colocate false), or set it to 0."
+        )
     return Planned(layout, planner.memory(layout), list(planner.advice(layout)))
 
 

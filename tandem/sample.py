@@ -9,6 +9,19 @@ from numpy.typing import NDArray
 Tokens = NDArray[np.int32]
 Message = dict[str, Any]
 Messages = list[Message]
+Versions = list[tuple[int, str]]
+"""Weights, each with the place of the first token that it sampled."""
+
+
+def extended(versions: Versions, offset: int, more: Versions) -> Versions:
+    """For tokens that follow from `offset` on."""
+    later = [(offset + first, version) for first, version in more]
+    return versions + later[bool(versions and later and versions[-1][1] == later[0][1]) :]
+
+
+def step_of(version: str) -> int:
+    """A version is ATTEMPT.STEP."""
+    return int(version.rpartition(".")[2])
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +33,18 @@ class Reply:
     finish_reason: str
     """`stop`, `length`, or `abort` if it was broken off."""
     weight_version: str
+    later_versions: Versions = field(default_factory=list)
+
+    @property
+    def versions(self) -> Versions:
+        return [(0, self.weight_version), *self.later_versions]
+
+    def continued(self, rest: "Reply") -> "Reply":
+        if not len(self.tokens):
+            return rest
+        tokens, logprobs = np.append(self.tokens, rest.tokens), np.append(self.logprobs, rest.logprobs)
+        later = extended(self.versions, len(self.tokens), rest.versions)[1:]
+        return Reply(tokens, logprobs, rest.finish_reason, self.weight_version, later)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +65,7 @@ class Sample:
     finish_reason: str
     """`stop` if the model ended the response, `length` if `rollout.max_tokens` did, `error` if its agent failed."""
     weight_version: str
+    """Of the weights that sampled its first token."""
     label: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)
     reward: float | None = None
@@ -50,6 +76,12 @@ class Sample:
     """Which response tokens are the model's own, and so are trained. None means all."""
     messages: Messages = field(default_factory=list)
     """The whole conversation, if an agent led it."""
+    later_versions: Versions = field(default_factory=list)
+    """Where newer weights took over, which needs `rollout.max_staleness` above 0."""
+
+    @property
+    def versions(self) -> Versions:
+        return [(0, self.weight_version), *self.later_versions]
 
     @property
     def own(self) -> NDArray[np.bool_] | slice:

@@ -40,6 +40,7 @@ class Sampling:
     """Whether seeds are worth their cost. SGLang then draws float64 noise over the vocabulary for each token."""
     stop_tokens: tuple[int, ...] = ()
     """Beside the model's own."""
+    ignore_eos: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,14 +101,13 @@ class ServerClient:
         shared: dict[str, Any] = {"max_new_tokens": sampling.max_tokens, "temperature": sampling.temperature}
         shared |= {"top_p": sampling.top_p, "top_k": sampling.top_k or -1}
         shared |= {"stop_token_ids": sampling.stop_tokens} if sampling.stop_tokens else {}
+        shared |= {"ignore_eos": True} if sampling.ignore_eos else {}
         # A deterministic SGLang gives one seed to all that have none, and a group's samples would be equal.
         seeded = sampling.seeded or self._facts.get("enable_deterministic_inference")
         params = [shared | {"sampling_seed": seed} if seeded else shared for seed in seeds]
         body = {"input_ids": list(prompts), "sampling_params": params, "return_logprob": True}
-        infos = [each["meta_info"] for each in orjson.loads(await self._send("generate", body, self._timeout_seconds))]
-        if not any(info.get("output_token_logprobs") for info in infos):
-            raise self.failure(f"aborted a request: {infos[0]['finish_reason'].get('message')}")
-        return list(map(self._read, infos))
+        replies = orjson.loads(await self._send("generate", body, self._timeout_seconds))
+        return [self._read(each["meta_info"]) for each in replies]
 
     async def get(self, endpoint: str, seconds: float) -> None:
         await self._send(endpoint, None, seconds)

@@ -1,20 +1,25 @@
 """The session's servers: which of them may get a request, and which one does."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from actors.rollout.client import ServerClient, ServerError
 from actors.rollout.place import MAX_FAILURES, Limits, Owner, Place, Server, State, Version
 from tandem.errors import RunError
+from tandem.run import trace
 from tandem.sample import Reply
 
 Request = Callable[[ServerClient], Awaitable[list[Reply]]]
 Action = Callable[..., Awaitable[Any]]
 """A method of ServerClient."""
+NOTHING = Reply(np.zeros(0, np.int32), np.zeros(0, np.float32), "abort", "")
 
 
 class NeedsWeights(RunError):
@@ -33,6 +38,7 @@ class Fleet:
         self._limits = limits
         self._waiters: list[asyncio.Future[None]] = []
         self._queues: dict[int | None, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._busy_seconds, self._busy_since = 0.0, dict[Server, float]()
         self._its_turn = asyncio.Event()
         self._its_turn.set()
         self._places = [Place(*each, limits, self._its_turn, self._changed, tell) for each in enumerate(owners)]
@@ -41,9 +47,15 @@ class Fleet:
     def servers(self) -> list[Server]:
         return [server for place in self._places if (server := place.server)]
 
-    def lacks(self, step: int) -> bool:
-        """Weights have to be sent before all can work on `step`."""
-        return not self._its_turn.is_set() or any(server.lacks(step) for server in self.servers)
+    @property
+    def busy_seconds(self) -> float:
+        """For how long a server has had a request, on average."""
+        now = time.monotonic()
+        return (self._busy_seconds + sum(now - since for since in self._busy_since.values())) / len(self._places)
+
+    def lacks(self, steps: range) -> bool:
+        """Weights have to be sent before all have those of one of these steps."""
+        return not self._its_turn.is_set() or any(server.lacks(steps) for server in self.servers)
 
     async def until(self, condition: Callable[[], object]) -> None:
         """The condition is tried whenever a server changes."""
@@ -78,11 +90,11 @@ class Fleet:
                 return
             await asyncio.gather(*map(self._put_to_sleep, awake))
 
-    async def generate(self, step: int, request: Request, size: int, home: Home) -> list[Reply]:
-        """On the least busy server that holds `step`. A request that fails is made again whole, so none comes twice."""
+    async def generate(self, steps: range, request: Request, size: int, home: Home) -> list[Reply]:
+        """On the least busy server with the weights of one of `steps`. A request that fails is made again whole."""
 
         def free() -> list[Server]:
-            serving = [each for each in self.servers if each.serves(step)]
+            serving = [each for each in self.servers if each.serves(steps)]
             serving = [each for each in serving if each is home.server] or serving
             return [each for each in serving if each.load < self._limits.samples_per_server]
 
@@ -103,7 +115,7 @@ class Fleet:
         problems = [] if len(servers) == len(arguments) else ["A server was replaced."]
 
         async def update(server: Server) -> Any:
-            server.version = None
+            server.version, server.num_pauses = None, server.num_pauses + 1
             self._set(server, State.UPDATING)
             try:
                 if len(servers) == len(arguments):
@@ -148,16 +160,25 @@ class Fleet:
         await asyncio.wait([place.task for place in self._places])
 
     async def _ask(self, server: Server, request: Request, size: int = 1) -> list[Reply]:
+        version, num_pauses = str(server.version), server.num_pauses
         server.load += size
+        self._busy_since.setdefault(server, time.monotonic())
         try:
-            replies = await request(server.client)
-            if other := {reply.weight_version for reply in replies} - {str(server.version)}:
-                raise server.client.failure(f"sampled from weights {other.pop()}, not {server.version}")
+            with trace.span(f"server {server.index}", samples=size, weights=version):
+                replies = await request(server.client)
+            if server.num_pauses != num_pauses:  # One that crossed the pause ran on weights that nobody had checked.
+                return [reply if reply.weight_version == version else NOTHING for reply in replies]
+            if not any(len(reply.tokens) for reply in replies):
+                raise server.client.failure("aborted a request before its first token")
+            if other := {reply.weight_version for reply in replies} - {version}:
+                raise server.client.failure(f"sampled from weights {other.pop()}, not {version}")
         except ServerError as error:
             server.fail(error)
             raise
         finally:
             server.load -= size
+            if not server.load:
+                self._busy_seconds += time.monotonic() - self._busy_since.pop(server)
             self._changed()
         server.has_worked |= server.state is State.SERVING
         return replies

@@ -71,13 +71,15 @@ class Server:
     version: Version | None = None
     load: int = 0
     has_worked: bool = False
+    num_pauses: int = 0
+    """Each aborts its requests."""
     failure: asyncio.Future[RunError] = field(default_factory=asyncio.Future)
 
-    def serves(self, step: int) -> bool:
-        return self.state is State.SERVING and self.version is not None and self.version.step == step
+    def serves(self, steps: range) -> bool:
+        return self.state is State.SERVING and self.version is not None and self.version.step in steps
 
-    def lacks(self, step: int) -> bool:
-        return self.state not in (State.STARTING, State.UPDATING) and not self.serves(step)
+    def lacks(self, steps: range) -> bool:
+        return self.state not in (State.STARTING, State.UPDATING) and not self.serves(steps)
 
     def fail(self, error: RunError) -> None:
         if not self.failure.done():

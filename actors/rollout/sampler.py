@@ -20,6 +20,7 @@ from tandem.errors import RunError
 from tandem.models.template import ChatTemplate
 from tandem.plugins import users_traceback
 from tandem.rewards.pool import RewardPool, Scored
+from tandem.run import trace
 from tandem.sample import Reply, Sample, Tokens
 
 T = TypeVar("T")
@@ -53,16 +54,17 @@ class Sampler:
     def __init__(self, fleet: Fleet, rewards: RewardPool, template: ChatTemplate, agent: Agent | None = None) -> None:
         self._fleet, self.rewards, self._template, self._agent = fleet, rewards, template, agent
 
-    async def groups(self, step: int, orders: Sequence[Order], sampling: Sampling) -> list[Scored]:
-        """From the weights of `step`. Without an agent, they all go to a server in one request."""
+    async def groups(self, steps: range, orders: Sequence[Order], sampling: Sampling) -> list[Scored]:
+        """From the weights of any of `steps`. Without an agent, they all go to a server in one request."""
         if self._agent:
-            scored = await gather(self._with_agent(step, order, sampling) for order in orders)
+            scored = await gather(self._with_agent(steps, order, sampling) for order in orders)
         else:
             contexts = [order.prompt.tokens for order in orders for _ in range(order.size)]
             seeds = [order.seed(number) for order in orders for number in range(order.size)]
-            replies = iter(await self._generate(step, contexts, seeds, sampling, Home()))
+            replies = iter(await self._generate(steps, contexts, seeds, sampling, Home()))
             groups = [[self.sample(order, next(replies)) for _ in range(order.size)] for order in orders]
-            scored = await gather(map(self.rewards.score, groups))
+            with trace.span("score"):
+                scored = await gather(map(self.rewards.score, groups))
         for each in (each for group in scored for each in group if each.failure):
             print(f"Left out {describe(each)}", file=sys.stderr)
         return [each for group in scored for each in group]
@@ -78,25 +80,25 @@ class Sampler:
             logprobs=reply.logprobs,
             finish_reason=reply.finish_reason,
             weight_version=reply.weight_version,
+            later_versions=reply.later_versions,
             label=order.prompt.row.label,
             metadata=order.prompt.row.metadata,
         )
 
     async def _generate(
-        self, step: int, contexts: list[Tokens], seeds: list[int], sampling: Sampling, home: Home
+        self, steps: range, contexts: list[Tokens], seeds: list[int], sampling: Sampling, home: Home
     ) -> list[Reply]:
-        """What a server breaks off is continued, so that no token is sampled twice."""
+        """What a server breaks off, as it does for new weights, is continued, so that no token is sampled twice."""
 
         async def finish(reply: Reply, context: Tokens, seed: int) -> Reply:
             if not (left := sampling.max_tokens - len(reply.tokens)):
                 return replace(reply, finish_reason="length")
             so_far, fresh_seed = np.concatenate([context, reply.tokens]), seed and seed ^ len(reply.tokens)
-            [rest] = await self._generate(step, [so_far], [fresh_seed], replace(sampling, max_tokens=left), home)
-            tokens, logprobs = np.append(reply.tokens, rest.tokens), np.append(reply.logprobs, rest.logprobs)
-            return replace(rest, tokens=tokens, logprobs=logprobs)
+            [rest] = await self._generate(steps, [so_far], [fresh_seed], replace(sampling, max_tokens=left), home)
+            return reply.continued(rest)
 
         replies = await self._fleet.generate(
-            step, lambda client: client.generate(contexts, seeds, sampling), len(contexts), home
+            steps, lambda client: client.generate(contexts, seeds, sampling), len(contexts), home
         )
         aborted = [at for at, reply in enumerate(replies) if reply.finish_reason == "abort"]
         finished = await gather(finish(replies[at], contexts[at], seeds[at]) for at in aborted)
@@ -104,13 +106,13 @@ class Sampler:
             replies[at] = reply
         return replies
 
-    async def _with_agent(self, step: int, order: Order, sampling: Sampling) -> list[Scored]:
+    async def _with_agent(self, steps: range, order: Order, sampling: Sampling) -> list[Scored]:
         home = Home()
-        talks = await gather(self._talk(step, order, number, sampling, home) for number in range(order.size))
+        talks = await gather(self._talk(steps, order, number, sampling, home) for number in range(order.size))
         scored = iter(await self.rewards.score([each.sample for each in talks if not each.failure]))
         return [each if each.failure else next(scored) for each in talks]
 
-    async def _talk(self, step: int, order: Order, number: int, sampling: Sampling, home: Home) -> Scored:
+    async def _talk(self, steps: range, order: Order, number: int, sampling: Sampling, home: Home) -> Scored:
         assert self._agent
         seconds, turns = self._agent.seconds, itertools.count()
         deadline = asyncio.timeout(seconds)
@@ -119,7 +121,7 @@ class Sampler:
             deadline.reschedule(None)  # The servers' time is not the agent's.
             try:
                 seed, limited = order.seed(number, next(turns)), replace(sampling, max_tokens=max_tokens)
-                return (await self._generate(step, [context], [seed], limited, home))[0]
+                return (await self._generate(steps, [context], [seed], limited, home))[0]
             except RunError as error:
                 raise Interrupted(error) from None
             finally:

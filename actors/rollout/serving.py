@@ -29,8 +29,8 @@ MAX_SESSIONS_A_CALL = 4
 
 @dataclass(frozen=True)
 class Batch:
-    samples: ray.ObjectRef
-    """They go from the session to the ranks without passing through the job."""
+    shares: list[ray.ObjectRef]
+    """One for each replica. They go from the session to the ranks without passing through the job."""
     next_group: int
     metrics: Metrics
 
@@ -86,8 +86,8 @@ class Rollout:
 
     def batch(self, after: Position, meanwhile: Meanwhile) -> Batch:
         def ask() -> Batch:
-            samples, summary = self._session.batch.options(num_returns=2).remote(after)
-            return Batch(samples, *self._wait(summary, f"generating batch {after.step + 1}", meanwhile))
+            summary, *shares = self._session.batch.options(num_returns=1 + self._plan.layout.parallel.dp).remote(after)
+            return Batch(shares, *self._wait(summary, f"generating batch {after.step + 1}", meanwhile))
 
         return self._insisting(ask, meanwhile)
 

@@ -1,11 +1,12 @@
 """Turns prompts into scored, journalled batches. It holds nothing that the journal can't rebuild."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from itertools import islice
+from typing import Any
 
 from actors.rollout.client import Sampling
 from actors.rollout.filling import Filler, insist_on_a_reward
@@ -14,15 +15,14 @@ from actors.rollout.place import Version
 from actors.rollout.sampler import Order, Sampler, gather
 from tandem.algorithms.presets import Algorithm
 from tandem.config.schema import RolloutConfig
-from tandem.data.order import fitting
-from tandem.data.prompts import Prompts
+from tandem.data.order import Draw, fitting
+from tandem.data.prompts import Prompt, Prompts
 from tandem.errors import RunError
 from tandem.rewards.pool import Scored
+from tandem.run import trace
 from tandem.run.checkpoints import Position
 from tandem.run.journal import Journal
 from tandem.sample import Sample
-
-T = TypeVar("T")
 
 EVAL_SAMPLES_PER_REQUEST = 32
 EVAL_EPOCH = -1
@@ -46,6 +46,7 @@ class Task:
     algorithm: Algorithm
     seed: int
     shuffle: bool
+    last_step: int
 
 
 @dataclass(frozen=True)
@@ -58,56 +59,78 @@ class Target:
     size: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Work:
     """A batch or an evaluation. It goes on when whoever asked for it dies, and the next one who asks gets it."""
 
-    kind: str
-    step: int
-    """Of the weights that it is sampled from."""
+    steps: range
+    """Whose weights it may be sampled from."""
     task: asyncio.Task[Any]
+    next_group: int | None = None
+    """Where the next batch begins, if that is known beforehand."""
+
+    @property
+    def running(self) -> bool:
+        return not self.task.done()
 
 
 class Session:
+    """Each batch is the next prompts in order, however long they take, so running ahead favours no short response."""
+
     def __init__(
         self, task: Task, fleet: Fleet, sampler: Sampler, journal: Journal, tell: Callable[[str], None]
     ) -> None:
         self._task, self.fleet, self._sampler, self.journal, self._tell = task, fleet, sampler, journal, tell
         self._filler = Filler(task.rollout.prompts, task.algorithm)
-        self._work: Work | None = None
+        self._batches: dict[int, Work] = {}
+        self._evaluation: Work | None = None
+        self._last_written = -1
+        """Saves listing the journal at each step."""
 
     def has_begun(self, step: int) -> bool:
-        work = self._running()
-        return step in self.journal or bool(work and (work.kind, work.step) == ("batch", step - 1))
+        return step in self.journal or (step in self._batches and self._batches[step].running)
 
     async def batch(self, after: Position) -> list[Sample]:
         """From the journal if it is there. Otherwise it is generated, and on disk before anyone sees it."""
         step = after.step + 1
-        if step in self.journal:
+        if step not in self._batches and step in self.journal:
             try:
-                return await asyncio.to_thread(self.journal.read, step)
+                samples = await asyncio.to_thread(self.journal.read, step)
+                await self._run_ahead(step, samples[-1].group + 1, after.step)
+                return samples
             except RunError as error:
                 self._tell(f"{error} That batch and the later ones are generated again.")
                 await self.discard(step)
-        return await self._do("batch", after.step, lambda: self._generate_batch(after))
+        await self._drop(lambda work: work is self._evaluation)
+        if step not in self._batches:
+            await self._drop(lambda _: True)
+            if step - 1 != self._last_written and self.journal.last_step > step:  # Those followed another.
+                await asyncio.to_thread(self.journal.set_aside, step)
+        await self._run_ahead(after.step, after.next_group, after.step)
+        work = self._batches[step]
+        samples = await self._finish(work, lambda: self.fleet.lacks(work.steps))
+        self._batches.pop(step, None)
+        return samples
 
     async def evaluate(self, step: int) -> dict[str, list[Sample]]:
         async def all_sets() -> dict[str, list[Sample]]:
             names = list(self._task.held_out)
             return dict(zip(names, await gather(self._evaluate(name, step) for name in names), strict=True))
 
-        return await self._do("evaluation", step, all_sets)
+        steps = range(step, step + 1)
+        await self._drop(lambda work: work is self._evaluation and work.steps != steps)
+        work = self._evaluation = self._evaluation or Work(steps, asyncio.create_task(all_sets()))
+        return await self._finish(work, lambda: self.fleet.lacks(steps))
 
     async def wanting(self, version: Version) -> list[Target]:
         """The servers that should get these weights now. Those that are at work with equal ones are left to it."""
-        if self._work and self._work.step != version.step:
-            await self._drop_work()
-        servers = await self.fleet.up()
-        busy = self._running()
+        await self._drop(lambda work: version.step not in work.steps)
+        servers, same = await self.fleet.up(), range(version.step, version.step + 1)
+        busy = any(work.running for work in self._all_work())
         return [
             Target(each.id, each.index, each.client.server.url, each.client.size)
             for each in servers
-            if not (each.serves(version.step) and (busy or each.version == version))
+            if not (each.serves(same) and (busy or each.version == version))
         ]
 
     async def probe(self, ids: list[str], version: Version) -> dict[str, Sample]:
@@ -123,7 +146,7 @@ class Session:
 
     async def discard(self, step: int) -> None:
         """Sets aside this batch and the later ones, and trusts no server until it has had weights again."""
-        await self._drop_work()
+        await self._drop(lambda _: True)
         self.fleet.distrust()
         await asyncio.to_thread(self.journal.set_aside, step - 1)
 
@@ -138,20 +161,45 @@ class Session:
         await self.fleet.close()
 
     async def _drain(self) -> None:
-        """Lets the batch in flight reach the journal, as long as a server can work on it."""
-        if (work := self._running()) and work.kind == "batch":
-            with suppress(RunError):
-                await self._finish(work, lambda: not any(each.serves(work.step) for each in self.fleet.servers))
-        await self._drop_work()
+        """Lets the batches in flight reach the journal, as long as a server can work on them."""
+        with suppress(RunError):
+            for work in list(self._batches.values()):
+                await self._finish(work, partial(self._none_serves, work.steps))
+        await self._drop(lambda _: True)
 
-    def _running(self) -> Work | None:
-        return self._work if self._work and not self._work.task.done() else None
+    def _none_serves(self, steps: range) -> bool:
+        return not any(server.serves(steps) for server in self.fleet.servers)
 
-    async def _do(self, kind: str, step: int, begin: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        if not self._work or (self._work.kind, self._work.step) != (kind, step):
-            await self._drop_work()
-            self._work = Work(kind, step, asyncio.create_task(begin()))
-        return await self._finish(self._work, lambda: self.fleet.lacks(step))
+    def _all_work(self) -> list[Work]:
+        return [*self._batches.values(), *filter(None, [self._evaluation])]
+
+    async def _run_ahead(self, known: int, next_group: int | None, trained: int) -> None:
+        """Begins each batch after `known` for which the weights of step `trained` are new enough."""
+        last = min(trained + 1 + self._task.rollout.max_staleness, self._task.last_step)
+        if last in self.journal:
+            return
+        for step in range(known + 1, last + 1):
+            if step not in self._batches and step in self.journal:
+                try:
+                    next_group = (await asyncio.to_thread(self.journal.read, step))[-1].group + 1
+                except RunError:
+                    return  # It is generated again when its turn comes.
+                continue
+            if step not in self._batches:
+                self._batches[step] = self._begin(step, next_group)
+            next_group = self._batches[step].next_group
+
+    def _begin(self, step: int, first_group: int | None) -> Work:
+        task, steps, next_group = self._task, range(step - 1 - self._task.rollout.max_staleness, step), None
+        earlier = self._batches.get(step - 1)
+        if first_group is not None and task.rollout.max_staleness and not task.algorithm.dynamic_sampling:
+            *_, (last, _) = islice(self._draws(first_group), task.rollout.prompts)
+            next_group = last.group + 1
+        return Work(steps, asyncio.create_task(self._generate_batch(step, steps, first_group, earlier)), next_group)
+
+    def _draws(self, first_group: int) -> Iterator[tuple[Draw, Prompt]]:
+        assert self._task.train
+        return fitting(self._task.train.prompts, first_group, self._task.seed, self._task.shuffle)
 
     async def _finish(self, work: Work, stuck: Callable[[], bool]) -> Any:
         watching = asyncio.create_task(self.fleet.until(stuck))
@@ -162,34 +210,44 @@ class Session:
         if not work.task.done():
             raise watching.exception() or NeedsWeights()
         if work.task.cancelled():
-            raise RunError(f"The {work.kind} after step {work.step} was dropped for other work.")
+            raise RunError(f"The work after step {work.steps[-1]} was dropped for other work.")
         return work.task.result()
 
-    async def _drop_work(self) -> None:
-        work, self._work = self._work, None
-        if work:
+    async def _drop(self, chosen: Callable[[Work], bool]) -> None:
+        dropped = list(filter(chosen, self._all_work()))
+        self._batches = {step: work for step, work in self._batches.items() if work not in dropped}
+        self._evaluation = None if self._evaluation in dropped else self._evaluation
+        for work in dropped:
             work.task.cancel()
-            await asyncio.gather(work.task, return_exceptions=True)
+        await asyncio.gather(*(work.task for work in dropped), return_exceptions=True)
 
-    async def _generate_batch(self, after: Position) -> list[Sample]:
-        task, train, step = self._task, self._task.train, after.step + 1
+    async def _generate_batch(self, step: int, steps: range, first: int | None, earlier: Work | None) -> list[Sample]:
+        task, train = self._task, self._task.train
         assert train
-        await asyncio.to_thread(self.journal.set_aside, step)  # If there are later ones, they followed another.
+        if first is None:  # With dynamic sampling, only the batch before can tell.
+            assert earlier
+            first = (await asyncio.shield(earlier.task))[-1].group + 1
         saved = await asyncio.to_thread(self.journal.read_groups, step)
 
         async def make(order: Order) -> list[Scored]:
             if order.group in saved:
                 return list(map(Scored, saved[order.group]))
-            group = await self._sampler.groups(after.step, [order], train.sampling)
+            group = await self._sampler.groups(steps, [order], train.sampling)
             if not all(each.failure for each in group):
-                await asyncio.to_thread(self.journal.write_group, step, [each.sample for each in group])
+                with trace.span("journal"):
+                    await asyncio.to_thread(self.journal.write_group, step, [each.sample for each in group])
             return group
 
-        samples = await self._filler.fill(
-            partial(make, Order(draw.group, prompt, train.samples, (task.seed, draw.epoch)))
-            for draw, prompt in fitting(train.prompts, after.next_group, task.seed, task.shuffle)
-        )
-        await asyncio.to_thread(self.journal.write, step, samples)
+        with trace.span("batch", step=step):
+            samples = await self._filler.fill(
+                partial(make, Order(draw.group, prompt, train.samples, (task.seed, draw.epoch)))
+                for draw, prompt in self._draws(first)
+            )
+        if earlier:  # The journal has no gaps.
+            await asyncio.shield(earlier.task)
+        with trace.span("journal"):
+            await asyncio.to_thread(self.journal.write, step, samples)
+        self._last_written = step
         return samples
 
     async def _evaluate(self, name: str, step: int) -> list[Sample]:
@@ -199,7 +257,9 @@ class Session:
         orders = [Order(number, prompt, asked.samples, seeds) for number, prompt in enumerate(prompts)]
         size = max(1, EVAL_SAMPLES_PER_REQUEST // asked.samples)
         requests = (orders[at : at + size] for at in range(0, len(orders), size))
-        parts = await gather(self._sampler.groups(step, request, asked.sampling) for request in requests)
+        parts = await gather(
+            self._sampler.groups(range(step, step + 1), request, asked.sampling) for request in requests
+        )
         insist_on_a_reward(scored := [each for part in parts for each in part])
         samples = [each.sample for each in scored]
         await asyncio.to_thread(self.journal.write_evaluation, step, name, samples)

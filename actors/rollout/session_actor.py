@@ -13,6 +13,7 @@ from actors.rollout.place import Limits, Owner, State, Stranger, Version
 from actors.rollout.review import Reviewer
 from actors.rollout.sampler import Agent, Sampler
 from actors.rollout.session import Questions, Session, Target, Task
+from actors.trainer.shares import Dealer
 from tandem.algorithms.presets import Algorithm
 from tandem.data.prompts import TRAIN, Prompts, open_prompts
 from tandem.environment import SERVER_KEY
@@ -20,11 +21,11 @@ from tandem.errors import RunError
 from tandem.plan import Plan
 from tandem.plugins import load_agent
 from tandem.rewards.pool import RewardPool
-from tandem.run import checkpoints
+from tandem.run import checkpoints, trace
 from tandem.run.checkpoints import Position
 from tandem.run.fence import Fence
 from tandem.run.journal import Journal
-from tandem.run.metrics import Metrics, pass_at_k, summarize
+from tandem.run.metrics import Metrics, pass_at_k, staleness, summarize
 from tandem.run.pulse import Facts, Pulse
 from tandem.sample import Sample
 
@@ -58,6 +59,8 @@ class SessionActor:
         enter_node(plan, "session")
         self._plan, config = plan, plan.config
         Pulse(plan.folder.pulse("session"), self._facts)
+        if config.run.profile:
+            trace.begin()
         self._algorithm = Algorithm.of(config.algorithm, config.rollout.max_tokens)
         self._reviewer = Reviewer(self._algorithm, config.rollout.prompts, self._tell)
         if not config.generates:
@@ -84,7 +87,8 @@ class SessionActor:
     async def has_begun(self, step: int) -> bool:
         return self._session.has_begun(step)
 
-    async def batch(self, after: Position) -> tuple[list[Sample], tuple[int, Metrics]]:
+    async def batch(self, after: Position) -> tuple[Any, ...]:
+        """The next group and the batch's figures, and then each replica's share."""
         config, train = self._plan.config, self._prompts[TRAIN]
         if config.generates:
             drawn = await self._session.batch(after)
@@ -95,7 +99,17 @@ class SessionActor:
             arguments = train, after, config.rollout.prompts, config.run.seed, config.data.shuffle
             drawn = await asyncio.to_thread(conversations.batch, *arguments)
         samples, metrics = self._reviewer.review(drawn, after, train)
-        return samples, (drawn[-1].group + 1, metrics)
+        if config.rollout.max_staleness:
+            metrics |= staleness(drawn, after.step)
+        with trace.span("deal"):
+            shares = await asyncio.to_thread(Dealer.of(self._plan).deal, samples)
+        return (drawn[-1].group + 1, metrics), *shares
+
+    async def busy_seconds(self) -> float:
+        return self._session.fleet.busy_seconds
+
+    async def trace_events(self, since: float) -> list[trace.Event]:
+        return trace.events("session", 2, since)
 
     async def evaluate(self, step: int) -> dict[str, Metrics]:
         return {
@@ -147,13 +161,15 @@ class SessionActor:
 
         train = None
         if TRAIN in self._prompts:
-            sampling = Sampling(rollout.max_tokens, rollout.temperature, rollout.top_p, rollout.top_k)
+            sampling = Sampling(
+                rollout.max_tokens, rollout.temperature, rollout.top_p, rollout.top_k, ignore_eos=rollout.ignore_eos
+            )
             train = questions(TRAIN, rollout.samples, sampling)
         held_out = {
             name: questions(name, each.samples, Sampling(each.max_tokens, each.temperature, config.eval.top_p))
             for name, each in config.eval_sets.items()
         }
-        return Task(train, held_out, rollout, self._algorithm, config.run.seed, config.data.shuffle)
+        return Task(train, held_out, rollout, self._algorithm, config.run.seed, config.data.shuffle, config.run.steps)
 
     def _dropped(self, name: str, samples: list[Sample]) -> Metrics:
         return {"dropped_prompts": len(self._prompts[name]) - len({sample.group for sample in samples})}

@@ -1,4 +1,4 @@
-"""A batch as the loss needs it: arrays over its trained tokens, which a pack knows by their places."""
+"""A share of a batch as the loss needs it: arrays over its trained tokens, which a pack knows by their places."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from tandem.algorithms.loss import Tokens, kl_estimate, token_losses
 from tandem.algorithms.presets import Algorithm
 from tandem.sample import Sample
 
-SUMS = ("loss", "logprob_gap", "clipped", "kl", "entropy")
+SUMS = ("loss", "logprob_gap", "clipped", "kl", "entropy", "tokens")
 
 
 class Flat:
@@ -25,7 +25,7 @@ class Flat:
         self.samples = samples
         self.lengths = np.array([sample.num_own for sample in samples], dtype=np.int64)
         self.starts = self.lengths.cumsum() - self.lengths
-        self.served = np.concatenate([sample.logprobs[sample.own] for sample in samples])
+        self.served = np.concatenate([np.zeros(0, np.float32), *(sample.logprobs[sample.own] for sample in samples)])
 
     def of(self, number: int) -> slice:
         return slice(self.starts[number], self.starts[number] + self.lengths[number])
@@ -74,5 +74,12 @@ class Lesson:
         loss = (here(self.weights, owners) * losses).sum()
         nothing = now.new_zeros(())
         kl = nothing if tokens.reference is None else kl_estimate(now - tokens.reference, "k3")
-        terms = (loss, (now - tokens.served).abs(), clipped, kl, nothing if entropy is None else entropy)
+        terms = (
+            loss,
+            (now - tokens.served).abs(),
+            clipped,
+            kl,
+            nothing if entropy is None else entropy,
+            nothing + len(now),
+        )
         return loss, torch.stack([each.detach().sum(dtype=torch.float64) for each in terms])

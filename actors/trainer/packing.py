@@ -11,6 +11,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from tandem.models.architecture import Architecture
+from tandem.models.flops import causal_pairs, forward_flops
 from tandem.sample import Sample, Tokens
 
 Indices = NDArray[np.int64]
@@ -30,7 +32,7 @@ class Family:
         order = sorted(range(len(fed)), key=lambda number: fed[number].tobytes())
         return [(order[0], 0), *((now, _num_shared(fed[before], fed[now])) for before, now in pairwise(order))]
 
-    @property
+    @cached_property
     def size(self) -> int:
         """How many tokens are fed."""
         own = (len(_fed(self.samples[number])) - shared for number, shared in self.branches)
@@ -56,9 +58,14 @@ class Pack:
     targets: Indices  # [trained]
     places: Indices  # [trained]: among the batch's
 
+    def flops(self, model: Architecture) -> int:
+        """Of a forward pass."""
+        pairs = sum(causal_pairs(span.length, len(span.keys)) for span in self.spans)
+        return forward_flops(model, len(self.tokens), pairs, len(np.unique(self.predictors)))
+
 
 def plan_micro_batches(
-    samples: Sequence[Sample], starts: Sequence[int], budget: int, num_ranks: int
+    samples: Sequence[Sample], starts: Sequence[int], budget: int, num_ranks: int, at_least: int = 1
 ) -> list[list[list[Family]]]:
     """For each rank, the same number of micro-batches, as even as can be. Some may be empty.
 
@@ -73,7 +80,7 @@ def plan_micro_batches(
     families.sort(key=lambda family: -family.size)
 
     sizes = [min(family.size, budget) for family in families]
-    per_rank = max(1, math.ceil(sum(sizes) / (budget * num_ranks)))
+    per_rank = max(at_least, math.ceil(sum(sizes) / (budget * num_ranks)))
     while (bins := _fill(sizes, per_rank * num_ranks, budget)) is None:
         per_rank += 1 + per_rank // 16
     return [[[families[index] for index in held] for held in bins[rank::num_ranks]] for rank in range(num_ranks)]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from actors.node import enter_node, share_cores
 from actors.seats import Seat
+from actors.trainer.shares import Share
 from actors.weights.link import Link
 from tandem import storage
 from tandem.algorithms.presets import Algorithm
@@ -77,7 +78,9 @@ class RankActor:
             config.run.steps,
         )
         with self._phase("loading the model", f"Divide it further than {layout.parallel.flags()}."):
-            compute = device.choose(layout.device, layout.dtype, transformer_engine=config.trainer.transformer_engine)
+            compute = self._compute = device.choose(
+                layout.device, layout.dtype, transformer_engine=config.trainer.transformer_engine
+            )
             store = join_store(*meeting_point, layout.num_ranks, self._timeout)
             dist.init_process_group(
                 compute.backend, store=store, rank=self._rank, world_size=layout.num_ranks, timeout=self._timeout
@@ -97,16 +100,18 @@ class RankActor:
         )
         return 3 * (time.monotonic() - started)
 
-    def train(self, samples: list[Sample], step: int) -> Metrics:
+    def train(self, share: Share, step: int) -> Metrics:
         plan = self._plan
         if step in plan.config.trainer.skip_steps:
             return {"skipped": 1}
-        # A batch of an earlier attempt came from weights that a changed layout or code may rightly not reproduce.
-        own = all(sample.weight_version.startswith(f"{self._attempt}.") for sample in samples)
+        # Older weights rightly give other log-probs, and so may an earlier attempt's layout or code.
+        own = share.versions == {f"{self._attempt}.{step - 1}"}
         try:
             remedy = f"Lower trainer.token_budget from {plan.layout.token_budget}, or add --trainer.recompute."
-            with self._phase(f"training step {step}", remedy):
-                metrics = self._trainer.train(samples, step, plan.max_logprob_gap if own else None)
+            with self._phase(f"training step {step}", remedy), self._profiling(step):
+                started = time.monotonic()
+                metrics = self._trainer.train(share, step, plan.max_logprob_gap if own else None)
+                seconds = time.monotonic() - started
         except BadBatch as error:
             skipped = ",".join(map(str, [*plan.config.trainer.skip_steps, step]))
             advice = f"To go on without this batch, add --trainer.skip_steps {skipped} --resume, or lower optimizer.lr."
@@ -114,7 +119,7 @@ class RankActor:
                 advice = "The batch is set aside. If such a gap is expected, raise trainer.max_logprob_gap."
             raise type(error)(f"Step {step}: {error} {advice}", error.untouched) from None
         self.finish_saving(wait=False)
-        return metrics
+        return metrics | {"mfu": metrics["flops"] / (seconds * plan.layout.num_ranks * self._compute.peak_flops)}
 
     def measure(self, samples: Sequence[Sample]) -> list[float]:
         with self._phase("computing log-probs", "Lower trainer.token_budget or data.max_tokens."):
@@ -164,6 +169,18 @@ class RankActor:
     def _expect_progress(self) -> None:
         """Unless this is called again in time, the process writes its stacks to the log and exits."""
         faulthandler.dump_traceback_later(self._plan.config.trainer.stall_seconds, exit=True, file=2)
+
+    @contextmanager
+    def _profiling(self, step: int) -> Iterator[None]:
+        import torch
+
+        if self._rank or step not in self._plan.config.run.profile:
+            yield
+            return
+        with torch.profiler.profile() as profiler:
+            yield
+        (file := self._plan.folder.profile(step, of_rank=True)).parent.mkdir(exist_ok=True)
+        profiler.export_chrome_trace(str(file))
 
     @contextmanager
     def _phase(self, what: str, remedy: str) -> Iterator[None]:

@@ -88,11 +88,14 @@ class Ranks:
         self.settle()
         self._wait(self._all("sleep"), "making room for the servers")
 
-    def train(self, samples: ray.ObjectRef, next_group: int) -> Metrics:
+    def train(self, shares: Sequence[ray.ObjectRef], next_group: int) -> Metrics:
+        """One for each replica."""
         self.settle()
         step, self.intact = self.step + 1, False
+        replicas = map(self._plan.layout.parallel.replica_of, range(len(self._ranks)))
+        calls = [rank.train.remote(shares[replica], step) for rank, replica in zip(self._ranks, replicas, strict=True)]
         try:
-            metrics = self._wait(self._all("train", samples, step), f"training step {step}")[0]
+            metrics = self._wait(calls, f"training step {step}")[0]
         except BadBatch as error:
             self.intact = error.untouched
             raise

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +25,8 @@ from actors.trainer.offload import Offload
 from actors.trainer.optimizer import Optimizer
 from actors.trainer.packing import Family, Pack, pack, padded, placeholder, plan_micro_batches, share_of
 from actors.trainer.reference import Reference
-from tandem.algorithms.advantages import Floats, split_updates, token_advantages, token_weights
+from actors.trainer.shares import Dealer, Share
+from tandem.algorithms.advantages import Floats, token_advantages
 from tandem.algorithms.presets import Algorithm
 from tandem.algorithms.schedule import learning_rate
 from tandem.config.schema import OptimizerConfig
@@ -45,7 +47,7 @@ class StepSettings:
 
 
 class Trainer:
-    """Needs `start_megatron` first. All ranks make the same calls with the same arguments."""
+    """Needs `start_megatron` first. All ranks make the same calls with the same arguments, or their own Share."""
 
     def __init__(
         self,
@@ -69,41 +71,46 @@ class Trainer:
         self.optimizer = Optimizer(self._ddp, optimizer, compute, parallel)
         self.offload = Offload(self._ddp, self.optimizer, compute.device)
         self._replica = parallel_state.get_data_parallel_rank()
+        self._dealer = Dealer(
+            step.algorithm, optimizer.updates, step.skip_zero_advantage, step.token_budget * parallel.cp, parallel.dp
+        )
+        self._flops = 0
 
-    def train(self, samples: Sequence[Sample], step: int, max_gap: float | None = None) -> Metrics:
-        """One step on a batch. With a `logprob_gap` over `max_gap`, it is refused before the first update."""
-        algorithm, flat = self._settings.algorithm, Flat(samples)
-        parts = split_updates(samples, self._schedule.updates)
+    def train(self, batch: Share | Sequence[Sample], step: int, max_gap: float | None = None) -> Metrics:
+        """One step, on this replica's share of a batch. With a `logprob_gap` over `max_gap`, nothing is learned."""
+        share = batch if isinstance(batch, Share) else self._dealer.deal(batch)[self._replica]
+        algorithm, flat, self._flops = self._settings.algorithm, Flat(share.samples()), 0
+        everything = range(len(share.own))
         old = reference = drift = None
         if self.reference:
             with self.reference.awake() as model:
-                reference = self._logprobs(model, flat, range(len(samples)))
+                reference = self._logprobs(model, flat, everything)
             if algorithm.kl_in != "loss":
-                drift = (old := self._logprobs(self.policy, flat, range(len(samples)))) - reference
-        advantages = token_advantages(samples, algorithm, drift)
+                drift = (old := self._logprobs(self.policy, flat, everything)) - reference
+        advantages = token_advantages(share.scores, algorithm, share.own, drift, self._over_replicas)
 
-        weights = np.zeros(len(samples), np.float32)
-        for part in parts:
-            weights[part] = token_weights([samples[number] for number in part], algorithm)
-        keep_all = algorithm.regularized or not self._settings.skip_zero_advantage
-        chosen = [[n for n in part if weights[n] and (keep_all or advantages[flat.of(n)].any())] for part in parts]
-        if old is None and len(parts) > 1 and not algorithm.supervised:
-            old = self._logprobs(self.policy, flat, [number for part in chosen[1:] for number in part])
+        weights, updates, keep_all = share.weights[share.own], share.updates[share.own], self._dealer.computes_all
+        chosen = [n for n in everything if weights[n] and (keep_all or advantages[flat.of(n)].any())]
+        if old is None and share.updates.any() and not algorithm.supervised:
+            old = self._logprobs(self.policy, flat, [number for number in chosen if updates[number]])
 
         self.offload.wake()
-        updates = []
-        for number, (part, own) in enumerate(zip(parts, chosen, strict=True)):
+        results = []
+        for number in range(share.updates.max() + 1):
             lesson = Lesson(algorithm, flat, advantages, weights, old if number else None, reference)
-            updates.append(self._update(lesson, part, own, step, number, None if number else max_gap))
-        return _combined(updates, algorithm)
+            first_group = share.scores.groups[share.updates == number][0]
+            spare = [each for each in everything if flat.samples[each].group == first_group]
+            own = [each for each in chosen if updates[each] == number]
+            results.append(self._update(lesson, own, spare, step, number, None if number else max_gap))
+        return _combined(results, algorithm) | {"flops": self._over_replicas(np.array([self._flops]))[0].item()}
 
     def measure(self, samples: Sequence[Sample]) -> list[float]:
         """For each sample, the mean distance of its log-probs from this model's. Where they are 0, that is its loss."""
-        if not samples:
-            return []
-        flat = Flat([replace(sample, group=number) for number, sample in enumerate(samples)])
-        gaps = abs(self._logprobs(self.policy, flat, range(len(samples))) - flat.served)
-        return [float(gaps[flat.of(number)].mean()) for number in range(len(samples))]
+        own = range(self._replica, len(samples), self._parallel.dp)
+        flat, means = Flat([replace(samples[number], group=number) for number in own]), np.zeros(len(samples))
+        gaps = abs(self._logprobs(self.policy, flat, range(len(own))) - flat.served)
+        means[list(own)] = [gaps[flat.of(number)].mean() for number in range(len(own))]
+        return self._over_replicas(means).tolist() if samples else []
 
     def tensors(self, names: Collection[str] | None = None) -> Iterator[tuple[str, Tensor]]:
         return whole_tensors(self.policy, names)
@@ -115,11 +122,10 @@ class Trainer:
         return checkpoint.load(path, self.policy, self.optimizer, with_optimizer=with_optimizer)
 
     def _update(
-        self, lesson: Lesson, part: list[int], chosen: list[int], step: int, number: int, max_gap: float | None
+        self, lesson: Lesson, chosen: list[int], spare: list[int], step: int, number: int, max_gap: float | None
     ) -> Metrics:
-        flat = lesson.flat
-        # With nothing to learn, the gradient is zero and Adam still steps. One group shows the log-prob gap.
-        computed = chosen or [each for each in part if flat.samples[each].group == flat.samples[part[0]].group]
+        # With nothing to learn, the gradient is zero and Adam still steps. The spare group shows the log-prob gap.
+        num_chosen = int(self._over_replicas(np.array([len(chosen)]))[0])
         self._ddp.zero_grad_buffer()
         self.optimizer.megatron.zero_grad()
         sums = torch.zeros(len(SUMS), dtype=torch.float64, device=self._compute.device)
@@ -129,9 +135,9 @@ class Trainer:
             sums.add_(own)
             return loss
 
-        num_fed = self._run(self._ddp, flat, computed, learn, forward_only=not chosen)
+        num_fed = self._run(self._ddp, lesson.flat, chosen if num_chosen else spare, learn, forward_only=not num_chosen)
         totals = dict(zip(SUMS, self._add_up(sums).tolist(), strict=True))
-        means = {key: total / max(1, int(flat.lengths[computed].sum())) for key, total in totals.items()}
+        means = {key: total / max(1, totals["tokens"]) for key, total in totals.items()}
         if max_gap is not None and means["logprob_gap"] > max_gap and not lesson.algorithm.supervised:
             raise WrongWeights(
                 f"the servers' log-probs are {means['logprob_gap']:.3g} from the trainer's, so one holds other weights "
@@ -141,20 +147,22 @@ class Trainer:
         lr = learning_rate(self._schedule, self._settings.total_steps, step, number)
         if not math.isfinite(grad_norm := self.optimizer.step(lr)):
             raise BadBatch(f"the gradient's norm is {grad_norm}, so it was not applied.", untouched=not number)
-        counts = {"trained_samples": len(chosen), "computed_tokens": num_fed}
+        counts = {"trained_samples": num_chosen, "computed_tokens": int(self._over_replicas(np.array([num_fed]))[0])}
         return means | {"loss": totals["loss"], "grad_norm": grad_norm, "lr": lr, **counts}
 
     def _logprobs(self, model: Policy, flat: Flat, numbers: Sequence[int]) -> Floats:
-        """Of these samples' tokens, in their places and on every rank."""
+        """Of these samples' tokens, in their places and on every rank of this replica."""
         found = torch.zeros(len(flat.served), device=self._compute.device)
 
         def keep(current: Pack, output: Tensor) -> Tensor:
             found[torch.from_numpy(current.places).to(found.device)] = output[0]
             return found.new_zeros(())
 
-        if numbers:
-            self._run(model, flat, numbers, keep, forward_only=True)
-        return self._add_up(found).numpy()
+        self._run(model, flat, numbers, keep, forward_only=True)
+        for group in (parallel_state.get_context_parallel_group(), parallel_state.get_pipeline_model_parallel_group()):
+            if len(found) and group.size() > 1:
+                dist.all_reduce(found, group=group)
+        return found.cpu().numpy()
 
     def _run(
         self,
@@ -165,32 +173,41 @@ class Trainer:
         *,
         forward_only: bool,
     ) -> int:
-        """Takes this replica's share through Megatron's schedule. Returns how many tokens all replicas were fed."""
-        settings, parallel = self._settings, self._parallel
+        """Takes the samples through Megatron's schedule. Returns how many tokens were fed."""
+        settings, budget = self._settings, self._dealer.budget
         samples, starts = [flat.samples[number] for number in numbers], [int(flat.starts[n]) for n in numbers]
-        plans = plan_micro_batches(samples, starts, settings.token_budget * parallel.cp, parallel.dp)
+        [plan] = plan_micro_batches(samples, starts, budget, 1)
+        # Experts are shared among replicas, so all go through as many micro-batches.
+        if not (most := int(self._over_replicas(np.array([len(plan) * bool(samples)]), dist.ReduceOp.MAX)[0])):
+            return 0
+        if most > len(plan):
+            [even] = plan_micro_batches(samples, starts, budget, 1, at_least=most)
+            plan = even if len(even) == most else plan + [[]] * (most - len(plan))
         with_entropy = bool(settings.algorithm.entropy) and model is self._ddp
 
         def finish(current: Pack, output: Tensor) -> tuple[Tensor, Tensor, None]:
             # Megatron divides the gradient by the count, unless that is 0. The weights already hold our denominator.
             return loss_of(current, output), output.new_zeros((), dtype=torch.int), None
 
-        def forward(source: Iterator[Pack], model: torch.nn.Module) -> tuple[Tensor, Callable[[Tensor], object]]:
+        def forward(
+            source: Iterator[list[Family]], model: torch.nn.Module
+        ) -> tuple[Tensor, Callable[[Tensor], object]]:
             self._on_progress()
-            current = next(source)
+            whole, current = self._pack(next(source))
+            self._flops += whole.flops(self.policy.architecture) * (1 if forward_only else 3)
             return model(current, settings.temperature, with_entropy), partial(finish, current)
 
         with torch.set_grad_enabled(not forward_only):
             get_forward_backward_func()(
                 forward_step_func=forward,
-                data_iterator=map(self._pack, plans[self._replica]),
+                data_iterator=iter(plan),
                 model=[model],
-                num_microbatches=len(plans[self._replica]),
+                num_microbatches=most,
                 seq_length=settings.token_budget,
                 micro_batch_size=1,
                 forward_only=forward_only,
             )
-        return sum(family.size for plan in plans for families in plan for family in families)
+        return sum(family.size for families in plan for family in families)
 
     def _add_up(self, own: Tensor) -> Tensor:
         """Only the last stage has anything, and its tensor-parallel ranks all have the same."""
@@ -199,11 +216,19 @@ class Trainer:
         dist.all_reduce(own)
         return own.cpu()
 
-    def _pack(self, families: list[Family]) -> Pack:
+    def _over_replicas(self, values: np.ndarray, op: Any = dist.ReduceOp.SUM) -> np.ndarray:
+        if self._parallel.dp == 1:
+            return values
+        tensor = torch.tensor(values, dtype=torch.float64, device=self._compute.device)
+        dist.all_reduce(tensor, op, parallel_state.get_data_parallel_group())
+        return tensor.cpu().numpy()
+
+    def _pack(self, families: list[Family]) -> tuple[Pack, Pack]:
+        """The whole, and this context-parallel rank's part."""
         parallel = self._parallel
         multiple = (2 * parallel.cp if parallel.cp > 1 else 1) * (parallel.tp if parallel.sequence_parallel else 1)
         whole = padded(pack(families) if families else placeholder(), multiple)
-        return share_of(whole, parallel_state.get_context_parallel_rank(), parallel.cp)
+        return whole, share_of(whole, parallel_state.get_context_parallel_rank(), parallel.cp)
 
 
 def _combined(updates: list[Metrics], algorithm: Algorithm) -> Metrics:

@@ -12,7 +12,7 @@ import numpy as np
 from tandem.data.conversation import as_message
 from tandem.data.prompts import Prompt
 from tandem.models.template import ChatTemplate
-from tandem.sample import Messages, Reply, Sample, Tokens
+from tandem.sample import Messages, Reply, Sample, Tokens, Versions, extended
 
 TOOL_CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
 
@@ -52,7 +52,8 @@ class Talk:
         """What is put here reaches the reward and the journal, so it has to be JSON."""
         self._said, self._new = list(prompt.messages), list[dict[str, Any]]()
         self._tokens, self._logprobs, self._mask = list[int](), list[float](), list[bool]()
-        self._text, self._finish_reason, self._version, self._busy = "", "error", "", False
+        self._text, self._finish_reason, self._busy = "", "error", False
+        self._versions: Versions = []
 
     @property
     def messages(self) -> Messages:
@@ -95,7 +96,8 @@ class Talk:
             response_tokens=np.array(self._tokens, np.int32),
             logprobs=np.array(self._logprobs, np.float32),
             finish_reason=self._finish_reason,
-            weight_version=self._version,
+            weight_version=self._versions[0][1] if self._versions else "",
+            later_versions=self._versions[1:],
             label=self.label,
             metadata=self.metadata,
             mask=np.array(self._mask, bool),
@@ -116,10 +118,11 @@ class Talk:
         begun = said.pop()["content"] if said and said[-1]["role"] == "assistant" else ""  # prefilled, or cut off
         self._said, self._new = [*said, {"role": "assistant", "content": begun + text}], []
         self._text = text if between else self._text + text
+        self._versions = extended(self._versions, len(self._tokens) + len(between), reply.versions)
         self._tokens += [*between, *reply.tokens.tolist()]
         self._logprobs += [*[0.0] * len(between), *reply.logprobs.tolist()]
         self._mask += [False] * len(between) + [True] * len(reply.tokens)
-        self._finish_reason, self._version = reply.finish_reason, reply.weight_version
+        self._finish_reason = reply.finish_reason
         return Turn(begun + text, reply.finish_reason)
 
 

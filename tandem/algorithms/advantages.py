@@ -1,8 +1,10 @@
 """From a batch's rewards to an advantage and a weight for each token, so the trainer needn't know the algorithm."""
 
+import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,24 +49,66 @@ def advantages(groups: Sequence[int], rewards: Sequence[float | None], algorithm
     ]
 
 
-def token_advantages(samples: Sequence[Sample], algorithm: Algorithm, drift: Floats | None = None) -> Floats:
-    """For the samples' own tokens, end to end. `drift` is their log-probs less the reference model's."""
-    lengths = np.array([sample.num_own for sample in samples])
+@dataclass(frozen=True)
+class Scores:
+    """A batch without its tokens."""
+
+    groups: NDArray[np.int64]
+    rewards: NDArray[np.float64]
+    """Shaped. NaN where there is none."""
+    lengths: NDArray[np.int64]
+    """In own tokens."""
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample], algorithm: Algorithm) -> "Scores":
+        rewards = np.array([shaped_reward(sample, algorithm) for sample in samples], np.float64)
+        return cls(np.array([each.group for each in samples]), rewards, np.array([each.num_own for each in samples]))
+
+
+def sample_advantages(scores: Scores, algorithm: Algorithm) -> NDArray[np.float64]:
+    """What each of a sample's tokens gets if there is no KL in the reward. NaN for one that counts nowhere."""
     if algorithm.supervised:
-        return np.ones(lengths.sum(), np.float32)
-    rewards = [shaped_reward(sample, algorithm) for sample in samples]
-    costs = [] if drift is None else np.split(algorithm.kl * drift.astype(np.float64), lengths.cumsum()[:-1])
-    if costs and algorithm.kl_in == "reward":
-        rewards = [None if each is None else each - float(own.sum()) for each, own in zip(rewards, costs, strict=True)]
-    by_sample = advantages([sample.group for sample in samples], rewards, algorithm)
-    values = np.repeat([each or 0.0 for each in by_sample], lengths)
-    if costs and algorithm.kl_in == "returns":
-        values -= np.concatenate([own[::-1].cumsum()[::-1] for own in costs])
-    counted = np.repeat([each is not None for each in by_sample], lengths)
-    if algorithm.normalize == "batch" and counted.any():
+        return np.ones(len(scores.groups))
+    values = _against_groups(scores, algorithm)
+    if algorithm.normalize == "batch" and (lengths := scores.lengths[counted := ~np.isnan(values)]).any():
         values -= values[counted][0]  # Equal values become exactly 0.
-        values = (values - values[counted].mean()) / (values[counted].std() + EPSILON)
-    return (values * counted).astype(np.float32)
+        values -= np.average(values[counted], weights=lengths)
+        values /= np.sqrt(np.average(values[counted] ** 2, weights=lengths)) + EPSILON
+    return values
+
+
+def token_advantages(
+    scores: Scores,
+    algorithm: Algorithm,
+    own: NDArray[np.int64] | slice = slice(None),
+    drift: Floats | None = None,
+    add_up: Callable[[NDArray[np.float64]], NDArray[np.float64]] = np.asarray,
+) -> Floats:
+    """For the tokens of the `own` samples, end to end. `drift` is their log-probs less the reference model's.
+
+    `add_up` sums over all who hold some of the batch.
+    """
+    lengths = scores.lengths[own]
+    costs = [] if drift is None else np.split(algorithm.kl * drift.astype(np.float64), lengths.cumsum())[:-1]
+    if drift is not None and algorithm.kl_in == "reward":
+        totals = np.zeros(len(scores.rewards))
+        totals[own] = [each.sum() for each in costs]
+        scores = replace(scores, rewards=scores.rewards - add_up(totals))
+    if drift is None or algorithm.kl_in != "returns" or algorithm.supervised:
+        return np.repeat(np.nan_to_num(sample_advantages(scores, algorithm))[own].astype(np.float32), lengths)
+
+    by_sample = _against_groups(scores, algorithm)
+    values = np.repeat(by_sample[own], lengths) - np.concatenate([[], *(each[::-1].cumsum()[::-1] for each in costs)])
+    if algorithm.normalize == "batch" and (size := scores.lengths[counted := ~np.isnan(by_sample)].sum()):
+        values -= by_sample[counted][0]
+        values -= add_up(np.array([np.nansum(values)])) / size
+        values /= np.sqrt(add_up(np.array([np.nansum(values**2)])) / size) + EPSILON
+    return np.nan_to_num(values).astype(np.float32)
+
+
+def _against_groups(scores: Scores, algorithm: Algorithm) -> NDArray[np.float64]:
+    rewards = [None if math.isnan(each) else each for each in scores.rewards.tolist()]
+    return np.array(advantages(scores.groups.tolist(), rewards, algorithm), np.float64)
 
 
 def token_weights(samples: Sequence[Sample], algorithm: Algorithm) -> list[float]:

@@ -18,6 +18,8 @@ def conflicts(config: Config) -> Iterator[str]:
         )
     if optimizer.schedule != "constant" and optimizer.min_lr > optimizer.lr:
         yield f"optimizer.min_lr is {optimizer.min_lr:g}, which is above optimizer.lr."
+    if rollout.max_staleness and config.run.deterministic:
+        yield "run.deterministic needs rollout.max_staleness 0: otherwise timing decides which weights sample a token."
     if rollout.agent and not config.data.chat_template:
         yield "rollout.agent adds messages, so it needs data.chat_template."
     if not config.data.chat_template and (config.data.system or config.data.tools):
@@ -39,7 +41,7 @@ def _of_algorithm(config: Config) -> Iterator[str]:
     if algorithm.supervised:
         if unused := sorted(given.keys() - {"name", "average", "kl", "kl_estimator", "entropy"}):
             yield f"algorithm.{unused[0]} has no meaning in SFT."
-        if unused := [key for key in ("agent", "urls") if getattr(config.rollout, key)]:
+        if unused := [key for key in ("agent", "urls", "max_staleness") if getattr(config.rollout, key)]:
             yield f"rollout.{unused[0]} has no meaning in SFT, which generates nothing."
         if config.data.train.startswith("builtin:lookup"):
             yield "SFT needs conversations: give --data.train FILE."

@@ -64,6 +64,8 @@ def parse(arguments: Sequence[str]) -> Request:
             resume = True
         elif flag == "extra-env-vars":
             extra |= parse_variables(_required(flag, value))
+        elif flag == "profile":
+            settings["run.profile"] = value or "2"
         elif flag == "env":
             variables |= parse_variables(_required(flag, value))
         elif flag.startswith("env."):
@@ -234,6 +236,8 @@ def _with_defaults(settings: Settings, source: str | None) -> Settings:
     has_sets = any(key.startswith(("data.eval", "eval.sets")) for key in settings)
     if settings.get("data.train", BUILTIN_TRAIN) == BUILTIN_TRAIN and not (only_evaluates and has_sets):
         settings = read_yaml(shipped("experiments/lookup.yaml")) | settings
+    if str(settings.get("rollout.max_staleness", 0)) != "0" and settings.get("algorithm.name") != "sft":
+        settings["algorithm.tis"] = settings.get("algorithm.tis") or 2.0
     model = str(settings["model"])
     settings["model"] = model_name(model)
     if settings.get("run.dir") is None:

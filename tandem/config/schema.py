@@ -35,6 +35,8 @@ class RunConfig(Section):
     """Whether the servers wait for the next trainer after a failure, Ctrl-C or a signal."""
     idle_minutes: float = Field(30, gt=0)
     """How long they wait."""
+    profile: Numbers = ()
+    """Steps to trace into `profiles/`, such as `3,10`. `--profile` is short for it, and alone means step 2."""
     workdir: Folder = Field(default_factory=Path.cwd)
     """Where your modules are looked for, and `data.prepare` runs. Defaults to the current folder."""
 
@@ -78,8 +80,10 @@ class RolloutConfig(Section):
     """Compare a server's tensors with the trainer's after its first two syncs."""
     concurrency: int = Field(64, ge=1)
     """The most groups that one server works on at a time."""
-    max_staleness: int = Field(0, ge=0, le=0)
-    """0 is on-policy, and the only value so far."""
+    max_staleness: Annotated[int, LEARNING] = Field(0, ge=0, le=16)
+    """How many steps a token's weights may be behind the trainer's. 0 is on-policy; more lets generation run ahead."""
+    ignore_eos: Annotated[bool, LEARNING] = False
+    """Every response runs to `rollout.max_tokens`. It is for measuring speed."""
     keep: int | None = Field(None, ge=1)
     """How many of the newest batches the journal keeps, beside those after the oldest checkpoint. Defaults to all."""
     timeout_seconds: float = Field(3600, gt=0)

@@ -94,7 +94,7 @@ class AlgorithmConfig(Section):
     entropy: Annotated[float, LEARNING] = Field(0.0, ge=0)
     """The weight of a bonus for entropy."""
     tis: Annotated[float | None, LEARNING] = Field(None, ge=1)
-    """Weigh each token by the trainer's probability over the server's, up to this cap, such as 2."""
+    """Weigh each token by the trainer's probability over the server's, up to this cap. Staleness makes it 2."""
 
     @property
     def supervised(self) -> bool:

@@ -78,6 +78,9 @@ class RunFolder:
     def upload(self, step: int) -> Path:
         return self.uploads / f"step-{step}"
 
+    def profile(self, step: int, *, of_rank: bool = False) -> Path:
+        return self.path / "profiles" / f"{'.rank-' * of_rank}step-{step}.json"
+
     def pulse(self, process: str) -> Path:
         return self.live / f"{process}.json"
 

@@ -1,7 +1,7 @@
 """Every scored sample of a run: a Parquet file a step, a row a sample. `pandas.read_parquet(folder)` opens it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -31,9 +31,10 @@ SCHEMA = pa.schema(
         "response_tokens": pa.large_list(pa.int32()),
         "logprobs": pa.large_list(pa.float32()),
         "mask": pa.large_list(pa.bool_()),
+        "later_versions": pa.large_string(),
     }
 )
-AS_JSON = ("parts", "label", "metadata", "messages")
+AS_JSON = ("parts", "label", "metadata", "messages", "later_versions")
 """Their types differ from file to file, and even from row to row."""
 
 
@@ -55,12 +56,16 @@ class Journal:
     def __contains__(self, step: int) -> bool:
         return _path(self._folder, step).exists()
 
+    @property
+    def last_step(self) -> int:
+        return last_step(self._folder)
+
     def read(self, step: int) -> list[Sample]:
         return read_batch(self._folder, step)
 
     def write(self, step: int, samples: Sequence[Sample]) -> None:
         self._fence.write(_path(self._folder, step), _encode(step, samples))
-        self._drop_groups()
+        self._drop_groups(lambda each: each <= step)
 
     def write_group(self, step: int, samples: Sequence[Sample]) -> None:
         """Keeps a finished group of a batch that isn't whole yet."""
@@ -85,7 +90,7 @@ class Journal:
 
     def set_aside(self, after_step: int) -> list[int]:
         """Moves away batches that came from weights which the run will now never have. Returns their steps."""
-        self._drop_groups(keep=after_step)
+        self._drop_groups(lambda step: step != after_step)
         aside = self._folder / f"_set_aside_{len(list(self._folder.glob('_set_aside_*'))) + 1}"
         later = [(step, path) for step, path in _batches(self._folder) if step > after_step]
         for _, path in reversed(later):  # Newest first: if this is cut short, no gap is left.
@@ -100,9 +105,9 @@ class Journal:
                 if step <= last:
                     self._fence.remove(path)
 
-    def _drop_groups(self, keep: int = 0) -> None:
-        for path in self._groups.glob("*.parquet"):
-            if not path.name.startswith(f"step_{keep:07d}_"):
+    def _drop_groups(self, of_step: Callable[[int], bool]) -> None:
+        for path in self._groups.glob("step_*.parquet"):
+            if of_step(int(path.name.split("_")[1])):
                 self._fence.remove(path)
 
 
@@ -119,7 +124,10 @@ def _encode(step: int, samples: Sequence[Sample]) -> bytes:
     for name in AS_JSON:
         columns[name] = [json.dumps(value, ensure_ascii=False) for value in columns[name]]
     table, sink = pa.table({"step": [step] * len(samples), **columns}, schema=SCHEMA), pa.BufferOutputStream()
-    pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
+    # Dictionaries and statistics would take most of the time, and save little.
+    pq.write_table(
+        table, sink, compression="zstd", use_dictionary=False, write_statistics=False, write_page_checksum=True
+    )
     return sink.getvalue().to_pybytes()
 
 
@@ -130,6 +138,8 @@ def _decode(path: Path) -> list[Sample]:
         raise RunError(f"The journal's {path} can't be read: {error}") from None
     columns: dict[str, list[Any]] = {}
     for field in list(SCHEMA)[1:]:
+        if field.name == "later_versions" and field.name not in table.column_names:  # An earlier Tandem wrote none.
+            continue
         if pa.types.is_large_list(field.type):
             columns[field.name] = [
                 cell.values.to_numpy(zero_copy_only=False) if cell.is_valid else None for cell in table[field.name]
@@ -137,4 +147,6 @@ def _decode(path: Path) -> list[Sample]:
         else:
             values = table[field.name].to_pylist()
             columns[field.name] = list(map(json.loads, values)) if field.name in AS_JSON else values
+    if "later_versions" in columns:
+        columns["later_versions"] = [list(map(tuple, each)) for each in columns["later_versions"]]
     return [Sample(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]

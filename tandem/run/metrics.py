@@ -4,13 +4,14 @@ import json
 import math
 import statistics
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from tandem.sample import Sample
+from tandem.run import trace
+from tandem.sample import Sample, step_of
 
 Metrics = dict[str, float]
 
@@ -59,6 +60,16 @@ def count_tokens(samples: Sequence[Sample]) -> Metrics:
     return {"prompt_tokens": total - own, "response_tokens": own}
 
 
+def staleness(samples: Sequence[Sample], trained: int) -> Metrics:
+    """How many steps the weights that sampled a token are behind those of step `trained`."""
+    ages: Counter[int] = Counter()
+    for sample in (each for each in samples if each.weight_version):
+        ends = [*(first for first, _ in sample.later_versions), len(sample.response_tokens)]
+        for (first, version), end in zip(sample.versions, ends, strict=True):
+            ages[trained - step_of(version)] += end - first
+    return {"staleness": statistics.fmean(ages, list(ages.values())), "max_staleness": max(ages)}
+
+
 def pass_at_k(samples: Sequence[Sample]) -> Metrics:
     """The unbiased estimate of Chen et al. (2021), for powers of 2 and for all samples. A failed one is left out."""
     right = defaultdict(list)
@@ -86,7 +97,8 @@ class Stopwatch:
     def __call__(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
         try:
-            yield
+            with trace.span(phase):
+                yield
         finally:
             self._phases[f"{phase}_seconds"] = time.perf_counter() - start
 

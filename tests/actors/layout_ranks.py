@@ -60,6 +60,7 @@ def main(jobs):
     for name, (folder, parallel, dtype, batches, other_checkpoint) in pickle.loads(jobs.read_bytes()).items():
         print("Beginning", name, flush=True)
         start_megatron(device.choose("cpu", dtype), parallel)
+        assert parallel.replica_of(dist.get_rank()) == parallel_state.get_data_parallel_rank()
         trainer = make_trainer(folder, parallel, dtype=dtype, **SETTINGS)
         found = {"bytes": held_bytes(trainer), "unbroken": train(trainer, batches, jobs.parent / name)}
         dist.barrier()

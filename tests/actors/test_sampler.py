@@ -41,7 +41,9 @@ def group_from(prompts, answer, size=1, agent=None):
 
     fleet = SimpleNamespace(generate=lambda step, request, *_: request(SimpleNamespace(generate=generate)))
     sampler = Sampler(fleet, SimpleNamespace(score=score), prompts.template, agent)
-    return asyncio.run(sampler.groups(0, [Order(0, prompts[0], size, (0, 0))], Sampling(100 if agent else 10, 1)))
+    return asyncio.run(
+        sampler.groups(range(1), [Order(0, prompts[0], size, (0, 0))], Sampling(100 if agent else 10, 1))
+    )
 
 
 def test_a_request_that_was_aborted_after_6_of_10_tokens_asks_for_4(prompts):

@@ -5,7 +5,14 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tandem.algorithms.advantages import advantages, shaped_reward, split_updates, token_advantages, token_weights
+from tandem.algorithms.advantages import (
+    Scores,
+    advantages,
+    shaped_reward,
+    split_updates,
+    token_advantages,
+    token_weights,
+)
 from tandem.algorithms.presets import PRESETS, Algorithm
 from tandem.algorithms.schedule import learning_rate
 from tandem.config.schema import OptimizerConfig
@@ -21,7 +28,8 @@ def test_groups_are_known_by_id():
 @pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"sft"}))
 @pytest.mark.parametrize(("size", "reward"), [(16, 0.7), (3, 0.1)])
 def test_equal_rewards_give_exactly_zero(name, size, reward):
-    assert not token_advantages([sample(reward=reward)] * size, Algorithm(**PRESETS[name], max_tokens=99)).any()
+    algorithm = Algorithm(**PRESETS[name], max_tokens=99)
+    assert not token_advantages(Scores.of([sample(reward=reward)] * size, algorithm), algorithm).any()
 
 
 def test_a_missing_reward_is_left_out():
@@ -37,7 +45,9 @@ def test_the_token_mean_is_over_the_whole_batch():
 @pytest.mark.parametrize("average", ["sample", "token"])
 def test_a_tools_tokens_are_not_in_the_denominator(average):
     talk = sample(response=[3] * 4, reward=0, mask=np.array([1, 0, 0, 1], bool))
-    assert token_weights([talk], Algorithm(average=average))[0] * len(token_advantages([talk], GRPO)) == 1
+    assert (
+        token_weights([talk], Algorithm(average=average))[0] * len(token_advantages(Scores.of([talk], GRPO), GRPO)) == 1
+    )
 
 
 @pytest.mark.parametrize(

@@ -45,12 +45,15 @@ def before(owner, name):
 
 
 def trainer(module):
+    from tandem.run.journal import read_batch
+
     @before(module.Trainer, "train")
-    def _(self, samples, number, *_):
+    def _(self, share, number, *_):
         global step
         step = number
         counts["sent"] = 0
-        note("trained.log", " ".join(map(str, [step, *dict.fromkeys(sample.row for sample in samples)])))
+        rows = {each.group: each.row for each in read_batch(FOLDER.parent / "run/rollouts", step)}
+        note("trained.log", " ".join(map(str, [step, *map(rows.get, dict.fromkeys(share.scores.groups))])))
 
     @before(module.Policy, "forward")
     def _(self, pack, *_):

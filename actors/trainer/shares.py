@@ -1,0 +1,98 @@
+"""Deals a batch out to the data-parallel replicas. Each gets only the tokens that it will compute, as a few arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from actors.trainer.packing import Indices, plan_micro_batches
+from tandem.algorithms.advantages import Floats, Scores, sample_advantages, split_updates, token_weights
+from tandem.algorithms.presets import Algorithm
+from tandem.plan import Plan
+from tandem.sample import Sample, Tokens
+
+
+@dataclass(frozen=True)
+class Share:
+    scores: Scores
+    """Like the next two, for every sample of the batch."""
+    weights: Floats
+    updates: Indices
+    """Which of the step's updates each belongs to."""
+    versions: frozenset[str]
+    """Of all weights that the batch was sampled from."""
+    own: Indices
+    """This replica's samples."""
+    prompts: dict[int, Tokens]
+    """By group."""
+    ends: Indices
+    """Of each response in the next three."""
+    tokens: Tokens
+    logprobs: Floats
+    mask: NDArray[np.bool_] | None
+
+    def samples(self) -> list[Sample]:
+        """Views, without any text."""
+        found, start = [], 0
+        for group, end in zip(self.scores.groups[self.own].tolist(), self.ends.tolist(), strict=True):
+            tokens, logprobs = self.tokens[start:end], self.logprobs[start:end]
+            mask = None if self.mask is None else self.mask[start:end]
+            found.append(Sample(group, 0, "", self.prompts[group], "", tokens, logprobs, "", "", mask=mask))
+            start = end
+        return found
+
+
+@dataclass(frozen=True)
+class Dealer:
+    algorithm: Algorithm
+    num_updates: int
+    skip_zero_advantage: bool
+    budget: int
+    """Of a micro-batch, over all context-parallel ranks."""
+    num_replicas: int
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Dealer":
+        config, parallel = plan.config, plan.layout.parallel
+        algorithm, budget = Algorithm.of(config.algorithm, config.rollout.max_tokens), plan.layout.token_budget
+        skips = config.trainer.skip_zero_advantage
+        return cls(algorithm, config.optimizer.updates, skips, budget * parallel.cp, parallel.dp)
+
+    @property
+    def computes_all(self) -> bool:
+        """Even a sample without an advantage."""
+        return self.algorithm.regularized or not self.skip_zero_advantage
+
+    def deal(self, samples: Sequence[Sample]) -> list[Share]:
+        """Each update's work is spread evenly. A reference model needs every sample, whatever its reward."""
+        scores, algorithm = Scores.of(samples, self.algorithm), self.algorithm
+        weights, updates = np.zeros(len(samples), np.float32), np.zeros(len(samples), np.int64)
+        teaches = np.nan_to_num(sample_advantages(scores, algorithm)) != 0
+        hands: list[list[int]] = [[] for _ in range(self.num_replicas)]
+        for number, part in enumerate(split_updates(samples, self.num_updates)):
+            weights[part], updates[part] = token_weights([samples[each] for each in part], algorithm), number
+            wanted = [n for n in part if algorithm.kl or (weights[n] and (self.computes_all or teaches[n]))]
+            # With nothing to learn, one group still shows the log-prob gap.
+            wanted = wanted or [each for each in part if samples[each].group == samples[part[0]].group]
+            plans = plan_micro_batches([samples[each] for each in wanted], wanted, self.budget, self.num_replicas)
+            for hand, plan in zip(hands, plans, strict=True):
+                hand += sorted(each for families in plan for family in families for each in family.starts)
+        versions = frozenset(version for sample in samples for _, version in sample.versions)
+        return [Share(scores, weights, updates, versions, *_arrays(samples, hand)) for hand in hands]
+
+
+def _arrays(
+    samples: Sequence[Sample], numbers: list[int]
+) -> tuple[Indices, dict[int, Tokens], Indices, Tokens, Floats, NDArray[np.bool_] | None]:
+    own, mask = [samples[number] for number in numbers], None
+    if any(each.mask is not None for each in own):
+        mask = np.concatenate([np.ones(len(e.response_tokens), bool) if e.mask is None else e.mask for e in own])
+    return (
+        np.array(numbers, np.int64),
+        {each.group: each.prompt_tokens for each in own},
+        np.cumsum([len(each.response_tokens) for each in own], dtype=np.int64),
+        np.concatenate([np.zeros(0, np.int32), *(each.response_tokens for each in own)]),
+        np.concatenate([np.zeros(0, np.float32), *(each.logprobs for each in own)]),
+        mask,
+    )

@@ -1,0 +1,29 @@
+"""What a model's matrix products cost, for MFU and for the floor of a step. A multiply and an add count as two."""
+
+from functools import cache
+
+from tandem.models.architecture import Architecture
+from tandem.models.table import rules
+
+PEAKS = {"A100": 312e12, "L4": 121e12, "L40S": 362e12, "H100": 989e12, "H200": 989e12}
+PEAKS |= {"B200": 2250e12, "GB200": 2500e12, "GB300": 2500e12}
+"""Dense bfloat16, as NVIDIA rates them. Those of H100 and H200 are for SXM."""
+
+
+def forward_flops(model: Architecture, tokens: int, pairs: int, predictions: int) -> int:
+    """`pairs` counts each query with each key that it sees. A backward pass costs twice as much."""
+    attention = model.num_layers * model.num_heads * (model.head_size + model.value_size)
+    return 2 * (tokens * _in_layers(model) + pairs * attention + predictions * model.vocab_size * model.hidden_size)
+
+
+def causal_pairs(num_queries: int, num_keys: int) -> int:
+    """The queries are the last of the keys."""
+    return num_queries * num_keys - num_queries * (num_queries - 1) // 2
+
+
+@cache
+def _in_layers(model: Architecture) -> int:
+    """The weights that one token meets."""
+    chosen = model.experts.per_token if model.experts else 0
+    matrices = (rule for rule in rules(model) if rule.layer is not None and len(rule.shape) == 2)
+    return sum(rule.size for rule in matrices if rule.expert is None or rule.expert < chosen)
