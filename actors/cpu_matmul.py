@@ -1,37 +1,62 @@
-"""Sends float32 matrix products on a CPU to oneDNN.
+"""Picks the library for float32 matrix products on an x86 CPU.
 
-torch sends them to MKL, which leaves AVX-512 unused on AMD processors. There oneDNN is twice as fast, and with
-AVX2 the two are level. Replacing the kernel itself serves Megatron and transformers, forward and backward.
+torch sends them to MKL, which leaves AVX-512 unused on AMD processors. There oneDNN is twice as fast, and with AVX2
+the two are level. On Intel's, MKL is the faster. The choice follows the maker and no timing, so that a machine always
+gives the same bits.
 """
 
 import platform
 import warnings
 from functools import cache
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 FEW_ROWS = 64
+"""Up to here, a product is two or three times as fast with the weights as its first factor, which is not rearranged."""
 
 
-def _linear(inputs: Tensor, weight: Tensor) -> Tensor:
+@cache
+def prefers_onednn() -> bool:
+    if platform.machine() != "x86_64" or not torch.backends.mkldnn.is_available():
+        return False
+    return (facts := Path("/proc/cpuinfo")).exists() and "GenuineIntel" not in facts.read_text()[:1000]
+
+
+def linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`inputs @ weight.T` on any device, in whichever layout comes out quickest."""
+    if len(inputs) > FEW_ROWS or not inputs.is_cpu or inputs.dtype != torch.float32:
+        return torch.mm(inputs, weight.T)
+    if prefers_onednn():
+        return _onednn(weight, inputs.contiguous()).T
+    return torch.mm(weight, inputs.contiguous().T, out=weight.new_empty(len(weight), len(inputs))).T
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype and not prefers_onednn():
+        total.addmm_(left, right)
+    else:
+        total.add_(left @ right)
+
+
+def _onednn(inputs: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, None, "none", [], "")
 
 
 def _mm(left: Tensor, right: Tensor) -> Tensor:
     plain = left.dtype == right.dtype == torch.float32 and left.dim() == right.dim() == 2
     if plain and left.shape[1] == right.shape[0] and left.numel() and right.numel():
-        if len(left) <= FEW_ROWS and right.T.is_contiguous():  # oneDNN rearranges its second factor at each call.
-            return _linear(right.T, left.contiguous()).T.contiguous()
-        # oneDNN is fast only for a dense matrix or its transpose.
-        return _linear(left, right.T if right.is_contiguous() else right.T.contiguous())
+        if len(left) <= FEW_ROWS and right.T.is_contiguous():
+            return linear(left, right.T).contiguous()
+        if prefers_onednn():  # It is fast only for a dense matrix or its transpose.
+            return _onednn(left, right.T if right.is_contiguous() else right.T.contiguous())
     return torch.mm(left, right, out=left.new_empty(0))
 
 
 @cache  # It also keeps the library alive, and the kernel is registered for as long as that is.
-def install() -> torch.library.Library | None:
-    if platform.machine() != "x86_64" or not torch.backends.mkldnn.is_available():
-        return None
+def install() -> torch.library.Library:
+    """Replacing the kernel itself serves Megatron and transformers, forward and backward."""
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # torch warns that a kernel is replaced
         library.impl("mm", _mm, "CPU")

@@ -1,6 +1,6 @@
 """A transformers model with our own KV cache, in which each running sequence has one row."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,24 +9,20 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from actors.cpu_matmul import linear
 from actors.device import Compute
+from actors.engine.dense import Attend, Dense
 from tandem.models.config import read_architecture
 from tandem.models.families import FAMILIES
 from tandem.models.table import rules_by_part
 from tandem.text import read_json
 
-Attend = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
-"""A layer's cache, query, key, value and scale: [batch, heads, tokens, size] gives [batch, tokens, heads, size]."""
-
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:
     """Latent attention's keys and values differ in size, and are cached as any others, at the larger one."""
     cache = options["kv_rows"][module.layer_idx]
-    inputs = (
-        pad(each, (0, missing)) if (missing := cache.shape[-1] - each.shape[-1]) else each
-        for each in (query, key, value)
-    )
-    return options["attend"](cache, *inputs, options["scaling"])[..., : value.shape[-1]], None
+    inputs = (pad(each[0].transpose(0, 1), (0, cache.shape[-1] - each.shape[-1])) for each in (query, key, value))
+    return options["attend"](cache, *inputs, options["scaling"])[None, ..., : value.shape[-1]], None
 
 
 transformers.AttentionInterface.register("tandem", _attention)
@@ -59,9 +55,8 @@ class Decoder:
         self._weights: dict[str, Tensor] = dict(self._model.named_parameters())
         self._weights |= {name: each for name, each in self._model.named_buffers() if name in rules_by_part(shape)}
         self._shapes = {name: each.shape for name, each in self._weights.items()}
-        self.parameters = by_stored_name(self._weights)
+        self._arrange()
         self._head_size = max(shape.head_size, shape.value_size)
-        self.has_weights = True
         self._cache = self._new_cache(0, 0)
         token_bytes = shape.num_layers * 2 * shape.num_kv_heads * self._head_size * compute.dtype.itemsize
         self.cache_tokens = cache_tokens or compute.spare_bytes() // token_bytes
@@ -82,7 +77,7 @@ class Decoder:
         """Frees the cache, which grows again as it is needed, and forgets the weights."""
         self._cache = self._new_cache(0, 0)
         if weights:
-            self.parameters, self.has_weights = {}, False
+            self.parameters, self.has_weights, self._dense = {}, False, None
             for tensor in self._weights.values():
                 tensor.data = tensor.new_empty(0)
         if self.compute.on_gpu:
@@ -93,7 +88,7 @@ class Decoder:
         if not self.has_weights:
             for name, tensor in self._weights.items():
                 tensor.data = tensor.new_zeros(self._shapes[name])
-            self.parameters, self.has_weights = by_stored_name(self._weights), True
+            self._arrange()
 
     def move(self, source: int, target: int, length: int) -> None:
         self._cache[:, :, target, :, :length] = self._cache[:, :, source, :, :length]
@@ -104,40 +99,56 @@ class Decoder:
 
         def attend(cache: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             outputs = []
-            for q, k, v, own in zip(*(x.split(lengths, dim=2) for x in (query, key, value)), rows, strict=True):
+            parts = (each.transpose(0, 1)[None].split(lengths, dim=2) for each in (query, key, value))
+            for q, k, v, own in zip(*parts, rows, strict=True):
                 cache[0, own, :, : k.shape[2]], cache[1, own, :, : k.shape[2]] = k, v
-                outputs.append(scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True))
-            return torch.cat(outputs, dim=2).transpose(1, 2)
+                output = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+                outputs.append(output[0].transpose(0, 1))
+            return torch.cat(outputs)
 
         tokens = self._tensor([token for prompt in prompts for token in prompt])
         positions = self._tensor([position for length in lengths for position in range(length)])
-        hidden = self._forward(tokens[None], positions[None], attend)
-        return self._model.lm_head(hidden[0, self._tensor(lengths).cumsum(0) - 1])
+        return self._logits(self._forward(tokens, positions, attend)[self._tensor(lengths).cumsum(0) - 1])
 
     def decode(self, tokens: Sequence[int], twins: Sequence[int], positions: Sequence[int]) -> Tensor:
         """Row i is fed `tokens[twins[i]]`, and twins must hold the same so far. Returns logits, [rows, vocabulary]."""
         num_rows, length, at = len(twins), max(positions) + 1, self._tensor(positions)
-        rows = torch.arange(num_rows, device=at.device)
-        visible = (torch.arange(length, device=at.device) <= at[:, None])[:, None, None]
+        num_heads, capacity, size = self._cache.shape[3:]
+        # Each of a row's key heads counts as a sequence, and the heads that share it as its queries.
+        ends = at.repeat_interleave(num_heads)
+        slots = torch.arange(len(ends), device=at.device) * capacity + ends
+        hidden_keys = torch.arange(length, device=at.device) > ends[:, None, None]
+        bias = self._cache.new_zeros(hidden_keys.shape).masked_fill_(hidden_keys, -torch.inf)
         to_rows: Tensor | slice = slice(None)
         from_rows = to_rows
         if len(tokens) < num_rows:
             to_rows, from_rows = self._tensor(twins), self._tensor([twins.index(n) for n in range(len(tokens))])
 
         def attend(cache: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            keys, values = cache[:, :num_rows, :, :length]
-            keys[rows, :, at], values[rows, :, at] = key[to_rows, :, 0], value[to_rows, :, 0]
-            # The heads that share a key pose as several queries of one head, so the cache is read once.
-            grouped = query[to_rows].reshape(num_rows, key.shape[1], -1, query.shape[3])
-            output = scaled_dot_product_attention(grouped, keys, values, visible, scale=scale)
-            return output[from_rows].flatten(1, 2)[:, None]
+            cache.view(2, -1, size).index_copy_(1, slots, torch.stack([key[to_rows], value[to_rows]]).flatten(1, 2))
+            keys, values = cache.flatten(1, 2)[:, : len(ends), :length]
+            grouped = query[to_rows].reshape(len(ends), -1, size)
+            if grouped.dtype == torch.float32:  # For so few queries, a CPU's fused kernel takes twice as long.
+                output = torch.baddbmm(bias, grouped, keys.mT, alpha=scale).softmax(-1).bmm(values)
+            else:
+                output = scaled_dot_product_attention(grouped[None], keys[None], values[None], bias[None], scale=scale)
+            return output.reshape(num_rows, -1, size)[from_rows]
 
-        hidden = self._forward(self._tensor(tokens)[:, None], at[from_rows, None], attend)
-        return self._model.lm_head(hidden[:, 0])[to_rows]
+        return self._logits(self._forward(self._tensor(tokens), at[from_rows], attend))[to_rows]
+
+    def _arrange(self) -> None:
+        shape = self.architecture
+        self._dense = None if shape.experts or shape.latent else Dense(self._model.model, shape)
+        self.parameters, self.has_weights = by_stored_name(self._weights), True
 
     def _forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        output = self._model.model(tokens, position_ids=positions, use_cache=False, attend=attend, kv_rows=self._cache)
-        return output.last_hidden_state
+        if self._dense:
+            return self._dense(tokens, positions, attend, self._cache)
+        options = {"position_ids": positions[None], "use_cache": False, "attend": attend, "kv_rows": self._cache}
+        return self._model.model(tokens[None], **options).last_hidden_state[0]
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return linear(hidden, self._model.lm_head.weight).contiguous()
 
     def _new_cache(self, num_rows: int, length: int) -> Tensor:
         shape = self.architecture

@@ -19,7 +19,7 @@ def sample(logits: Tensor, params: Sequence[SamplingParams], draws: Sequence[flo
     if all(greedy):
         tokens = logits.argmax(dim=-1)
     else:
-        probabilities = logprobs.exp()
+        probabilities = logits.softmax(dim=-1)
         for index, row in enumerate(params):
             if row.top_k > 0 or row.top_p < 1:
                 _keep_top(probabilities[index], row)

@@ -19,11 +19,17 @@ class Adam(torch.optim.AdamW):
         super().__init__([{"params": []}], fused=True)  # It would refuse the views that a distributed optimizer has.
         self.param_groups = [self.defaults | group for group in groups]
         self.offloaded = offloaded
+        self.grad_scale: Tensor | None = None
         parameters = [each for group in self.param_groups for each in group["params"]]
         for name in MOMENTS:
             moments = pinned_like(parameters) if offloaded else [torch.empty_like(each) for each in parameters]
             for parameter, moment in zip(parameters, moments, strict=True):
                 self.state[parameter] |= {name: moment.zero_(), "step": parameter.new_zeros(())}
+
+    def divide_next_by(self, excess: float) -> None:
+        """Clips the gradient within the step's own pass over it, if `excess` is above 1."""
+        first = next(iter(self.state))
+        self.grad_scale = first.new_full((), excess) if excess > 1 else None
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -55,6 +61,7 @@ class Adam(torch.optim.AdamW):
                 [state["step"].clone()],
                 beta1=beta1,
                 beta2=beta2,
+                grad_scale=self.grad_scale,
                 **settings,
             )
             for home, moment in zip(at_home, (first, second), strict=True):

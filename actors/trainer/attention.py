@@ -16,6 +16,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
 from actors.device import Compute
+from actors.trainer.functions import Rotation
 from actors.trainer.packing import Span
 
 MAX_PADDED_QUERIES = 32
@@ -31,6 +32,8 @@ class PackParams(PackedSeqParams):
     kernel: Kernel | None = None
     angles: Tensor | None = None
     """Of RoPE, at each token's own position."""
+    turns: tuple[Tensor, Tensor] | None = None
+    """Their cosines and sines, if the rotation is left to us. Megatron's would compute them in every layer."""
 
 
 class PackedAttention(torch.nn.Module):
@@ -41,6 +44,10 @@ class PackedAttention(torch.nn.Module):
         self._context = parallel_state.get_context_parallel_group()
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> Tensor:
+        pack: PackParams = options["packed_seq_params"]
+        assert pack.kernel
+        if pack.turns:
+            query, key = (Rotation.apply(each, *pack.turns) for each in (query, key))
         if self._context.size() > 1:  # Each rank's queries meet the keys of all.
             key, value = (
                 gather_from_sequence_parallel_region(each.contiguous(), group=self._context) for each in (key, value)
@@ -50,7 +57,7 @@ class PackedAttention(torch.nn.Module):
         inputs = (
             each if each.shape[-1] == size else pad(each, (0, size - each.shape[-1])) for each in (query, key, value)
         )
-        output = options["packed_seq_params"].kernel(*(each.squeeze(1) for each in inputs))
+        output = pack.kernel(*(each.squeeze(1) for each in inputs))
         return output[..., :value_size].flatten(1).unsqueeze(1)  # [tokens, 1, heads x value size]
 
 

@@ -7,12 +7,16 @@ import contextlib
 import sys
 from collections.abc import Callable
 from functools import cache
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
-from megatron.core.tensor_parallel import random
+from megatron.core.tensor_parallel import layers, random
+from megatron.core.transformer import mlp
 from megatron.core.transformer.moe import token_dispatcher
+
+from actors.cpu_matmul import add_product
+from actors.trainer.functions import SwiGLU
 
 FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
 
@@ -72,6 +76,10 @@ def _type_name(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
     return result.replace("torch.", "torch.cuda.") if asked_by_megatron and isinstance(result, str) else result
 
 
+def _add_weight_gradient(inputs: torch.Tensor, gradient: torch.Tensor, total: torch.Tensor) -> None:
+    add_product(total, gradient.flatten(0, -2).T, inputs.flatten(0, -2))
+
+
 @cache
 def install() -> None:
     """Call it once Megatron is imported, and before a model is built."""
@@ -93,6 +101,10 @@ def install() -> None:
     random._get_cuda_rng_state = _no_state
     random._set_cuda_rng_state = lambda *_, **__: None
     token_dispatcher.maybe_move_tensor_to_cpu = _already_on_cpu
+    # In the place of two fused CUDA kernels.
+    mlp.bias_swiglu_impl = lambda both, *_: SwiGLU.apply(both)
+    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
+    layers._grad_accum_fusion_available = True
     torch.Tensor.type = _type_name  # type: ignore[method-assign, assignment]
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign]
     # Megatron wraps small functions in torch.compile, which on a CPU calls a C++ compiler for each new shape.

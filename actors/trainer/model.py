@@ -1,8 +1,10 @@
 """Megatron's GPTModel, built from a Hugging Face config and run on packs."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
@@ -12,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from actors.device import Compute
 from actors.trainer import specs, workarounds
 from actors.trainer.attention import PackParams, kernel_for
+from actors.trainer.functions import Logprobs
 from actors.trainer.layers import Router
 from actors.trainer.packing import Pack
 from actors.weights.mapping import Held
@@ -30,7 +33,7 @@ def start_megatron(compute: Compute, parallel: Parallelism) -> None:
         from actors.trainer import cpu_adapter
 
         cpu_adapter.install()
-    workarounds.clip_in_place()
+    workarounds.norm_at_once()
     workarounds.admit_missing_transformer_engine()
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=parallel.tp,
@@ -68,18 +71,17 @@ class Policy(GPTModel):
 
     def forward(self, pack: Pack, temperature: float, with_entropy: bool = False) -> Tensor:
         """Float32 [1 or 2, trained]: log-probs, and entropies. An earlier stage returns what the next one takes."""
-        tokens, positions, predictors, targets = (
-            torch.from_numpy(array).to(self._compute.device)
-            for array in (pack.tokens, pack.positions, pack.predictors, pack.targets)
-        )
+        tokens, positions, compute = self._here(pack.tokens), self._here(pack.positions), self._compute
         # GPTModel.forward would ignore the positions, and compute logits for every token.
         angles = torch.outer(positions.float(), self._frequencies).repeat(1, 2)[:, None, None]
-        kernel = kernel_for(pack.spans, self.architecture.attention_scale, self._compute)
+        kernel = kernel_for(pack.spans, self.architecture.attention_scale, compute)
+        by_us = not (self.architecture.latent or compute.transformer_engine)
+        turns = (angles.cos().to(compute.dtype), angles.sin().to(compute.dtype)) if by_us else None
         hidden = self.decoder(
             hidden_states=self.embedding(input_ids=tokens[None], position_ids=None) if self.pre_process else None,
             attention_mask=None,
-            rotary_pos_emb=None if self.architecture.latent else angles,
-            packed_seq_params=PackParams(qkv_format="sbhd", kernel=kernel, angles=angles),
+            rotary_pos_emb=None if by_us or self.architecture.latent else angles,
+            packed_seq_params=PackParams(qkv_format="sbhd", kernel=kernel, angles=angles, turns=turns),
         )
         if not self.post_process:
             return hidden
@@ -88,13 +90,7 @@ class Policy(GPTModel):
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
-        hidden = hidden.squeeze(1).index_select(0, predictors)  # [trained, hidden]
-
-        # Only the last chunk keeps its logits. The backward pass needs those first, and computes the others again.
-        size = max(1, LOGITS_PER_CHUNK * self.parallel.tp // self.vocab_size)
-        *earlier, last = zip(hidden.split(size), targets.split(size), strict=True)
-        score = partial(self._score, temperature, with_entropy)
-        return torch.cat([*(checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier), score(*last)], dim=1)
+        return self._in_chunks(hidden.squeeze(1), pack, partial(self._score, temperature, with_entropy))
 
     def stage_of(self, rule: Rule) -> int:
         if rule.layer is None:
@@ -106,7 +102,22 @@ class Policy(GPTModel):
         own = held.num_shards > 1 or held.rule.expert is not None or not parallel_state.get_tensor_model_parallel_rank()
         return own and self.stage_of(held.rule) == parallel_state.get_pipeline_model_parallel_rank()
 
-    def _score(self, temperature: float, with_entropy: bool, hidden: Tensor, targets: Tensor) -> Tensor:
+    def _in_chunks(self, hidden: Tensor, pack: Pack, score: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
+        """Only the last chunk keeps its logits. The backward pass needs those first, and computes the others again."""
+        used, rows = np.unique(pack.predictors, return_inverse=True)  # Responses that begin alike share logits.
+        if self.parallel.tp > 1:  # Megatron's cross-entropy wants a row for each target.
+            used, rows = pack.predictors, np.arange(len(rows))
+        size, order = max(1, LOGITS_PER_CHUNK * self.parallel.tp // self.vocab_size), rows.argsort(kind="stable")
+        bounds = rows[order].searchsorted(np.arange(size, len(used), size)).tolist()
+        picks = (self._here(each[order]).tensor_split(bounds) for each in (rows % size, pack.targets))
+        *earlier, last = zip(hidden.index_select(0, self._here(used)).split(size), *picks, strict=True)
+        scores = torch.cat([*(checkpoint(score, *each, use_reentrant=False) for each in earlier), score(*last)], dim=1)
+        return scores.index_select(1, self._here(order.argsort()))
+
+    def _here(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._compute.device)
+
+    def _score(self, temperature: float, with_entropy: bool, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         tied = self.share_embeddings_and_output_weights
         weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
         logits = torch.nn.functional.linear(hidden, weight).float()
@@ -115,10 +126,10 @@ class Policy(GPTModel):
         if num_real < len(weight):
             with torch.no_grad():  # With no probability, the padding gets no gradient either.
                 logits[:, max(0, num_real) :] = -torch.inf
-        entropy = [_entropy(logits, max(0, num_real))] if with_entropy else []  # First: Megatron overwrites the logits.
+        entropy = [_entropy(logits, max(0, num_real))[rows]] if with_entropy else []  # Megatron overwrites the logits.
         if self.parallel.tp > 1:
             return torch.stack([-tensor_parallel.vocab_parallel_cross_entropy(logits, targets), *entropy])
-        return torch.stack([-torch.nn.functional.cross_entropy(logits, targets, reduction="none"), *entropy])
+        return torch.stack([Logprobs.apply(logits, rows, targets), *entropy])
 
     def _hold(self) -> list[Held]:
         """Finds each tensor's rule, and tells Megatron how it is shared, which it only notes as it initializes one."""

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from megatron.core import optimizer as megatron_optimizer
 from megatron.core.distributed import DistributedDataParallel
-from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from torch import Tensor
 
 from actors.device import Compute
@@ -66,7 +65,7 @@ class Optimizer:
             for part in self._parts:
                 for group in part.optimizer.param_groups:
                     group["lr"] = lr
-                clip_grad_by_total_norm_fp32(part.get_parameters(), self._settings.clip_grad, grad_norm)
+                part.optimizer.divide_next_by((grad_norm + 1e-6) / self._settings.clip_grad)
             self.megatron.step_with_ready_grads()
             self.num_updates += 1
         return grad_norm

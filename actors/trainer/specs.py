@@ -38,7 +38,8 @@ def transformer_config(model: Architecture, compute: Compute, parallel: Parallel
         params_dtype=compute.dtype,
         pipeline_dtype=compute.dtype,
         bf16=compute.dtype == torch.bfloat16,
-        bias_activation_fusion=fused,
+        bias_activation_fusion=fused or not (compute.on_gpu or model.experts),
+        gradient_accumulation_fusion=not compute.on_gpu,
         apply_rope_fusion=fused and not model.latent,
         perform_initialization=False,
         calculate_per_token_loss=True,  # Sum gradients over micro-batches and ranks: our weights hold the mean.

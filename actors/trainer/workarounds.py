@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from megatron.core.optimizer import clip_grads
 from megatron.core.transformer import multi_latent_attention
-from megatron.core.utils import local_multi_tensor_scale
+from megatron.core.utils import local_multi_tensor_l2_norm
+
+from actors.trainer import functions
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -14,15 +16,21 @@ class RMSNorm(torch.nn.RMSNorm):
     def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
 
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.is_cpu and x.dtype == torch.float32:
+            return functions.RMSNorm.apply(x, self.weight, self.eps)
+        return super().forward(x)
 
-def clip_in_place() -> None:
-    """megatron-core 0.16 to 0.21: without TransformerEngine or Apex, clipping makes a scaled copy of each gradient."""
 
-    def scale(_chunk_size: int, _flag: Any, source_and_target: list[list[torch.Tensor]], factor: float) -> None:
-        torch._foreach_mul_(source_and_target[1], factor)  # Clipping passes the gradients as both.
+def norm_at_once() -> None:
+    """megatron-core 0.16 to 0.21: without TransformerEngine or Apex, the host waits for each gradient's norm."""
 
-    if clip_grads.multi_tensor_scale_impl is local_multi_tensor_scale:
-        clip_grads.multi_tensor_scale_impl = scale
+    def norm(_chunk_size: int, _flag: Any, lists: list[list[torch.Tensor]], *_: Any) -> tuple[torch.Tensor, None]:
+        flat = (each.reshape(-1) for each in lists[0])
+        return torch.stack([each.dot(each) for each in flat]).sum(0, keepdim=True).sqrt(), None
+
+    if clip_grads.l2_norm_impl is local_multi_tensor_l2_norm:
+        clip_grads.l2_norm_impl = norm
 
 
 def admit_missing_transformer_engine() -> None:

@@ -6,7 +6,7 @@ import torch
 from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.moe.moe_utils import group_limited_topk
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
-from megatron.core.utils import local_multi_tensor_scale
+from megatron.core.utils import local_multi_tensor_l2_norm
 
 from actors.engine.decoder import by_stored_name
 from actors.trainer import adam
@@ -150,8 +150,7 @@ def test_megatrons_latent_attention_still_needs_transformer_engine():
     assert untouched["HAVE_TE"] or untouched["QuantizedTensor"] is None
 
 
-def test_megatrons_clipping_still_copies():
-    gradients = [torch.ones(3)]
+def test_megatrons_norm_still_waits_for_each_gradient():
     with torch.profiler.profile() as profile:
-        local_multi_tensor_scale(0, None, [gradients, gradients], 0.5)
-    assert "aten::copy_" in {event.name for event in profile.events() if event.cpu_parent is None}
+        local_multi_tensor_l2_norm(0, None, [[torch.ones(3)] * 9], False)
+    assert [event.name for event in profile.events()].count("aten::item") >= 9

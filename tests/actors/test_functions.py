@@ -1,0 +1,48 @@
+"""The backward passes by hand, against autograd's."""
+
+import pytest
+import torch
+from torch.nn.functional import rms_norm, silu
+from transformers.models.llama.modeling_llama import rotate_half
+
+from actors import cpu_matmul
+from actors.trainer.functions import Logprobs, RMSNorm, Rotation, SwiGLU
+
+ANGLES = torch.arange(20.0).view(5, 1, 4).repeat(1, 1, 2)
+ROWS, TARGETS = torch.tensor([0, 0, 0, 2, 4]), torch.tensor([1, 1, 3, 0, 7])
+CASES = {
+    "rotation": (
+        lambda x, _: Rotation.apply(x, ANGLES.cos(), ANGLES.sin()),
+        lambda x, _: x * ANGLES.cos() + rotate_half(x) * ANGLES.sin(),
+    ),
+    "logprobs": (
+        lambda x, _: Logprobs.apply(x[:, 0], ROWS, TARGETS),
+        lambda x, _: x[:, 0].log_softmax(1)[ROWS, TARGETS],
+    ),
+    "swiglu": (lambda x, _: SwiGLU.apply(x), lambda x, _: silu(x[..., :4]) * x[..., 4:]),
+    "norm": (lambda x, weight: RMSNorm.apply(x, weight, 0.1), lambda x, weight: rms_norm(x, [8], weight, 0.1)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_values_and_gradients(name):
+    found = []
+    for function in CASES[name]:
+        torch.manual_seed(0)
+        wide, weight = torch.randn(5, 3, 12, requires_grad=True), torch.randn(8, requires_grad=True)
+        output = function(wide[..., 2:10], weight)
+        output.backward(torch.randn(output.shape))
+        found.append((output, wide.grad, weight.grad))
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("num_rows", [0, 1, 7, 100])
+def test_each_makers_products(onednn, num_rows, cpu, monkeypatch):
+    monkeypatch.setattr(cpu_matmul, "prefers_onednn", lambda: onednn)
+    inputs, weight, total = torch.randn(num_rows, 24), torch.randn(9, 24), torch.ones(num_rows, 9)
+    expected = (inputs.double() @ weight.double().T).float()
+    cpu_matmul.add_product(total, inputs, weight.T)
+    products = [inputs @ weight.T, total - 1, inputs.T.contiguous().T @ weight.T.contiguous()]
+    for each in products + ([cpu_matmul.linear(inputs, weight)] if num_rows else []):
+        torch.testing.assert_close(each, expected, atol=1e-4, rtol=1e-4)
