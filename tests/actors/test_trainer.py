@@ -29,7 +29,7 @@ def clip(parameters, limit):
 def test_the_logits_are_those_of_transformers(name, models, monkeypatch):
     reference, policy, found = tiny.load(models(name)), make_trainer(models(name)).policy, []
     tokens = torch.randint(100, (200,), generator=torch.Generator().manual_seed(0))
-    monkeypatch.setattr(torch.nn.functional, "cross_entropy", lambda logits, *_, **__: found.append(logits) or logits)
+    monkeypatch.setattr(model_module.Logprobs, "apply", lambda logits, *at: found.append(logits) or logits[at])
     policy(pack([Family([tiny.sample(0, tokens[:1], tokens[1:])], [0])]), 1)
     ours, padding = found[0].tensor_split([reference.config.vocab_size], dim=1)
     torch.testing.assert_close(ours, reference(tokens[None, :-1]).logits[0], rtol=0, atol=1e-4)
