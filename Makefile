@@ -5,7 +5,8 @@ SGLANG_VENV ?= $(CURDIR)/.venv-sglang
 NEWEST_VENV ?= $(CURDIR)/.venv-newest
 export SGLANG_VENV
 
-.PHONY: setup setup-gpu run test test-services test-newest test-full lint benchmark benchmark-restart benchmark-sync benchmark-models benchmark-data soak
+.PHONY: setup setup-gpu run test test-services test-newest test-full lint soak
+.PHONY: benchmark benchmark-learning benchmark-scale benchmark-memory benchmark-restart benchmark-sync benchmark-models benchmark-data
 
 setup: $(VENV)/.installed
 
@@ -56,6 +57,15 @@ lint: setup
 
 benchmark: setup
 	$(BIN)/python -m benchmarks.step_time $(ARGS)
+
+benchmark-learning: setup
+	$(BIN)/python -m benchmarks.learning $(ARGS)
+
+benchmark-scale: setup
+	$(BIN)/python -m benchmarks.scale $(ARGS)
+
+benchmark-memory: setup
+	$(BIN)/python -m benchmarks.batch_memory
 
 benchmark-restart: setup
 	$(BIN)/python -m benchmarks.restart_time $(ARGS)

@@ -1,5 +1,6 @@
 """Records evaluations, and runs one that has no trainer."""
 
+import time
 from contextlib import suppress
 
 from actors.rollout.client import ServerClient
@@ -14,9 +15,9 @@ from tandem.run.folder import RunWriter
 from tandem.run.metrics import Metrics, eval_key
 
 
-def record(plan: Plan, writer: RunWriter, step: int, by_set: dict[str, Metrics]) -> None:
+def record(plan: Plan, writer: RunWriter, step: int, by_set: dict[str, Metrics], seconds: float) -> None:
     line = {eval_key(name, key): value for name, each in by_set.items() for key, value in each.items()}
-    writer.add_metrics({"step": step} | line)
+    writer.add_metrics({"step": step, **line, "eval/seconds": seconds})
     for name, values in by_set.items():
         shown = [f"{key} {value:.1%}" for key, value in values.items() if key == "accuracy" or key.startswith("pass@")]
         shown += [f"{key} {values[key]:.3f}" for key in ("reward", "loss") if key in values]
@@ -44,4 +45,5 @@ def evaluate_alone(plan: Plan, writer: RunWriter, rollout: Rollout, meanwhile: M
             raise RunError(outcome)
         rollout.call("admit", ids, version)
         with suppress(NeedsWeights):  # A server was replaced.
-            return record(plan, writer, 0, rollout.call("evaluate", 0, meanwhile=meanwhile))
+            started, by_set = time.monotonic(), rollout.call("evaluate", 0, meanwhile=meanwhile)
+            return record(plan, writer, 0, by_set, time.monotonic() - started)

@@ -113,11 +113,12 @@ class Job:
         step = self.trainer.step
         if not self.config.eval_sets or (self.config.generates and self.replaying):
             return
+        started = time.monotonic()
         if self.config.generates:
             by_set = self._with_weights(lambda: self._rollout.call("evaluate", step, meanwhile=self._meanwhile))
         else:
             by_set = {name: self._held_out_loss(name) for name in self.config.eval_sets}
-        evaluation.record(self._plan, self._writer, step, by_set)
+        evaluation.record(self._plan, self._writer, step, by_set, time.monotonic() - started)
 
     @contextmanager
     def recording(self, values: Metrics, timed: Stopwatch) -> Iterator[None]:

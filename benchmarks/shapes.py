@@ -1,4 +1,4 @@
-"""The three shapes of a step, with prompts already rendered for SmolLM2 so that both systems get the same tokens."""
+"""The three shapes of a step, with prompts already rendered as ChatML so that both systems get the same tokens."""
 
 import json
 import random
@@ -10,6 +10,8 @@ from tandem.data.lookup import PREFILL, THINGS, lookup_rows
 NAMES = ("Amy", "Ann", "Ben", "Bob", "Dan", "Eva", "Joe", "Kim", "Max", "Sam", "Sue", "Tom")
 SAMPLES_PER_PROMPT = 8
 LEARNING_RATE = 3e-5
+GOAL, EVAL_EVERY = 0.75, 2
+"""Of held-out accuracy on the short shape, and the steps between two looks at it."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,12 @@ class Shape:
     trl_micro_batches: tuple[int, ...]
     """TRL runs with each, and its best counts."""
 
+    def settings(self, prompts: Path) -> dict[str, object]:
+        """Tandem's."""
+        settings: dict[str, object] = {"data.train": prompts, "data.chat_template": False, "checkpoint.every": 0}
+        settings |= {"rollout.prompts": self.prompts, "rollout.samples": SAMPLES_PER_PROMPT}
+        return settings | {"rollout.max_tokens": self.max_tokens, "optimizer.lr": LEARNING_RATE}
+
 
 SHAPES = {
     "short": Shape(prompts=4, max_tokens=8, steps=12, trl_micro_batches=(16, 32)),
@@ -28,9 +36,9 @@ SHAPES = {
 }
 
 
-def write_prompts(shape: str, path: Path, gsm8k: Path | None) -> None:
+def write_prompts(shape: str, path: Path, gsm8k: Path | None = None, *, held_out: bool = False) -> Path:
     if shape == "short":
-        rows = [(row["prompt"][0]["content"], PREFILL, row["label"]) for row in lookup_rows(held_out=False)]
+        rows = [(row["prompt"][0]["content"], PREFILL, row["label"]) for row in lookup_rows(held_out=held_out)]
     elif shape == "long-prompts":
         rows = [_notes(random.Random(seed)) for seed in range(64)]
     else:
@@ -39,6 +47,7 @@ def write_prompts(shape: str, path: Path, gsm8k: Path | None) -> None:
         for question, prefill, label in rows:
             prompt = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{prefill}"
             print(json.dumps({"prompt": prompt, "label": label}), file=file)
+    return path
 
 
 def _notes(generator: random.Random) -> tuple[str, str, str]:

@@ -1,106 +1,126 @@
-"""Times a GRPO step of Tandem beside one of TRL: the same model, prompts, cores, dtype and allocator settings."""
+"""Times a GRPO step of Tandem beside one of TRL: the same model, prompts, cores, dtype and number of tokens."""
 
 import argparse
-import os
+import json
 import statistics
-import subprocess
 import sys
-import time
-from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
-from benchmarks.peak import PeakMemory
-from benchmarks.shapes import LEARNING_RATE, SAMPLES_PER_PROMPT, SHAPES, write_prompts
+from actors import device
+from actors.trainer.packing import pack, plan_micro_batches
+from benchmarks import timed
+from benchmarks.shapes import SHAPES, write_prompts
 from benchmarks.subject import scratch_home
+from benchmarks.timed import Timed, print_table
 from driver import head
 from driver.hub import ModelSource
-from tandem.environment import MALLOC_TUNING
-from tandem.hardware import num_cores
-from tandem.paths import tail
-from tandem.run import metrics
+from tandem.config.load import model_name
+from tandem.models.config import read_architecture
+from tandem.run.journal import read_batch
+
+HEADER = ["Shape", "Skipping", "Step, s", "Times faster", "Floor, s", "Of the floor", "Other work", "Start, s", "GiB"]
 
 
-@dataclass(frozen=True)
-class Result:
-    seconds: float
-    response_tokens: float
-    peak_gib: float
-
-    def __str__(self) -> str:
-        return f"{self.seconds:.2f} s, {self.response_tokens:.0f} tokens, {self.peak_gib:.1f} GiB"
-
-
-def measure(module: str, flags: dict[str, object], folder: Path, env: dict[str, str]) -> Result:
-    """Means from the second step on, and the peak memory of the command's processes and the Ray head's."""
-    folder.mkdir()
-    log, peak = folder.with_suffix(".log"), PeakMemory()
-    with log.open("wb") as output:
-        command = [sys.executable, "-m", module, *(f"--{flag}={value}" for flag, value in flags.items())]
-        process = psutil.Popen(command, env=os.environ | env, stdout=output, stderr=subprocess.STDOUT)
-        while process.poll() is None:
-            peak.look(process)
-            time.sleep(0.5)
-    if process.returncode:
-        sys.exit(f"{module} failed:\n{tail(log)}")
-    steps = [line for line in metrics.read(folder / "metrics.jsonl") if "step_seconds" in line][1:]
-    seconds, tokens = (statistics.fmean(line[key] for line in steps) for key in ("step_seconds", "response_tokens"))
-    return Result(seconds, tokens, peak.gib)
+def floor_flops(run: Timed, model: Path) -> float:
+    """The products of a step: what a group shares is generated once, and trained once if at all."""
+    shape, totals = read_architecture(model), []
+    for line in run.steps[1:]:
+        samples = read_batch(run.folder / "rollouts", line["step"])
+        [[groups]] = plan_micro_batches(samples, [0] * len(samples), budget=sys.maxsize, num_ranks=1)
+        totals.append(pack(groups).flops(shape) + line["flops"])
+    return statistics.fmean(totals)
 
 
-def compare(name: str, model: Path, scratch: Path, arguments: argparse.Namespace) -> str:
-    shape, prompts = SHAPES[name], scratch / f"{name}.jsonl"
-    steps = arguments.steps or shape.steps
-    write_prompts(name, prompts, arguments.gsm8k)
-    tuning = {"GLIBC_TUNABLES": MALLOC_TUNING}
+def other_share(run: Timed) -> float:
+    """Of the steps' time, that in which no server has a request and the ranks don't compute."""
+    steps = run.steps[1:]
+    other = sum(line["server_idle"] * line["step_seconds"] - line["update_seconds"] for line in steps)
+    return other / sum(line["step_seconds"] for line in steps)
 
-    def peer(kernel: str, size: int) -> Result:
-        folder = scratch / f"{name}-trl-{kernel}-{size}"
-        flags = {"model": model, "shape": name, "prompts-file": prompts, "folder": folder}
-        flags |= {"steps": steps, "micro-batch": size, "kernel": kernel}
-        result = measure("benchmarks.trl_grpo", flags, folder, tuning | {"OMP_NUM_THREADS": str(num_cores())})
-        print(f"{name}, TRL with {kernel} products and micro-batches of {size}: {result}", file=sys.stderr)
-        return result
 
-    # TRL gets our matrix kernel too, and the ratios are against whichever of its runs is the fastest.
-    tuned = {size: peer("onednn", size) for size in arguments.trl_micro_batch or shape.trl_micro_batches}
-    size = min(tuned, key=lambda each: tuned[each].seconds)
-    stock = peer("stock", size)
-    best = min(stock.seconds, tuned[size].seconds)
+class Comparison:
+    def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
+        self._arguments, self._scratch = arguments, scratch
+        self._model = ModelSource.of(model_name(arguments.model)).fetch(weights=True)
+        self._dtype = arguments.dtype or ("bfloat16" if arguments.gpu else "float32")
+        self.rate = device.choose("cuda" if arguments.gpu else "cpu", self._dtype).peak_flops
+        self.ours: list[list[str]] = []
+        self.theirs: list[list[str]] = []
 
-    cells = [name, str(stock), str(tuned[size])]
-    for skip in (True, False):
-        folder = scratch / f"{name}-tandem-{skip}"
-        flags = {"model": model, "run.dir": folder, "run.steps": steps, "checkpoint.every": 0}
-        flags |= {"data.train": prompts, "data.chat_template": False, "data.shuffle": False}
-        flags |= {"rollout.prompts": shape.prompts, "rollout.samples": SAMPLES_PER_PROMPT}
-        flags |= {"rollout.max_tokens": shape.max_tokens, "optimizer.lr": LEARNING_RATE}
-        flags |= {"trainer.dtype": "float32", "cluster.gpus_per_node": 0, "trainer.skip_zero_advantage": skip}
+    def add(self, name: str) -> None:
+        prompts = write_prompts(name, self._scratch / f"{name}.jsonl", self._arguments.gsm8k)
+        steps = self._arguments.steps or SHAPES[name].steps
+        peer = self._fastest_peer(name, prompts, steps)
+        for skip in (True, False):
+            run = self._tandem(name, prompts, steps, skip)
+            seconds, floor = run.mean("step_seconds"), floor_flops(run, self._model) / self.rate
+            if peer and (tokens := run.mean("response_tokens")) != peer.mean("response_tokens"):
+                sys.exit(f"Tandem generated {tokens:g} tokens a step, and TRL {peer.mean('response_tokens'):g}.")
+            ratio = f"{peer.mean('step_seconds') / seconds:.2f}" if peer else ""
+            cells = [name, "on" if skip else "off", f"{seconds:.2f}", ratio, f"{floor:.2f}", f"{seconds / floor:.2f}"]
+            self.ours.append([*cells, f"{other_share(run):.1%}", f"{run.start_up:.1f}", f"{run.peak_gib:.1f}"])
+            phases = (f"{key} {run.mean(f'{key}_seconds'):.2f} s" for key in ("generate", "train", "sync"))
+            print(*self.ours[-1], *phases, sep=", ", file=sys.stderr)
+
+    def _fastest_peer(self, name: str, prompts: Path, steps: int) -> Timed | None:
+        """TRL gets our matrix kernel too, and each micro-batch size."""
+        arguments, runs = self._arguments, dict[tuple[str, int], Timed]()
+
+        def run(kernel: str, size: int) -> None:
+            flags = {"model": self._model, "shape": name, "prompts-file": prompts, "steps": steps, "dtype": self._dtype}
+            flags |= {"micro-batch": size, "kernel": kernel, "device": "cuda" if arguments.gpu else "cpu"}
+            flags |= {"options": json.dumps(arguments.trl)}
+            found = runs[kernel, size] = timed.trl(self._scratch / f"{name}-trl-{kernel}-{size}", flags)
+            self.theirs.append([name, kernel, str(size), f"{found.mean('step_seconds'):.2f}", f"{found.peak_gib:.1f}"])
+            print("TRL", *self.theirs[-1], sep=", ", file=sys.stderr)
+
+        def fastest() -> tuple[str, int]:
+            return min(runs, key=lambda each: runs[each].mean("step_seconds"))
+
+        if arguments.alone:
+            return None
+        for size in arguments.trl_micro_batch or SHAPES[name].trl_micro_batches:
+            run("stock" if arguments.gpu else "Tandem's", size)
+        if not arguments.gpu:
+            run("stock", fastest()[1])
+        return runs[fastest()]
+
+    def _tandem(self, name: str, prompts: Path, steps: int, skip: bool) -> Timed:
+        settings = SHAPES[name].settings(prompts) | {"model": self._model, "run.steps": steps, "data.shuffle": False}
+        settings |= {"rollout.ignore_eos": True, "trainer.dtype": self._dtype, "trainer.skip_zero_advantage": skip}
+        settings |= {"cluster.gpus_per_node": int(self._arguments.gpu)}
+        settings |= dict(each.split("=", 1) for each in self._arguments.settings)
         try:
-            ours = measure("driver.execute", flags, folder, tuning)
+            return timed.tandem(self._scratch / f"{name}-tandem-{skip}", settings)
         finally:
-            head.down()  # An idle head would take a little of the peer's cores.
-        print(f"{name}, Tandem with skip_zero_advantage {skip}: {ours}", file=sys.stderr)
-        cells += [str(ours), f"{best / ours.seconds:.2f}"]
-    return f"| {' | '.join(cells)} |"
+            if not skip:  # The second run finds the head up. An idle one would take a little of the peer's cores.
+                head.down()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="for Tandem, such as rollout.engine=sglang")
+    parser.add_argument("--model", default="smollm2", help="as for `tandem run`")
+    parser.add_argument("--gpu", action="store_true", help="each side gets one GPU, and Tandem serves with SGLang")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="defaults to bfloat16 on a GPU")
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
     parser.add_argument("--steps", type=int, help="instead of each shape's own number")
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl; without it, the Hub's copy is used")
     parser.add_argument("--trl-micro-batch", type=int, nargs="+", help="instead of each shape's own sizes")
+    parser.add_argument("--trl", type=json.loads, default={}, help="""more of GRPOConfig, as '{"use_vllm": true}'""")
+    parser.add_argument("--alone", action="store_true", help="leave TRL out")
     arguments = parser.parse_args()
     if arguments.steps is not None and arguments.steps < 2:
         parser.error("--steps must be at least 2, since the first step is not counted")
-
-    model = ModelSource.of("smollm2").fetch(weights=True)
+    if not all("=" in each for each in arguments.settings):
+        parser.error("a setting is written as KEY=VALUE")
     with scratch_home() as scratch:
-        rows = [compare(name, model, scratch, arguments) for name in arguments.shapes]
-    print("| Shape | TRL | TRL with oneDNN | Tandem | Times faster | Tandem, nothing skipped | Times faster |")
-    print("|---" * 7 + "|", *rows, sep="\n")
+        comparison = Comparison(arguments, scratch)
+        for name in arguments.shapes:
+            comparison.add(name)
+    print_table(["Shape", "TRL's products", "Micro-batch", "Step, s", "GiB"], comparison.theirs)
+    print_table(HEADER, comparison.ours)
+    print(f"\nThe floors are at {comparison.rate / 1e9:,.0f} GFLOP/s.")
 
 
 if __name__ == "__main__":

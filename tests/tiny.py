@@ -116,15 +116,16 @@ def logprobs(model, prompt, response, temperature=1.0):
     return logits.log_softmax(-1).gather(1, tokens[0, len(prompt) :, None])[:, 0]
 
 
-def grpo_loss(model, samples, temperature=1.0, average="sample"):
-    """GRPO as its paper writes it, for one on-policy step."""
+def grpo_loss(model, samples, temperature=1.0, average="sample", tis=None):
+    """GRPO as its paper writes it, for one update. `tis` caps the weight for a token that older weights sampled."""
     scored = [each for each in samples if each.reward is not None]
     terms = []
     for each in scored:
         rewards = np.array([other.reward for other in scored if other.group == each.group])
         advantage = (each.reward - rewards.mean()) / (rewards.std(ddof=1) + 1e-6) if len(rewards) > 1 else 0.0
         new = logprobs(model, each.prompt_tokens, each.response_tokens, temperature)
-        terms.append(-advantage * (new - new.detach()).exp())
+        weight = (new.detach() - torch.tensor(each.logprobs)).exp().clamp(max=tis) if tis else 1
+        terms.append(-advantage * weight * (new - new.detach()).exp())
     return torch.cat(terms).mean() if average == "token" else torch.stack([term.mean() for term in terms]).mean()
 
 

@@ -119,7 +119,8 @@ class RankActor:
                 advice = "The batch is set aside. If such a gap is expected, raise trainer.max_logprob_gap."
             raise type(error)(f"Step {step}: {error} {advice}", error.untouched) from None
         self.finish_saving(wait=False)
-        return metrics | {"mfu": metrics["flops"] / (seconds * plan.layout.num_ranks * self._compute.peak_flops)}
+        mfu = metrics["flops"] / (seconds * plan.layout.num_ranks * self._compute.peak_flops)
+        return metrics | {"update_seconds": seconds, "mfu": mfu}
 
     def measure(self, samples: Sequence[Sample]) -> list[float]:
         with self._phase("computing log-probs", "Lower trainer.token_budget or data.max_tokens."):

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shlex
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -148,4 +149,4 @@ class RunWriter:
 
     def add_metrics(self, line: dict[str, Any]) -> None:
         self.fence.check()
-        metrics.append(self._folder.metrics, line | {"attempt": self._record["attempt"]})
+        metrics.append(self._folder.metrics, line | {"attempt": self._record["attempt"], "time": time.time()})

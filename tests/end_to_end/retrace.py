@@ -1,3 +1,6 @@
+import copy
+
+import numpy as np
 import pytest
 import torch
 
@@ -6,24 +9,29 @@ from tests import tiny
 from tests.commands import steps_of
 
 
-def check_transformers_retraces(run_dir, start, num_steps=6):
+def check_transformers_retraces(run_dir, start, num_steps=6, staleness=0):
     """From its journal, with the settings of `make_task`."""
-    model = tiny.load(start)
+    model, weights = tiny.load(start), []
     adam = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0)
     lines = {line["step"]: line for line in steps_of(run_dir)}
     assert list(lines) == list(range(1, num_steps + 1))
     for step, line in lines.items():
         samples = read_batch(run_dir / "rollouts", step)
-        for each in samples:  # They were sampled from this step's weights, which the last step moved.
-            expected = tiny.logprobs(model, each.prompt_tokens, each.response_tokens, 0.7)
+        weights.append(copy.deepcopy(model))
+        for each in samples:
+            expected = np.zeros(len(each.logprobs))
+            for first, version in each.versions:  # Each token has the log-prob of the weights that it names.
+                assert step - 1 - staleness <= (trained := int(version.partition(".")[2])) < step
+                theirs = tiny.logprobs(weights[trained], each.prompt_tokens, each.response_tokens, 0.7)
+                expected[first:] = theirs[first:].detach()
             assert each.logprobs.tolist() == pytest.approx(expected.tolist(), abs=1e-3)
             assert each.reward == (each.response_tokens % 2 == 0).mean()
         adam.zero_grad()
-        tiny.grpo_loss(model, samples, 0.7).backward()
+        tiny.grpo_loss(model, samples, 0.7, tis=2 if staleness else None).backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()
         adam.step()
         assert line["grad_norm"] == pytest.approx(norm, rel=1e-3)
-        assert line["logprob_gap"] < 1e-4
+        assert (line["logprob_gap"] < 1e-4) == (not line.get("max_staleness"))
         assert line["reward"] == pytest.approx(sum(each.reward for each in samples) / 8)
         assert line["response_tokens"] == sum(len(each.response_tokens) for each in samples)
 

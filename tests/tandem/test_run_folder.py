@@ -18,6 +18,7 @@ from tests.tiny import sample
 BATCH = [
     sample(3, [1, 2], [4, 5], 0.1, text="é\n\0", label=2**70, metadata={"a": [1]}, logprobs=np.float32([-0.1, -2])),
     sample(4, [9], [6], None, label="7", finish_reason="length"),
+    sample(4, [9], [6, 7, 8], 1, later_versions=[(1, "1.1"), (2, "2.2")]),
 ]
 
 
@@ -27,6 +28,13 @@ def test_the_journal_gives_back_what_it_was_given(tmp_path):
         np.testing.assert_equal(dataclasses.asdict(read), dataclasses.asdict(written))
 
 
+def test_a_batch_without_the_column_of_later_versions_opens(tmp_path):
+    Journal(Fence.take(tmp_path)).write(1, BATCH[:2])
+    file = tmp_path / "step_0000001.parquet"
+    pq.write_table(pq.read_table(file).drop_columns("later_versions"), file)
+    assert [each.versions for each in read_batch(tmp_path, 1)] == [[(0, "1.0")]] * 2
+
+
 def test_pyarrow_opens_the_journal_without_what_was_set_aside(tmp_path):
     journal = Journal(Fence.take(tmp_path))
     for step in (1, 2, 3):
@@ -34,7 +42,7 @@ def test_pyarrow_opens_the_journal_without_what_was_set_aside(tmp_path):
     assert journal.set_aside(after_step=1) == [2, 3]
     journal.write_group(2, BATCH[:1])
     assert (last_step(tmp_path), 2 in journal) == (1, False)
-    assert pq.read_table(tmp_path)["step"].to_pylist() == [1, 1]
+    assert pq.read_table(tmp_path)["step"].to_pylist() == [1, 1, 1]
     assert len(list(tmp_path.rglob("*.parquet"))) == 4
 
 

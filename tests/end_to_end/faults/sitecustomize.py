@@ -101,6 +101,10 @@ def scheduler(module):
             if counts[self.weight_version] == 2:  # One group is finished.
                 gate(f"generation-{int(self.weight_version.partition('.')[2]) + 1}")
 
+    @before(module.Scheduler, "_decode")
+    def _(self):
+        time.sleep(0.03 * (FOLDER / "slow-decode").exists())
+
     @before(module.Generation, "finish")
     def _(self, reason):
         if self.params.sampling_seed and reason["type"] != "abort":

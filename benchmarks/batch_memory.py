@@ -1,0 +1,54 @@
+"""The trainer's peak memory above its weights, gradients and optimizer, for a batch and for ten times that."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import torch.distributed as dist
+
+from actors import device
+from actors.doctor.specimen import make_batch
+from actors.trainer.model import start_megatron
+from actors.trainer.trainer import StepSettings, Trainer
+from benchmarks.timed import print_table
+from tandem.algorithms.presets import Algorithm
+from tandem.config.schema import OptimizerConfig
+from tandem.environment import tool_environment
+from tandem.models.config import architecture_of
+from tandem.models.scripts import find_script
+from tandem.parallelism import Parallelism
+
+BUDGET, LENGTH, GROUPS = 1024, 90, 2
+
+
+def kib(field: str) -> int:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def measure() -> None:
+    script, compute = find_script("smollm2"), device.choose("cpu", "float32")
+    assert script
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    start_megatron(compute, Parallelism())
+    model = architecture_of(script.config() | {"num_hidden_layers": 8}, script.source)
+    trainer = Trainer(model, compute, Parallelism(), OptimizerConfig(), StepSettings(Algorithm(), 1, BUDGET, False, 3))
+    trainer.train(make_batch(num_groups=1, length=9), 1)  # What a first step imports is not counted.
+    rows, peaks = [], []
+    for groups in (GROUPS, 10 * GROUPS):
+        batch = make_batch(groups, LENGTH)
+        Path("/proc/self/clear_refs").write_text("5")  # The peak begins anew.
+        before, tokens = kib("VmRSS"), trainer.train(batch, 2)["computed_tokens"]
+        peaks.append((kib("VmHWM") - before) / 1024)
+        rows.append([str(len(batch)), f"{tokens:,}", f"{peaks[-1]:.0f}", f"{peaks[-1] / peaks[0]:.3f}"])
+    print_table(["Samples", "Tokens", "Peak MiB above the resting size", "Ratio"], rows)
+
+
+if __name__ == "__main__":
+    tunables = f"glibc.malloc.mmap_threshold={128 << 10}"  # With it, what is freed goes back to the system.
+    if os.environ.get("GLIBC_TUNABLES") == tunables:
+        measure()
+    else:
+        env = tool_environment() | {"GLIBC_TUNABLES": tunables, "PYTHONWARNINGS": "ignore"}
+        subprocess.run([sys.executable, "-m", "benchmarks.batch_memory"], env=env, check=True)

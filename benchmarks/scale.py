@@ -1,0 +1,98 @@
+"""The control plane at a cluster's scale: running ahead, a very large batch, and a very long run."""
+
+import argparse
+import os
+import statistics
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.simulation.servers import Workload
+from benchmarks.simulation.stage import simulate
+from benchmarks.subject import scratch_home
+from benchmarks.timed import Lines, print_table
+from driver import head, variants
+from driver.description import describe
+from driver.hub import ModelSource
+from tandem.config.load import parse
+from tandem.run.journal import read_batch
+
+LONGEST, NUM_SERVERS, STALENESS = 16_000, 64, 2
+SHRUNK = {"num_hidden_layers": 1, "hidden_size": 72, "head_dim": 8, "max_position_embeddings": 32768}
+
+
+def ideal_ends(longest: list[float], trainer_seconds: float, staleness: int) -> list[float]:
+    """When each step would end if no response waited for a slot, and all but generation and training took no time."""
+    ends = [0.0] * (staleness + 1)
+    for seconds in longest:
+        ends.append(max(ends[-1], ends[-1 - staleness] + seconds) + trainer_seconds)
+    return ends[staleness + 1 :]
+
+
+class Scale:
+    def __init__(self, scratch: Path, workload: Workload) -> None:
+        self._scratch, self._workload = scratch, workload
+        source = ModelSource(str(ModelSource.of("smollm2").fetch(weights=False)))  # for its real tokenizer
+        config = parse([f"--model={source.name}", *(f"--override.{key}={n}" for key, n in SHRUNK.items())]).config
+        self._model = variants.with_random_weights(describe(config, source, may_guess=False), 0, nullcontext)
+        self._env = os.environ | head.ensure().client_env()
+
+    def ahead(self) -> None:
+        workload, rows, rates = self._workload, [], []
+        trainer_seconds = LONGEST * workload.token_seconds / 2
+        for staleness, first, last in ((0, 1, 3), (STALENESS, 3, 9)):  # Steps after the first count, in whole rounds.
+            # Further steps follow, so that the counted ones have the full load beside them.
+            settings = {"rollout.prompts": 128, "rollout.max_tokens": LONGEST, "run.steps": last + staleness}
+            name = f"ahead-{staleness}"
+            lines = self._run(name, workload, trainer_seconds, settings | {"rollout.max_staleness": staleness})
+            batches = (read_batch(self._scratch / name / "rollouts", line["step"]) for line in lines)
+            longest = [max(each.num_own for each in batch) * workload.token_seconds for batch in batches]
+            ideal, counted = ideal_ends(longest, trainer_seconds, staleness), lines[first:last]
+            tokens = sum(line["packed_tokens"] for line in counted)
+            rates.append(tokens / (lines[last - 1]["time"] - lines[first - 1]["time"]))
+            allowed = tokens / (ideal[last - 1] - ideal[first - 1])
+            idle = statistics.fmean(line["trainer_idle"] for line in counted)
+            rows.append([str(staleness), f"{rates[-1]:,.0f}", f"{rates[-1] / rates[0]:.2f}"])
+            rows[-1] += [
+                f"{rates[-1] / allowed:.1%}",
+                f"{idle:.0%}",
+                str(max(e.get("max_staleness", 0) for e in lines)),
+            ]
+        print_table(["Staleness", "Trained tokens/s", "Ratio", "Of the model's", "Trainer idle", "Oldest token"], rows)
+
+    def batch(self) -> None:
+        workload, rows = replace(self._workload, token_seconds=0, median=4096, sigma=0), []
+        for groups in (51, 512):
+            settings = {"rollout.prompts": groups, "rollout.max_tokens": 4096, "run.steps": 1}
+            [line] = self._run(f"batch-{groups}", workload, 0, settings | {"trainer.token_budget": 16384})
+            tokens, seconds, peak = line["packed_tokens"], line["cpu_seconds"], line["peak_bytes"]
+            rows.append([f"{groups * 8:,}", f"{seconds:.2f}", f"{tokens / seconds:,.0f}", f"{peak / tokens:.1f}"])
+        print_table(["Samples of 4,096 tokens", "CPU seconds", "Tokens a CPU second", "Peak bytes a token"], rows)
+
+    def steps(self) -> None:
+        settings = {"rollout.prompts": 2, "rollout.max_tokens": 64, "run.steps": 1000, "rollout.max_staleness": 1}
+        lines = self._run("steps", replace(self._workload, token_seconds=0, median=16), 0, settings, num_servers=2)
+        shown = [lines[step - 1] for step in (10, 100, 500, 1000)]
+        rows = [[f"{line['step']:,}", f"{line['session_bytes'] / 2**20:.1f}"] for line in shown]
+        print_table(["Step", "The session's MiB"], rows)
+
+    def _run(
+        self, name: str, workload: Workload, seconds: float, settings: Mapping[str, int], num_servers: int = NUM_SERVERS
+    ) -> Lines:
+        return simulate(self._scratch / name, self._model, num_servers, workload, seconds, settings, self._env)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=(cases := ["ahead", "batch", "steps"]), default=cases)
+    parser.add_argument("--token-ms", type=float, default=2, help="a real server takes 10 or more, which is easier")
+    arguments = parser.parse_args()
+    with scratch_home() as scratch:
+        scale = Scale(scratch, Workload(token_seconds=arguments.token_ms / 1000))
+        for case in arguments.cases:
+            getattr(scale, case)()
+
+
+if __name__ == "__main__":
+    main()

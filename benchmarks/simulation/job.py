@@ -1,0 +1,80 @@
+"""`train.py` with a trainer that packs its batch and then only waits: `SECONDS --dotted.key value ...`."""
+
+import re
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import cast
+
+import psutil
+import ray
+
+from actors.supervisor import supervise
+from actors.trainer.packing import pack, plan_micro_batches
+from actors.trainer.ranks import Ranks
+from driver.entry import enter_job
+from tandem.plan import Plan
+from tandem.run import pulse
+from tandem.run.checkpoints import Position
+from tandem.run.metrics import Metrics
+from tandem.sample import Sample
+from train import train
+
+
+def peak_bytes(process: psutil.Process) -> int:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0]) * 1024
+
+
+class SimulatedRanks:
+    """Its metrics say what the session, the rewards' workers and the packing have used since before the first batch."""
+
+    intact, save_seconds = False, 0.0
+
+    def __init__(self, plan: Plan, *_: object) -> None:
+        self._plan, self.position = plan, Position()
+        self._before: Metrics = {}
+
+    @property
+    def step(self) -> int:
+        return self.position.step
+
+    def train(self, shares: Sequence[ray.ObjectRef], next_group: int) -> Metrics:
+        end, num_packed = time.monotonic() + float(sys.argv[1]), 0
+        for share in ray.get(list(shares)):
+            samples = share.samples()
+            [plan] = plan_micro_batches(samples, [0, *share.ends[:-1]], self._plan.layout.token_budget, 1)
+            num_packed += sum(len(pack(families).targets) for families in plan if families)
+        used = {key: value - self._before[key] for key, value in self._used().items()}
+        time.sleep(max(0, end - time.monotonic()))
+        self.position = Position(self.step + 1, next_group)
+        return used | {"packed_tokens": num_packed, "session_bytes": self._session().memory_info().rss}
+
+    def measure(self, samples: Sequence[Sample]) -> list[float]:
+        self._before = self._before or self._used()
+        return [0.0] * len(samples)
+
+    @contextmanager
+    def on_disk(self) -> Iterator[Path]:
+        yield self._plan.model_folder
+
+    def _nothing(self, *_: object, **__: object) -> None:
+        pass
+
+    choose_checkpoint = load = settle = tend = save = export = end = _nothing
+
+    def _session(self) -> psutil.Process:
+        found = pulse.local_process(self._plan.folder.pulse("session"))
+        assert found
+        return found[0]
+
+    def _used(self) -> Metrics:
+        processes = [psutil.Process(), session := self._session(), *session.children()]
+        seconds = sum(sum(each.cpu_times()[:2]) for each in processes)
+        return {"cpu_seconds": seconds, "peak_bytes": sum(map(peak_bytes, processes))}
+
+
+if __name__ == "__main__":
+    with enter_job(sys.argv[2:]) as plan:
+        supervise(plan, train, cast(type[Ranks], SimulatedRanks))

@@ -1,0 +1,46 @@
+"""Starts the simulated servers, and runs a job against them on this home's head."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from benchmarks.simulation.servers import Workload
+from tandem.environment import SERVER_KEY, python_path
+from tandem.paths import tail
+from tandem.run import metrics
+
+
+def simulate(
+    folder: Path,
+    model: Path,
+    num_servers: int,
+    workload: Workload,
+    trainer_seconds: float,
+    settings: Mapping[str, object],
+    env: Mapping[str, str],
+) -> list[dict[str, Any]]:
+    """Returns the run's metrics. `env` has the head's address."""
+    env, prompts = {**env, **python_path(os.environ), SERVER_KEY: "any"}, folder.with_suffix(".jsonl")
+    rows = ({"prompt": f"Question {number}: think it over.", "label": number % 10} for number in range(20_000))
+    prompts.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    arguments = [str(model), str(num_servers), json.dumps(asdict(workload))]
+    command = [sys.executable, "-m", "benchmarks.simulation.servers", *arguments]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as servers:
+        try:
+            assert servers.stdout
+            own = {"model": model, "run.dir": folder, "data.train": prompts, "data.chat_template": False}
+            own |= {"rollout.urls": servers.stdout.readline().strip(), "rollout.sync": "disk", "checkpoint.every": 0}
+            own |= {"rollout.check_weights": False, "trainer.skip_zero_advantage": False, "cluster.gpus_per_node": 0}
+            flags = [f"--{key}={value}" for key, value in {**own, **settings}.items()]
+            with (log := folder.with_suffix(".log")).open("wb") as output:
+                job = [sys.executable, "-m", "benchmarks.simulation.job", str(trainer_seconds), *flags]
+                if subprocess.run(job, env=env, stdout=output, stderr=output).returncode:
+                    sys.exit(f"The simulated run failed:\n{tail(log)}")
+        finally:
+            servers.kill()
+    return metrics.read(folder / "metrics.jsonl")
