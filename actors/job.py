@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import TypeVar
 
 from actors import evaluation
+from actors.commentary import Commentary
 from actors.pace import Pace, rates
 from actors.placement import Room
 from actors.rollout.fleet import NeedsWeights
@@ -25,8 +26,6 @@ from tandem.run.metrics import Metrics, Stopwatch
 
 T = TypeVar("T")
 
-SHOWN = {"reward": "reward {:.3f}", "grad_norm": "grad norm {:.3g}", "logprob_gap": "log-prob gap {:.1e}"}
-
 
 class Job:
     """However its block ends, a trainer that can still save does, and the ranks are ended."""
@@ -37,7 +36,8 @@ class Job:
         self.config, self._plan = plan.config, plan
         self._writer, self._stopper, self._rollout = writer, stopper, rollout
         self._attempt = writer.begin_attempt()
-        say(f"Attempt {self._attempt}: starting the trainer.")
+        self._commentary = Commentary(plan.config, plan.max_logprob_gap)
+        say(f"Attempt {self._attempt}: starting the trainer{' and the servers' * plan.config.generates}...")
         self.trainer = ranks(plan, room, writer.fence, self._attempt)
         self._sync = WeightSync(plan, self.trainer, rollout, self._meanwhile)
         self._pace, self._longest_update = Pace(plan, rollout, writer.fence), 0.0
@@ -114,6 +114,7 @@ class Job:
         if not self.config.eval_sets or (self.config.generates and self.replaying):
             return
         started = time.monotonic()
+        say(f"Evaluating step {step}...")
         if self.config.generates:
             by_set = self._with_weights(lambda: self._rollout.call("evaluate", step, meanwhile=self._meanwhile))
         else:
@@ -132,25 +133,14 @@ class Job:
         self._pace.write_trace(self.trainer.step)
 
     def export(self) -> None:
+        say("Writing the model...")
         self.trainer.export()
 
     def _record_step(self, values: Metrics) -> None:
         step = self.trainer.step
         self._writer.add_metrics({"step": step, **values})
         self._writer.update(step=step)
-        shown = [form.format(values[key]) for key, form in SHOWN.items() if key in values]
-        shown += ["skipped (trainer.skip_steps)"] * ("skipped" in values)
-        shown[:0] = [f"loss {values['loss']:.3f}"] if "loss" in values and not self.config.generates else []
-        say(
-            "  ".join(
-                [
-                    f"step {step}/{self.config.run.steps}",
-                    *shown,
-                    f"{values['step_seconds']:.1f} s",
-                    f"{values['tokens_per_second']:,.0f} tokens/s",
-                ]
-            )
-        )
+        say("\n".join(self._commentary.on_step(step, values)))
         evaluation.report_failures(self._plan, values)
 
     def _held_out_loss(self, name: str) -> Metrics:

@@ -7,6 +7,7 @@ from contextlib import suppress
 import ray
 
 from actors import placement
+from actors.commentary import farewell
 from actors.evaluation import evaluate_alone
 from actors.job import Job
 from actors.ownership import owning
@@ -15,13 +16,14 @@ from actors.reservation import reserve
 from actors.rollout.serving import Rollout
 from actors.rollout.warden import free_run, post_warden
 from actors.stopping import Stop, Stopper
+from actors.tracking import tracking
 from actors.trainer.ranks import Ranks, TrainerLost
 from actors.uploads import Uploader
 from tandem import paths
 from tandem.errors import RunError, full_disk
 from tandem.messages import OWNED, count, say, what_survives
 from tandem.plan import Plan
-from tandem.run import metrics
+from tandem.report.page import reporting
 from tandem.run.fence import Fence
 from tandem.run.folder import RunWriter
 
@@ -30,22 +32,26 @@ def supervise(plan: Plan, train: Callable[[Job], None], ranks: type[Ranks] = Ran
     """`ranks` lets a simulation stand in for the trainer."""
     with owning(plan) as writer:
         stopper, uploader = Stopper(plan, writer.fence), Uploader(plan.config.checkpoint, plan.folder)
-        try:
-            placement.show_to_other_nodes(plan.folder.path, plan.model_folder, paths.home())
-            post_warden(plan)
-            _attempts(plan, writer, stopper, train, ranks)
-        except Stop as stop:
-            say(_leave(plan, writer, state="stopped", free=stop.frees_servers))
-            uploader.finish(patient=False)
-            sys.exit(stop.exit_code)
-        except Exception as error:
-            writer.fence.check()  # If another job has the run now, nothing is ours to record or to free.
-            summary = str(full_disk(error) or error).partition("\n")[0]
-            error.add_note(_leave(plan, writer, state="failed", error=summary))
-            raise
-        _leave(plan, writer, state="finished", free=True)
+        with tracking(plan, writer), reporting(plan.folder, writer.fence):
+            try:
+                placement.show_to_other_nodes(plan.folder.path, plan.model_folder, paths.home())
+                post_warden(plan)
+                _attempts(plan, writer, stopper, train, ranks)
+            except Stop as stop:
+                say(_leave(plan, writer, state="stopped", free=stop.frees_servers))
+                writer.note_end(f"Stopped, because {stop}.")
+                uploader.finish(patient=False)
+                sys.exit(stop.exit_code)
+            except Exception as error:
+                writer.fence.check()  # If another job has the run now, nothing is ours to record or to free.
+                summary = str(full_disk(error) or error).partition("\n")[0]
+                error.add_note(_leave(plan, writer, state="failed", error=summary))
+                writer.note_end(summary)
+                raise
+            _leave(plan, writer, state="finished", free=True)
+            writer.note_end("Finished.")
         uploader.finish(patient=True)
-        say(_farewell(plan))
+        say(farewell(plan))
 
 
 def _attempts(
@@ -68,22 +74,11 @@ def _attempts(
                 writer.fence.check()
                 if restarts == most:
                     raise RunError(f"{error}\nIt is not replaced: run.max_restarts is {most}.") from None
+                writer.note_end(str(error).partition("\n")[0])
                 say(f"{error}\nReplacing the trainer: {count(most - restarts - 1, 'more restart')} left.")
     finally:
         if trainer_room is not server_room:
             ray.util.remove_placement_group(trainer_room.group)
-
-
-def _farewell(plan: Plan) -> str:
-    if plan.config.eval.only:
-        return f"Finished. The figures are in {plan.folder.metrics}, and the responses in {plan.folder.rollouts}/_eval."
-    lines, gains = metrics.read(plan.folder.metrics), []
-    what, form = ("accuracy", ".1%") if plan.config.generates else ("loss", ".3f")
-    for name in plan.config.eval_sets:
-        if values := [line[key] for line in lines if (key := metrics.eval_key(name, what)) in line]:
-            subject = f"On {name}, {what}" if name else f"Held-out {what}"
-            gains.append(f"{subject} went from {values[0]:{form}} to {values[-1]:{form}}.")
-    return " ".join(["Finished.", *gains, f"The model is in {plan.folder.hf}."])
 
 
 def _leave(plan: Plan, writer: RunWriter, *, state: str, error: str | None = None, free: bool = False) -> str:

@@ -3,7 +3,6 @@
 import argparse
 import statistics
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from benchmarks.timed import Lines, Timed, print_table
 from driver import head
 from driver.hub import ModelSource
 from driver.prepare import converted
+from driver.stages import quietly
 
 MOST_STEPS = 40
 STALE_STEPS = (12, 24)
@@ -38,7 +38,7 @@ class Task:
         self._held_out = write_prompts("short", scratch / "eval.jsonl", held_out=True)
         self._settings = SHAPES["short"].settings(self._prompts) | {"model": self._model, "data.eval": self._held_out}
         self._settings |= {"cluster.gpus_per_node": 0}
-        converted(self._model, nullcontext)
+        converted(self._model, quietly)
 
     def race(self, seeds: list[int], micro_batch: int, kernel: str) -> None:
         found = []

@@ -4,7 +4,6 @@ import argparse
 import os
 import statistics
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from benchmarks.timed import Lines, print_table
 from driver import head, variants
 from driver.description import describe
 from driver.hub import ModelSource
+from driver.stages import quietly
 from tandem.config.load import parse
 from tandem.run.journal import read_batch
 
@@ -35,7 +35,7 @@ class Scale:
         self._scratch, self._workload = scratch, workload
         source = ModelSource(str(ModelSource.of("smollm2").fetch(weights=False)))  # for its real tokenizer
         config = parse([f"--model={source.name}", *(f"--override.{key}={n}" for key, n in SHRUNK.items())]).config
-        self._model = variants.with_random_weights(describe(config, source, may_guess=False), 0, nullcontext)
+        self._model = variants.with_random_weights(describe(config, source, may_guess=False), 0, quietly)
         self._env = os.environ | head.ensure().client_env()
 
     def ahead(self) -> None:

@@ -134,6 +134,20 @@ def status(
 
 
 @app.command()
+def report(
+    run_dirs: Annotated[list[Path], typer.Argument(help="One run, or several to compare.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Defaults to the run's report.html, or comparison.html.")
+    ] = None,
+    steps: Annotated[str, typer.Option(metavar="7,20", help="Show these steps' groups in full.")] = "",
+) -> None:
+    """Write one page with a run's curves, times, restarts and samples, and print its path."""
+    from driver.report import report
+
+    report(run_dirs, output, steps)
+
+
+@app.command()
 def logs(
     run_dir: Path,
     process: Annotated[str | None, typer.Argument(help="job, session, trainer-N or server-N.")] = None,

@@ -67,7 +67,8 @@ def _connect(address: str) -> Cluster:
     os.environ["RAY_API_SERVER_ADDRESS"] = address
     from ray.job_submission import JobSubmissionClient
 
-    logging.getLogger(JobSubmissionClient.__module__).setLevel(logging.WARNING)
+    for name in (JobSubmissionClient.__module__, "ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env"):
+        logging.getLogger(name).setLevel(logging.WARNING)
     try:
         return Cluster(JobSubmissionClient(address))
     except Exception as error:  # Ray's, requests' and gRPC's errors share no other base.

@@ -100,6 +100,11 @@ def matching(path: Path) -> list[Path]:
     return list(map(Path, found)) or [path]
 
 
+def names_something(path: Path) -> bool:
+    """A folder, a file, or a pattern that has files."""
+    return path.is_dir() or matching(path)[0].exists()
+
+
 def check_rows(rows: Rows, rewards: list[str]) -> None:
     checks = [(name, LABEL_CHECKS[name]) for name in rewards if name in LABEL_CHECKS]
     for row in rows:

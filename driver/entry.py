@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from driver import preflight, torchrun
+from driver import preflight, shipping, torchrun
 from driver.nodes import join_cluster, probe_nodes, torchrun_across
 from driver.prepare import prepare
 from driver.ray_node import USER_HOME
+from driver.stages import as_lines
 from tandem import secrets, storage
 from tandem.config.load import parse
 from tandem.environment import job_environment
@@ -47,7 +48,7 @@ def _plan(arguments: Sequence[str]) -> Plan:
         sys.exit(0)
     if USER_HOME in os.environ:
         os.environ["HOME"] = os.environ[USER_HOME]
-    request = parse(arguments)
+    request = shipping.on_arrival(parse(arguments))
     config = request.config
     credentials = secrets.load(os.environ) | request.secrets
     os.environ.update(config.env | credentials)
@@ -60,8 +61,9 @@ def _plan(arguments: Sequence[str]) -> Plan:
     say(checked.layout.describe())
     # A conversion's ranks have to see each other's files.
     across = config.cluster.nodes > 1 and not storage.needs_commits()
-    prepared = prepare(checked, _stage, partial(torchrun_across, config.cluster.nodes) if across else torchrun.here)
-    checked = prepared.checked
+    run_ranks = partial(torchrun_across, config.cluster.nodes) if across else torchrun.here
+    prepared = prepare(checked, partial(as_lines, say), run_ranks)
+    checked, config = prepared.checked, prepared.checked.request.config
     for note in (*checked.advice, *checked.notes):
         say(note)
 
@@ -88,9 +90,3 @@ def _plan(arguments: Sequence[str]) -> Plan:
 def _nodes() -> list[Node]:
     join_cluster()
     return probe_nodes()
-
-
-@contextmanager
-def _stage(what: str) -> Iterator[None]:
-    say(f"{what}...")
-    yield

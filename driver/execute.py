@@ -3,22 +3,24 @@
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
 import psutil
 
-from driver import cluster, dotenv_file, head, job, preflight, ray_node
+from driver import cluster, dotenv_file, head, job, preflight, ray_node, shipping
 from driver.display import dry
 from driver.display.terminal import job_progress, show, stage
 from driver.launchers.site import split_site_flags
 from driver.launchers.submit import Destination, launch_run
+from driver.preflight import Checked
 from driver.prepare import prepare
 from tandem import paths, secrets
-from tandem.config.load import parse
+from tandem.config.load import Request, parse
 from tandem.config.schema import ClusterConfig, RunConfig
-from tandem.environment import STARTED_AT, job_environment
+from tandem.environment import STARTED_AT, forwarded, job_environment
 from tandem.errors import STOPPED, InputError
 from tandem.hardware import Node, this_node
 from tandem.layout import trusted_nodes
@@ -35,8 +37,10 @@ def execute(
     detach: bool = False,
     on: str | None = None,
     site: Path | None = None,
+    before_submit: Callable[[], object] | None = None,
+    submit: bool = True,
 ) -> int:
-    """Returns the exit status."""
+    """Returns the exit status. `before_submit` is called once the model is ready and the head is up."""
     if on:
         flags, arguments = split_site_flags(arguments)
         return launch_run(Destination(on, site, flags, dry_run, as_json, detach), arguments)
@@ -46,38 +50,26 @@ def execute(
     config = request.config
     os.environ.update({name: value for name, value in (config.env | request.secrets).items() if name.startswith("HF_")})
     foreign = cluster.foreign_address(config.cluster.address)
-    find_nodes = partial(_find_nodes, config.cluster, foreign, dry_run)
-    checked = preflight.check(request, find_nodes, dry_run=dry_run, runs_here=not foreign)
-    host = None if foreign else ours.host if (ours := head.running()) else head.own_address()
-    if foreign and config.cluster.python:
-        entrypoint = [config.cluster.python, "-P", "-m", "driver.train_here", *request.arguments()]
-    else:
-        entrypoint = [sys.executable, str(paths.shipped("train.py")), *request.arguments()]
-    env = job_environment(config, checked.layout, host, [node.address for node in checked.nodes], os.environ)
-    env |= _homes(foreign=bool(foreign)) | secrets.pointer(_secrets_file(config.run), request.secrets)
+    checked = _check(request, foreign, dry_run)
+    entrypoint, env = _job_for(request, checked, foreign)
 
     if dry_run:
-        dry.print_run(config, checked, entrypoint, env, {}, as_json=as_json)
+        dry.print_run(checked.request.config if checked else config, checked, entrypoint, env, {}, as_json=as_json)
         return 0
-    if checked.finished:
+    if checked and checked.finished:
         show("\n".join(checked.notes))
         return 0
+    for note in request.notes:
+        show(note)
 
-    if not foreign and not head.running():
-        head.clear_remains()  # The job of a dead head may linger, and pass for a live one.
-    RunFolder(config.run.dir).check_no_job()
-    if foreign:  # Its nodes may not share this machine's disks, so there the job prepares the model.
-        target = cluster.connect_to_foreign(foreign)
-    else:
-        if config.cluster.nodes == 1:  # Otherwise the job does it, on all of them.
-            prepare(checked, stage)
-        with stage("Checking the Ray head" if head.running() else "Starting a Ray head"):
-            target = cluster.connect_to_head(head.ensure())
-    from_file = {name: value for name, value in dotenv_file.for_the_job().items() if name not in config.env}
-    from_launcher = secrets.load(os.environ)
-    credentials = from_launcher | from_file | secrets.in_shell(os.environ) | request.secrets
-    secrets.store(_secrets_file(config.run), credentials)
-    name = job.submit(target, entrypoint, env | {STARTED_AT: str(psutil.Process().create_time())})
+    target = _make_ready(checked, config.run, foreign)
+    if before_submit:
+        before_submit()
+    if not submit:
+        return 0
+    _store_secrets(request)
+    with shipping.packed(config) if foreign else nullcontext() as working_dir:
+        name = job.submit(target, entrypoint, env | {STARTED_AT: str(psutil.Process().create_time())}, working_dir)
     show(f"Submitted job {name} to {target.client.get_address()}. The run's folder is {config.run.dir}.")
     if detach:  # On our own head the job has its run within seconds, and then `tandem status` and `stop` find it.
         return 0 if foreign else job.follow(target, name, show, to_the_end=False).exit_code
@@ -85,6 +77,45 @@ def execute(
     if not (foreign or _launched()):
         show("The Ray head stays up for the next run. `tandem down` ends it, and all that is on it.")
     return exit_code
+
+
+def _check(request: Request, foreign: str | None, dry_run: bool) -> Checked | None:
+    if foreign and (unseen := shipping.only_there(request.config)):
+        show(f"{unseen} is not on this machine, so only the job can check the run.")
+        return None
+    find_nodes = partial(_find_nodes, request.config.cluster, foreign, dry_run)
+    return preflight.check(request, find_nodes, dry_run=dry_run, runs_here=not foreign)
+
+
+def _job_for(request: Request, checked: Checked | None, foreign: str | None) -> tuple[list[str], dict[str, str]]:
+    """Its entrypoint and its variables."""
+    config = request.config
+    host = None if foreign else ours.host if (ours := head.running()) else head.own_address()
+    env = _homes(foreign=bool(foreign)) | secrets.pointer(_secrets_file(config.run), request.secrets)
+    if checked:
+        env = job_environment(config, checked.layout, host, [node.address for node in checked.nodes], os.environ) | env
+    if foreign:
+        return shipping.entrypoint(request), forwarded(os.environ) | env | shipping.variables(config)
+    return [sys.executable, str(paths.shipped("train.py")), *request.arguments()], env
+
+
+def _make_ready(checked: Checked | None, run: RunConfig, foreign: str | None) -> cluster.Cluster:
+    if not foreign and not head.running():
+        head.clear_remains()  # The job of a dead head may linger, and pass for a live one.
+    RunFolder(run.dir).check_no_job()
+    if foreign:  # Its nodes may not share this machine's disks, so there the job prepares the model.
+        return cluster.connect_to_foreign(foreign)
+    if checked and checked.request.config.cluster.nodes == 1:  # Otherwise the job does it, on all of them.
+        prepare(checked, stage)
+    with stage("Checking the Ray head" if head.running() else "Starting a Ray head"):
+        return cluster.connect_to_head(head.ensure())
+
+
+def _store_secrets(request: Request) -> None:
+    from_file = {name: value for name, value in dotenv_file.for_the_job().items() if name not in request.config.env}
+    from_launcher = secrets.load(os.environ)
+    credentials = from_launcher | from_file | secrets.in_shell(os.environ) | request.secrets
+    secrets.store(_secrets_file(request.config.run), credentials)
 
 
 def _find_nodes(settings: ClusterConfig, foreign: str | None, dry_run: bool) -> list[Node]:
@@ -124,14 +155,16 @@ def _follow(target: cluster.Cluster, name: str, run: RunConfig) -> int:
             target.client.stop_job(name)
             show("Asked the job to checkpoint and leave. Ctrl-C again stops waiting for that.")
 
-    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(each, stop_job)
+    before = {each: signal.signal(each, stop_job) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
     try:
         with job_progress() as show_message:
             outcome = job.follow(target, name, show_message)
     except KeyboardInterrupt:
         show(f"The job is still on its way out. `tandem status {folder.quoted}` shows what is running.")
         return STOPPED
+    finally:
+        for each, handler in before.items():  # A script may go on after this.
+            signal.signal(each, handler)
     if not outcome.explained and folder.record():
         kept = run.on_failure == "keep" and status_of(folder).servers
         show(what_survives(folder.quoted, run.idle_minutes if kept else None))

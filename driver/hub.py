@@ -1,9 +1,10 @@
 """Finds a model's files: in a folder, in the Hub's cache, or on the Hub."""
 
+import io
 import re
-import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tandem.errors import InputError, did_you_mean, reason_of
 from tandem.models.scripts import ALIASES, ModelScript, all_scripts, find_script
@@ -15,6 +16,29 @@ WEIGHTS = ["model*.safetensors"]
 
 class HubError(InputError):
     """The Hub refused, or could not be reached."""
+
+
+class Meter:
+    """Reads how far a download is from the Hub's own progress bars, which stay hidden."""
+
+    def __init__(self) -> None:
+        self._bars: list[Any] = []
+
+    def share(self) -> float:
+        bars = [bar for bar in self._bars if bar.unit == "B" and bar.total]
+        return max(bars, key=lambda bar: (bar.total, bar.n)).n / max(bar.total for bar in bars) if bars else 0.0
+
+    def bar_class(self) -> Any:
+        from tqdm import tqdm
+
+        bars = self._bars
+
+        class Bar(tqdm):
+            def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
+                super().__init__(*arguments, **options | {"file": io.StringIO(), "disable": False, "mininterval": 60})
+                bars.append(self)
+
+        return Bar
 
 
 @dataclass(frozen=True)
@@ -54,18 +78,18 @@ class ModelSource:
         ]
         return folder if all(path.exists() for path in needed) else None
 
-    def fetch(self, *, weights: bool) -> Path:
+    def fetch(self, *, weights: bool, meter: Meter | None = None) -> Path:
         """Downloads what is missing. The Hub's client locks each file, and renames it when whole."""
         if folder := self.at_hand(weights=weights):
             return folder
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils import disable_progress_bars
 
-        if not (weights and sys.stderr.isatty()):
-            disable_progress_bars()
+        disable_progress_bars()
+        patterns = [INDEX, *COMPANION_FILES, *(WEIGHTS if weights else [])]
         try:
             # The config comes last: in the cache, it vouches for the files that a model may or may not have.
-            snapshot_download(self.name, allow_patterns=[INDEX, *COMPANION_FILES, *(WEIGHTS if weights else [])])
+            snapshot_download(self.name, allow_patterns=patterns, tqdm_class=meter and meter.bar_class())
             return Path(snapshot_download(self.name, allow_patterns=["config.json"]))
         except Exception as error:  # Its errors, its HTTP library's and the disk's share no other base.
             raise HubError(

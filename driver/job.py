@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import aiohttp
 
@@ -24,14 +26,15 @@ class Outcome:
     """The job lived to say what became of the run."""
 
 
-def submit(cluster: Cluster, entrypoint: Sequence[str], env: Mapping[str, str]) -> str:
+def submit(cluster: Cluster, entrypoint: Sequence[str], env: Mapping[str, str], working_dir: Path | None = None) -> str:
     name = f"tandem-{time.strftime('%y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+    upload: dict[str, Any] = {"working_dir": str(working_dir)} if working_dir else {}
     try:
         # Ray hands the entrypoint to a shell. With exec, signals reach the job and not that shell.
         return cluster.client.submit_job(
             entrypoint=f"exec {shlex.join(entrypoint)}",
             submission_id=name,
-            runtime_env={"env_vars": safe_for_ray({**PATIENT_STOP, **env})},
+            runtime_env={"env_vars": safe_for_ray({**PATIENT_STOP, **env})} | upload,
         )
     except (RuntimeError, OSError) as error:
         raise RunError(f"Ray did not take the job: {error}") from None

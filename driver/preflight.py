@@ -21,9 +21,11 @@ from tandem.errors import InputError, naming_bad_paths
 from tandem.hardware import Node
 from tandem.layout import Layout
 from tandem.memory import Memory
+from tandem.models.model_args import check_model_args
 from tandem.models.weights import check_weights, fingerprint
 from tandem.planning import plan_layout
 from tandem.plugins import UserCode
+from tandem.publish import check_vacant
 from tandem.rewards.pool import check_plugins
 from tandem.run import changes, checkpoints
 from tandem.run.folder import RunFolder
@@ -66,19 +68,24 @@ def check(
     env = {**os.environ, **config.env, **request.secrets}
     data = DataCheck(config, env, may_skip=dry_run or not runs_here)
     data.read("builtin", "file")
-    plugins, code = list[str](), UserCode(config.run.workdir)
+    plugins, code = list[str](), UserCode(config.run.workdir, args=config.hook_args)
     if config.generates:
-        plugins, code = check_plugins(config.reward, config.rollout.agent, config.run.workdir, env)
+        plugins, code = check_plugins(config.reward, config.session_plugins, code, env)
     nodes = find_nodes()
     description = describe(config, model, may_guess=dry_run)
+    check_model_args(request.model_args, description.architecture, "MODEL_ARGS")
     planned = plan_layout(config, nodes, description.architecture)
-    layout, advice = planned.layout, planned.advice
+    layout, advice = planned.layout, [*request.notes, *planned.advice]
     if runs_here and not config.cluster.autoscale:
         advice += _check_software(config, layout, dry_run)
     if config.generates and not config.eval.only:
         advice.append(Algorithm.of(config.algorithm, config.rollout.max_tokens).describe())
         advice += [TRUNCATION] * bool(config.rollout.top_p < 1 or config.rollout.top_k)
     data.read("hub", "prepared")
+    if config.run.epochs and (rows := data.rows.get(TRAIN)):
+        config = config.with_changes("run", steps=max(1, int(config.run.epochs * len(rows) / config.rollout.prompts)))
+        request = replace(request, config=config)
+    _check_other_checkpoints(config, model)
     if description.folder:
         data.render(description.folder, description.architecture)
     advice += _data_advice(config, data, layout)
@@ -149,6 +156,14 @@ def _origin(settings: CheckpointConfig, folder: RunFolder) -> str | None:
     return recorded
 
 
+def _check_other_checkpoints(config: Config, model: ModelSource) -> None:
+    settings = config.checkpoint
+    if settings.reference and config.algorithm.kl:
+        checkpoints.find(settings.reference, "checkpoint.reference")
+    if target := settings.export_of(min(settings.every or config.run.steps, config.run.steps)):
+        check_vacant(target, replace=True, inputs=[config.run.dir, *filter(None, [model.at_hand(weights=False)])])
+
+
 def _check_software(config: Config, layout: Layout, dry_run: bool) -> list[str]:
     """A dry run may be made on another machine than the run, so it only tells."""
     problems, notes = software.review(layout, config.rollout)
@@ -171,22 +186,18 @@ def _data_advice(config: Config, data: DataCheck, layout: Layout) -> Iterator[st
 def _learning(config: Config, data: DataCheck, plugins: list[str]) -> dict[str, Any]:
     """Data and plug-ins count by their contents, so moving a file changes nothing and editing one does."""
     settings = {key: value for key, value in config.flat().items() if LEARNING in KEYS[key].metadata}
-    if config.optimizer.schedule != "constant":
+    if config.optimizer.schedule != "constant" or config.optimizer.warmup_share:
         settings["optimizer.decay_steps"] = config.optimizer.decay_steps or config.run.steps
     del settings["data.train"]
     if TRAIN in data.rows:
         settings["data.train"] = data.rows[TRAIN].spool.identity
     if plugins:
         settings["reward.name"], *others = plugins
-        settings["rollout.agent"] = others.pop() if config.rollout.agent else None
+        settings |= {key: others.pop() for key in reversed(config.session_plugins)}
         settings["reward.add"] = [list(each) for each in zip(others, config.reward.add.values(), strict=True)]
     algorithm = Algorithm.of(config.algorithm, config.rollout.max_tokens)
     # The trainer's settings leave the next batch valid, unless they change how one is made.
-    made = (
-        "conversations"
-        if algorithm.supervised
-        else "groups that differ"
-        if algorithm.dynamic_sampling
-        else "all groups"
-    )
+    made = "groups that differ" if algorithm.dynamic_sampling else "all groups"
+    if algorithm.supervised or config.algorithm.filter:
+        made = "conversations" if algorithm.supervised else f"groups that {settings['algorithm.filter']} keeps"
     return settings | {"batches": made}

@@ -11,11 +11,11 @@ from pathlib import Path
 import filelock
 
 from driver import torchrun, variants
-from driver.hub import ModelSource
+from driver.hub import Meter, ModelSource
 from driver.preflight import Checked, check_against_run
 from driver.scratch import scratch_beside
+from driver.stages import Stage, bytes_in
 from driver.torchrun import Torchrun
-from driver.variants import Stage
 from tandem import paths
 from tandem.errors import RunError
 from tandem.models.weights import fingerprint, weight_files
@@ -45,7 +45,9 @@ def prepare(checked: Checked, stage: Stage, run_ranks: Torchrun = torchrun.here)
         folder = variants.with_config(weights, checked.description) if config.override else weights
     if config.eval.only:
         return Prepared(checked, folder)
-    reference = checkpoints.find(converted(weights, stage, run_ranks)) if config.algorithm.kl else None
+    reference = None
+    if config.algorithm.kl:
+        reference = checkpoints.find(config.checkpoint.reference or converted(weights, stage, run_ranks))
     if not checkpoints.latest_step(RunFolder(config.run.dir).checkpoints):
         return Prepared(
             checked, folder, checkpoints.find(config.checkpoint.load or converted(weights, stage, run_ranks)), reference
@@ -61,12 +63,16 @@ def converted(model: Path, stage: Stage, run_ranks: Torchrun = torchrun.here) ->
     target, key = _place_for(model)
     if _is_whole(target, key):
         return target
-    target.parent.mkdir(parents=True, exist_ok=True)
+    num_bytes = _size_of(model)
     try:
         # The lock only saves work. Where it doesn't hold, each run converts into a draft of its own.
-        with stage("Converting the model to torch_dist"), filelock.FileLock(f"{target}.lock", timeout=CONVERT_SECONDS):
+        with (
+            scratch_beside(target) as scratch,
+            stage("Converting the model to torch_dist", lambda: bytes_in(scratch) / num_bytes),
+            filelock.FileLock(f"{target}.lock", timeout=CONVERT_SECONDS),
+        ):
             if not _is_whole(target, key):
-                _convert(model, target, key, run_ranks)
+                _convert(model, scratch / "draft", target, key, run_ranks)
     except (filelock.Timeout, subprocess.TimeoutExpired):
         raise RunError(f"The conversion of {model} has not ended after {CONVERT_SECONDS // 3600} hours.") from None
     return target
@@ -75,8 +81,8 @@ def converted(model: Path, stage: Stage, run_ranks: Torchrun = torchrun.here) ->
 def download(model: ModelSource, stage: Stage) -> Path:
     if folder := model.at_hand(weights=True):
         return folder
-    with stage(f"Downloading {model.name}"):
-        return model.fetch(weights=True)
+    with stage(f"Downloading {model.name}", (meter := Meter()).share):
+        return model.fetch(weights=True, meter=meter)
 
 
 def _place_for(model: Path) -> tuple[Path, str]:
@@ -85,18 +91,19 @@ def _place_for(model: Path) -> tuple[Path, str]:
     return paths.home() / "converted" / f"{key}_torch_dist", key
 
 
-def _convert(model: Path, target: Path, key: str, run_ranks: Torchrun) -> None:
+def _size_of(model: Path) -> int:
+    return sum(path.stat().st_size for path in weight_files(model))
+
+
+def _convert(model: Path, draft: Path, target: Path, key: str, run_ranks: Torchrun) -> None:
     log = target.with_suffix(".log")
-    num_bytes = sum(path.stat().st_size for path in weight_files(model))
-    with scratch_beside(target) as scratch:
-        draft = scratch / "draft"
-        tool = [str(paths.shipped("tools/convert_hf_to_torch_dist.py")), f"--hf-checkpoint={model}", f"--save={draft}"]
-        if run_ranks(tool, 1 + num_bytes // BYTES_PER_RANK, log, CONVERT_SECONDS):
-            raise RunError(f"The conversion of {model} failed. The end of {log}:\n{paths.tail(log, 50)}")
-        (draft / MANIFEST).write_text(json.dumps({"key": key, "source": str(model), "sizes": _sizes(draft)}, indent=2))
-        if not _is_whole(target, key):
-            shutil.rmtree(target, ignore_errors=True)
-            draft.rename(target)
+    tool = [str(paths.shipped("tools/convert_hf_to_torch_dist.py")), f"--hf-checkpoint={model}", f"--save={draft}"]
+    if run_ranks(tool, 1 + _size_of(model) // BYTES_PER_RANK, log, CONVERT_SECONDS):
+        raise RunError(f"The conversion of {model} failed. The end of {log}:\n{paths.tail(log, 50)}")
+    (draft / MANIFEST).write_text(json.dumps({"key": key, "source": str(model), "sizes": _sizes(draft)}, indent=2))
+    if not _is_whole(target, key):
+        shutil.rmtree(target, ignore_errors=True)
+        draft.rename(target)
 
 
 def _is_whole(folder: Path, key: str) -> bool:

@@ -59,7 +59,10 @@ def score(file: str, arguments: Sequence[str], *, response_key: str, as_json: bo
 
 
 async def _scored(config: Config, samples: Iterator[Sample]) -> AsyncIterator[Scored]:
-    pool, under_way = RewardPool(config.reward, UserCode(config.run.workdir)), deque[asyncio.Task[list[Scored]]]()
+    pool, under_way = (
+        RewardPool(config.reward, UserCode(config.run.workdir, args=config.hook_args)),
+        deque[asyncio.Task[list[Scored]]](),
+    )
     try:
         await pool.start()
         for _, group in groupby(samples, lambda sample: sample.group):

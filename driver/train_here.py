@@ -1,4 +1,4 @@
-"""Runs the `train.py` of this installation, for a cluster on which Tandem lies elsewhere than on the driver."""
+"""Runs the `train.py` that came with this package, wherever on a cluster that was unpacked."""
 
 import runpy
 

@@ -3,20 +3,18 @@
 import json
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from driver.description import Description
 from driver.scratch import scratch_beside
+from driver.stages import Stage
 from tandem import paths
 from tandem.environment import tool_environment
 from tandem.errors import InputError, RunError
 from tandem.models.tokenizer import write_byte_tokenizer
 from tandem.models.weights import INDEX, check_weights, companions, weight_files
-
-Stage = Callable[[str], AbstractContextManager[object]]
-"""Shows the user what is going on while its block runs."""
 
 DRAW_SECONDS = 8 * 3600
 

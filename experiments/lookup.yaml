@@ -4,6 +4,7 @@
 model: smollm2
 run:
   steps: 24
+  mute: [cut_off] # The answer comes first, and what follows it is not needed.
 data:
   train: builtin:lookup
   eval: builtin:lookup-eval

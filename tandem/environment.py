@@ -14,7 +14,7 @@ from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.layout import Layout
 
-FORWARDED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "NVTE_", "PYTORCH_", "HF_")
+FORWARDED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "NVTE_", "PYTORCH_", "HF_", "WANDB_")
 """Prefixes of the variables that follow a job from the shell that submits it."""
 
 LOOPBACK = "127.0.0.1"
@@ -62,13 +62,16 @@ def job_environment(
             "CUDA_COREDUMP_GENERATION_FLAGS": CORE_DUMP_FLAGS,
             "CUDA_COREDUMP_FILE": f"{config.run.dir}/cuda_coredump_%h.%p.%t",
         }
-    env |= {name: value for name, value in shell.items() if name.startswith(FORWARDED) and not is_secret(name, value)}
-    env |= config.env
+    env |= forwarded(shell) | config.env
     if layout.colocated:
         env = without_expandable_segments(env)
     # These two are lists that the job can't work without, so the user's entries are added to ours.
     env |= python_path({**shell, **config.env})
     return env | bypass_proxy([*([head] if head else []), *node_addresses], {**shell, **config.env})
+
+
+def forwarded(shell: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in shell.items() if name.startswith(FORWARDED) and not is_secret(name, value)}
 
 
 def without_expandable_segments(env: Mapping[str, str]) -> dict[str, str]:

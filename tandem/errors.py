@@ -63,9 +63,9 @@ def reason_of(error: Exception) -> str:
     return next(iter(str(error.__cause__ or error).strip().splitlines()), type(error).__name__)[:300]
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str:
+def did_you_mean(word: str, known: Iterable[str], closeness: float = 0.6) -> str:
     """A sentence to append to an error, or nothing if no known word is close."""
-    nearest = difflib.get_close_matches(word, list(known), n=1)
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=closeness)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 PREFIX = "tandem: "
 OWNED = "This job has the run."
 STEP = re.compile(r"step (\d+)/(\d+) ")
+STAGE = re.compile(r"((?:Attempt|Converting|Downloading|Drawing|Evaluating|Writing) .*)\.\.\.(?: (\d+)%)?")
+"""What is under way, and perhaps how far it is."""
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 _copy = logging.Logger("tandem", logging.INFO)
@@ -34,6 +36,13 @@ def copy_to(log: Path) -> None:
 
 def count(number: float, noun: str) -> str:
     return f"{number:g} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if round(seconds) < 90:
+        return f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
 
 
 def what_survives(run_dir: str, idle_minutes: float | None) -> str:

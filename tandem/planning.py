@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tandem.config.schema import Config, RolloutConfig
+from tandem.config.schema import Config, RolloutConfig, TrainerConfig
 from tandem.errors import InputError
 from tandem.hardware import HARDWARE, Node
 from tandem.layout import Layout, check_cluster
@@ -88,7 +88,7 @@ class _Planner:
         parallel = Parallelism(
             *(tp, pp, cp, ep, dp),
             sequence_parallel=tp > 1 and trainer.sequence_parallel,
-            stage_layers=trainer.stage_layers,
+            stage_layers=trainer.stage_layers or _uneven_stages(trainer, pp, self._model.num_layers),
             distributed_optimizer=trainer.distributed_optimizer and has_replicas,
             recompute=bool(choice["recompute"]),
             offload_optimizer=bool(choice["offload_optimizer"]),
@@ -161,6 +161,8 @@ class _Planner:
         room = f" A GPU has {gib(self._gpu_bytes)}." if self._gpu_bytes else ""
         if self._trains:
             yield f"The trainer has {_flags(layout)}. Its fullest rank needs about {memory}.{room}"
+        if self._engine == "embedded" and self._config.rollout.sglang:
+            yield "Without a GPU the embedded engine serves, so rollout.sglang has no effect."
         if not self.fits(layout):
             other = self.nearest()
             remedy = "No layout does on these GPUs: add nodes, or lower trainer.token_budget or rollout.max_tokens."
@@ -231,6 +233,14 @@ def _divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
+def _uneven_stages(trainer: TrainerConfig, pp: int, num_layers: int) -> tuple[int, ...]:
+    first, last = ([each] if each else [] for each in (trainer.first_stage_layers, trainer.last_stage_layers))
+    if pp == 1 or not (ends := first + last):
+        return ()
+    rest, others = num_layers - sum(ends), pp - len(ends)
+    return (*first, *(max(1, (rest + stage) // others) for stage in range(others)), *last)
+
+
 def _flags(layout: Layout) -> str:
     return layout.parallel.flags() + " --rollout.colocate" * (layout.colocated and layout.device == "cuda")
 
@@ -245,6 +255,8 @@ def _engine(rollout: RolloutConfig, *, on_gpus: bool) -> str:
         return "attached"
     if rollout.engine == "sglang" or (rollout.engine == "auto" and on_gpus):
         return "sglang"
+    if rollout.engine == "auto" and for_sglang == ["sglang"]:  # A cluster's settings also run on a laptop.
+        return "embedded"
     if for_sglang:
         raise InputError(
             f"rollout.{for_sglang[0]} is for SGLang, but this run would start the embedded engine. Add "

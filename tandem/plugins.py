@@ -21,6 +21,8 @@ class UserCode:
     workdir: Path
     files: dict[str, str] = field(default_factory=dict)
     """As they were when the job began. A process that is replaced must not pick up an edit."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """For hooks in slime's form."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Plugin:
 
 
 def load_plugin(kind: str, name: str, code: UserCode, argument: str) -> Plugin:
-    """`kind` and `argument` are for messages."""
+    """`kind` is reward, agent or filter. A function in slime's form is wrapped into ours."""
     source, colon, attribute = name.rpartition(":")
     if not colon:
         raise InputError(f"The {kind} {name!r} should be named as file.py:function or package.module:function.")
@@ -42,16 +44,22 @@ def load_plugin(kind: str, name: str, code: UserCode, argument: str) -> Plugin:
         module = _import(source, code)
     except (Exception, SystemExit) as error:
         lacks = isinstance(error, ModuleNotFoundError)
-        raise (MissingPackage if lacks else InputError)(
-            f"The {kind} {name} can't be imported: {type(error).__name__}: {error}"
+        hint = ". docs/slime.md says what to import in its place" * ("No module named 'slime'" in str(error))
+        raise (MissingPackage if lacks and not hint else InputError)(
+            f"The {kind} {name} can't be imported: {type(error).__name__}: {error}{hint}"
         ) from None
     function = getattr(module, attribute, None)
     if not callable(function):
         raise InputError(f"{source} has no function {attribute!r}.{did_you_mean(attribute, dir(module))}")
-    try:
-        inspect.signature(function).bind(argument)
-    except TypeError:
-        raise InputError(f"The {kind} {name} should take one argument, the {argument}.") from None
+    if not _takes(function, 1):
+        from tandem.slime import hooks
+
+        num_arguments, wrap = hooks.FORMS[kind]
+        if not (
+            _takes(function, num_arguments) and next(iter(inspect.signature(function).parameters)).endswith("args")
+        ):
+            raise InputError(f"The {kind} {name} should take one argument, the {argument}.")
+        function = wrap(function, hooks.namespace(code.args))
     file = module.__file__ or ""
     if not file.endswith(".py"):
         return Plugin(function, name)
@@ -66,13 +74,27 @@ def load_agent(name: str, code: UserCode) -> Plugin:
     return agent
 
 
+def load_filter(name: str, code: UserCode) -> Plugin:
+    return load_plugin("filter", name, code, "group")
+
+
+LOADERS = {"rollout.agent": load_agent, "algorithm.filter": load_filter}
+
+
 def users_traceback(error: BaseException) -> str:
     """Without the frames that called the user's function."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    ours = ("/asyncio/", "/actors/rollout/", "/tandem/rewards/worker.py")
+    ours = ("/asyncio/", "/actors/rollout/", "/tandem/rewards/worker.py", "/tandem/slime/")
     frames = [each for each in traceback.extract_tb(error.__traceback__) if not any(map(each.filename.count, ours))]
     return "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)])[-8000:]
+
+
+def _takes(function: Callable[..., Any], num_arguments: int) -> bool:
+    try:
+        return bool(inspect.signature(function).bind(*range(num_arguments)))
+    except TypeError:
+        return False
 
 
 def _text(file: str, code: UserCode) -> str:

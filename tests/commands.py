@@ -22,8 +22,10 @@ TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 def shell_env(**changes):
     """The caller's environment, less whatever would lead a test to a cluster or GPU that isn't its own."""
     foreign = ("RAY_", "MASTER_", "TANDEM_", "SLURM_", "CUDA_VISIBLE_DEVICES", "GLOO_", "NCCL_", "RES_OPTIONS")
+    foreign += ("WANDB_",)
     env = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     env |= {"PATH": f"{BIN}{os.pathsep}{env['PATH']}", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    env["WANDB_MODE"] = "disabled"
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of a run's processes would compile Tandem again.
     return {name: str(value) for name, value in (env | changes).items() if value is not None}
 

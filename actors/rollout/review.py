@@ -1,8 +1,9 @@
 """Looks at a finished batch: what of it goes to the trainer, its figures, and what the user should hear of."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from itertools import groupby
+from statistics import fmean
 
 from tandem.algorithms.advantages import is_informative
 from tandem.algorithms.presets import Algorithm
@@ -12,11 +13,16 @@ from tandem.run.checkpoints import Position
 from tandem.run.metrics import Metrics, count_tokens, summarize
 from tandem.sample import Sample
 
+FLAT_BATCHES = 3
+"""One batch without a difference in any group may be chance."""
+
 
 class Reviewer:
-    def __init__(self, algorithm: Algorithm, num_groups: int, tell: Callable[[str], None]) -> None:
-        self._algorithm, self._wanted, self._tell = algorithm, num_groups, tell
-        self._num_barren = self._num_short = 0
+    def __init__(
+        self, algorithm: Algorithm, num_groups: int, tell: Callable[[str], None], muted: Collection[str] = ()
+    ) -> None:
+        self._algorithm, self._wanted, self._tell, self._muted = algorithm, num_groups, tell, muted
+        self._num_barren = self._num_flat = self._num_cut = self._num_short = 0
         self._dropped: dict[int, int] = {}
         """By step, since a new trainer asks for some again."""
 
@@ -32,7 +38,12 @@ class Reviewer:
             return drawn, metrics | count_tokens(drawn)
 
         scored = [sample for sample in drawn if sample.reward is not None]
-        self._warn_if_barren(scored)
+        metrics["equal_groups"] = fmean(len({each.reward for each in group} - {None}) < 2 for group in groups)
+        if "equal_rewards" not in self._muted:
+            self._warn_if_barren(scored)
+            self._warn_if_flat(groups, metrics["equal_groups"])
+        if "cut_off" not in self._muted and not self._num_barren:
+            self._warn_if_cut_off(scored)
         if self._algorithm.dynamic_sampling:
             kept = list(filter(is_informative, groups))
             metrics["filtered_groups"] = len(groups) - len(kept)
@@ -54,6 +65,30 @@ class Reviewer:
                 f"want a form that the model never writes. {cut:.0%} were cut off by rollout.max_tokens. For the label "
                 f"{_abridged(first.label, 60)}, one response was:\n  {_abridged(first.response, 300)}"
             )
+
+    def _warn_if_flat(self, groups: list[list[Sample]], share: float) -> None:
+        flat = share == 1 and self._algorithm.baseline != "none" and not self._num_barren
+        self._num_flat = (self._num_flat + 1) * flat
+        if self._num_flat % FLAT_BATCHES or (self._num_flat // FLAT_BATCHES).bit_count() != 1:
+            return
+        if len({each.reward for group in groups for each in group} - {None}) == 1:
+            cause = "All samples scored the same: the task is solved, or the reward doesn't look at the response."
+        elif all(len({each.response for each in group}) == 1 for group in groups):
+            cause = "A prompt's responses are all the same: rollout.temperature is too low, or the model has collapsed."
+        else:
+            cause = (
+                "Each prompt is always solved or never: try more rollout.samples, or prompts of middling difficulty."
+            )
+        self._tell(f"WARNING: In {self._num_flat} batches, no group's rewards differed, so nothing is learned. {cause}")
+
+    def _warn_if_cut_off(self, scored: list[Sample]) -> None:
+        if (share := fmean(each.finish_reason == "length" for each in scored)) > 0.5:
+            self._num_cut += 1
+            if self._num_cut in (1, 10, 100, 1000):
+                cause = "the model loops or never writes its end token, as a base model under a chat template does"
+                self._tell(
+                    f"WARNING: {share:.0%} of the responses were cut off. rollout.max_tokens is too low, or {cause}."
+                )
 
     def _warn_if_short(self, num_kept: int, num_drawn: int) -> None:
         self._num_short = (self._num_short + 1) * (num_kept < self._wanted)

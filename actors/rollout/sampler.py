@@ -1,12 +1,15 @@
 """From a prompt to its scored group: in one request, or turn by turn under an agent."""
 
 import asyncio
+import inspect
 import itertools
 import json
+import math
 import sys
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from os.path import commonprefix
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,16 +17,17 @@ import numpy as np
 from actors.rollout.client import Sampling
 from actors.rollout.fleet import Fleet, Home
 from tandem.agents.talk import OutOfTokens, Talk
+from tandem.algorithms.advantages import KEPT
 from tandem.data.order import sample_seed
-from tandem.data.prompts import Prompt
+from tandem.data.prompts import Prompt, Prompts
 from tandem.errors import RunError
-from tandem.models.template import ChatTemplate
 from tandem.plugins import users_traceback
 from tandem.rewards.pool import RewardPool, Scored
 from tandem.run import trace
 from tandem.sample import Reply, Sample, Tokens
 
 T = TypeVar("T")
+Filter = Callable[[list[Sample]], Any]
 
 
 @dataclass(frozen=True)
@@ -51,8 +55,16 @@ class Interrupted(BaseException):
 
 
 class Sampler:
-    def __init__(self, fleet: Fleet, rewards: RewardPool, template: ChatTemplate, agent: Agent | None = None) -> None:
-        self._fleet, self.rewards, self._template, self._agent = fleet, rewards, template, agent
+    def __init__(
+        self,
+        fleet: Fleet,
+        rewards: RewardPool,
+        prompts: Prompts,
+        agent: Agent | None = None,
+        keeps: Filter | None = None,
+    ) -> None:
+        """Of `prompts`, only the model and its template count."""
+        self._fleet, self.rewards, self._prompts, self._agent, self._keeps = fleet, rewards, prompts, agent, keeps
 
     async def groups(self, steps: range, orders: Sequence[Order], sampling: Sampling) -> list[Scored]:
         """From the weights of any of `steps`. Without an agent, they all go to a server in one request."""
@@ -69,13 +81,24 @@ class Sampler:
             print(f"Left out {describe(each)}", file=sys.stderr)
         return [each for group in scored for each in group]
 
+    async def filtered(self, group: list[Scored]) -> list[Scored]:
+        """With the verdict of `algorithm.filter`, which the journal then keeps."""
+        if not (self._keeps and (samples := [each.sample for each in group if not each.failure])):
+            return group
+        try:
+            verdict = self._keeps(samples)
+            kept = {KEPT: float(bool(await verdict if inspect.isawaitable(verdict) else verdict))}
+        except Exception as error:
+            raise RunError(f"algorithm.filter failed on row {samples[0].row}:\n{users_traceback(error)}") from None
+        return [each._replace(sample=replace(each.sample, parts=each.sample.parts | kept)) for each in group]
+
     def sample(self, order: Order, reply: Reply) -> Sample:
         return Sample(
             group=order.group,
             row=order.prompt.row.index,
             prompt=order.prompt.text,
             prompt_tokens=order.prompt.tokens,
-            response=self._template.tokenizer.decode(reply.tokens.tolist()),
+            response=self._prompts.template.tokenizer.decode(reply.tokens.tolist()),
             response_tokens=reply.tokens,
             logprobs=reply.logprobs,
             finish_reason=reply.finish_reason,
@@ -109,8 +132,10 @@ class Sampler:
     async def _with_agent(self, steps: range, order: Order, sampling: Sampling) -> list[Scored]:
         home = Home()
         talks = await gather(self._talk(steps, order, number, sampling, home) for number in range(order.size))
-        scored = iter(await self.rewards.score([each.sample for each in talks if not each.failure]))
-        return [each if each.failure else next(scored) for each in talks]
+        unscored = [at for at, each in enumerate(talks) if not each.failure and each.sample.reward is None]
+        for at, scored in zip(unscored, await self.rewards.score([talks[at].sample for at in unscored]), strict=True):
+            talks[at] = scored
+        return _with_one_prompt(talks)
 
     async def _talk(self, steps: range, order: Order, number: int, sampling: Sampling, home: Home) -> Scored:
         assert self._agent
@@ -128,13 +153,19 @@ class Sampler:
                 with suppress(RuntimeError):  # The agent has ended, and left this call behind.
                     deadline.reschedule(asyncio.get_running_loop().time() + seconds)
 
-        talk = Talk(order.prompt, self._template, sampling.max_tokens, generate)
+        talk = Talk(order.prompt, self._prompts, sampling.max_tokens, generate)
         try:
             async with deadline:
-                await _lead(self._agent, talk)
-            sample = talk.as_sample(order.group)
+                own = await _lead(self._agent, talk)
+            sample = replace(own, group=order.group) if isinstance(own, Sample) else talk.as_sample(order.group)
+            if sample.reward is not None:
+                if not math.isfinite(sample.reward):
+                    raise ValueError(f"The agent's reward is {sample.reward}.")
+                sample = replace(sample, parts={"accuracy": float(sample.reward >= 1)})
             json.dumps([sample.label, sample.metadata, sample.messages], ensure_ascii=False).encode()
-            return Scored(sample, None if sample.num_own else "The agent never asked for a turn.")
+            if not sample.num_own:
+                return Scored(replace(sample, reward=None), "The agent never asked for a turn.")
+            return Scored(sample)
         except Interrupted as carrier:
             raise carrier.args[0] from None
         except (Exception, SystemExit, asyncio.CancelledError) as error:
@@ -146,10 +177,10 @@ class Sampler:
             return Scored(sample, late if deadline.expired() else users_traceback(error))
 
 
-async def _lead(agent: Agent, talk: Talk) -> None:
-    """What ends an agent may come wrapped by its own TaskGroups."""
+async def _lead(agent: Agent, talk: Talk) -> object:
+    """An agent that keeps its own tokens returns its Sample. What ends one may come wrapped by its TaskGroups."""
     try:
-        await agent.lead(talk)
+        return await agent.lead(talk)
     except OutOfTokens:
         pass
     except BaseExceptionGroup as errors:
@@ -160,6 +191,31 @@ async def _lead(agent: Agent, talk: Talk) -> None:
             raise first from None
         if others := errors.split(OutOfTokens)[1]:
             raise others from None
+    return None
+
+
+def _with_one_prompt(group: list[Scored]) -> list[Scored]:
+    """The trainer computes a group's prompt once. Where an agent made them differ, the rest begins the response."""
+    prompts = [each.sample.prompt_tokens.tolist() for each in group if not each.failure]
+    if not (size := len(commonprefix(prompts))) and prompts:
+        raise RunError("The agent gave the samples of one group prompts that don't even begin alike.")
+
+    def shifted(sample: Sample) -> Sample:
+        rest = sample.prompt_tokens[size:]
+        assert sample.mask is not None
+        return replace(
+            sample,
+            prompt_tokens=sample.prompt_tokens[:size],
+            response_tokens=np.append(rest, sample.response_tokens),
+            logprobs=np.pad(sample.logprobs, (len(rest), 0)),
+            mask=np.pad(sample.mask, (len(rest), 0)),
+            later_versions=[(first + len(rest), version) for first, version in sample.later_versions],
+        )
+
+    return [
+        each if each.failure or len(each.sample.prompt_tokens) == size else Scored(shifted(each.sample))
+        for each in group
+    ]
 
 
 def describe(failed: Scored) -> str:

@@ -232,7 +232,7 @@ class Session:
         async def make(order: Order) -> list[Scored]:
             if order.group in saved:
                 return list(map(Scored, saved[order.group]))
-            group = await self._sampler.groups(steps, [order], train.sampling)
+            group = await self._sampler.filtered(await self._sampler.groups(steps, [order], train.sampling))
             if not all(each.failure for each in group):
                 with trace.span("journal"):
                     await asyncio.to_thread(self.journal.write_group, step, [each.sample for each in group])

@@ -19,7 +19,7 @@ from tandem.data.prompts import TRAIN, Prompts, open_prompts
 from tandem.environment import SERVER_KEY
 from tandem.errors import RunError
 from tandem.plan import Plan
-from tandem.plugins import load_agent
+from tandem.plugins import LOADERS
 from tandem.rewards.pool import RewardPool
 from tandem.run import checkpoints, trace
 from tandem.run.checkpoints import Position
@@ -62,21 +62,22 @@ class SessionActor:
         if config.run.profile:
             trace.begin()
         self._algorithm = Algorithm.of(config.algorithm, config.rollout.max_tokens)
-        self._reviewer = Reviewer(self._algorithm, config.rollout.prompts, self._tell)
+        muted = (*config.run.mute, *["cut_off"] * config.rollout.ignore_eos)
+        self._reviewer = Reviewer(self._algorithm, config.rollout.prompts, self._tell, muted)
         if not config.generates:
             self._prompts = await asyncio.to_thread(self._read_prompts)
             return
         rewards = RewardPool(config.reward, plan.user_code)
         self._prompts, _ = await asyncio.gather(asyncio.to_thread(self._read_prompts), rewards.start())
-        rollout, agent = config.rollout, None
-        if rollout.agent:
-            agent = Agent(load_agent(rollout.agent, plan.user_code).function, rollout.agent_seconds)
+        rollout = config.rollout
+        own = {key: LOADERS[key](name, plan.user_code).function for key, name in config.session_plugins.items()}
+        agent = Agent(own["rollout.agent"], rollout.agent_seconds) if rollout.agent else None
         # With one request at a time, timing can't change what is decoded together, and so can't change the bits.
         at_once = 1 if config.run.deterministic else rollout.concurrency * rollout.samples
         limits = Limits(at_once, config.run.hang_seconds, rollout.timeout_seconds)
         owners: list[Owner] = [Stranger(ServerInfo(url, os.environ.get(SERVER_KEY, ""))) for url in rollout.urls]
         self._fleet = Fleet(owners or [Keepers(each, plan) for each in keepers], limits, self._tell)
-        sampler = Sampler(self._fleet, rewards, next(iter(self._prompts.values())).template, agent)
+        sampler = Sampler(self._fleet, rewards, next(iter(self._prompts.values())), agent, own.get("algorithm.filter"))
         self._session = Session(self._task(), self._fleet, sampler, Journal(fence), self._tell)
 
     async def news(self) -> list[str]:
@@ -166,7 +167,9 @@ class SessionActor:
             )
             train = questions(TRAIN, rollout.samples, sampling)
         held_out = {
-            name: questions(name, each.samples, Sampling(each.max_tokens, each.temperature, config.eval.top_p))
+            name: questions(
+                name, each.samples, Sampling(each.max_tokens, each.temperature, config.eval.top_p, config.eval.top_k)
+            )
             for name, each in config.eval_sets.items()
         }
         return Task(train, held_out, rollout, self._algorithm, config.run.seed, config.data.shuffle, config.run.steps)

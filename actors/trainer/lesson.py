@@ -59,11 +59,12 @@ class Lesson:
                 dist.all_reduce(sums, group=parallel_state.get_context_parallel_group())
             return sums[index]
 
-        now = logprobs.detach()
+        now, served = logprobs.detach(), here(self.flat.served)
+        old = now if self.old is None else here(self.old)
         tokens = Tokens(
             logprobs,
-            old=now if self.old is None else here(self.old),
-            served=here(self.flat.served),
+            old=old,
+            served=torch.where(served.isnan(), old, served),  # An agent encoded such a token anew.
             advantages=here(self.advantages),
             lengths=here(self.flat.lengths, owners),
             sum_by_sample=sum_by_sample,

@@ -16,6 +16,7 @@ from tandem.algorithms.presets import Algorithm
 from tandem.errors import BadBatch, RunError, WrongWeights
 from tandem.plan import Plan
 from tandem.processes import wait_for_exit
+from tandem.publish import check_vacant
 from tandem.run import checkpoints, pulse
 from tandem.run.checkpoints import Position
 from tandem.run.fence import Fence
@@ -153,6 +154,12 @@ class RankActor:
         if self._rank == 0:
             target.parent.mkdir(exist_ok=True)
             fence.move(draft, target)
+
+    def export_elsewhere(self, fence: Fence, target: Path) -> None:
+        """To a folder of the user's, which may be on another file system."""
+        fence.check()
+        check_vacant(target, replace=True, inputs=[self._plan.model_folder, self._plan.folder.path])
+        self._sender.write(target, self._plan.model_folder)
 
     def sleep(self) -> None:
         with self._phase("making room for the servers", "The node needs room for the optimizer of all its ranks."):

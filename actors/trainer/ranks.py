@@ -115,6 +115,8 @@ class Ranks:
             calls = self._all("save", self._fence, self.position, wait)
             if self._plan.config.checkpoint.hub_repo:
                 calls += self._export(self._plan.folder.upload(self.step))
+            if target := self._plan.config.checkpoint.export_of(self.step):
+                calls += [rank.export_elsewhere.remote(self._owner, target) for rank in self._replica]
             self._background, self._saved_step = (calls, what), self.step
         if wait:
             self.settle()

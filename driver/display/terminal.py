@@ -4,46 +4,64 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from tandem.messages import STEP, printable
+from driver.stages import Share, as_lines, watching
+from tandem.messages import STAGE, STEP, printable
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+STYLES = {"error: ": "red", "WARNING: ": "yellow", "Finished.": "green"}
 
 
 def show(text: str) -> None:
-    console.print(printable(text), style="red" if text.startswith("error: ") else None)
+    console.print(printable(text), style=next((STYLES[each] for each in STYLES if text.startswith(each)), None))
 
 
 @contextmanager
-def stage(what: str) -> Iterator[None]:
-    show(f"{what}...")
-    with _progress(SpinnerColumn(), TimeElapsedColumn()) as progress:
-        progress.add_task("", total=None)
+def stage(what: str, share: Share | None = None) -> Iterator[None]:
+    if not console.is_terminal:
+        with as_lines(show, what, share):
+            yield
+        return
+    with _bar() as move, watching(share, lambda done: move(what, done), 0.25):
+        move(what, None)
         yield
+    show(f"{what}: done.")
 
 
 @contextmanager
 def job_progress() -> Iterator[Callable[[str], None]]:
-    """Yields a `show` that also moves the bar when a message reports a step."""
-    columns = (BarColumn(), MofNCompleteColumn(), "steps", TimeElapsedColumn(), "left", TimeRemainingColumn())
-    with _progress(*columns) as progress:
-        task = progress.add_task("", total=None)
+    """Yields a `show` that, on a terminal, turns the messages of stages and steps into a bar."""
+    if not console.is_terminal:
+        yield show
+        return
+    with _bar() as move:
+        move("Starting the job", None)
 
-        def show_and_advance(text: str) -> None:
+        def show_and_move(text: str) -> None:
+            if under_way := STAGE.fullmatch(text):
+                move(under_way[1], int(under_way[2]) / 100 if under_way[2] else None)
+                return
             show(text)
             if step := STEP.match(text):
-                progress.update(task, completed=int(step[1]), total=int(step[2]))
+                move("Training", int(step[1]) / int(step[2]))
 
-        yield show_and_advance
+        yield show_and_move
 
 
-def _progress(*columns: object) -> Progress:
-    return Progress(
-        *columns,  # type: ignore[arg-type]
-        console=console,
-        transient=True,
-        refresh_per_second=4,
-        speed_estimate_period=3600,
-        disable=not console.is_terminal,
-    )
+@contextmanager
+def _bar() -> Iterator[Callable[[str, float | None], None]]:
+    """The clock starts anew with each name."""
+    name = TextColumn("{task.description}", markup=False)
+    columns = (SpinnerColumn(), name, BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=console, transient=True, refresh_per_second=4) as progress:
+
+        def move(what: str, done: float | None) -> None:
+            if [task.description for task in progress.tasks] != [printable(what)]:
+                for task in progress.task_ids:
+                    progress.remove_task(task)
+                progress.add_task(printable(what), total=None)
+            if done is not None:
+                progress.update(progress.task_ids[0], completed=done, total=1)
+
+        yield move

@@ -11,8 +11,9 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from tandem import paths
+from tandem.config.documents import read_document
 from tandem.config.kinds import Folder, Interpreter, Section, from_json, words_of
-from tandem.config.load import describe_problem, read_document
+from tandem.config.load import describe_problem
 from tandem.environment import URL_WITH_LOGIN, check_variables, is_secret
 from tandem.errors import InputError, did_you_mean
 

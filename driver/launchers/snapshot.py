@@ -5,10 +5,14 @@ import io
 import os
 import shutil
 import tarfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from driver.launchers.relocation import has_user_code, paths_in
 from driver.scratch import scratch_beside
+from tandem.config.schema import Config
 from tandem.errors import InputError
+from tandem.paths import absolute
 
 TANDEM = ("actors", "driver", "tandem", "tools", "scripts", "experiments", "image", "train.py")
 CODE, FILES = Path("code"), Path("files")
@@ -53,6 +57,20 @@ class Snapshot:
             names[:] = [name for name in names if name.isidentifier() and _may_hold_code(Path(parent, name))]
             self._files |= {self.place_of(each): each for each in entries if each.suffix == ".py" and each.is_file()}
             self._links |= {self.place_of(each): each for each in entries if self._shares_disk}
+
+    def add_users_code(
+        self, config: Config, libraries: Iterable[Path] = (), is_there: Callable[[Path], bool] = lambda _: False
+    ) -> None:
+        """The plug-ins, what they could import, and the files that `data.prepare` names."""
+        workdir = config.run.workdir
+        for path in [*(paths_in(config)[0] if has_user_code(config) else ()), *filter(Path.is_dir, libraries)]:
+            if not is_there(path):
+                self.add_code(path if path.is_dir() else path.parent)
+        for word in config.data.prepare:
+            file = absolute(workdir / word.rpartition("=")[2])
+            if os.path.isfile(file) and file.is_relative_to(workdir):  # noqa: PTH113 (a word may be too long)
+                self.add(file)
+        self.add_folder(workdir)
 
     def add_folder(self, folder: Path) -> None:
         """Empty, unless more is added."""

@@ -5,15 +5,16 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 from pathlib import Path
 
 from driver import dotenv_file, preflight
-from driver.data_check import matching
+from driver.data_check import matching, names_something
 from driver.display import dry
 from driver.display.terminal import job_progress, show, stage
 from driver.launchers import code_source
 from driver.launchers.order import Order, job_name, new_tag, port_for
-from driver.launchers.relocation import has_user_code, paths_in, relocated
+from driver.launchers.relocation import paths_in, relocated
 from driver.launchers.service import Launch, Launcher, module_of
 from driver.launchers.site import load_site
 from driver.launchers.snapshot import CODE, Snapshot, holds_tandem
@@ -21,7 +22,7 @@ from driver.prepare import download
 from tandem import paths, secrets
 from tandem.config.load import Request, parse
 from tandem.config.schema import ClusterConfig, Config
-from tandem.environment import FORWARDED, REWARD_KEY, SERVER_KEY, is_secret, job_environment
+from tandem.environment import REWARD_KEY, SERVER_KEY, forwarded, job_environment
 from tandem.errors import STOPPED, InputError, MissingPackage, naming_bad_paths
 from tandem.messages import count
 from tandem.processes import user_name
@@ -70,7 +71,7 @@ class _Submission:
     def fetched(self, path: Path | str) -> Path:
         """Fetched code stands for the current folder. What it lacks is still taken from there."""
         if self._code and (whole := paths.absolute(path)).is_relative_to(here := paths.absolute(".")):
-            return theirs if _exists(theirs := self._code / whole.relative_to(here)) else Path(path)
+            return theirs if names_something(theirs := self._code / whole.relative_to(here)) else Path(path)
         return Path(path)
 
     def with_experiment(self, arguments: Sequence[str]) -> Sequence[str]:
@@ -100,6 +101,8 @@ class _Submission:
             )
             return 0
 
+        for note in request.notes:
+            show(note)
         if checked and self._launcher.shares_disk and not config.random_weights:
             download(checked.model, stage)  # It costs no GPU here, and the nodes may not reach the Hub.
         launch = self._attach(config.run.dir, order, credentials) or self._submit(order, credentials)
@@ -159,7 +162,7 @@ class _Submission:
         else:
             start = self._start_there(config)
             named = [*(path for found in paths_in(config) for path in found), *filter(None, [start])]
-            if unseen := [path for path in named if self._is_lasting(path) and not _exists(path)]:
+            if unseen := [path for path in named if self._is_lasting(path) and not names_something(path)]:
                 show(f"{unseen[0]} is on {self._to.service.title()}'s storage, so only the job can check the run.")
                 return None
             request = replace(request, config=_with(config, self._run_dir_there(config), start))
@@ -175,17 +178,10 @@ class _Submission:
     def _stage_run(self, config: Config) -> Config:
         """The settings as the nodes need them."""
         snapshot, shares_disk = self._snapshot, self._launcher.shares_disk
-        code, data = ([path for path in found if not self._is_lasting(path)] for found in paths_in(config))
-        for path in code if has_user_code(config) else ():
-            snapshot.add_code(path if path.is_dir() else path.parent)
-        for word in config.data.prepare:
-            file = paths.absolute(config.run.workdir / word.rpartition("=")[2])
-            if os.path.isfile(file) and file.is_relative_to(config.run.workdir):  # noqa: PTH113 (a word may be too long)
-                snapshot.add(file)
-        for path in () if shares_disk else data:
+        snapshot.add_users_code(config, is_there=self._is_lasting)
+        for path in () if shares_disk else filterfalse(self._is_lasting, paths_in(config)[1]):
             for each in [path] if path.is_dir() else matching(path):
                 snapshot.add(each)
-        snapshot.add_folder(config.run.workdir)
         base = self._launcher.staged_at(snapshot)
 
         def place(path: Path) -> Path:
@@ -223,8 +219,8 @@ class _Submission:
         from_file = dotenv_file.read()
         env = {
             name: value
-            for name, value in os.environ.items()
-            if name.startswith((*FORWARDED, "WANDB_")) and not is_secret(name, value) and name not in from_file
+            for name, value in forwarded(os.environ).items()
+            if name not in from_file
             if launcher.shares_disk or not (value.startswith(("/", "~")) or OF_THIS_MACHINE.search(name))
         }
         base = launcher.staged_at(self._snapshot)
@@ -290,13 +286,5 @@ class _Submission:
             return STOPPED
 
 
-def _exists(path: Path) -> bool:
-    return path.is_dir() or matching(path)[0].exists()
-
-
 def _with(config: Config, run_dir: Path, start: Path | None) -> Config:
-    run, checkpoint = (
-        config.run.model_copy(update={"dir": run_dir}),
-        config.checkpoint.model_copy(update={"load": start}),
-    )
-    return config.model_copy(update={"run": run, "checkpoint": checkpoint})
+    return config.with_changes("run", dir=run_dir).with_changes("checkpoint", load=start)

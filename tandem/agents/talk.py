@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from tandem.data.conversation import as_message
-from tandem.data.prompts import Prompt
-from tandem.models.template import ChatTemplate
+from tandem.data.prompts import Prompt, Prompts
 from tandem.sample import Messages, Reply, Sample, Tokens, Versions, extended
 
 TOOL_CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
@@ -45,8 +44,9 @@ class Turn:
 
 
 class Talk:
-    def __init__(self, prompt: Prompt, template: ChatTemplate, max_tokens: int, generate: Generate) -> None:
-        self._prompt, self._template, self._max_tokens, self._generate = prompt, template, max_tokens, generate
+    def __init__(self, prompt: Prompt, source: Prompts, max_tokens: int, ask: Generate) -> None:
+        self.prompt, self.template, self.model = prompt, source.template, source.model
+        self.max_tokens, self.ask = max_tokens, ask
         self.label, self.tools = prompt.row.label, prompt.row.tools
         self.metadata = deepcopy(prompt.row.metadata)
         """What is put here reaches the reward and the journal, so it has to be JSON."""
@@ -71,17 +71,17 @@ class Talk:
         if self._busy or (max_tokens is not None and max_tokens < 1):
             raise ValueError("A talk has one turn at a time, of at least one token.")
         between = self._between()
-        if (left := self._max_tokens - len(self._tokens) - len(between)) < 1:
+        if (left := self.max_tokens - len(self._tokens) - len(between)) < 1:
             self._finish_reason = "length"
             raise OutOfTokens
-        context = np.concatenate([self._prompt.tokens, np.array([*self._tokens, *between], np.int32)])
+        context = np.concatenate([self.prompt.tokens, np.array([*self._tokens, *between], np.int32)])
         self._busy = True
         try:
-            reply = await self._generate(context, min(left, max_tokens or left))
+            reply = await self.ask(context, min(left, max_tokens or left))
         finally:
             self._busy = False
         turn = self._take(between, reply)
-        if turn.finish_reason == "length" and len(self._tokens) >= self._max_tokens:
+        if turn.finish_reason == "length" and len(self._tokens) >= self.max_tokens:
             raise OutOfTokens
         return turn
 
@@ -89,9 +89,9 @@ class Talk:
         """It ends with the model's last turn."""
         return Sample(
             group=group,
-            row=self._prompt.row.index,
-            prompt=self._prompt.text,
-            prompt_tokens=self._prompt.tokens,
+            row=self.prompt.row.index,
+            prompt=self.prompt.text,
+            prompt_tokens=self.prompt.tokens,
             response=self._text,
             response_tokens=np.array(self._tokens, np.int32),
             logprobs=np.array(self._logprobs, np.float32),
@@ -110,11 +110,11 @@ class Talk:
             if ended:
                 raise ValueError("The model has ended its turn. Add a message before you ask for the next.")
             return []
-        end = [] if ended else [self._template.end_of_turn]
-        return end + self._template.between_turns(self._said, self._new, self.tools)
+        end = [] if ended else [self.template.end_of_turn]
+        return end + self.template.between_turns(self._said, self._new, self.tools)
 
     def _take(self, between: list[int], reply: Reply) -> Turn:
-        text, said = self._template.tokenizer.decode(reply.tokens.tolist()), [*self._said, *self._new]
+        text, said = self.template.tokenizer.decode(reply.tokens.tolist()), [*self._said, *self._new]
         begun = said.pop()["content"] if said and said[-1]["role"] == "assistant" else ""  # prefilled, or cut off
         self._said, self._new = [*said, {"role": "assistant", "content": begun + text}], []
         self._text = text if between else self._text + text

@@ -14,10 +14,13 @@ from tandem.sample import Sample
 
 Floats = NDArray[np.float32]
 EPSILON = 1e-6
+KEPT = "kept_by_filter"
 
 
 def is_informative(group: Sequence[Sample]) -> bool:
-    """Dynamic sampling keeps only such groups."""
+    """Dynamic sampling keeps only such groups. `algorithm.filter` leaves its verdict among the reward's parts."""
+    if verdicts := [sample.parts[KEPT] for sample in group if KEPT in sample.parts]:
+        return bool(verdicts[0])
     return len({sample.reward for sample in group} - {None}) > 1
 
 

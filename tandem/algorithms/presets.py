@@ -43,7 +43,9 @@ class Algorithm:
 
     @classmethod
     def of(cls, settings: AlgorithmConfig, max_tokens: int) -> "Algorithm":
-        return cls(**PRESETS[settings.name] | settings.model_dump(exclude_none=True), max_tokens=max_tokens)
+        given = settings.model_dump(exclude_none=True, exclude={"filter"})
+        picky = {"dynamic_sampling": True} if settings.filter else {}
+        return cls(**PRESETS[settings.name] | picky | given, max_tokens=max_tokens)
 
     @property
     def supervised(self) -> bool:

@@ -8,7 +8,8 @@ from tandem.config.schema import OptimizerConfig
 def learning_rate(settings: OptimizerConfig, total_steps: int, step: int, update: int = 0) -> float:
     """For an optimizer update, counted from 0, of a step, counted from 1."""
     done = (step - 1) * settings.updates + update
-    warmup, total = settings.warmup_steps * settings.updates, (settings.decay_steps or total_steps) * settings.updates
+    total = (settings.decay_steps or total_steps) * settings.updates
+    warmup = settings.warmup_steps * settings.updates or round(settings.warmup_share * total)
     if done < warmup:
         return settings.lr * (done + 1) / warmup
     if settings.schedule == "constant":

@@ -20,7 +20,11 @@ def conflicts(config: Config) -> Iterator[str]:
         yield f"optimizer.min_lr is {optimizer.min_lr:g}, which is above optimizer.lr."
     if rollout.max_staleness and config.run.deterministic:
         yield "run.deterministic needs rollout.max_staleness 0: otherwise timing decides which weights sample a token."
-    if rollout.agent and not config.data.chat_template:
+    if optimizer.warmup_steps and optimizer.warmup_share:
+        yield "Give optimizer.warmup_steps or optimizer.warmup_share, not both."
+    if config.algorithm.filter and config.algorithm.dynamic_sampling is False:
+        yield "algorithm.filter is for dynamic sampling, but algorithm.dynamic_sampling is false."
+    if rollout.agent and not (config.data.chat_template or config.hook_args):
         yield "rollout.agent adds messages, so it needs data.chat_template."
     if not config.data.chat_template and (config.data.system or config.data.tools):
         yield "data.system and data.tools go into the chat template, but data.chat_template is false."
@@ -45,5 +49,7 @@ def _of_algorithm(config: Config) -> Iterator[str]:
             yield f"rollout.{unused[0]} has no meaning in SFT, which generates nothing."
         if config.data.train.startswith("builtin:lookup"):
             yield "SFT needs conversations: give --data.train FILE."
-    elif config.rollout.samples == 1 and (algorithm.baseline != "none" or algorithm.dynamic_sampling):
+    elif config.rollout.samples == 1 and (
+        algorithm.baseline != "none" or (algorithm.dynamic_sampling and not config.algorithm.filter)
+    ):
         yield f"{algorithm.name} compares a prompt's samples, so rollout.samples must be at least 2."

@@ -47,7 +47,7 @@ def _hardware(kind: str) -> str:
     return kind.upper()
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     """Takes `1,2`, a JSON list, or one value alone."""
     if isinstance(value, str):
         return json.loads(value) if value.startswith("[") else value.replace(",", " ").split()
@@ -72,11 +72,20 @@ def _interpreter(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path)) if os.sep in path else path  # noqa: PTH100, PTH111
 
 
+def _step_folder(pattern: str) -> str:
+    try:
+        pattern.format(0, step=1, rollout_id=0)
+    except (LookupError, ValueError, AttributeError):
+        raise ValueError("can hold {step}, and no other braces") from None
+    return str(absolute(pattern))
+
+
+StepFolder = Annotated[str, AfterValidator(_step_folder)]
 Folder = Annotated[Path, AfterValidator(absolute)]
 DataSource = Annotated[str, AfterValidator(lambda text: str(Source.parse(text)))]
 Function = Annotated[str, AfterValidator(_function)]
 Command = Annotated[tuple[str, ...], BeforeValidator(words_of)]
 HardwareName = Annotated[str, AfterValidator(_hardware)]
 Interpreter = Annotated[str, AfterValidator(_interpreter)]
-Numbers = Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(_listed)]
-Urls = Annotated[tuple[Annotated[str, AfterValidator(_url)], ...], BeforeValidator(_listed), AfterValidator(_each_once)]
+Numbers = Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(listed)]
+Urls = Annotated[tuple[Annotated[str, AfterValidator(_url)], ...], BeforeValidator(listed), AfterValidator(_each_once)]

@@ -11,26 +11,28 @@ from pathlib import Path
 from typing import Any
 
 import pydantic
-import yaml
 
-from tandem.config import sglang
+from tandem.config import sglang, slime, slime_flags
 from tandem.config.conflicts import conflicts
+from tandem.config.documents import read_document
 from tandem.config.schema import KEYS, Config
 from tandem.data.source import BUILTIN_TRAIN
 from tandem.environment import REWARD_KEY, SERVER_KEY, URL_WITH_LOGIN, check_variables, is_secret, parse_variables
 from tandem.errors import InputError, did_you_mean, naming_bad_paths
 from tandem.models.scripts import find_script
 from tandem.paths import absolute, shipped
-from tandem.text import read_text
 
 Settings = dict[str, Any]
 """Values by dotted key, not yet validated."""
 
 SECTIONS = {key.split(".")[0] for key in KEYS if "." in key}
 SGLANG, OVERRIDE = "rollout.sglang", "override"
-OPEN = (f"{SGLANG}.", f"{OVERRIDE}.", "data.template_options.", "reward.add.", "eval.sets.")
+OPEN = (f"{SGLANG}.", f"{OVERRIDE}.", "data.template_options.", "reward.add.", "eval.sets.", "hook_args.")
 """Any name may follow these."""
 COMMAND_FLAGS = ("resume", "extra-env-vars", "dry-run", "detach", "json", "on", "site")
+OWN_FLAGS = {*COMMAND_FLAGS, "profile", "wandb"}
+WANDB_VARIABLES = {"mode": "MODE", "project": "PROJECT", "entity": "ENTITY", "group": "RUN_GROUP", "name": "NAME"}
+WANDB_VARIABLES |= {"host": "BASE_URL"}
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,9 @@ class Request:
     resume: bool = False
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     """The user's variables that look like credentials. They are kept out of `config`."""
+    model_args: tuple[str, ...] = ()
+    """Megatron's flags for the model's shape, to hold against its config."""
+    notes: tuple[str, ...] = ()
 
     def arguments(self) -> list[str]:
         """A command line that gives the same config from any folder."""
@@ -51,12 +56,15 @@ class Request:
 
 @naming_bad_paths()
 def parse(arguments: Sequence[str]) -> Request:
-    """Reads `[EXPERIMENT or FILE.yaml] [--dotted.key VALUE]... [--extra-env-vars TEXT] [--resume]`."""
+    """Reads `[EXPERIMENT or FILE.yaml] [--dotted.key VALUE]... [--extra-env-vars TEXT] [--resume]`, and slime's flags."""
+    theirs, arguments = slime_flags.split(arguments, _is_ours)
     source, flags = _split(arguments)
     settings: Settings = {}
     if source:
         settings = read_yaml(_find_experiment(source))
-    variables = dict(settings.pop("env", {}))
+    translated = slime.translate(theirs) if theirs else slime.Translation()
+    settings |= translated.settings
+    variables = dict(settings.pop("env", {})) | translated.variables
     extra: dict[str, str] = {}
     resume = False
     for flag, value in flags:
@@ -66,6 +74,8 @@ def parse(arguments: Sequence[str]) -> Request:
             extra |= parse_variables(_required(flag, value))
         elif flag == "profile":
             settings["run.profile"] = value or "2"
+        elif flag == "wandb":
+            settings["wandb.mode"] = value or "online"
         elif flag == "env":
             variables |= parse_variables(_required(flag, value))
         elif flag.startswith("env."):
@@ -87,7 +97,8 @@ def parse(arguments: Sequence[str]) -> Request:
         )
     secrets = {name: value for name, value in variables.items() if is_secret(name, value)}
     settings["env"] = {name: value for name, value in variables.items() if name not in secrets}
-    return Request(_validate(_with_defaults(settings, source)), resume, secrets)
+    config = _validate(_with_defaults(_with_wandb_variables(settings), source))
+    return Request(config, resume, secrets, tuple(translated.model_args), tuple(translated.notes))
 
 
 def split_source(arguments: Sequence[str]) -> tuple[str, list[str]]:
@@ -104,21 +115,6 @@ def model_name(model: str) -> str:
     return str(absolute(model)) if is_folder else model
 
 
-def read_document(path: Path, example: str = "`model: qwen`") -> dict[Any, Any]:
-    # A no-break space after a key comes from a web page, and YAML would take it for part of the key.
-    text = re.sub(r"(?m)^([ \w.-]+:)\xa0", r"\1 ", read_text(path))
-    try:
-        document = yaml.load(text, _StrictLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: {error.problem}.") from None
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not YAML: {error}") from None
-    if not isinstance(document, dict):
-        raise InputError(f"{path} should hold settings as `key: value` lines, such as {example}.")
-    return document
-
-
 def read_yaml(path: Path) -> Settings:
     settings: Settings = {}
     for name, value in read_document(path).items():
@@ -132,23 +128,8 @@ def read_yaml(path: Path) -> Settings:
     return settings
 
 
-class _StrictLoader(yaml.SafeLoader):
-    """Refuses a repeated key, where PyYAML would drop the first value in silence."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-    def construct_integer(self, node: yaml.ScalarNode) -> int | str:
-        """YAML 1.1 would read `4:00:00` as 14400."""
-        return node.value if ":" in node.value else self.construct_yaml_int(node)
-
-
-_StrictLoader.add_constructor("tag:yaml.org,2002:int", _StrictLoader.construct_integer)
+def _is_ours(flag: str) -> bool:
+    return "." in flag or flag in OWN_FLAGS or flag.replace("-", "_") in KEYS
 
 
 def _split(arguments: Sequence[str]) -> tuple[str | None, list[tuple[str, str | None]]]:
@@ -227,6 +208,15 @@ def _json_or_text(text: str) -> Any:
 
 def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
+
+
+def _with_wandb_variables(settings: Settings) -> Settings:
+    """W&B's own variables are defaults. Its mode also wins over a bare wish for W&B, as in any other program."""
+    env = {**os.environ, **settings["env"]}
+    found = {f"wandb.{key}": value for key, name in WANDB_VARIABLES.items() if (value := env.get(f"WANDB_{name}"))}
+    if found.get("wandb.mode") in ("offline", "disabled") and settings.get("wandb.mode") in ("auto", "online"):
+        del settings["wandb.mode"]
+    return found | settings
 
 
 def _with_defaults(settings: Settings, source: str | None) -> Settings:

@@ -6,10 +6,22 @@ from operator import getitem
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, JsonValue
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 from pydantic.fields import FieldInfo
 
-from tandem.config.kinds import LEARNING, SERVING, Folder, Function, HardwareName, Interpreter, Numbers, Section, Urls
+from tandem.config.kinds import (
+    LEARNING,
+    SERVING,
+    Folder,
+    Function,
+    HardwareName,
+    Interpreter,
+    Numbers,
+    Section,
+    StepFolder,
+    Urls,
+    listed,
+)
 from tandem.config.sglang import check_options
 from tandem.config.task import AlgorithmConfig, DataConfig, EvalConfig, EvalSet, HeldOut, RewardConfig
 
@@ -21,6 +33,8 @@ class RunConfig(Section):
     """Tells apart runs of one experiment or model."""
     steps: int = Field(100, ge=1)
     """How many rollout batches to train on."""
+    epochs: float | None = Field(None, gt=0)
+    """Sets `run.steps` to the whole batches in so many passes over `data.train`."""
     seed: Annotated[int, LEARNING] = Field(0, ge=0)
     """Seeds the order of the prompts and every sample."""
     deterministic: bool = False
@@ -37,6 +51,8 @@ class RunConfig(Section):
     """How long they wait."""
     profile: Numbers = ()
     """Steps to trace into `profiles/`, such as `3,10`. `--profile` is short for it, and alone means step 2."""
+    mute: Annotated[tuple[Literal["equal_rewards", "cut_off", "gap"], ...], BeforeValidator(listed)] = ()
+    """[Warnings](training.md#in-the-terminal) to leave out: `equal_rewards`, `cut_off` or `gap`."""
     workdir: Folder = Field(default_factory=Path.cwd)
     """Where your modules are looked for, and `data.prepare` runs. Defaults to the current folder."""
 
@@ -97,6 +113,8 @@ class OptimizerConfig(Section):
     """How it falls to `optimizer.min_lr`."""
     warmup_steps: Annotated[int, LEARNING] = Field(0, ge=0)
     """Steps in which it first rises from 0."""
+    warmup_share: Annotated[float, LEARNING] = Field(0.0, ge=0, le=1)
+    """The same, as a share of `optimizer.decay_steps`."""
     decay_steps: Annotated[int | None, LEARNING] = Field(None, ge=1)
     """The step at whose end the fall is complete. Defaults to `run.steps`."""
     min_lr: Annotated[float, LEARNING] = Field(0.0, ge=0)
@@ -128,6 +146,10 @@ class TrainerConfig(Section):
     """Expert-parallel size. It divides the ranks of a stage, and needs none of its own."""
     stage_layers: Numbers = ()
     """The layers of each pipeline stage, such as `13,12,11`. Defaults to stages that are as even as can be."""
+    first_stage_layers: int | None = Field(None, ge=1)
+    """Only the first stage's. The stages without a number share the rest evenly."""
+    last_stage_layers: int | None = Field(None, ge=1)
+    """Only the last stage's."""
     sequence_parallel: bool = True
     """Tensor-parallel ranks share the tokens between their products too."""
     distributed_optimizer: bool = True
@@ -157,12 +179,16 @@ class TrainerConfig(Section):
 class CheckpointConfig(Section):
     every: int = Field(20, ge=0)
     """Steps between checkpoints. The last step always has one; 0 saves no others."""
-    keep: int = Field(2, ge=1)
-    """How many of the newest to keep."""
+    keep: int | None = Field(2, ge=1)
+    """How many of the newest to keep; `null` keeps all."""
     load: Folder | None = None
     """Start a new run from another run's folder, its `checkpoints/`, or one `iter_...` in there."""
     load_optimizer: bool = True
     """`false` takes only the weights from `checkpoint.load`."""
+    reference: Annotated[Folder | None, LEARNING] = None
+    """The checkpoint that `algorithm.kl` measures from. Defaults to `model`."""
+    export: StepFolder | None = None
+    """Also write each checkpoint as a Hugging Face model into this folder, such as `models/step-{step}`."""
     hub_repo: str | None = Field(None, pattern=r"^\w[\w.-]*/\w[\w.-]*$")
     """Push every checkpoint to this `OWNER/NAME` as a Hugging Face model, tagged `step-N`. It needs `HF_TOKEN`."""
     hub_private: bool = True
@@ -170,12 +196,33 @@ class CheckpointConfig(Section):
     hub_minutes: float = Field(30, ge=0)
     """How long a finished run waits for its uploads."""
 
+    def export_of(self, step: int) -> Path | None:
+        """slime's name for the step counts from 0."""
+        return Path(self.export.format(step - 1, step=step, rollout_id=step - 1)) if self.export else None
+
+
+class WandbConfig(Section):
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    """`auto` is online if `WANDB_API_KEY` is set, and otherwise disabled. `--wandb` is short for `online`."""
+    project: str = Field("tandem", pattern=r"^[^/\\#?%:]{1,128}$")
+    """The project."""
+    entity: str | None = None
+    """The team. Defaults to the key's."""
+    group: str | None = None
+    """Defaults to the run's name without `run.tag`."""
+    name: str | None = None
+    """Defaults to the name of `run.dir`, with `run.tag`."""
+    host: str | None = Field(None, pattern=r"^https?://[^@\s]+$")
+    """The URL of a W&B server of your own."""
+    samples_every: int = Field(20, ge=0)
+    """Steps between tables of samples. The first and the last step have one too; 0 logs none."""
+
 
 class ClusterConfig(Section):
     address: str | None = None
     """A Ray cluster that someone else owns, as `http://HOST:8265` or `HOST:6379`. Defaults to `RAY_ADDRESS`."""
     python: str | None = None
-    """The interpreter on that cluster. Defaults to the path of the one that runs the driver."""
+    """The interpreter on that cluster. Defaults to the driver's if the cluster has that, or else to `python`."""
     nodes: int = Field(1, ge=1)
     """How many nodes to use."""
     gpus_per_node: int | None = Field(None, ge=0)
@@ -199,6 +246,8 @@ class Config(Section):
     """Other values for the model's `config.json`, such as `--override.rope_scaling.factor 8`."""
     env: Annotated[dict[str, str], SERVING] = {}
     """Variables for the job, its actors and its servers. `--extra-env-vars` goes on top."""
+    hook_args: dict[str, JsonValue] = {}
+    """What a [hook in slime's form](slime.md#hooks) finds in its `args`, such as `--hook_args.max_turns 3`."""
     run: RunConfig
     data: DataConfig = DataConfig()
     rollout: RolloutConfig = RolloutConfig()
@@ -209,6 +258,7 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     cluster: ClusterConfig = ClusterConfig()
+    wandb: WandbConfig = WandbConfig()
 
     @property
     def generates(self) -> bool:
@@ -220,6 +270,15 @@ class Config(Section):
         """`data.eval` is the one without a name."""
         named = ({"": EvalSet(data=self.data.eval)} if self.data.eval else {}) | self.eval.sets
         return {name: self._filled(each) for name, each in named.items()}
+
+    @property
+    def session_plugins(self) -> dict[str, str]:
+        """The user's functions that run beside the requests, by their keys."""
+        named = {"rollout.agent": self.rollout.agent, "algorithm.filter": self.algorithm.filter}
+        return {key: name for key, name in named.items() if name}
+
+    def with_changes(self, section: str, **changes: Any) -> "Config":
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=changes)})
 
     def _filled(self, given: EvalSet) -> HeldOut:
         samples = given.samples or self.eval.samples

@@ -45,6 +45,8 @@ class DataConfig(Section):
 class RewardConfig(Section):
     name: Annotated[Function, LEARNING] = "first_number"
     """A built-in, a URL, `file.py:function` or `package.module:function`."""
+    key: Annotated[str | None, LEARNING] = None
+    """Which entry is the reward, if it returns a dict. Defaults to `reward`, or else `score`."""
     weight: Annotated[float, LEARNING] = 1.0
     """Multiplies it."""
     add: Annotated[dict[Function, float], LEARNING] = {}
@@ -81,6 +83,8 @@ class AlgorithmConfig(Section):
     """Within each sample and then across them, over all tokens, or as if each sample had `rollout.max_tokens`."""
     dynamic_sampling: Annotated[bool | None, LEARNING] = None
     """Draw another prompt for each group whose rewards are all equal."""
+    filter: Annotated[Function | None, LEARNING] = None
+    """A function that takes a scored group, and says whether dynamic sampling keeps it. It turns that on."""
     max_draws: Annotated[int, LEARNING] = Field(10, ge=1)
     """It gives up at this many times `rollout.prompts`, and the step trains on what it has."""
     overlong: Annotated[float | None, LEARNING] = Field(None, ge=0, le=1)
@@ -139,6 +143,8 @@ class EvalConfig(Section):
     """Defaults to 0 for one sample, and to `rollout.temperature` for more."""
     top_p: float = Field(1.0, gt=0, le=1)
     """As `rollout.top_p`."""
+    top_k: int | None = Field(None, ge=1)
+    """As `rollout.top_k`."""
     max_tokens: int | None = Field(None, ge=1)
     """Defaults to `rollout.max_tokens`."""
     only: bool = False

@@ -58,7 +58,7 @@ class Prompts:
     """Each is rendered when it is asked for, so a million cost no more time than the first batch's."""
 
     def __init__(self, rows: Rows, dataset: Dataset, tokenizer: Tokenizer, model: Architecture) -> None:
-        self.rows, self._data, self._tokenizer, self._model = rows, dataset.data, tokenizer, model
+        self.rows, self._data, self._tokenizer, self.model = rows, dataset.data, tokenizer, model
         self._supervised = not dataset.response_tokens
         self.template = ChatTemplate(tokenizer, self._data.template_options)
         room = model.context_length - dataset.response_tokens
@@ -79,10 +79,10 @@ class Prompts:
             raise InputError(f"{self.rows.where(row)}: {error}") from None
         if not len(prompt.tokens):
             raise InputError(f"{self.rows.where(row)}: the prompt has no tokens.")
-        if prompt.tokens.max() >= self._model.vocab_size:
+        if prompt.tokens.max() >= self.model.vocab_size:
             raise InputError(
                 f"{self.rows.where(row)}: the tokenizer gives id {prompt.tokens.max()}, but the model's vocabulary "
-                f"ends at {self._model.vocab_size}. They don't belong together."
+                f"ends at {self.model.vocab_size}. They don't belong together."
             )
         return prompt
 

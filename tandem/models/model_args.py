@@ -48,6 +48,22 @@ CONFIG_FIELDS = {
     "--qk-pos-emb-head-dim": "qk_rope_head_dim",
     "--v-head-dim": "v_head_dim",
 }
+MODEL_FLAGS = {
+    *NO_BEARING,
+    *LEFT_OUT,
+    *CONFIG_FIELDS,
+    *(
+        "--normalization",
+        "--swiglu",
+        "--disable-bias-linear",
+        "--group-query-attention",
+        "--mscale",
+        "--mscale-all-dim",
+    ),
+    *("--rotary-percent", "--rotary-scaling-factor", "--rope-scaling-factor", "--use-rotary-position-embeddings"),
+    *("--moe-layer-freq", "--moe-shared-expert-intermediate-size", "--moe-router-score-function"),
+    *("--moe-router-pre-softmax", "--moe-router-enable-expert-bias"),
+}
 TELLING = {
     "--multi-latent-attention": "deepseek_v3",
     "--num-experts": "qwen3_moe",

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
+from tandem.rewards import mathematics
 from tandem.rewards.answers import (
     NUMBER,
     after_thinking,
@@ -16,7 +17,6 @@ from tandem.rewards.answers import (
     response_of,
     without_markup,
 )
-from tandem.rewards.mathematics import math
 from tandem.sample import Sample
 
 WORD = re.compile(rf"{NUMBER.pattern}(?!\w)|\w+")
@@ -51,6 +51,11 @@ def multiple_choice(sample: Sample) -> float:
     return float(chosen is not None and chosen[1] == _label_as_letter(sample.label))
 
 
+def from_agent(sample: Sample) -> float:
+    """For an agent that scores its own samples, which then never come here."""
+    raise ValueError("The agent gave its sample no reward, and no other reward is named.")
+
+
 def _words(text: str) -> list[str]:
     joined = re.sub(r"(?<=[^\W\d])[.'\u2019](?=[^\W\d])|(?<=\d),(?=\d{3})", "", without_markup(text).casefold())
     words = WORD.findall(joined) or text.split()
@@ -69,7 +74,8 @@ def _label_as_letter(label: Any) -> str:
     return letter[1]
 
 
-REWARDS = {function.__name__: function for function in (math, first_number, exact_match, f1, multiple_choice)}
+REWARDS = mathematics.REWARDS | {each.__name__: each for each in (first_number, exact_match, f1, multiple_choice)}
 LABEL_CHECKS: dict[str, Callable[[Any], object]] = dict.fromkeys(REWARDS, alternatives)
 """Each raises ValueError for a label that its reward could never score."""
 LABEL_CHECKS |= {"first_number": _label_as_number, "multiple_choice": _label_as_letter}
+REWARDS["from_agent"] = from_agent

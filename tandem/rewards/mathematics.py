@@ -1,7 +1,8 @@
-"""The `math` reward. We find the final answers, and math-verify says whether they are equal."""
+"""The rewards for mathematics. We find the final answers, and math-verify says whether they are equal."""
 
 import logging
 import re
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
@@ -28,6 +29,28 @@ TWO_WORDS = re.compile(r"\b[A-Za-z]{2,} [A-Za-z]{2,}\b")
 def math(sample: Sample) -> float:
     """1 if the response's final answer equals the label's, else 0."""
     return float(any(_equal(label, response_of(sample)) for label in alternatives(sample.label)))
+
+
+def in_box(sample: Sample) -> float:
+    """1 if the last box holds the label's answer, wherever it stands."""
+    answer = boxed(sample.response)
+    return float(
+        answer is not None and any(_equal(each, rf"\boxed{{{answer}}}") for each in alternatives(sample.label))
+    )
+
+
+def deepscaler(sample: Sample) -> float:
+    """As `boxed`, but only after `</think>`."""
+    _, thought, rest = sample.response.rpartition("</think>")
+    return in_box(replace(sample, response=rest)) if thought else 0.0
+
+
+def dapo(sample: Sample) -> float:
+    """1 if a marked answer equals the label's, else -1."""
+    return 1.0 if marked_answer(response_of(sample)) is not None and math(sample) else -1.0
+
+
+REWARDS = {"math": math, "boxed": in_box, "deepscaler": deepscaler, "dapo": dapo}
 
 
 def warm_up() -> None:

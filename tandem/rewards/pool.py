@@ -9,7 +9,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -42,7 +41,7 @@ class Worker:
         self._names, self._code, self._env = names, code, {**env, **python_path(env)}
         self._process: asyncio.subprocess.Process | None = None
 
-    async def start(self, agent: str | None = None, *, will_score: bool = True) -> dict[str, Any]:
+    async def start(self, others: Mapping[str, str] = {}, *, will_score: bool = True) -> dict[str, Any]:
         """Imports the functions. Returns their `identities`, `kinds` and `files`."""
         self._process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "tandem.rewards.worker"),
@@ -53,18 +52,18 @@ class Worker:
             limit=1 << 26,
         )
         try:
-            reply = await self._exchange((self._names, agent, self._code, will_score), IMPORT_SECONDS)
+            reply = await self._exchange((self._names, others, self._code, will_score), IMPORT_SECONDS)
         except Lost as error:
-            raise InputError(f"{' or '.join(filter(None, [*self._names, agent]))} can't be imported. {error}") from None
+            raise InputError(f"{' or '.join([*self._names, *others.values()])} can't be imported. {error}") from None
         if "error" in reply:
             await self.stop()
             raise (MissingPackage if reply["missing"] else InputError)(reply["error"])
         return reply
 
-    async def score(self, term: int, samples: Sequence[Sample], seconds: float) -> list[Score]:
+    async def score(self, term: int, samples: Sequence[Sample], seconds: float, key: str | None) -> list[Score]:
         if self._process is None:
             await self.start()
-        return await self._exchange((term, list(samples), seconds), seconds, GRACE_SECONDS)
+        return await self._exchange((term, list(samples), seconds, key), seconds, GRACE_SECONDS)
 
     async def stop(self) -> None:
         process, self._process = self._process, None
@@ -136,7 +135,8 @@ class RewardPool:
             self._under_way.discard(task)
             self._idle.put_nowait(worker)
 
-        self._under_way.add(task := asyncio.create_task(worker.score(term, samples, seconds)))
+        key = None if term else self._reward.key
+        self._under_way.add(task := asyncio.create_task(worker.score(term, samples, seconds, key)))
         task.add_done_callback(done)
         return await asyncio.shield(task)
 
@@ -153,22 +153,22 @@ class RewardPool:
 
 
 def check_plugins(
-    reward: RewardConfig, agent: str | None, workdir: Path, env: Mapping[str, str]
+    reward: RewardConfig, others: Mapping[str, str], code: UserCode, env: Mapping[str, str]
 ) -> tuple[list[str], UserCode]:
-    """Imports the rewards and then the agent, as a run would. Returns their identities, and their files."""
+    """Imports the rewards and then the session's plug-ins, as a run would. Returns their identities and files."""
     names = [name for name, _ in reward.terms]
-    if not agent and REWARDS.keys() >= set(names):
-        return names, UserCode(workdir)
+    if not others and REWARDS.keys() >= set(names):
+        return names, code
 
     async def start_and_stop() -> dict[str, Any]:
-        worker = Worker(names, UserCode(workdir), env)
+        worker = Worker(names, code, env)
         try:
-            return await worker.start(agent, will_score=False)
+            return await worker.start(others, will_score=False)
         finally:
             await worker.stop()
 
     found = asyncio.run(start_and_stop())
-    return found["identities"], UserCode(workdir, found["files"])
+    return found["identities"], replace(code, files=found["files"])
 
 
 def _part_names(rewards: list[str]) -> list[str]:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from tandem.errors import InputError, MissingPackage, did_you_mean
-from tandem.plugins import Plugin, UserCode, load_agent, load_plugin, users_traceback
+from tandem.plugins import LOADERS, Plugin, UserCode, load_plugin, users_traceback
 from tandem.rewards import endpoint, mathematics
 from tandem.rewards.builtin import REWARDS
 from tandem.sample import Sample
@@ -41,7 +41,9 @@ def kind_of(function: Callable[[Any], Any]) -> str:
     return "async" if inspect.iscoroutinefunction(function) else "plain"
 
 
-def score(function: Callable[[Any], Any], samples: list[Sample], seconds: float, loop: Loop) -> list[Score]:
+def score(
+    function: Callable[[Any], Any], samples: list[Sample], seconds: float, key: str | None, loop: Loop
+) -> list[Score]:
     """A plain function is called outside the loop, since it may run one of its own."""
     whole = kind_of(function) == "group"
     outcomes = [_call(function, given) for given in ([samples] if whole else samples)]
@@ -53,7 +55,7 @@ def score(function: Callable[[Any], Any], samples: list[Sample], seconds: float,
                 value = await outcome if inspect.isawaitable(outcome) else outcome
             if isinstance(value, Exception):
                 return [{"error": users_traceback(value)}] * size
-            return _read_all(value, size) if whole else [_read(value)]
+            return _read_all(value, size, key) if whole else [_read(value, key)]
         except Exception as error:
             late = f"It gave no answer in {seconds:g} seconds."
             return [{"error": late if deadline.expired() else users_traceback(error)}] * size
@@ -69,17 +71,18 @@ def _call(function: Callable[[Any], Any], given: Any) -> Any:
         return error
 
 
-def _read_all(values: Any, size: int) -> list[Score]:
+def _read_all(values: Any, size: int, key: str | None) -> list[Score]:
     if isinstance(values, Iterable) and not isinstance(values, str | Mapping) and len(values := list(values)) == size:
-        return list(map(_read, values))
+        return [_read(value, key) for value in values]
     return [{"error": f"It returned {values!r:.200}, which is not a list with a reward for each of {size}."}] * size
 
 
-def _read(value: Any) -> Score:
-    named = value if isinstance(value, Mapping) else {"reward": value}
+def _read(value: Any, key: str | None) -> Score:
+    named = value if isinstance(value, Mapping) else {key or "reward": value}
     parts = {str(name): number for name, each in named.items() if (number := _number(each)) is not None}
-    if (reward := parts.pop("reward" if "reward" in named else "score", None)) is None:
-        return {"error": f'It returned {value!r:.200}, which is not a finite number, nor a dict with one as "reward".'}
+    if (reward := parts.pop(key or ("reward" if "reward" in named else "score"), None)) is None:
+        wanted = f'a finite number, nor a dict with one as "{key or "reward"}"'
+        return {"error": f"It returned {value!r:.200}, which is not {wanted}."}
     return {"reward": reward, "parts": parts}
 
 
@@ -100,14 +103,14 @@ def main() -> None:
     def reply(message: object) -> None:
         print(json.dumps(message), file=replies, flush=True)
 
-    names, agent, code, will_score = pickle.load(requests)
+    names, others, code, will_score = pickle.load(requests)
     try:
         rewards = [load_reward(name, code) for name in names]
-        plugins = [*rewards, *([load_agent(agent, code)] if agent else [])]
+        plugins = [*rewards, *(LOADERS[key](name, code) for key, name in others.items())]
     except InputError as error:
         reply({"error": str(error)[:8000], "missing": isinstance(error, MissingPackage)})
         return
-    if will_score and "math" in names:
+    if will_score and mathematics.REWARDS.keys() & set(names):
         mathematics.warm_up()
     files = {name: text for each in plugins for name, text in each.files.items()}
     kinds = [kind_of(each.function) for each in rewards]
@@ -115,8 +118,8 @@ def main() -> None:
 
     loop = asyncio.new_event_loop()
     while requests.peek(1):
-        term, samples, seconds = pickle.load(requests)
-        reply(score(rewards[term].function, samples, seconds, loop))
+        term, samples, seconds, key = pickle.load(requests)
+        reply(score(rewards[term].function, samples, seconds, key, loop))
 
 
 if __name__ == "__main__":

@@ -50,13 +50,13 @@ def checksums(files: Iterable[Path]) -> dict[str, str]:
     return sums
 
 
-def publish(fence: Fence, draft: Path, position: Position, sums: dict[str, str], keep: int) -> None:
+def publish(fence: Fence, draft: Path, position: Position, sums: dict[str, str], keep: int | None) -> None:
     """Gives a written checkpoint its manifest and its name, and only then drops the oldest."""
     sums = sums | checksums(path for path in draft.iterdir() if path.name not in sums)
     write_file(draft / MANIFEST, json.dumps(asdict(position) | {"files": sums}, indent=2))
     fence.move(draft, path_of(fence.folder, position.step))
     fence.write(fence.folder / TRACKER, str(position.step))
-    for old in saved_steps(fence.folder)[:-keep]:
+    for old in saved_steps(fence.folder)[: -keep if keep else 0]:
         fence.remove(path_of(fence.folder, old))
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,10 @@ class RunFolder:
     @property
     def hf(self) -> Path:
         return self.path / "hf"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
 
     @property
     def logs(self) -> Path:
@@ -130,6 +135,7 @@ class RunWriter:
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self.fence = folder, Fence.take(folder.path)
         self._record = {"format": FORMAT} | folder.record()
+        self._num_earlier = len(self._record.get("attempts", []))
 
     @property
     def record(self) -> dict[str, Any]:
@@ -140,8 +146,17 @@ class RunWriter:
         self.fence.write(self._folder.record_file, json.dumps(self._record, indent=2) + "\n")
 
     def begin_attempt(self) -> int:
-        self.update(attempt=self._record.get("attempt", 0) + 1, state="starting", error=None)
-        return self._record["attempt"]
+        number = self._record.get("attempt", 0) + 1
+        attempts = [*self._record.get("attempts", []), {"number": number, "began": time.time()}]
+        self.update(attempt=number, attempts=attempts, state="starting", error=None)
+        return number
+
+    def note_end(self, how: str) -> None:
+        """Of the attempt that this job began last. One that was killed has none."""
+        if (attempts := self._record.get("attempts", [])[self._num_earlier :]) and "end" not in attempts[-1]:
+            attempts[-1]["end"] = how
+            with suppress(OSError):  # A full disk may be how.
+                self.update()
 
     def save_config(self, config: Config) -> None:
         text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)

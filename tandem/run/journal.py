@@ -38,12 +38,16 @@ AS_JSON = ("parts", "label", "metadata", "messages", "later_versions")
 """Their types differ from file to file, and even from row to row."""
 
 
+def steps_in(folder: Path) -> list[int]:
+    return [step for step, _ in _batches(folder)]
+
+
 def last_step(folder: Path) -> int:
-    return max((step for step, _ in _batches(folder)), default=0)
+    return max(steps_in(folder), default=0)
 
 
 def read_batch(folder: Path, step: int) -> list[Sample]:
-    return _decode(_path(folder, step))
+    return _decode(path_of(folder, step))
 
 
 class Journal:
@@ -54,7 +58,7 @@ class Journal:
         self._groups = self._folder / "_groups"
 
     def __contains__(self, step: int) -> bool:
-        return _path(self._folder, step).exists()
+        return path_of(self._folder, step).exists()
 
     @property
     def last_step(self) -> int:
@@ -64,7 +68,7 @@ class Journal:
         return read_batch(self._folder, step)
 
     def write(self, step: int, samples: Sequence[Sample]) -> None:
-        self._fence.write(_path(self._folder, step), _encode(step, samples))
+        self._fence.write(path_of(self._folder, step), _encode(step, samples))
         self._drop_groups(lambda each: each <= step)
 
     def write_group(self, step: int, samples: Sequence[Sample]) -> None:
@@ -78,7 +82,7 @@ class Journal:
         self._fence.check()
         folder = self._folder / "_eval" / name
         folder.mkdir(parents=True, exist_ok=True)
-        self._fence.write(_path(folder, step), _encode(step, samples))
+        self._fence.write(path_of(folder, step), _encode(step, samples))
 
     def read_groups(self, step: int) -> dict[int, list[Sample]]:
         groups = {}
@@ -111,7 +115,7 @@ class Journal:
                 self._fence.remove(path)
 
 
-def _path(folder: Path, step: int) -> Path:
+def path_of(folder: Path, step: int) -> Path:
     return folder / f"step_{step:07d}.parquet"
 
 

@@ -27,11 +27,25 @@ def append(path: Path, line: dict[str, Any]) -> None:
 
 
 def read(path: Path) -> list[dict[str, Any]]:
-    lines = []
-    for text in path.read_text().splitlines() if path.exists() else []:
-        with suppress(json.JSONDecodeError):
-            lines.append(json.loads(text))
-    return lines
+    return read_from(path, 0)[0]
+
+
+def read_from(path: Path, offset: int) -> tuple[list[dict[str, Any]], int]:
+    """The whole lines after so many bytes, and where the next one begins."""
+    lines, text = [], b""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(offset)
+        text = file.read()
+    for each in text.split(b"\n")[:-1]:
+        with suppress(ValueError):
+            if isinstance(line := json.loads(each), dict) and isinstance(line.get("step"), int):
+                lines.append(line)
+    return lines, offset + text.rfind(b"\n") + 1
+
+
+def is_step(line: dict[str, Any]) -> bool:
+    """Otherwise it is an evaluation."""
+    return "step_seconds" in line
 
 
 def eval_key(set_name: str, key: str) -> str:
@@ -48,6 +62,7 @@ def summarize(samples: Sequence[Sample]) -> Metrics:
         "reward": statistics.fmean(rewards),
         **{name: statistics.fmean(values) for name, values in parts.items()},
         "reward_failures": len(samples) - len(rewards),
+        "response_length": statistics.fmean(sample.num_own for sample in samples),
         "truncated": statistics.fmean(sample.finish_reason == "length" for sample in samples),
         **count_tokens(samples),
     }

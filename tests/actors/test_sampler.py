@@ -40,7 +40,7 @@ def group_from(prompts, answer, size=1, agent=None):
         return list(map(Scored, group))
 
     fleet = SimpleNamespace(generate=lambda step, request, *_: request(SimpleNamespace(generate=generate)))
-    sampler = Sampler(fleet, SimpleNamespace(score=score), prompts.template, agent)
+    sampler = Sampler(fleet, SimpleNamespace(score=score), prompts, agent)
     return asyncio.run(
         sampler.groups(range(1), [Order(0, prompts[0], size, (0, 0))], Sampling(100 if agent else 10, 1))
     )

@@ -1,36 +1,34 @@
 import shutil
-from contextlib import nullcontext
 
 import pytest
 
-from driver import prepare
+from driver import prepare, torchrun
+from driver.stages import quietly
 
 
 @pytest.fixture
 def conversions(tmp_path, monkeypatch):
     """Counts the torchruns. The first is real, and later ones copy its output to save time."""
     monkeypatch.setenv("TANDEM_HOME", str(tmp_path / "home"))
-    calls, real = [], prepare.subprocess.run
+    calls, real = [], torchrun.run_tool
 
-    def run(command, **options):
-        draft = command[-1].removeprefix("--save=")
-        if calls:
+    def run(script, *more):
+        calls.append(draft := script[-1].removeprefix("--save="))
+        if len(calls) > 1:
             shutil.copytree(tmp_path / "first", draft)
         else:
-            calls.append(real(command, **options))
+            assert real(script, *more) == 0
             shutil.copytree(draft, tmp_path / "first")
-            return calls[0]
-        calls.append(calls[0])
-        return calls[0]
+        return 0
 
-    monkeypatch.setattr(prepare.subprocess, "run", run)
+    monkeypatch.setattr(torchrun, "run_tool", run)
     return calls
 
 
 def test_a_model_is_converted_once_and_again_if_the_result_is_not_whole(conversions, qwen, other_qwen):
-    target = prepare.converted(qwen, nullcontext)
-    assert (prepare.converted(qwen, nullcontext), len(conversions)) == (target, 1)
-    other = prepare.converted(other_qwen, nullcontext)
+    target = prepare.converted(qwen, quietly)
+    assert (prepare.converted(qwen, quietly), len(conversions)) == (target, 1)
+    other = prepare.converted(other_qwen, quietly)
     assert (other != target, len(conversions)) == (True, 2)
 
     damages = [
@@ -41,4 +39,4 @@ def test_a_model_is_converted_once_and_again_if_the_result_is_not_whole(conversi
     ]
     for number, damage in enumerate(damages, start=3):
         damage()
-        assert (prepare.converted(qwen, nullcontext), len(conversions)) == (target, number)
+        assert (prepare.converted(qwen, quietly), len(conversions)) == (target, number)

@@ -21,7 +21,8 @@ def check_transformers_retraces(run_dir, start, num_steps=6, staleness=0):
         for each in samples:
             expected = np.zeros(len(each.logprobs))
             for first, version in each.versions:  # Each token has the log-prob of the weights that it names.
-                assert step - 1 - staleness <= (trained := int(version.partition(".")[2])) < step
+                trained = int(version.partition(".")[2])
+                assert step - 1 - staleness <= trained < step
                 theirs = tiny.logprobs(weights[trained], each.prompt_tokens, each.response_tokens, 0.7)
                 expected[first:] = theirs[first:].detach()
             assert each.logprobs.tolist() == pytest.approx(expected.tolist(), abs=1e-3)

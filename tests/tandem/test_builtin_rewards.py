@@ -104,7 +104,7 @@ def test_thoughts_that_the_template_began_have_to_end_too():
     assert list(map(REWARDS["math"], samples)) == [0, 1]
 
 
-@pytest.mark.parametrize("name", REWARDS)
+@pytest.mark.parametrize("name", LABEL_CHECKS)
 @pytest.mark.parametrize("label", [None, " ", [], {"a": 1}, float("nan")])
 def test_a_label_that_could_never_score_is_refused(name, label):
     with pytest.raises(ValueError, match="as the label"):

@@ -168,7 +168,7 @@ def scripted(prompts, turns, max_tokens=400):
             "1.0",
         )
 
-    return Talk(prompts[0], prompts.template, max_tokens, generate), asked
+    return Talk(prompts[0], prompts, max_tokens, generate), asked
 
 
 def test_two_calls_and_two_results_give_the_ids_of_the_whole_talk_in_rl_and_in_sft(make):

@@ -88,7 +88,7 @@ def test_an_async_function_scores_a_group_at_once_and_fails_by_the_sample(file):
 @pytest.mark.parametrize("source", ["{file}", "mine"])
 def test_a_job_keeps_the_code_that_it_checked(source, file):
     name = f"{source.format(file=file)}:moody"
-    code = check_plugins(RewardConfig(name=name), None, file.parent, os.environ)[1]
+    code = check_plugins(RewardConfig(name=name), {}, UserCode(file.parent), os.environ)[1]
     file.write_text("half saved (")
     assert scores(file.parent, ["crash", "fine"], name=name, code=code) == ["Its process died.", 12.5]
 
@@ -152,12 +152,17 @@ def test_an_endpoint_gets_the_sample_and_the_key_and_is_tried_again_while_it_is_
 )
 def test_a_function_that_cannot_work_is_named(name, agent, message, file):
     with pytest.raises(InputError, match=message):
-        check_plugins(RewardConfig(name=name.format(file=file)), agent, file.parent, os.environ)
+        check_plugins(
+            RewardConfig(name=name.format(file=file)),
+            {"rollout.agent": agent} if agent else {},
+            UserCode(file.parent),
+            os.environ,
+        )
 
 
 def test_a_rewards_identity_follows_its_code_and_not_its_place(file):
     def identity(path):
-        return check_plugins(RewardConfig(name=f"{path}:moody"), None, file.parent, os.environ)[0]
+        return check_plugins(RewardConfig(name=f"{path}:moody"), {}, UserCode(file.parent), os.environ)[0]
 
     moved = file.with_name("moved.py")
     moved.write_text(REWARDS)

@@ -1,0 +1,81 @@
+"""Takes Tandem, the user's code and small data files to someone else's cluster, as the job's working directory."""
+
+import filecmp
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from driver.data_check import matching, names_something
+from driver.launchers.relocation import paths_in, relocated
+from driver.launchers.snapshot import CODE, FILES, Snapshot
+from tandem import paths
+from tandem.config.load import Request
+from tandem.config.schema import Config
+from tandem.errors import InputError
+
+SHIPPED = "TANDEM_SHIPPED"
+MAX_DATA_BYTES, MAX_BYTES = 50 << 20, 100 << 20
+OURS_OR_THEIRS = '[ -x "$0" ] && exec "$0" "$@"; exec python "$@"'
+
+
+def entrypoint(request: Request) -> list[str]:
+    named = request.config.cluster.python
+    python = [named] if named else ["sh", "-c", OURS_OR_THEIRS, sys.executable]
+    return [*python, "-P", "-m", "driver.train_here", *request.arguments()]
+
+
+def variables(config: Config) -> dict[str, str]:
+    return {SHIPPED: "1", "PYTHONPATH": os.pathsep.join(map(str, [CODE, *_libraries(config)]))}
+
+
+def only_there(config: Config) -> Path | None:
+    """A model or a file that this machine lacks, and the cluster may have."""
+    named = [*paths_in(config)[1], *filter(None, [config.checkpoint.load])]
+    return next((path for path in named if not names_something(path)), None)
+
+
+@contextmanager
+def packed(config: Config) -> Iterator[Path]:
+    snapshot = Snapshot(paths.CODE_ROOT, shares_disk=False)
+    snapshot.add_users_code(config, _libraries(config))
+    files = [each for path in paths_in(config)[1] if not path.is_dir() for each in matching(path) if each.is_file()]
+    for file in files if sum(each.stat().st_size for each in files) <= MAX_DATA_BYTES else ():
+        snapshot.add(file)
+    if snapshot.num_bytes > MAX_BYTES:
+        raise InputError(
+            f"The job's files have {snapshot.num_bytes >> 20} MiB, and {MAX_BYTES >> 20} can go to the cluster. Keep "
+            "your code in a folder of its own, and name that as run.workdir."
+        )
+    with tempfile.TemporaryDirectory(prefix="tandem-") as scratch:
+        snapshot.write(folder := Path(scratch) / "job")
+        yield folder
+
+
+def on_arrival(request: Request) -> Request:
+    """In the job. A cluster that has the same files at the same paths uses those, with whatever lies beside them."""
+    copies = paths.CODE_ROOT.parent / FILES
+    files = [each for each in copies.rglob("[!.]*") if each.is_file()] if os.environ.pop(SHIPPED, None) else []
+    if all(_same(each, "/" / each.relative_to(copies)) for each in files):
+        return request
+
+    def moved(path: Path) -> Path:
+        return copy if names_something(copy := copies.parent / Snapshot.place_of(path)) else path
+
+    entries = [paths.absolute(each) for each in os.environ["PYTHONPATH"].split(os.pathsep) if each]
+    os.environ["PYTHONPATH"] = os.pathsep.join(str(moved(each)) for each in entries)
+    return replace(
+        request, config=relocated(request.config, moved, lambda path: path if path.is_dir() else moved(path))
+    )
+
+
+def _same(copy: Path, original: Path) -> bool:
+    return os.access(original, os.R_OK) and filecmp.cmp(copy, original, shallow=False)
+
+
+def _libraries(config: Config) -> list[Path]:
+    entries = ({**os.environ, **config.env}).get("PYTHONPATH", "").split(os.pathsep)
+    return [path for each in entries if each and (path := paths.absolute(each)) != paths.CODE_ROOT]

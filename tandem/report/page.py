@@ -1,0 +1,61 @@
+"""Puts runs into the page, and keeps a run's own page fresh."""
+
+import base64
+import hashlib
+import json
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from string import Template
+
+from tandem.errors import reason_of
+from tandem.messages import say
+from tandem.report.summary import summarize
+from tandem.run.fence import Deposed, Fence
+from tandem.run.folder import RunFolder
+
+REFRESH_SECONDS = 30
+MAX_SHARE = 0.01
+"""Of the job's time that goes into its page."""
+
+
+def render(folders: Sequence[RunFolder], steps: Sequence[int] = ()) -> str:
+    """All that came from a user or a model is in one block of JSON, and the script only ever sets it as text."""
+    frame, style, script = (Path(__file__).with_suffix(kind).read_text("utf-8") for kind in (".html", ".css", ".js"))
+    data = {"written": time.time(), "runs": [summarize(folder, steps) for folder in folders]}
+    return Template(frame).substitute(
+        style=style,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+    )
+
+
+@contextmanager
+def reporting(folder: RunFolder, fence: Fence) -> Iterator[None]:
+    """Now and then while the block runs, and after it."""
+    ended = threading.Event()
+
+    def write() -> None:
+        try:
+            with suppress(Deposed):
+                fence.write(folder.report, render([folder]), durable=False)
+        except Exception as error:  # No page is worth a run.
+            say(f"WARNING: {folder.report} could not be written: {reason_of(error)}")
+
+    def refresh() -> None:
+        seconds = 0.0
+        while not ended.wait(max(REFRESH_SECONDS, seconds / MAX_SHARE)):
+            started = time.monotonic()
+            write()
+            seconds = time.monotonic() - started
+
+    (thread := threading.Thread(target=refresh, daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+        write()

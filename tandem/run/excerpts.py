@@ -1,0 +1,81 @@
+"""As much of a journalled batch as a person will read."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby, islice
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tandem.messages import printable
+from tandem.run import journal
+
+COLUMNS = ["group", "prompt", "label", "response", "messages", "reward", "finish_reason"]
+
+
+@dataclass(frozen=True)
+class Limits:
+    groups: int = 8
+    responses: int = 16
+    characters: int = 3000
+
+
+BRIEF, AMPLE = Limits(), Limits(groups=256, responses=64, characters=100_000)
+
+
+@dataclass(frozen=True)
+class Response:
+    text: str
+    reward: float | None
+    ending: str
+
+
+@dataclass(frozen=True)
+class Group:
+    number: int
+    prompt: str
+    label: str
+    responses: list[Response]
+
+
+def of_step(folder: Path, step: int, limits: Limits = BRIEF) -> list[Group]:
+    """Its first groups, or none if the journal no longer has it. Control characters are spelt out."""
+    with suppress(OSError, pa.ArrowException):
+        path = journal.path_of(folder, step)
+        return _read(path, path.stat().st_mtime_ns, limits)
+    return []
+
+
+@lru_cache(maxsize=64)
+def _read(path: Path, _stamp: int, limits: Limits) -> list[Group]:
+    def cut(text: str) -> str:
+        half, over = limits.characters // 2, len(text) - limits.characters
+        return printable(f"{text[:half]}\n[... {over:,} characters left out ...]\n{text[-half:]}" if over > 0 else text)
+
+    rows = (row for batch in pq.ParquetFile(path).iter_batches(64, columns=COLUMNS) for row in batch.to_pylist())
+    groups = []
+    for number, members in islice(groupby(rows, itemgetter("group")), limits.groups):
+        shown = list(islice(members, limits.responses))
+        responses = [Response(cut(_said(row)), row["reward"], row["finish_reason"]) for row in shown]
+        groups.append(Group(number, cut(shown[0]["prompt"]), cut(_text(json.loads(shown[0]["label"]))), responses))
+    return groups
+
+
+def _said(row: dict[str, Any]) -> str:
+    """Of an agent, all turns from the model's first on."""
+    messages = json.loads(row["messages"])
+    first = next((place for place, each in enumerate(messages) if each.get("role") == "assistant"), len(messages))
+    turns = [
+        f"[{each.get('role')}] {' '.join(_text(each[key]) for key in ('content', 'tool_calls') if each.get(key))}"
+        for each in messages[first:]
+    ]
+    return "\n".join(turns) if len(turns) > 1 else row["response"]
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,147 @@
+"""Serves a generate function in slime's form: its requests to the router go through the session instead."""
+
+import bisect
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import cache
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+
+from tandem import sample as ours
+from tandem.agents.talk import Talk
+from tandem.sample import Reply, Tokens, Versions, extended
+from tandem.slime.types import Sample
+
+ROUTER = "router.invalid"
+SECONDS = 600
+_current: ContextVar["Exchange"] = ContextVar("exchange")
+
+
+@cache
+def _tokenizer(folder: str) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder)
+
+
+class GenerateState:
+    aborted = False
+
+    def __init__(self, args: Any) -> None:
+        self.args, exchange = args, _current.get(None)
+        self.tokenizer = exchange.tokenizer if exchange else _tokenizer(args.hf_checkpoint)
+
+
+async def post(url: str, payload: dict[str, Any], **_: Any) -> Any:
+    if urlsplit(url).hostname == ROUTER:
+        if not url.endswith("/generate"):
+            raise ValueError(f"Of the router's endpoints there is only /generate, and not {urlsplit(url).path}.")
+        return await _current.get().generate(payload)
+    import aiohttp
+
+    async with (
+        aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(SECONDS), trust_env=True, raise_for_status=True) as http,
+        http.post(url, json=payload) as reply,
+    ):
+        return await reply.json(content_type=None)
+
+
+class Exchange:
+    """One sample's requests. Its tokens are the hook's, and the log-probs and versions are what the servers said."""
+
+    def __init__(self, talk: Talk) -> None:
+        self._talk, self._turns = talk, list[tuple[Tokens, Reply]]()
+
+    def __enter__(self) -> "Exchange":
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self._token)
+
+    @property
+    def tokenizer(self) -> Any:
+        return _tokenizer(str(self._talk.template.tokenizer.folder))
+
+    def blank(self) -> Sample:
+        talk = self._talk
+        return Sample(index=talk.prompt.row.index, prompt=talk.prompt.text, label=talk.label, metadata=talk.metadata)
+
+    def sampling_params(self, args: Any) -> dict[str, Any]:
+        self._fixed = {key: getattr(args, f"rollout_{key}") for key in ("temperature", "top_p", "top_k")}
+        return self._fixed | {"max_new_tokens": self._talk.max_tokens, "stop": None, "stop_token_ids": None}
+
+    async def generate(self, payload: dict[str, Any]) -> dict[str, Any]:
+        params = payload.get("sampling_params") or {}
+        if changed := [key for key, value in self._fixed.items() if params.get(key, value) != value]:
+            raise ValueError(f"A request can't have its own {changed[0]}: the trainer computes with the run's.")
+        context = self._checked(payload.get("input_ids") or self.tokenizer.encode(payload["text"]))
+        limit = min(
+            params.get("max_new_tokens", self._talk.max_tokens), self._talk.model.context_length - 2 - len(context)
+        )
+        reply = Reply(context[:0], np.zeros(0, np.float32), "length", "")
+        if limit > 0:
+            self._turns.append((context, reply := self._stopped(await self._talk.ask(context, limit), params)))
+        tokens = reply.tokens.tolist()
+        meta_info = {
+            "finish_reason": {"type": reply.finish_reason},
+            "prompt_tokens": len(context),
+            "completion_tokens": len(tokens),
+            "weight_version": reply.weight_version,
+            "output_token_logprobs": [[*each, None] for each in zip(reply.logprobs.tolist(), tokens, strict=True)],
+        }
+        return {"text": self.tokenizer.decode(tokens), "output_ids": tokens, "meta_info": meta_info}
+
+    def result(self, sample: Sample, args: Any) -> ours.Sample:
+        """A token that the hook encoded anew has no log-prob of a server's, which is written as NaN."""
+        if not isinstance(sample, Sample) or sample.status in (Sample.Status.ABORTED, Sample.Status.FAILED):
+            raise ValueError(f"The generate function should return its finished Sample, but gave {sample!r:.200}.")
+        tokens, size = self._checked(sample.tokens), sample.response_length
+        mask = np.array([1] * size if sample.loss_mask is None else sample.loss_mask, bool)
+        if not 0 < size < len(tokens) or len(mask) != size:
+            raise ValueError(
+                f"{len(tokens)} tokens, a response_length of {size} and a loss_mask of {len(mask)} misfit."
+            )
+        start, logprobs = len(tokens) - size, np.full(len(tokens), np.nan, np.float32)
+        versions: Versions = []
+        for context, reply in sorted(self._turns, key=lambda turn: len(turn[0])):
+            sampled = np.concatenate([context, reply.tokens])[: len(tokens)]
+            same = int(np.append(sampled != tokens[: len(sampled)], True).argmax())
+            logprobs[len(context) : same] = reply.logprobs[: max(0, same - len(context))]
+            versions = extended(versions, min(max(0, len(context) - start), size - 1), reply.versions)
+        reward = sample.get_reward_value(args)
+        return replace(
+            self._talk.as_sample(0),
+            prompt_tokens=tokens[:start],
+            response=sample.response,
+            response_tokens=tokens[start:],
+            logprobs=np.where(mask, logprobs[start:], 0),
+            finish_reason="length" if sample.status is Sample.Status.TRUNCATED else "stop",
+            weight_version=versions[0][1] if versions else "",
+            later_versions=[each for each in versions[1:] if each[0] < size],
+            label=sample.label,
+            metadata=sample.metadata,
+            reward=None if reward is None else float(reward),
+            mask=mask,
+        )
+
+    def _checked(self, ids: list[int]) -> Tokens:
+        tokens = np.array(ids, np.int32)
+        if tokens.ndim != 1 or not len(tokens) or tokens.min() < 0 or tokens.max() >= self._talk.model.vocab_size:
+            raise ValueError(f"Tokens should be a list of ids under {self._talk.model.vocab_size}, not {ids!r:.100}.")
+        return tokens
+
+    def _stopped(self, reply: Reply, params: dict[str, Any]) -> Reply:
+        """Ends a reply with the token that completes a stop string, or with a stop token."""
+        tokens, stop = reply.tokens.tolist(), params.get("stop") or []
+        texts, ids = [stop] if isinstance(stop, str) else stop, set(params.get("stop_token_ids") or ())
+
+        def has_stopped(end: int) -> bool:
+            return bool(ids & {*tokens[:end]}) or any(each in self.tokenizer.decode(tokens[:end]) for each in texts)
+
+        if (end := bisect.bisect(range(len(tokens) + 1), False, key=has_stopped)) > len(tokens):
+            return reply
+        later = [each for each in reply.later_versions if each[0] < end]
+        return Reply(reply.tokens[:end], reply.logprobs[:end], "stop", reply.weight_version, later)
