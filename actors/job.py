@@ -20,7 +20,7 @@ from actors.trainer.ranks import Ranks
 from tandem.errors import RunError, WrongWeights
 from tandem.messages import count, say
 from tandem.plan import Plan
-from tandem.run import changes, journal
+from tandem.run import batch_files, changes
 from tandem.run.folder import RunWriter
 from tandem.run.metrics import Metrics, Stopwatch
 
@@ -67,7 +67,7 @@ class Job:
         since = writer.record.get("learning_since", 0) if last_valid is None else step
         writer.save_config(plan.config)
         writer.update(learning=plan.learning, learning_since=since, setup=changes.setup_of(plan.config), step=step)
-        ahead = min(journal.last_step(plan.folder.rollouts), self.config.run.steps) - step
+        ahead = min(batch_files.last_step(plan.folder.rollouts), self.config.run.steps) - step
         if step or ahead > 0:
             say(f"Resuming after step {step}, with {count(max(0, ahead), 'step')} to retrain from the journal.")
         if plan.layout.colocated:  # The servers finish their batch first, and make room.

@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +44,9 @@ class Mirror:
     def copy(self) -> None:
         run = (self._config.wandb.mode == "online" and self._connect()) or self._open_offline()
         run.define_metric("*", step_metric="step")
-        for number, line in enumerate(self._lines()):
-            if number >= run.starting_step:  # W&B's own counter can't go back, as a run's step does after a change.
-                run.log(line | self._table(line), step=number, commit=True)
+        # W&B's own counter can't go back, as a run's step does after a change. So it counts the lines.
+        for number, line in islice(enumerate(self._lines()), run.step, None):
+            run.log(line | self._table(line), step=number, commit=True)
         folder, offline = Path(run.dir).parent, run.offline
         run.finish(self._exit_code)
         if offline:

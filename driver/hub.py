@@ -89,7 +89,7 @@ class ModelSource:
         patterns = [INDEX, *COMPANION_FILES, *(WEIGHTS if weights else [])]
         try:
             # The config comes last: in the cache, it vouches for the files that a model may or may not have.
-            snapshot_download(self.name, allow_patterns=patterns, tqdm_class=meter and meter.bar_class())
+            snapshot_download(self.name, allow_patterns=patterns, tqdm_class=meter.bar_class() if meter else None)
             return Path(snapshot_download(self.name, allow_patterns=["config.json"]))
         except Exception as error:  # Its errors, its HTTP library's and the disk's share no other base.
             raise HubError(

@@ -13,7 +13,7 @@ def shipped(name: str) -> Path:
     return (PACKAGE / "_shipped" if INSTALLED else CODE_ROOT) / name
 
 
-def absolute(path: Path | str) -> Path:
+def absolute(path: os.PathLike[str] | str) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 (pathlib raises on ~nobody and on loops)
 
 

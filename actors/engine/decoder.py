@@ -77,7 +77,9 @@ class Decoder:
         """Frees the cache, which grows again as it is needed, and forgets the weights."""
         self._cache = self._new_cache(0, 0)
         if weights:
-            self.parameters, self.has_weights, self._dense = {}, False, None
+            self.parameters: dict[str, Tensor] = {}
+            self._dense: Dense | None = None
+            self.has_weights = False
             for tensor in self._weights.values():
                 tensor.data = tensor.new_empty(0)
         if self.compute.on_gpu:

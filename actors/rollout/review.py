@@ -10,7 +10,8 @@ from tandem.algorithms.presets import Algorithm
 from tandem.data.prompts import Prompts
 from tandem.messages import count
 from tandem.run.checkpoints import Position
-from tandem.run.metrics import Metrics, count_tokens, summarize
+from tandem.run.figures import count_tokens, summarize
+from tandem.run.metrics import Metrics
 from tandem.sample import Sample
 
 FLAT_BATCHES = 3

@@ -197,7 +197,7 @@ async def _lead(agent: Agent, talk: Talk) -> object:
 def _with_one_prompt(group: list[Scored]) -> list[Scored]:
     """The trainer computes a group's prompt once. Where an agent made them differ, the rest begins the response."""
     prompts = [each.sample.prompt_tokens.tolist() for each in group if not each.failure]
-    if not (size := len(commonprefix(prompts))) and prompts:
+    if not (size := len(commonprefix(prompts))) and prompts:  # noqa: RUF071 (of tokens)
         raise RunError("The agent gave the samples of one group prompts that don't even begin alike.")
 
     def shifted(sample: Sample) -> Sample:

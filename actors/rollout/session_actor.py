@@ -24,8 +24,9 @@ from tandem.rewards.pool import RewardPool
 from tandem.run import checkpoints, trace
 from tandem.run.checkpoints import Position
 from tandem.run.fence import Fence
+from tandem.run.figures import pass_at_k, staleness, summarize
 from tandem.run.journal import Journal
-from tandem.run.metrics import Metrics, pass_at_k, staleness, summarize
+from tandem.run.metrics import Metrics
 from tandem.run.pulse import Facts, Pulse
 from tandem.sample import Sample
 

@@ -15,7 +15,7 @@ class Rotation(torch.autograd.Function):
         return rotated(heads, cos, sin)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
         return rotated(gradient, cos, sin, direction=-1), None, None
 
@@ -29,7 +29,7 @@ class Logprobs(torch.autograd.Function):
         return logprobs[rows, targets]
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         logprobs, rows, targets = ctx.saved_tensors
         by_row = gradient.new_zeros(len(logprobs)).index_add_(0, rows, gradient)
         return logprobs.exp_().mul_(-by_row[:, None]).index_put_((rows, targets), gradient, accumulate=True), None, None
@@ -43,7 +43,7 @@ class SwiGLU(torch.autograd.Function):
         return torch.nn.functional.silu(gate).mul_(up)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         [both] = ctx.saved_tensors
         (gate, up), (of_gate, of_up) = both.chunk(2, dim=-1), (result := torch.empty_like(both)).chunk(2, dim=-1)
         torch.ops.aten.silu.out(gate, out=of_up).mul_(gradient)
@@ -63,7 +63,7 @@ class RMSNorm(torch.autograd.Function):
         return (hidden * scale).mul_(weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         hidden, weight, scale = ctx.saved_tensors
         gradient, mean, scale = gradient.contiguous(), torch.zeros_like(scale), scale.contiguous()
         of_hidden, of_weight, _ = torch.ops.aten.native_layer_norm_backward(

@@ -1,6 +1,7 @@
 """What a dry run prints."""
 
 import json
+import textwrap
 from collections.abc import Mapping
 from dataclasses import asdict
 
@@ -23,15 +24,17 @@ def print_run(
     *,
     as_json: bool,
 ) -> None:
-    report: dict[str, object] = {"config": config.model_dump(mode="json"), "env": env}
+    """For people, it is a settings file, with the rest as comments."""
     if as_json:
+        report: dict[str, object] = {"config": config.model_dump(mode="json"), "env": env}
         report |= {"entrypoint": entrypoint, "files": files}
         if checked:
             report["layout"] = asdict(checked.layout) | {"num_ranks": checked.layout.num_ranks}
             report["memory"] = asdict(checked.memory)
         print(json.dumps(report, indent=2))
     else:
-        print(yaml.safe_dump(report, sort_keys=False, width=1000))
+        print(yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, width=1000))
+        print(textwrap.indent(yaml.safe_dump({"The job's variables": env}, sort_keys=False, width=1000), "# "))
         print_files(files)
     show("\n".join([*([checked.layout.describe(), *checked.advice, *checked.notes] if checked else []), LAST_WORD]))
 

@@ -20,7 +20,7 @@ from tandem.environment import torch_network
 from tandem.errors import STOPPED, RunError, TandemError
 from tandem.hardware import this_node
 from tandem.messages import count
-from tandem.run import checkpoints, journal
+from tandem.run import batch_files, checkpoints
 from tandem.run.folder import RunFolder
 
 MAX_IDLE_ALLOCATIONS = 3
@@ -154,7 +154,7 @@ class Lead:
 
     def _step(self) -> int:
         folder = RunFolder(Path(self._order.run_dir or "none"))
-        return max(checkpoints.latest_step(folder.checkpoints), journal.last_step(folder.rollouts))
+        return max(checkpoints.latest_step(folder.checkpoints), batch_files.last_step(folder.rollouts))
 
     def _check(self) -> None:
         goes_on = self._order.goes_on

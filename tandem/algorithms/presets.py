@@ -44,7 +44,7 @@ class Algorithm:
     @classmethod
     def of(cls, settings: AlgorithmConfig, max_tokens: int) -> "Algorithm":
         given = settings.model_dump(exclude_none=True, exclude={"filter"})
-        picky = {"dynamic_sampling": True} if settings.filter else {}
+        picky: dict[str, Any] = {"dynamic_sampling": True} if settings.filter else {}
         return cls(**PRESETS[settings.name] | picky | given, max_tokens=max_tokens)
 
     @property

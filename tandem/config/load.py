@@ -56,7 +56,7 @@ class Request:
 
 @naming_bad_paths()
 def parse(arguments: Sequence[str]) -> Request:
-    """Reads `[EXPERIMENT or FILE.yaml] [--dotted.key VALUE]... [--extra-env-vars TEXT] [--resume]`, and slime's flags."""
+    """Reads `[EXPERIMENT or FILE.yaml] [--dotted.key VALUE]... [--extra-env-vars TEXT] [--resume]`, or slime's."""
     theirs, arguments = slime_flags.split(arguments, _is_ours)
     source, flags = _split(arguments)
     settings: Settings = {}

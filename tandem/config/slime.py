@@ -121,7 +121,8 @@ class _Translator:
         for flag in ("attention-dropout", "hidden-dropout", "moe-aux-loss-coeff", "moe-router-bias-update-rate"):
             with suppress(ValueError):
                 if any(map(float, self._given.get(flag, []))):
-                    self._refuse(flag, "it has to be 0, or the trainer would not compute what the servers do")
+                    why = "or the trainer would not compute what the servers do"
+                    self._found.notes.append(f"WARNING: --{flag} is taken as 0, {why}.")
         self._found.variables |= self._args.train_env_vars or {}
 
     def _cluster(self) -> None:

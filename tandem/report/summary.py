@@ -11,7 +11,7 @@ from typing import Any
 
 from tandem.config.documents import read_document
 from tandem.errors import InputError
-from tandem.run import excerpts, journal, metrics
+from tandem.run import batch_files, excerpts, metrics
 from tandem.run.folder import RunFolder
 from tandem.run.status import status_of
 
@@ -56,7 +56,7 @@ def seconds_spent(lines: list[Line], attempts: list[Line]) -> dict[str, float]:
     spent, trained = Counter[str](), set[int]()
     clocks, first = {each["number"]: each["began"] for each in attempts}, {each["number"] for each in attempts}
     for line in lines:
-        own, attempt = line.get("step_seconds", line.get("eval/seconds", 0)), line.get("attempt")
+        own, attempt = line.get("step_seconds", 0) + line.get("eval/seconds", 0), line.get("attempt")
         if attempt in clocks:
             spent["starting" if attempt in first else "saving and other"] += max(
                 0, line["time"] - own - clocks[attempt]
@@ -94,7 +94,7 @@ def _attempts(recorded: list[Line], lines: list[Line], *, alive: bool) -> list[L
 
 def _settings(folder: RunFolder) -> dict[str, str]:
     with suppress(InputError):  # A run that is starting has none yet.
-        flat = {}
+        flat: dict[str, Any] = {}
         for name, value in read_document(folder.path / "config.yaml").items():
             flat |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
         return {key: str(value) for key, value in flat.items() if value not in (None, [], {})}
@@ -102,7 +102,7 @@ def _settings(folder: RunFolder) -> dict[str, str]:
 
 
 def _batches(folder: RunFolder, wanted: Sequence[int]) -> Iterator[Line]:
-    kept = journal.steps_in(folder.rollouts)
+    kept = batch_files.steps_in(folder.rollouts)
     if missing := [step for step in wanted if step not in kept]:
         has = f"steps {kept[0]} to {kept[-1]}" if kept else "no step"
         raise InputError(f"{folder.rollouts} has no step {missing[0]}. It has {has}.")
@@ -110,7 +110,10 @@ def _batches(folder: RunFolder, wanted: Sequence[int]) -> Iterator[Line]:
     spread = [step for step in kept if step % stride == 0 or step in (kept[0], kept[-1])]
     places = [(f"step {step}", folder.rollouts, step) for step in wanted or spread]
     for held_out in [] if wanted else [folder.rollouts / "_eval", *sorted(folder.rollouts.glob("_eval/*/"))]:
-        name, steps = "held out" if held_out.parent == folder.rollouts else held_out.name, journal.steps_in(held_out)
+        name, steps = (
+            "held out" if held_out.parent == folder.rollouts else held_out.name,
+            batch_files.steps_in(held_out),
+        )
         places += [(f"{name}, step {step}", held_out, step) for step in sorted({*steps[:1], *steps[-1:]})]
     for title, place, step in places:
         if groups := excerpts.of_step(place, step, excerpts.AMPLE if wanted else excerpts.BRIEF):

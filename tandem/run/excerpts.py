@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tandem.messages import printable
-from tandem.run import journal
+from tandem.run import batch_files
 
 COLUMNS = ["group", "prompt", "label", "response", "messages", "reward", "finish_reason"]
 
@@ -46,7 +46,7 @@ class Group:
 def of_step(folder: Path, step: int, limits: Limits = BRIEF) -> list[Group]:
     """Its first groups, or none if the journal no longer has it. Control characters are spelt out."""
     with suppress(OSError, pa.ArrowException):
-        path = journal.path_of(folder, step)
+        path = batch_files.path_of(folder, step)
         return _read(path, path.stat().st_mtime_ns, limits)
     return []
 

@@ -134,7 +134,7 @@ class RunWriter:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self.fence = folder, Fence.take(folder.path)
-        self._record = {"format": FORMAT} | folder.record()
+        self._record: dict[str, Any] = {"format": FORMAT} | folder.record()
         self._num_earlier = len(self._record.get("attempts", []))
 
     @property

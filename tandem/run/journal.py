@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tandem.errors import RunError
+from tandem.run.batch_files import last_step, path_of, steps_in
 from tandem.run.fence import Fence
 from tandem.sample import Sample
 
@@ -36,14 +37,6 @@ SCHEMA = pa.schema(
 )
 AS_JSON = ("parts", "label", "metadata", "messages", "later_versions")
 """Their types differ from file to file, and even from row to row."""
-
-
-def steps_in(folder: Path) -> list[int]:
-    return [step for step, _ in _batches(folder)]
-
-
-def last_step(folder: Path) -> int:
-    return max(steps_in(folder), default=0)
 
 
 def read_batch(folder: Path, step: int) -> list[Sample]:
@@ -96,31 +89,23 @@ class Journal:
         """Moves away batches that came from weights which the run will now never have. Returns their steps."""
         self._drop_groups(lambda step: step != after_step)
         aside = self._folder / f"_set_aside_{len(list(self._folder.glob('_set_aside_*'))) + 1}"
-        later = [(step, path) for step, path in _batches(self._folder) if step > after_step]
-        for _, path in reversed(later):  # Newest first: if this is cut short, no gap is left.
+        later = [step for step in steps_in(self._folder) if step > after_step]
+        for step in reversed(later):  # Newest first: if this is cut short, no gap is left.
             self._fence.check()
             aside.mkdir(exist_ok=True)
-            self._fence.move(path, aside / path.name)
-        return [step for step, _ in later]
+            self._fence.move(path_of(self._folder, step), path_of(aside, step))
+        return later
 
     def drop_up_to(self, last: int) -> None:
         for folder in (self._folder, *self._folder.glob("_set_aside_*")):
-            for step, path in _batches(folder):
+            for step in steps_in(folder):
                 if step <= last:
-                    self._fence.remove(path)
+                    self._fence.remove(path_of(folder, step))
 
     def _drop_groups(self, of_step: Callable[[int], bool]) -> None:
         for path in self._groups.glob("step_*.parquet"):
             if of_step(int(path.name.split("_")[1])):
                 self._fence.remove(path)
-
-
-def path_of(folder: Path, step: int) -> Path:
-    return folder / f"step_{step:07d}.parquet"
-
-
-def _batches(folder: Path) -> list[tuple[int, Path]]:
-    return sorted((int(path.stem[5:]), path) for path in folder.glob("step_*.parquet") if path.stem[5:].isdigit())
 
 
 def _encode(step: int, samples: Sequence[Sample]) -> bytes:

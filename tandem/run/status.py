@@ -8,8 +8,8 @@ from tandem import paths
 from tandem.errors import InputError
 from tandem.publish import write_file
 from tandem.run import checkpoints, pulse
+from tandem.run.batch_files import last_step
 from tandem.run.folder import RunFolder
-from tandem.run.journal import last_step
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from tandem.algorithms.presets import Algorithm
 from tandem.errors import RunError
 from tandem.rewards.pool import Scored
 from tandem.run.checkpoints import Position
-from tandem.run.metrics import pass_at_k
+from tandem.run.figures import pass_at_k
 from tandem.sample import Reply
 from tests.prompting import prompts_of
 from tests.tiny import END, sample
