@@ -38,7 +38,7 @@ run: setup
 test: setup
 	$(BIN)/pytest -m 'not slow and not services' $(ARGS)
 
-# Real SGLang and real Slurm. Slurm needs root, and Debian's munge, slurmctld, slurmd and slurm-client.
+# Real SGLang, Slurm, W&B and Chromium. It needs root, and the Debian packages in .ci/run.
 test-services: setup $(SGLANG_VENV)/.installed
 	$(BIN)/pytest -m 'services and not slow' $(ARGS)
 

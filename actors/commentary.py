@@ -64,6 +64,7 @@ def farewell(plan: Plan) -> str:
         if values := [line[key] for line in lines if (key := metrics.eval_key(name, what)) in line]:
             subject = f"On {name}, {what}" if name else f"Held-out {what}"
             gains.append(f"{subject} went from {values[0]:{form}} to {values[-1]:{form}}.")
+    what = "reward" if plan.config.generates else "loss"
     if not gains and len(values := [line[what] for line in lines if what in line]) > 1:
-        gains.append(f"On the training batches, {what} went from {values[0]:{form}} to {values[-1]:{form}}.")
+        gains.append(f"On the training batches, the {what} went from {values[0]:.3f} to {values[-1]:.3f}.")
     return f"{' '.join(['Finished.', *gains])}\nThe model is in {folder.hf}, and the report is {folder.report}."

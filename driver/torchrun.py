@@ -34,7 +34,8 @@ def command(script: Sequence[str], per_node: int, meeting: Meeting) -> list[str]
     else:
         flags += [f"--nnodes={meeting.size}", f"--node-rank={meeting.rank}"]
         flags += [f"--master-addr={meeting.first_address}", f"--master-port={meeting.port}"]
-    return [sys.executable, "-P", "-m", "torch.distributed.run", *flags, "--", *script]
+    words = [word.replace("$", "$$") for word in script]  # torchrun reads each as a string.Template.
+    return [sys.executable, "-P", "-m", "torch.distributed.run", *flags, "--", *words]
 
 
 def here(script: Sequence[str], num_ranks: int, log: Path, seconds: float) -> int:

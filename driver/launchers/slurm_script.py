@@ -16,7 +16,7 @@ BATCH = """\
 # If the checkpoint takes too long, the job is requeued all the same, and the journal has the rest.
 time_is_up() {{
   touch {time_is_up}
-  (sleep {last_moment}; go_on) &
+  (trap 'kill $!; exit' TERM; sleep {last_moment} & wait; go_on) &
 }}
 go_on() {{
   (( ${{SLURM_RESTART_COUNT:-0}} < {max_requeues} )) && scontrol requeue "$SLURM_JOB_ID"

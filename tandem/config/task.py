@@ -66,7 +66,7 @@ class AlgorithmConfig(Section):
         Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce++", "reinforce++_baseline", "sft"],
         LEARNING,
     ] = "grpo"
-    """A preset for the keys below, which [Algorithms](algorithms.md) lists, or `sft`."""
+    """A preset for the keys below, which [Algorithms](tasks.md#algorithms) lists, or `sft`."""
     baseline: Annotated[Literal["mean", "others", "none"] | None, LEARNING] = None
     """What is taken from a reward: its group's mean, the mean of the others in its group, or nothing."""
     normalize: Annotated[Literal["group", "batch", "none"] | None, LEARNING] = None

@@ -151,6 +151,7 @@ def test_a_writer_that_is_deposed_between_its_check_and_its_rename_still_fails(t
 
 def test_a_folder_of_someone_elses_or_of_a_later_format_is_refused(tmp_path):
     (tmp_path / "hf").mkdir()
+    (tmp_path / "hf/config.json").touch()
     with pytest.raises(InputError, match="would overwrite its hf"):
         RunFolder(tmp_path).check_usable()
     (tmp_path / "run.json").write_text(json.dumps({"format": 99}))

@@ -79,7 +79,7 @@ def test_defaults_are_slimes_and_not_ours():
             "--colocate --actor-num-gpus-per-node 4",
             {"cluster.nodes": 1, "rollout.servers": 4, "rollout.colocate": True},
         ),
-        ("--sglang-mem-fraction-static 0.7", {"rollout.sglang": {"mem_fraction_static": 0.7}}),
+        ("--sglang-mem-fraction-static 0.7", {"rollout.sglang": {"mem_fraction_static": "0.7"}}),
         ("--rm-type math", {"reward.name": "boxed"}),
         ("--custom-rm-path my.rewards.grade --rm-type math", {"reward.name": "my.rewards:grade"}),
         ("--lr 1e-5 --optimizer.lr 3e-6", {"optimizer.lr": 3e-6}),
@@ -130,7 +130,8 @@ def test_any_flags_give_a_message_or_a_run_that_our_flags_give_too(flags):
 
 def test_a_dry_run_prints_a_yaml_file_that_gives_the_same_run(tandem, qwen, tmp_path):  # noqa: F811
     write_lines(tmp_path / "rows.jsonl", [{"input": f"Say {n}", "answer": str(n)} for n in range(40)])
-    theirs = [*shlex.split(BASE), f"--hf-checkpoint={qwen}", "--label-key=answer", "--rm-type=math", "--num-layers=2"]
+    theirs = [*shlex.split(BASE), f"--hf-checkpoint={qwen}", "--label-key=answer", "--rm-type=math", "--swiglu"]
+    theirs += ["--num-layers=2", "--add-qkv-bias", "--disable-bias-linear", "--group-query-attention"]
     theirs += ["--rollout-max-response-len=8", "--actor-num-gpus-per-node=1", "--global-batch-size=128", "--dry-run"]
     code, output, errors = tandem("run", *theirs)
     assert code == 0, errors
