@@ -64,9 +64,13 @@ def run(
     with log.open("wb") as output:
         variables = {**os.environ, "GLIBC_TUNABLES": MALLOC_TUNING, **(env or {})}
         process = psutil.Popen(command, env=variables, stdout=output, stderr=subprocess.STDOUT)
-    while process.poll() is None and not (enough and enough(metrics.read(file))):
-        peak.look(process)
-        time.sleep(1)
+    lines, offset = list[dict[str, Any]](), 0
+    while process.poll() is None and not (enough and enough(lines)):
+        time.sleep(0.25)
+        more, offset = metrics.read_from(file, offset)
+        lines += more
+        if more and not enough:  # Looking takes the cores too. With these allocator settings, memory never falls.
+            peak.look(process)
     if process.returncode:
         sys.exit(f"{module} failed:\n{tail(log)}")
     if process.returncode is None:

@@ -8,25 +8,31 @@ import sys
 import threading
 from pathlib import Path
 
+from actors.quick_start import quick_imports
 from tandem.environment import LOOPBACK, SERVER_KEY
 from tandem.errors import TandemError
 
 
 async def serve(arguments: argparse.Namespace, listener: socket.socket, key: str) -> None:
     # Imported late: the socket already queues requests, and a wrong flag costs no wait.
-    from aiohttp import web
+    with quick_imports(on_cpu=arguments.device == "cpu"):
+        from aiohttp import web
 
-    from actors import device
-    from actors.engine.decoder import Decoder
-    from actors.engine.server import Server
+        from actors import device
+        from actors.engine.decoder import Decoder
+        from actors.engine.server import Server
 
-    compute = device.choose(arguments.device, arguments.dtype)
-    server = Server(Decoder(arguments.model_path, compute, arguments.max_total_tokens), key)
+        def load() -> Decoder:
+            compute = device.choose(arguments.device, arguments.dtype)
+            print(f"Loading {arguments.model_path}: {compute}.", flush=True)
+            return Decoder(arguments.model_path, compute, arguments.max_total_tokens)
+
+        server = Server(load, key)
     runner = web.AppRunner(server.application(), access_log=None, handler_cancellation=True)
     await runner.setup()
     await web.SockSite(runner, listener, backlog=1024).start()
     host, port = listener.getsockname()
-    print(f"Serving {arguments.model_path} at http://{host}:{port}, {compute}.", flush=True)
+    print(f"Serving {arguments.model_path} at http://{host}:{port}.", flush=True)
     await server.run()
 
 

@@ -25,6 +25,7 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, 
     return options["attend"](cache, *inputs, options["scaling"])[None, ..., : value.shape[-1]], None
 
 
+transformers.logging.disable_progress_bar()
 transformers.AttentionInterface.register("tandem", _attention)
 
 

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import orjson
 import pydantic
-import torch
 from aiohttp import web
 
 from actors.engine import protocol
@@ -28,13 +27,13 @@ MAX_REQUEST_BYTES = 256 << 20
 
 
 class Server:
-    def __init__(self, decoder: Decoder, key: str) -> None:
-        self._decoder, self._key = decoder, key
+    def __init__(self, load: Callable[[], Decoder], key: str) -> None:
+        # The same thread loads the model. A second one would keep OpenMP threads of its own, and with more of those
+        # than cores, they all sleep between two operators. Each thread also has its own idea of the current GPU.
+        self._thread, self._key = ThreadPoolExecutor(1), key
+        decoder = self._decoder = self._thread.submit(load).result()
         self._scheduler, self._updates = Scheduler(decoder), Updates(decoder)
         self._wire = Wire(Tokenizer(decoder.folder), decoder.architecture)
-        # Each thread has its own idea of the current GPU.
-        select_gpu = partial(torch.cuda.set_device, decoder.compute.device) if decoder.compute.on_gpu else None
-        self._thread = ThreadPoolExecutor(1, initializer=select_gpu)
         self._work = asyncio.Event()
         self._paused = False
         self._rids: set[str] = set()

@@ -11,6 +11,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.tensor_parallel import layers, random
 from megatron.core.transformer import mlp
 from megatron.core.transformer.moe import token_dispatcher
@@ -19,6 +20,7 @@ from actors.cpu_matmul import add_product
 from actors.trainer.functions import SwiGLU
 
 FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
+_create_group = parallel_state.create_group
 
 
 class StandIn:
@@ -109,3 +111,17 @@ def install() -> None:
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign]
     # Megatron wraps small functions in torch.compile, which on a CPU calls a C++ compiler for each new shape.
     torch.compiler.set_stance("force_eager")
+
+
+def share_lone_groups() -> None:
+    """Call it before Megatron makes its groups. Each of gloo's has a thread that wakes 100 times a second."""
+    lone: dict[int, Any] = {}
+
+    def create(ranks: list[int] | None = None, **options: Any) -> Any:
+        if ranks is None or len(ranks) > 1:
+            return _create_group(ranks, **options)
+        if ranks[0] not in lone:
+            lone[ranks[0]] = _create_group(ranks, **options)
+        return lone[ranks[0]]
+
+    parallel_state.create_group = create

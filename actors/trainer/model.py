@@ -33,6 +33,7 @@ def start_megatron(compute: Compute, parallel: Parallelism) -> None:
         from actors.trainer import cpu_adapter
 
         cpu_adapter.install()
+        cpu_adapter.share_lone_groups()
     workarounds.norm_at_once()
     workarounds.admit_missing_transformer_engine()
     parallel_state.initialize_model_parallel(

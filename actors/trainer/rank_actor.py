@@ -8,6 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from actors.node import enter_node, share_cores
+from actors.quick_start import quick_imports
 from actors.seats import Seat
 from actors.trainer.shares import Share
 from actors.weights.link import Link
@@ -53,21 +54,23 @@ class RankActor:
 
     def host(self) -> tuple[str, int]:
         """Opens the store at which the ranks meet. Called on rank 0, before `start`."""
-        from actors.rendezvous import host_store
+        with quick_imports(on_cpu=self._plan.layout.device == "cpu"):
+            from actors.rendezvous import host_store
 
         self._store = host_store(self._address, self._plan.layout.num_ranks, self._timeout)
         return self._address, self._store.port
 
     def start(self, meeting_point: tuple[str, int], source: Path, with_optimizer: bool) -> float:
         """Returns a first guess at the seconds that a save takes."""
-        import torch.distributed as dist
+        with quick_imports(on_cpu=self._plan.layout.device == "cpu"):
+            import torch.distributed as dist
 
-        from actors import device
-        from actors.rendezvous import join_store
-        from actors.trainer.checkpoint import Saving
-        from actors.trainer.model import start_megatron
-        from actors.trainer.trainer import StepSettings, Trainer
-        from actors.weights.sender import Sender
+            from actors import device
+            from actors.rendezvous import join_store
+            from actors.trainer.checkpoint import Saving
+            from actors.trainer.model import start_megatron
+            from actors.trainer.trainer import StepSettings, Trainer
+            from actors.weights.sender import Sender
 
         plan, config, layout = self._plan, self._plan.config, self._plan.layout
         self._saving: tuple[Saving, Fence, Position] | None = None

@@ -65,9 +65,7 @@ class LeptonLauncher(Launcher):
     def __init__(self, site: LeptonSite, cluster: ClusterConfig) -> None:
         self._site, self._cluster = site, cluster
         if missing := [f"lepton.{key}" for key in ("image", "shape", "mounts") if not getattr(site, key)]:
-            raise InputError(
-                f"Lepton needs {', '.join(missing)}, in site.yaml or as flags. See docs/clusters.md#slurm-modal-and-lepton."
-            )
+            raise InputError(f"Lepton needs {', '.join(missing)}, in site.yaml or as flags. See docs/clusters.md.")
         with _asking("take lepton.mounts"):
             self._mounts = make_mounts_from_strings(list(site.mounts))
         self.lasting = tuple(Path(mount.mount_path) for mount in self._mounts)
