@@ -45,11 +45,14 @@ class Commentary:
             return []
         self._usual_gap = now
         if self._config.rollout.max_staleness:
-            cause = "The weights move far within rollout.max_staleness steps: lower that, or optimizer.lr."
+            cause = (
+                "The weights move far within rollout.max_staleness steps: lower that or optimizer.lr, with --resume."
+            )
         else:
+            remedy = "a lower optimizer.lr" if self._config.algorithm.tis else "--algorithm.tis 2"
             cause = (
                 "Trainer and servers round differently, and a model that grows sharper magnifies that, often before a "
-                "collapse. Try --algorithm.tis 2, or a lower optimizer.lr."
+                f"collapse. Try {remedy}, with --resume."
             )
         return [f"WARNING: The log-prob gap has grown from {usual:.1e} to {now:.1e}. {cause}"]
 

@@ -6,7 +6,7 @@ import secrets
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, cast
 
@@ -15,7 +15,7 @@ from tandem.plan import Plan
 from tandem.run.folder import RunWriter
 
 FINISH_SECONDS, LEAVE_SECONDS = 120, 10
-"""How long a job waits for it, if the run is finished and if it isn't. After that it ends by itself."""
+"""How long a job waits for it, if all went well and after a failure. After that it ends by itself."""
 
 
 @contextmanager
@@ -30,21 +30,24 @@ def tracking(plan: Plan, writer: RunWriter) -> Iterator[None]:
     with (plan.folder.logs / "wandb.log").open("ab") as log:
         command, pipe = [sys.executable, "-P", "-m", "actors.wandb_mirror"], subprocess.PIPE
         mirror = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, text=True, start_new_session=True)
-    (listener := threading.Thread(target=_pass_on, args=[mirror.stdout], daemon=True)).start()
-    to_mirror, code, seconds = cast(IO[str], mirror.stdin), 1, LEAVE_SECONDS
+    (listener := threading.Thread(target=_pass_on, args=[mirror, log.name], daemon=True)).start()
+    to_mirror, code = cast(IO[str], mirror.stdin), 1
     with suppress(OSError):
         print(json.dumps(order), file=to_mirror, flush=True)
     try:
         yield
-        code, seconds = 0, FINISH_SECONDS
+        code = 0
+    except SystemExit:  # It was stopped on purpose.
+        code = 0
+        raise
     finally:
         with suppress(OSError), to_mirror:
             print(code, file=to_mirror)
-        listener.join(seconds)
-        if mirror.poll():
-            say(f"WARNING: W&B lacks some of the run, until its next job. See {log.name}.")
+        listener.join(LEAVE_SECONDS if code else FINISH_SECONDS)
 
 
-def _pass_on(lines: Iterable[str]) -> None:
-    for line in lines:
+def _pass_on(mirror: subprocess.Popen[str], log: str) -> None:
+    for line in mirror.stdout or ():
         say(line.rstrip("\n"))
+    if mirror.wait():
+        say(f"WARNING: W&B gets no more from this job, and the run's next one sends what it lacks. See {log}.")

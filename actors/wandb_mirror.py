@@ -48,9 +48,14 @@ class Mirror:
         for number, line in islice(enumerate(self._lines()), run.step, None):
             run.log(line | self._table(line), step=number, commit=True)
         folder, offline = Path(run.dir).parent, run.offline
-        run.finish(self._exit_code)
-        if offline:
-            _tell(f"W&B has the run offline. To upload it: wandb sync {shlex.quote(str(folder))}")
+        sync = f"wandb sync {shlex.quote(str(folder))}"
+        try:
+            run.finish(self._exit_code)
+        except TimeoutError:
+            _tell(f"WARNING: W&B has not taken all of the run. To upload the rest: {sync}")
+        else:
+            if offline:
+                _tell(f"W&B has the run offline. To upload it: {sync}")
 
     def _connect(self) -> Any:
         """None if the job ends first, or if trying again is no use."""
@@ -87,6 +92,7 @@ class Mirror:
         given, tag = self._config.wandb, self._config.run.tag
         untagged = self._folder.path.name.removesuffix(f"-{tag}")
         settings: dict[str, Any] = QUIET | {"init_timeout": SERVICE_SECONDS, "finish_timeout": SERVICE_SECONDS}
+        settings |= {"finish_timeout_raises": True} | ({"base_url": given.host} if given.host else {})
         return wandb.init(
             id=self._id,
             project=given.project,
@@ -96,7 +102,7 @@ class Mirror:
             dir=self._home,
             config=self._config.model_dump(mode="json"),
             allow_val_change=True,
-            settings=wandb.Settings(**settings, **{"base_url": given.host} if given.host else {}),
+            settings=wandb.Settings(**settings),
             **how,
         )
 

@@ -14,6 +14,8 @@ from driver.hub import ModelSource
 from tandem.algorithms.presets import Algorithm
 from tandem.config.load import Request
 from tandem.config.schema import KEYS, LEARNING, CheckpointConfig, Config
+from tandem.config.slime import args_for_hooks
+from tandem.config.slime_flags import DEFAULTS
 from tandem.data.prompts import TRAIN
 from tandem.data.rows import Files
 from tandem.environment import SERVER_KEY
@@ -28,7 +30,7 @@ from tandem.plugins import UserCode
 from tandem.publish import check_vacant
 from tandem.rewards.pool import check_plugins
 from tandem.run import changes, checkpoints
-from tandem.run.folder import RunFolder
+from tandem.run.folder import ANOTHER_RUN, RunFolder
 
 TRUNCATION = (
     "With rollout.top_p or top_k, tokens are sampled from a cut distribution and trained under the whole one, so the "
@@ -68,7 +70,7 @@ def check(
     env = {**os.environ, **config.env, **request.secrets}
     data = DataCheck(config, env, may_skip=dry_run or not runs_here)
     data.read("builtin", "file")
-    plugins, code = list[str](), UserCode(config.run.workdir, args=config.hook_args)
+    plugins, code = list[str](), UserCode(config.run.workdir, args=args_for_hooks(config))
     if config.generates:
         plugins, code = check_plugins(config.reward, config.session_plugins, code, env)
     nodes = find_nodes()
@@ -120,18 +122,17 @@ def check_against_run(checked: Checked, weights: Path | None) -> Checked:
         return replace(checked, learning=learning)
     changed = changes.differences(record.get("learning", {}) if has_work else {}, learning)
 
-    another_run = "To start another run, give --run.tag NAME or another --run.dir."
     if "model" in changed:
-        raise InputError(f"The run in {folder.path} trains another model than {config.model}. {another_run}")
+        raise InputError(f"The run in {folder.path} trains another model than {config.model}. {ANOTHER_RUN}")
     if changed and not checked.request.resume:
         listing = "".join(f"\n  {change}" for change in changed.values())
         raise InputError(
             f"These settings change what the run in {folder.path} learns:{listing}\n"
-            f"{another_run} To go on from step {step} with them, add --resume."
+            f"{ANOTHER_RUN} To go on from step {step} with them, add --resume."
         )
     if step > config.run.steps:
         raise InputError(
-            f"The run in {folder.path} is at step {step}, past run.steps {config.run.steps}. {another_run}"
+            f"The run in {folder.path} is at step {step}, past run.steps {config.run.steps}. {ANOTHER_RUN}"
         )
     notes = tuple(f"Changed {change}. It holds from step {step + 1} on." for change in changed.values())
     notes += tuple(changes.explain_setup(record.get("setup", {}), config))
@@ -151,7 +152,7 @@ def _origin(settings: CheckpointConfig, folder: RunFolder) -> str | None:
     if asked and not Path((recorded or "").removesuffix(loaded)).is_relative_to(asked):
         raise InputError(
             f"checkpoint.load starts a new run, but {folder.path} holds one that did not start from {asked}. "
-            "Give --run.tag NAME or another --run.dir."
+            f"{ANOTHER_RUN}"
         )
     return recorded
 
@@ -188,6 +189,7 @@ def _learning(config: Config, data: DataCheck, plugins: list[str]) -> dict[str, 
     settings = {key: value for key, value in config.flat().items() if LEARNING in KEYS[key].metadata}
     if config.optimizer.schedule != "constant" or config.optimizer.warmup_share:
         settings["optimizer.decay_steps"] = config.optimizer.decay_steps or config.run.steps
+    settings["hook_args"] = {name: each for name, each in config.hook_args.items() if name not in DEFAULTS}
     del settings["data.train"]
     if TRAIN in data.rows:
         settings["data.train"] = data.rows[TRAIN].spool.identity

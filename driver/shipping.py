@@ -7,9 +7,11 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from driver.data_check import matching, names_something
+from driver.display.terminal import show
 from driver.launchers.relocation import paths_in, relocated
 from driver.launchers.snapshot import CODE, FILES, Snapshot
 from tandem import paths
@@ -34,7 +36,7 @@ def variables(config: Config) -> dict[str, str]:
 
 def only_there(config: Config) -> Path | None:
     """A model or a file that this machine lacks, and the cluster may have."""
-    named = [*paths_in(config)[1], *filter(None, [config.checkpoint.load])]
+    named = [*chain(*paths_in(config)), *filter(None, [config.checkpoint.load, config.checkpoint.reference])]
     return next((path for path in named if not names_something(path)), None)
 
 
@@ -43,7 +45,11 @@ def packed(config: Config) -> Iterator[Path]:
     snapshot = Snapshot(paths.CODE_ROOT, shares_disk=False)
     snapshot.add_users_code(config, _libraries(config))
     files = [each for path in paths_in(config)[1] if not path.is_dir() for each in matching(path) if each.is_file()]
-    for file in files if sum(each.stat().st_size for each in files) <= MAX_DATA_BYTES else ():
+    room = MAX_DATA_BYTES
+    for file in sorted(set(files), key=lambda each: each.stat().st_size):
+        if (room := room - file.stat().st_size) < 0:
+            show(f"Over {MAX_DATA_BYTES >> 20} MiB of data can't go along, so the cluster has to have {file} too.")
+            break
         snapshot.add(file)
     if snapshot.num_bytes > MAX_BYTES:
         raise InputError(
@@ -57,8 +63,12 @@ def packed(config: Config) -> Iterator[Path]:
 
 def on_arrival(request: Request) -> Request:
     """In the job. A cluster that has the same files at the same paths uses those, with whatever lies beside them."""
+    if not os.environ.pop(SHIPPED, None):
+        return request
+    env = {name: value for name, value in request.config.env.items() if name != "PYTHONPATH"}  # The job's has those.
+    request = replace(request, config=request.config.model_copy(update={"env": env}))
     copies = paths.CODE_ROOT.parent / FILES
-    files = [each for each in copies.rglob("[!.]*") if each.is_file()] if os.environ.pop(SHIPPED, None) else []
+    files = [each for each in copies.rglob("[!.]*") if each.is_file()]
     if all(_same(each, "/" / each.relative_to(copies)) for each in files):
         return request
 

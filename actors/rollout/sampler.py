@@ -153,7 +153,7 @@ class Sampler:
                 with suppress(RuntimeError):  # The agent has ended, and left this call behind.
                     deadline.reschedule(asyncio.get_running_loop().time() + seconds)
 
-        talk = Talk(order.prompt, self._prompts, sampling.max_tokens, generate)
+        talk = Talk(order.prompt, self._prompts, sampling.max_tokens, generate, (order.group, number))
         try:
             async with deadline:
                 own = await _lead(self._agent, talk)

@@ -74,7 +74,9 @@ class SessionActor:
         own = {key: LOADERS[key](name, plan.user_code).function for key, name in config.session_plugins.items()}
         agent = Agent(own["rollout.agent"], rollout.agent_seconds) if rollout.agent else None
         # With one request at a time, timing can't change what is decoded together, and so can't change the bits.
-        at_once = 1 if config.run.deterministic else rollout.concurrency * rollout.samples
+        at_once = (
+            1 if config.run.deterministic and plan.layout.device == "cpu" else rollout.concurrency * rollout.samples
+        )
         limits = Limits(at_once, config.run.hang_seconds, rollout.timeout_seconds)
         owners: list[Owner] = [Stranger(ServerInfo(url, os.environ.get(SERVER_KEY, ""))) for url in rollout.urls]
         self._fleet = Fleet(owners or [Keepers(each, plan) for each in keepers], limits, self._tell)

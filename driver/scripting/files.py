@@ -36,7 +36,7 @@ def convert_checkpoint(
 ) -> None:
     """To `dir_dst/NAME_torch_dist`, unless that is there. With `multinode`, every node of the Slurm job calls it."""
     target = paths.absolute(dir_dst) / f"{model_name}_torch_dist"
-    if (target / checkpoints.TRACKER).is_file() and (target / checkpoints.RELEASE / ".metadata").is_file():
+    if (target / checkpoints.TRACKER).is_file() and checkpoints.is_checkpoint(target / checkpoints.RELEASE):
         return show(f"{target} is converted already.")
     source = paths.absolute(hf_checkpoint or f"~/models/{model_name}")
     tool = [str(paths.shipped("tools/convert_hf_to_torch_dist.py")), f"--hf-checkpoint={source}", f"--save={target}"]

@@ -44,7 +44,11 @@ class Turn:
 
 
 class Talk:
-    def __init__(self, prompt: Prompt, source: Prompts, max_tokens: int, ask: Generate) -> None:
+    def __init__(
+        self, prompt: Prompt, source: Prompts, max_tokens: int, ask: Generate, place: tuple[int, int] = (0, 0)
+    ) -> None:
+        self.place = place
+        """Its group, and its number in that."""
         self.prompt, self.template, self.model = prompt, source.template, source.model
         self.max_tokens, self.ask = max_tokens, ask
         self.label, self.tools = prompt.row.label, prompt.row.tools

@@ -88,6 +88,8 @@ def parse(arguments: Sequence[str]) -> Request:
         else:
             key = _known(flag.replace("-", "_"), f"--{flag}")
             settings[key] = _from_text(key, value)
+            if key == "run.steps":
+                settings.pop("run.epochs", None)  # It would win.
 
     variables = check_variables(variables | extra)
     if "CUDA_VISIBLE_DEVICES" in variables:
@@ -174,6 +176,8 @@ def _known(key: str, as_written: str) -> str:
         return key
     if key.partition(".")[0] in ("slurm", "modal", "lepton"):
         raise InputError(f"{as_written} is a site's setting. It goes with --on, as a flag or in site.yaml.")
+    if key.replace("_", "-") in COMMAND_FLAGS:
+        raise InputError(f"{as_written} is not a setting. It is an option of `tandem run`.")
     same_name = [known for known in KEYS if known.rpartition(".")[2] == key]
     hint = f" Did you mean {' or '.join(same_name)}?" if same_name else did_you_mean(key, [*KEYS, *COMMAND_FLAGS])
     raise InputError(f"Unknown setting {as_written}.{hint or ' See `tandem settings`.'}")

@@ -38,7 +38,7 @@ class RunConfig(Section):
     seed: Annotated[int, LEARNING] = Field(0, ge=0)
     """Seeds the order of the prompts and every sample."""
     deterministic: bool = False
-    """Decode one group at a time, so that the same command gives the same bits on one CPU machine."""
+    """Seed every sample, and on a CPU decode one group at a time, so that one machine gives the same bits."""
     hours: float | None = Field(None, gt=0)
     """A budget for each command. The run checkpoints and leaves within it, and the same command goes on."""
     max_restarts: int = Field(3, ge=0)
@@ -247,7 +247,7 @@ class Config(Section):
     env: Annotated[dict[str, str], SERVING] = {}
     """Variables for the job, its actors and its servers. `--extra-env-vars` goes on top."""
     hook_args: dict[str, JsonValue] = {}
-    """What a [hook in slime's form](slime.md#hooks) finds in its `args`, such as `--hook_args.max_turns 3`."""
+    """What a [hook in slime's form](slime.md#hooks) finds in its `args`. Keys of your own count as learning."""
     run: RunConfig
     data: DataConfig = DataConfig()
     rollout: RolloutConfig = RolloutConfig()

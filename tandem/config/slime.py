@@ -1,6 +1,7 @@
 """Turns slime's flags into our settings, once, with slime's meanings and defaults."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,9 +13,10 @@ from typing import Any
 from tandem.algorithms.presets import PRESETS, Algorithm
 from tandem.config import sglang, slime_flags
 from tandem.config.documents import read_document
+from tandem.config.schema import Config
 from tandem.config.slime_flags import DEFAULTS, REASONS, Given
 from tandem.errors import InputError
-from tandem.models.model_args import MODEL_FLAGS
+from tandem.models.model_args import MODEL_FLAGS, NO_BEARING
 from tandem.paths import absolute
 from tandem.run import checkpoints
 
@@ -68,6 +70,8 @@ KL_ESTIMATORS = {"k1": "k1", "k2": "k2", "k3": "k3", "low_var_kl": "k3"}
 ROLLOUT_FUNCTIONS = {f"slime.rollout.{kind}_rollout.generate_rollout": kind for kind in ("sglang", "sft")}
 OWN_FILTER = "slime.rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"
 RESPONSE_TOKENS = 1024
+CREDENTIAL = re.compile(r"api_?key|secret|password|(access|auth|hf)_token$", re.IGNORECASE)
+SWITCHES = {"kl-loss-coef": "use-kl-loss", "kl-loss-type": "use-kl-loss", "tis-clip": "use-tis"}
 
 
 @dataclass
@@ -81,6 +85,12 @@ class Translation:
 def translate(given: Given) -> Translation:
     """Raises one InputError, with all that can't be honoured."""
     return _Translator(given).result()
+
+
+def args_for_hooks(config: Config) -> dict[str, Any]:
+    """The run's settings under slime's names, and `hook_args`."""
+    flat = config.flat()
+    return {name: flat[key] for key, name in SAME.items()} | config.hook_args
 
 
 class _Translator:
@@ -107,6 +117,10 @@ class _Translator:
         for flag, words in self._given.items():
             if flag in REASONS:
                 self._unused[REASONS[flag]].append(f"--{flag}")
+            elif flag in SWITCHES and SWITCHES[flag] not in self._given:
+                self._unused[f"--{SWITCHES[flag]} is off"].append(f"--{flag}")
+            elif f"--{flag}" in NO_BEARING:
+                self._unused["they don't change what the model computes"].append(f"--{flag}")
             elif f"--{flag}" in MODEL_FLAGS:
                 self._found.model_args += [f"--{flag}", *words]
             elif flag.startswith("sglang-router-"):
@@ -164,16 +178,18 @@ class _Translator:
             reference = None
         if reference and (args.kl_coef or (args.use_kl_loss and args.kl_loss_coef)):
             settings["checkpoint.reference"] = reference
-        if args.save and checkpoints.latest_step(absolute(args.save) / "checkpoints"):
-            return  # The run goes on from its own.
-        with suppress(InputError):  # A first run names its empty --save.
-            if args.load and checkpoints.find(absolute(args.load)):
-                settings |= {"checkpoint.load": args.load, "checkpoint.load_optimizer": not args.no_load_optim}
-                self._found.notes.append("--load is where a new run starts: its steps and prompts count from 0.")
-                return
-        if args.load and absolute(args.load) != absolute(args.save or "/"):
-            self._found.notes.append(f"WARNING: --load {args.load} holds no checkpoint, so the run starts anew.")
-        if reference:
+        loaded = {"checkpoint.load": args.load, "checkpoint.load_optimizer": not args.no_load_optim}
+        if args.load and args.save and absolute(args.load) == absolute(args.save):
+            if checkpoints.latest_step(absolute(args.save) / "checkpoints"):
+                return  # The run goes on from its own.
+            try:
+                checkpoints.find(absolute(args.load))
+            except InputError:  # A first run names its empty --save.
+                loaded = {}
+        if args.load and loaded:
+            settings |= loaded
+            self._found.notes.append("--load is where a new run starts: its steps and prompts count from 0.")
+        elif reference and not (args.save and checkpoints.latest_step(absolute(args.save) / "checkpoints")):
             settings |= {"checkpoint.load": reference, "checkpoint.load_optimizer": False}
 
     def _batches(self) -> None:
@@ -232,10 +248,14 @@ class _Translator:
         elif args.dynamic_sampling_filter_path:
             settings["algorithm.filter"] = _function(args.dynamic_sampling_filter_path)
         if args.custom_rm_path or settings.keys() & {"rollout.agent", "algorithm.filter"}:
-            extra = (
-                read_document(absolute(args.custom_config_path), "`max_turns: 3`") if args.custom_config_path else {}
-            )
-            settings["hook_args"] = {name: each for name, each in self._values.items() if name != "wandb_key"} | extra
+            path = args.custom_config_path
+            extra = read_document(absolute(path), "`max_turns: 3`") if path else {}
+            for name in filter(CREDENTIAL.search, map(str, extra)):
+                self._refuse("custom-config-path", f"its {name} would be saved and shown. Read it from a variable")
+            hidden = {"wandb_key", "train_env_vars", "custom_config_path", *SAME.values()}
+            settings["hook_args"] = {name: each for name, each in self._values.items() if name not in hidden} | extra
+        elif args.custom_config_path:
+            self._unused["no hook reads it"].append("--custom-config-path")
         if args.rollout_function_path and ROLLOUT_FUNCTIONS.get(args.rollout_function_path) != (
             "sft" if self._sft else "sglang"
         ):
@@ -277,8 +297,8 @@ class _Translator:
 
     def _wandb(self) -> None:
         args = self._args
+        self._settings["wandb.mode"] = (args.wandb_mode or "online") if args.use_wandb else "disabled"
         if args.use_wandb:
-            self._settings["wandb.mode"] = args.wandb_mode or "online"
             self._settings |= {"wandb.name": args.wandb_group} if args.disable_wandb_random_suffix else {}
         if args.wandb_key:
             self._found.variables["WANDB_API_KEY"] = args.wandb_key

@@ -50,8 +50,8 @@ BY_KIND: dict[Any, str] = {
         wandb-project wandb-group wandb-key wandb-mode custom-rm-path dynamic-sampling-filter-path
         custom-generate-function-path rollout-function-path custom-config-path""",
     bool: """colocate apply-chat-template rollout-shuffle use-kl-loss use-tis calculate-per-token-loss
-        disable-grpo-std-normalization normalize-advantages optimizer-cpu-offload sequence-parallel
-        use-dynamic-batch-size deterministic-mode use-wandb disable-wandb-random-suffix group-rm no-load-optim
+        disable-grpo-std-normalization normalize-advantages optimizer-cpu-offload
+        deterministic-mode use-wandb disable-wandb-random-suffix group-rm no-load-optim
         sglang-enable-dp-attention debug-train-only disable-compute-advantages-and-returns""",
     _object: "apply-chat-template-kwargs train-env-vars",
     list: "eval-prompt-data",
@@ -65,7 +65,8 @@ DEFAULTS = {
 
 NO_EFFECT = {
     "Tandem always does this": """balance-data accumulate-allreduce-grads-in-fp32 attention-softmax-in-fp32
-        use-distributed-optimizer async-save use-fault-tolerance log-passrate bf16""",
+        use-distributed-optimizer async-save use-fault-tolerance log-passrate bf16 sequence-parallel
+        use-dynamic-batch-size""",
     "Tandem picks its own kernels and memory plan": """attention-backend moe-enable-deepep recompute-method
         recompute-num-layers expert-tensor-parallel-size overlap-cpu-optimizer-d2h-h2d use-precision-aware-optimizer
         micro-batch-size log-probs-chunk-size log-probs-max-tokens-per-gpu overlap-grad-reduce overlap-param-gather

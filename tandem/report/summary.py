@@ -42,7 +42,8 @@ def summarize(folder: RunFolder, steps: Sequence[int] = ()) -> dict[str, Any]:
 
 def curves(lines: list[Line]) -> dict[str, list[list[float]]]:
     """A point is a step and a value, or for several steps their last, and the mean, lowest and highest value."""
-    latest = {(line["step"], metrics.is_step(line)): line for line in lines}
+    # What lies beyond the last line was left behind at a restart, and may never be trained again.
+    latest = {(line["step"], metrics.is_step(line)): line for line in lines if line["step"] <= lines[-1]["step"]}
     by_key = defaultdict(list)
     for (step, _), line in sorted(latest.items(), key=lambda each: each[0]):
         for key, value in line.items():

@@ -10,7 +10,7 @@ from tandem.config.schema import KEYS, LEARNING, SERVING, Config
 CODE = {
     "trainer": ("actors/trainer", "actors/weights", "tandem/algorithms", "tandem/models"),
     "server": ("actors/engine",),
-    "session": ("actors/rollout", "tandem/agents", "tandem/data", "tandem/rewards"),
+    "session": ("actors/rollout", "tandem/agents", "tandem/data", "tandem/rewards", "tandem/slime"),
 }
 TRAINER_SECTIONS = ("algorithm.", "optimizer.", "trainer.")
 
@@ -25,7 +25,7 @@ def code_digest(part: str) -> str:
 def setup_of(config: Config) -> dict[str, Any]:
     """Everything that doesn't shape learning, to be recorded with an attempt."""
     settings = {key: value for key, value in config.flat().items() if LEARNING not in KEYS[key].metadata}
-    for key in ("run.dir", "run.tag", "run.workdir", "checkpoint.load", "checkpoint.load_optimizer"):
+    for key in ("run.dir", "run.tag", "run.workdir", "checkpoint.load", "checkpoint.load_optimizer", "hook_args"):
         del settings[key]
     return settings | {f"{part} code": code_digest(part) for part in CODE}
 

@@ -67,12 +67,13 @@ def _read(path: Path, _stamp: int, limits: Limits) -> list[Group]:
 
 
 def _said(row: dict[str, Any]) -> str:
-    """Of an agent, all turns from the model's first on."""
-    messages = json.loads(row["messages"])
-    first = next((place for place, each in enumerate(messages) if each.get("role") == "assistant"), len(messages))
+    """Of an agent, all turns after those that the prompt holds."""
+    messages, rest = json.loads(row["messages"]), row["prompt"]
+    while messages and (given := _text(messages[0].get("content")).strip()) in rest:
+        messages, rest = messages[1:], rest[rest.index(given) + len(given) :]
     turns = [
         f"[{each.get('role')}] {' '.join(_text(each[key]) for key in ('content', 'tool_calls') if each.get(key))}"
-        for each in messages[first:]
+        for each in messages
     ]
     return "\n".join(turns) if len(turns) > 1 else row["response"]
 

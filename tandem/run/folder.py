@@ -19,6 +19,7 @@ from tandem.run.fence import Fence
 from tandem.text import read_json
 
 FORMAT = 1
+ANOTHER_RUN = "To start another run, give another --run.dir, or none and --run.tag NAME."
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class RunFolder:
         if job := pulse.beating(self.pulse("job")):
             raise InputError(
                 f"Another job is training {self.path}: process {job['pid']} on {job['host']}. Watch it with `tandem "
-                f"logs -f {self.quoted}`, end it with `tandem stop {self.quoted}`, or start a new run with --run.tag."
+                f"logs -f {self.quoted}`, or end it with `tandem stop {self.quoted}`. {ANOTHER_RUN}"
             )
 
     def check_usable(self) -> None:

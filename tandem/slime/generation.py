@@ -65,9 +65,10 @@ class Exchange:
     def tokenizer(self) -> Any:
         return _tokenizer(str(self._talk.template.tokenizer.folder))
 
-    def blank(self) -> Sample:
-        talk = self._talk
-        return Sample(index=talk.prompt.row.index, prompt=talk.prompt.text, label=talk.label, metadata=talk.metadata)
+    def blank(self, args: Any) -> Sample:
+        talk, (group, number) = self._talk, self._talk.place
+        index = group * args.n_samples_per_prompt + number
+        return Sample(group, index, prompt=talk.prompt.text, label=talk.label, metadata=talk.metadata)
 
     def sampling_params(self, args: Any) -> dict[str, Any]:
         self._fixed = {key: getattr(args, f"rollout_{key}") for key in ("temperature", "top_p", "top_k")}
@@ -78,9 +79,8 @@ class Exchange:
         if changed := [key for key, value in self._fixed.items() if params.get(key, value) != value]:
             raise ValueError(f"A request can't have its own {changed[0]}: the trainer computes with the run's.")
         context = self._checked(payload.get("input_ids") or self.tokenizer.encode(payload["text"]))
-        limit = min(
-            params.get("max_new_tokens", self._talk.max_tokens), self._talk.model.context_length - 2 - len(context)
-        )
+        asked = self._talk.max_tokens if params.get("max_new_tokens") is None else params["max_new_tokens"]
+        limit = min(asked, self._talk.model.context_length - 2 - len(context))
         reply = Reply(context[:0], np.zeros(0, np.float32), "length", "")
         if limit > 0:
             self._turns.append((context, reply := self._stopped(await self._talk.ask(context, limit), params)))

@@ -40,7 +40,7 @@ def _filter(hook: Hook, args: Namespace) -> Hook:
 def _agent(hook: Hook, args: Namespace) -> Hook:
     async def lead(talk: Talk) -> ours.Sample:
         with Exchange(talk) as exchange:
-            return exchange.result(await hook(args, exchange.blank(), exchange.sampling_params(args)), args)
+            return exchange.result(await hook(args, exchange.blank(args), exchange.sampling_params(args)), args)
 
     return lead
 

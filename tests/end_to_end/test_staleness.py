@@ -19,6 +19,7 @@ def samples_of(run_dir, num_steps=8):
     return [each for step in range(1, num_steps + 1) for each in read_batch(run_dir / "rollouts", step)]
 
 
+@pytest.mark.slow
 def test_weights_change_under_running_requests_and_a_killed_trainer_loses_no_sample(drill, qwen):
     drill.settings |= AHEAD | {"profile": 7}
     drill.arm("slow-decode", "optimizer-4")

@@ -1,6 +1,12 @@
+from dataclasses import replace
+
 import pytest
 
-from tandem.report.summary import summarize
+from tandem.report.summary import curves, summarize
+from tandem.run import excerpts
+from tandem.run.fence import Fence
+from tandem.run.journal import Journal
+from tests import tiny
 from tests.driver.conftest import tandem  # noqa: F401 (a fixture)
 from tests.made_up_runs import HOSTILE, make_run
 
@@ -45,3 +51,17 @@ def test_mistakes(arguments, message, tandem, tmp_path):  # noqa: F811
     make_run(tmp_path / "a", 5)
     code, _, errors = tandem("report", *arguments)
     assert (code, message in errors) == (2, True)
+
+
+def test_steps_that_a_restart_left_behind_are_not_drawn():
+    lines = [{"step": step, "step_seconds": 1, "reward": place} for place, step in enumerate([1, 2, 3, 4, 2])]
+    assert curves(lines)["reward"] == [[1, 0], [2, 4]]
+
+
+def test_an_agents_turns_are_shown_without_the_prompts_examples(tmp_path):
+    texts = ["1+1?", "2", "2+2?", "a call", "4", "It is 4"]
+    roles = ["user", "assistant", "user", "assistant", "tool", "assistant"]
+    messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+    Journal(Fence.take(tmp_path)).write(1, [replace(tiny.sample(messages=messages), prompt="1+1? 2 2+2?")])
+    [group] = excerpts.of_step(tmp_path, 1)
+    assert group.responses[0].text == "[assistant] a call\n[tool] 4\n[assistant] It is 4"

@@ -44,7 +44,7 @@ def too_few(samples):
 def in_parts(sample):
     return {"reward": asyncio.run(asyncio.sleep(0, 2)), "length": len(sample.response), "note": "no number"}
 
-def two(args, sample): ...
+def two(response, label): ...
 """
 
 

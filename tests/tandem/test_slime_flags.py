@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from tandem.algorithms.presets import Algorithm
 from tandem.config import slime_flags
 from tandem.config.load import parse
+from tandem.config.slime import args_for_hooks
 from tandem.errors import InputError
 from tests.commands import write_lines
 from tests.driver.conftest import tandem  # noqa: F401 (a fixture)
@@ -62,7 +63,7 @@ def test_each_usual_flag_is_accepted(flag):
 def test_defaults_are_slimes_and_not_ours():
     expected = {"data.prompt_key": "input", "data.label_key": None, "data.chat_template": False, "data.shuffle": False}
     expected |= {"run.seed": 42, "optimizer.weight_decay": 0.01, "optimizer.schedule": "linear", "trainer.dp": 8}
-    expected |= {"checkpoint.keep": None, "rollout.colocate": False}
+    expected |= {"checkpoint.keep": None, "rollout.colocate": False, "wandb.mode": "disabled"}
     assert request_for().config.flat().items() >= expected.items()
 
 
@@ -140,3 +141,19 @@ def test_a_dry_run_prints_a_yaml_file_that_gives_the_same_run(tandem, qwen, tmp_
     assert again == yaml.safe_load(output) == json.loads(tandem("run", *theirs, "--json")[1])["config"]
     code, _, errors = tandem("run", *theirs, "--hidden-size=128")
     assert (code, "--hidden-size" in errors) == (2, True)
+
+
+def test_hooks_get_the_runs_settings_and_no_credential(tmp_path):
+    (custom := tmp_path / "custom.yaml").write_text("max_turns: 3")
+    more = f"--custom-rm-path a.b --custom-config-path {custom} --rollout.temperature 0.5"
+    request = request_for(f"""{more} --train-env-vars '{{"HF_TOKEN": "made-up-77"}}'""")
+    assert args_for_hooks(request.config).items() >= {"max_turns": 3, "rollout_temperature": 0.5}.items()
+    assert ("made-up-77" in " ".join(request.arguments()), request.secrets) == (False, {"HF_TOKEN": "made-up-77"})
+    custom.write_text("search_api_key: made-up-77")
+    with pytest.raises(InputError, match="its search_api_key would be saved"):
+        request_for(more)
+
+
+def test_only_a_load_that_is_the_save_may_be_empty(tmp_path):
+    assert request_for(f"--load {tmp_path} --save {tmp_path}/").config.checkpoint.load is None
+    assert request_for(f"--load {tmp_path}/other --save {tmp_path}").config.checkpoint.load == tmp_path / "other"
