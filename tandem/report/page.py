@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -24,7 +25,9 @@ MAX_SHARE = 0.01
 def render(folders: Sequence[RunFolder], steps: Sequence[int] = ()) -> str:
     """All that came from a user or a model is in one block of JSON, and the script only ever sets it as text."""
     frame, style, script = (Path(__file__).with_suffix(kind).read_text("utf-8") for kind in (".html", ".css", ".js"))
-    data = {"written": time.time(), "runs": [summarize(folder, steps) for folder in folders]}
+    common = os.path.commonpath([folder.path.parent for folder in folders])
+    runs = [summarize(folder, steps) | {"name": str(folder.path.relative_to(common))} for folder in folders]
+    data = {"written": time.time(), "runs": runs}
     return Template(frame).substitute(
         style=style,
         script=script,

@@ -27,7 +27,6 @@ def summarize(folder: RunFolder, steps: Sequence[int] = ()) -> dict[str, Any]:
     status, lines = status_of(folder), metrics.read(folder.metrics)
     attempts = _attempts(folder.record().get("attempts", []), lines, alive=bool(status.job_pid))
     return {
-        "name": folder.path.name,
         "state": status.state,
         "error": status.error,
         "step": status.step,

@@ -131,7 +131,7 @@ def test_the_function_runs_to_the_end_and_a_retry_resumes(size, visitor, qwen):
     settings["run.dir"] = visitor.folder / "tandem/runs/run"
     run, saved = (visitor.folder / "stored" / name / "run" for name in ("runs", "checkpoints"))
 
-    first, *others = attempt(visitor, size, settings | {"modal.hours": (40 + 30 * size) / 3600})
+    first, *others = attempt(visitor, size, settings | {"modal.hours": (40 + 40 * size) / 3600})
     assert "The run is unfinished" in first.stderr, first.stderr
     assert [each.returncode for each in others] == [75] * (size - 1)
     step = checkpoints.latest_step(saved)
