@@ -20,7 +20,8 @@ from tandem.models.config import architecture_of
 from tandem.models.scripts import find_script
 from tandem.parallelism import Parallelism
 
-BUDGET, LENGTH, GROUPS = 1024, 90, 2
+BUDGET, LENGTH, GROUPS = 800, 90, 2
+"""The small batch fills its micro-batches too. Otherwise the two would differ by how full those are."""
 
 
 def kib(field: str) -> int:
