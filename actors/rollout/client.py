@@ -1,9 +1,11 @@
 """The one client for SGLang's protocol, and so for the embedded engine too."""
 
 import asyncio
+import gc
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -106,8 +108,12 @@ class ServerClient:
         seeded = sampling.seeded or self._facts.get("enable_deterministic_inference")
         params = [shared | {"sampling_seed": seed} if seeded else shared for seed in seeds]
         body = {"input_ids": list(prompts), "sampling_params": params, "return_logprob": True}
-        replies = orjson.loads(await self._send("generate", body, self._timeout_seconds))
-        return [self._read(each["meta_info"]) for each in replies]
+        content = await self._send("generate", body, self._timeout_seconds)
+        gc.disable()  # Each token is a list for a moment, and collecting among them would take ten times the parsing.
+        try:
+            return [self._read(each["meta_info"]) for each in orjson.loads(content)]
+        finally:
+            gc.enable()
 
     async def get(self, endpoint: str, seconds: float) -> None:
         await self._send(endpoint, None, seconds)
@@ -194,10 +200,10 @@ class ServerClient:
 
     def _read(self, meta_info: dict[str, Any]) -> Reply:
         entries = meta_info.get("output_token_logprobs") or []
-        logprobs = np.array([entry[0] for entry in entries], dtype=np.float32)  # JSON's null becomes NaN
+        logprobs = np.fromiter(map(itemgetter(0), entries), np.float32, len(entries))  # JSON's null becomes NaN
         if not np.isfinite(logprobs).all():
             raise self.failure("gave log-probs that are not numbers, so its weights are broken")
-        tokens = np.array([entry[1] for entry in entries], dtype=np.int32)
+        tokens = np.fromiter(map(itemgetter(1), entries), np.int32, len(entries))
         return Reply(
             tokens, logprobs, meta_info["finish_reason"]["type"] if entries else "abort", meta_info["weight_version"]
         )

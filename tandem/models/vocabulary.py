@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import tokenizers
+from tokenizers import decoders
 
 from tandem.errors import InputError
 from tandem.text import read_text
@@ -38,17 +39,36 @@ def read_vocabulary(folder: Path, settings: Mapping[str, Any]) -> Vocabulary:
         raise InputError(f"{path} can't be read: {error}") from None
 
 
+class _Bytes(dict[int, bytes]):
+    """Of each token of a byte-level vocabulary. Joining them is three times as fast as the library's decoding."""
+
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        super().__init__({number: b"" for number, each in backend.get_added_tokens_decoder().items() if each.special})
+        printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]  # GPT-2 moved the others past 255.
+        moved = enumerate(sorted(set(range(256)).difference(printable)), start=256)
+        self._byte_of = {chr(byte): byte for byte in printable} | {chr(letter): byte for letter, byte in moved}
+        self._backend = backend
+
+    def __missing__(self, token: int) -> bytes:
+        word = self._backend.id_to_token(token) or ""
+        self[token] = bytes(map(self._byte_of.__getitem__, word)) if self._byte_of.keys() >= {*word} else word.encode()
+        return self[token]
+
+
 class _Usual:
     def __init__(self, text: str) -> None:
         self._backend = tokenizers.Tokenizer.from_str(text)
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._bytes = _Bytes(self._backend) if isinstance(self._backend.decoder, decoders.ByteLevel) else None
 
     def encode(self, text: str, *, add_special: bool) -> list[int]:
         return self._backend.encode(text, add_special_tokens=add_special).ids
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._backend.decode(tokens, skip_special_tokens=True)
+        if self._bytes is None:
+            return self._backend.decode(tokens, skip_special_tokens=True)
+        return b"".join(map(self._bytes.__getitem__, tokens)).decode(errors="replace")
 
     def id_of(self, word: str) -> int | None:
         return self._backend.token_to_id(word)

@@ -19,6 +19,7 @@ from tandem.rewards.answers import (
 )
 from tandem.sample import Sample
 
+DIGIT = re.compile(r"\d")
 WORD = re.compile(rf"{NUMBER.pattern}(?!\w)|\w+")
 ARTICLES = {"a", "an", "the"}
 MARKED_CHOICE = re.compile(r"\W*(?i:option |choice )?\W*([A-J])\b(?!'|\W*(?:or|and)\W+[A-J]\b|(?<=[AI]) [a-z])")
@@ -27,7 +28,9 @@ LEADING_CHOICE = re.compile(r"[*($]*([A-J])(?:[*).:$]| *$)", re.MULTILINE)
 
 def first_number(sample: Sample) -> float:
     """1 if the first number in the response equals the label, else 0."""
-    found = NUMBER.search(sample.response.replace("\N{MINUS SIGN}", "-"))
+    text = sample.response.replace("\N{MINUS SIGN}", "-")
+    digit = DIGIT.search(text)  # NUMBER is slow to pass over words, and begins at most a sign and a point before this.
+    found = digit and NUMBER.search(text, max(0, digit.start() - 2))
     label = _label_as_number(sample.label)
     return float(found is not None and as_number(found[0]) == label)
 

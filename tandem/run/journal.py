@@ -69,7 +69,7 @@ class Journal:
         self._fence.check()
         self._groups.mkdir(exist_ok=True)
         path = self._groups / f"step_{step:07d}_group_{samples[0].group}.parquet"
-        self._fence.write(path, _encode(step, samples), durable=False)
+        self._fence.write(path, _encode(step, samples, compression="none"), durable=False)
 
     def write_evaluation(self, step: int, name: str, samples: Sequence[Sample]) -> None:
         self._fence.check()
@@ -108,14 +108,14 @@ class Journal:
                 self._fence.remove(path)
 
 
-def _encode(step: int, samples: Sequence[Sample]) -> bytes:
+def _encode(step: int, samples: Sequence[Sample], compression: str = "zstd") -> bytes:
     columns = {name: [getattr(sample, name) for sample in samples] for name in SCHEMA.names[1:]}
     for name in AS_JSON:
         columns[name] = [json.dumps(value, ensure_ascii=False) for value in columns[name]]
     table, sink = pa.table({"step": [step] * len(samples), **columns}, schema=SCHEMA), pa.BufferOutputStream()
     # Dictionaries and statistics would take most of the time, and save little.
     pq.write_table(
-        table, sink, compression="zstd", use_dictionary=False, write_statistics=False, write_page_checksum=True
+        table, sink, compression=compression, use_dictionary=False, write_statistics=False, write_page_checksum=True
     )
     return sink.getvalue().to_pybytes()
 
