@@ -4,6 +4,7 @@ import asyncio
 import gc
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from operator import itemgetter
 from pathlib import Path
@@ -74,6 +75,7 @@ class ServerClient:
         """Generating may take `timeout_seconds`, and any other request `hang_seconds`."""
         self.server = server
         self._facts: dict[str, Any] = {}
+        self._reading = asyncio.Lock()
         self._timeout_seconds, self._hang_seconds = timeout_seconds, hang_seconds
         # aiohttp ignores HTTP_PROXY unless told otherwise. SGLang closes idle connections after 5 seconds.
         self._http = aiohttp.ClientSession(
@@ -232,7 +234,9 @@ class ServerClient:
             async with self._http.request(
                 method, f"{self.server.url}/{endpoint}", data=data, timeout=aiohttp.ClientTimeout(total=seconds)
             ) as response:
-                content = await response.read()
+                # Replies that come together wait in the network, and not in our memory.
+                async with self._reading if endpoint == "generate" else nullcontext():
+                    content = await response.read()
         except TimeoutError:
             raise self.failure(f"gave no answer to /{endpoint} in {seconds:g} seconds") from None
         except aiohttp.ClientError as error:

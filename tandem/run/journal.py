@@ -1,5 +1,6 @@
 """Every scored sample of a run: a Parquet file a step, a row a sample. `pandas.read_parquet(folder)` opens it."""
 
+import io
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -35,6 +36,7 @@ SCHEMA = pa.schema(
         "later_versions": pa.large_string(),
     }
 )
+ROWS_AT_A_TIME = 128
 AS_JSON = ("parts", "label", "metadata", "messages", "later_versions")
 """Their types differ from file to file, and even from row to row."""
 
@@ -109,15 +111,17 @@ class Journal:
 
 
 def _encode(step: int, samples: Sequence[Sample], compression: str = "zstd") -> bytes:
-    columns = {name: [getattr(sample, name) for sample in samples] for name in SCHEMA.names[1:]}
-    for name in AS_JSON:
-        columns[name] = [json.dumps(value, ensure_ascii=False) for value in columns[name]]
-    table, sink = pa.table({"step": [step] * len(samples), **columns}, schema=SCHEMA), pa.BufferOutputStream()
     # Dictionaries and statistics would take most of the time, and save little.
-    pq.write_table(
-        table, sink, compression=compression, use_dictionary=False, write_statistics=False, write_page_checksum=True
-    )
-    return sink.getvalue().to_pybytes()
+    options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
+    with pq.ParquetWriter(sink := io.BytesIO(), SCHEMA, compression=compression, **options) as writer:
+        for start in range(0, len(samples), ROWS_AT_A_TIME):
+            part = samples[start : start + ROWS_AT_A_TIME]
+            columns = {name: [getattr(sample, name) for sample in part] for name in SCHEMA.names[1:]}
+            for name in AS_JSON:
+                columns[name] = [json.dumps(value, ensure_ascii=False) for value in columns[name]]
+            columns["response"] = [text.encode() for text in columns["response"]]  # pyarrow would leave a copy in each.
+            writer.write_table(pa.table({"step": [step] * len(part), **columns}, schema=SCHEMA))
+    return sink.getvalue()
 
 
 def _decode(path: Path) -> list[Sample]:
