@@ -230,13 +230,12 @@ class ServerClient:
         method, data = (
             ("GET", None) if body is None else ("POST", orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY))
         )
+        url, timeout = f"{self.server.url}/{endpoint}", aiohttp.ClientTimeout(total=seconds)
+        # Replies that come together wait in the network, and not in our memory.
+        turn = self._reading if endpoint == "generate" else nullcontext()
         try:
-            async with self._http.request(
-                method, f"{self.server.url}/{endpoint}", data=data, timeout=aiohttp.ClientTimeout(total=seconds)
-            ) as response:
-                # Replies that come together wait in the network, and not in our memory.
-                async with self._reading if endpoint == "generate" else nullcontext():
-                    content = await response.read()
+            async with self._http.request(method, url, data=data, timeout=timeout) as response, turn:
+                content = await response.read()
         except TimeoutError:
             raise self.failure(f"gave no answer to /{endpoint} in {seconds:g} seconds") from None
         except aiohttp.ClientError as error:
