@@ -18,7 +18,8 @@ from tandem.config.load import model_name
 from tandem.models.config import read_architecture
 from tandem.run.journal import read_batch
 
-HEADER = ["Shape", "Skipping", "Step, s", "Times faster", "Floor, s", "Of the floor", "Other work", "Start, s", "GiB"]
+HEADER = ["Shape", "Skipping", "Step, s", "Times faster", "With our kernel in TRL"]
+HEADER += ["Floor, s", "Of the floor", "Other work", "Start, s", "GiB"]
 
 
 def floor_flops(run: Timed, model: Path) -> float:
@@ -50,40 +51,35 @@ class Comparison:
     def add(self, name: str) -> None:
         prompts = write_prompts(name, self._scratch / f"{name}.jsonl", self._arguments.gsm8k)
         steps = self._arguments.steps or SHAPES[name].steps
-        peer = self._fastest_peer(name, prompts, steps)
+        peers = [] if self._arguments.alone else self._peers(name, prompts, steps)
         for skip in (True, False):
             run = self._tandem(name, prompts, steps, skip)
             seconds, floor = run.mean("step_seconds"), floor_flops(run, self._model) / self.rate
-            if peer and (tokens := run.mean("response_tokens")) != peer.mean("response_tokens"):
-                sys.exit(f"Tandem generated {tokens:g} tokens a step, and TRL {peer.mean('response_tokens'):g}.")
-            ratio = f"{peer.mean('step_seconds') / seconds:.2f}" if peer else ""
-            cells = [name, "on" if skip else "off", f"{seconds:.2f}", ratio, f"{floor:.2f}", f"{seconds / floor:.2f}"]
+            if len(tokens := {each.mean("response_tokens") for each in (run, *peers)}) > 1:
+                sys.exit(f"Tandem and TRL generated different numbers of tokens a step: {sorted(tokens)}.")
+            ratios = [*(f"{peer.mean('step_seconds') / seconds:.2f}" for peer in peers), "", ""][:2]
+            cells = [name, "on" if skip else "off", f"{seconds:.2f}", *ratios, f"{floor:.2f}", f"{seconds / floor:.2f}"]
             self.ours.append([*cells, f"{other_share(run):.1%}", f"{run.start_up:.1f}", f"{run.peak_gib:.1f}"])
             phases = (f"{key} {run.mean(f'{key}_seconds'):.2f} s" for key in ("generate", "train", "sync"))
             print(*self.ours[-1], *phases, sep=", ", file=sys.stderr)
 
-    def _fastest_peer(self, name: str, prompts: Path, steps: int) -> Timed | None:
-        """TRL gets our matrix kernel too, and each micro-batch size."""
-        arguments, runs = self._arguments, dict[tuple[str, int], Timed]()
+    def _peers(self, name: str, prompts: Path, steps: int) -> list[Timed]:
+        """TRL at its best micro-batch size: as it comes, and on a CPU also with our matrix kernel."""
+        arguments = self._arguments
 
-        def run(kernel: str, size: int) -> None:
+        def run(kernel: str, size: int) -> Timed:
             flags = {"model": self._model, "shape": name, "prompts-file": prompts, "steps": steps, "dtype": self._dtype}
             flags |= {"micro-batch": size, "kernel": kernel, "device": "cuda" if arguments.gpu else "cpu"}
             flags |= {"options": json.dumps(arguments.trl)}
-            found = runs[kernel, size] = timed.trl(self._scratch / f"{name}-trl-{kernel}-{size}", flags)
+            found = timed.trl(self._scratch / f"{name}-trl-{kernel}-{size}", flags)
             self.theirs.append([name, kernel, str(size), f"{found.mean('step_seconds'):.2f}", f"{found.peak_gib:.1f}"])
             print("TRL", *self.theirs[-1], sep=", ", file=sys.stderr)
+            return found
 
-        def fastest() -> tuple[str, int]:
-            return min(runs, key=lambda each: runs[each].mean("step_seconds"))
-
-        if arguments.alone:
-            return None
-        for size in arguments.trl_micro_batch or SHAPES[name].trl_micro_batches:
-            run("stock" if arguments.gpu else "Tandem's", size)
-        if not arguments.gpu:
-            run("stock", fastest()[1])
-        return runs[fastest()]
+        sizes = arguments.trl_micro_batch or SHAPES[name].trl_micro_batches
+        runs = {size: run("stock" if arguments.gpu else "Tandem's", size) for size in sizes}
+        best = min(runs, key=lambda size: runs[size].mean("step_seconds"))
+        return [runs[best]] if arguments.gpu else [run("stock", best), runs[best]]
 
     def _tandem(self, name: str, prompts: Path, steps: int, skip: bool) -> Timed:
         settings = SHAPES[name].settings(prompts) | {"model": self._model, "run.steps": steps, "data.shuffle": False}

@@ -1,6 +1,7 @@
 """One `ray start`, as a head or beside one: quiet, behind a token, and ended by its process id alone."""
 
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import psutil
@@ -25,6 +27,8 @@ USER_HOME = "TANDEM_USER_HOME"
 """Ray has a HOME of its own. This is how its jobs get the real one back."""
 NODE_FOLDER = "TANDEM_NODE_FOLDER"
 """A launched job keeps its Ray apart from any other that the user has on the same machine."""
+QUIET_PORTS = range(20_000, 32_768)
+"""Under those that Linux hands out, of which Ray's own connections could take one before Ray listens on it."""
 
 
 @dataclass(frozen=True)
@@ -143,16 +147,18 @@ def join(host: str, head_address: str, token: str) -> RayNode:
 
 
 def free_ports(preferred: list[int]) -> list[int]:
-    """Each preferred port if it is free, and otherwise any."""
-    ports = []
+    """Each preferred port if it is free. For one that isn't, and for 0, a quiet one."""
+    spare = iter(random.SystemRandom().sample(QUIET_PORTS, 1000))
     with ExitStack() as held:
-        for port in preferred:
-            try:
-                listener = socket.create_server((LOOPBACK, port))
-            except OSError:
-                listener = socket.create_server((LOOPBACK, 0))
-            ports.append(held.enter_context(listener).getsockname()[1])
-    return ports
+
+        def hold(first: int) -> int:
+            for port in filter(None, chain([first], spare)):
+                with suppress(OSError):
+                    held.enter_context(socket.create_server((LOOPBACK, port)))
+                    return port
+            raise RunError(f"No port from {QUIET_PORTS[0]} to {QUIET_PORTS[-1]} is free on {LOOPBACK}.")
+
+        return [hold(port) for port in preferred]
 
 
 def _age_at_boot(process: psutil.Process) -> float:
