@@ -44,8 +44,9 @@ class Comparison:
         self._arguments, self._scratch = arguments, scratch
         self._model = ModelSource.of(model_name(arguments.model)).fetch(weights=True)
         self._dtype = arguments.dtype or ("bfloat16" if arguments.gpu else "float32")
-        self.rate = device.choose("cuda" if arguments.gpu else "cpu", self._dtype).peak_flops
-        self.ours: list[list[str]] = []
+        self.rate = 0.0
+        """The best so far, since a shared machine's varies."""
+        self._ours: list[tuple[list[str], Timed, float]] = []
         self.theirs: list[list[str]] = []
 
     def add(self, name: str) -> None:
@@ -53,15 +54,24 @@ class Comparison:
         steps = self._arguments.steps or SHAPES[name].steps
         peers = [] if self._arguments.alone else self._peers(name, prompts, steps)
         for skip in (True, False):
-            run = self._tandem(name, prompts, steps, skip)
-            seconds, floor = run.mean("step_seconds"), floor_flops(run, self._model) / self.rate
+            compute = device.choose("cuda" if self._arguments.gpu else "cpu", self._dtype)
+            self.rate, run = max(self.rate, compute.peak_flops), self._tandem(name, prompts, steps, skip)
             if len(tokens := {each.mean("response_tokens") for each in (run, *peers)}) > 1:
                 sys.exit(f"Tandem and TRL generated different numbers of tokens a step: {sorted(tokens)}.")
+            seconds = run.mean("step_seconds")
             ratios = [*(f"{peer.mean('step_seconds') / seconds:.2f}" for peer in peers), "", ""][:2]
-            cells = [name, "on" if skip else "off", f"{seconds:.2f}", *ratios, f"{floor:.2f}", f"{seconds / floor:.2f}"]
-            self.ours.append([*cells, f"{other_share(run):.1%}", f"{run.start_up:.1f}", f"{run.peak_gib:.1f}"])
+            cells = [name, "on" if skip else "off", f"{seconds:.2f}", *ratios]
+            self._ours.append((cells, run, floor_flops(run, self._model)))
             phases = (f"{key} {run.mean(f'{key}_seconds'):.2f} s" for key in ("generate", "train", "sync"))
-            print(*self.ours[-1], *phases, sep=", ", file=sys.stderr)
+            print(*self.ours()[-1], *phases, sep=", ", file=sys.stderr)
+
+    def ours(self) -> list[list[str]]:
+        rows = []
+        for cells, run, flops in self._ours:
+            floor = flops / self.rate
+            rows.append([*cells, f"{floor:.2f}", f"{run.mean('step_seconds') / floor:.2f}", f"{other_share(run):.1%}"])
+            rows[-1] += [f"{run.start_up:.1f}", f"{run.peak_gib:.1f}"]
+        return rows
 
     def _peers(self, name: str, prompts: Path, steps: int) -> list[Timed]:
         """TRL at its best micro-batch size: as it comes, and on a CPU also with our matrix kernel."""
@@ -115,7 +125,7 @@ def main() -> None:
         for name in arguments.shapes:
             comparison.add(name)
     print_table(["Shape", "TRL's products", "Micro-batch", "Step, s", "GiB"], comparison.theirs)
-    print_table(HEADER, comparison.ours)
+    print_table(HEADER, comparison.ours())
     print(f"\nThe floors are at {comparison.rate / 1e9:,.0f} GFLOP/s.")
 
 
