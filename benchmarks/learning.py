@@ -4,7 +4,7 @@ import argparse
 import statistics
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks import timed
 from benchmarks.shapes import EVAL_EVERY, GOAL, SHAPES, write_prompts
@@ -23,12 +23,32 @@ def at_goal(lines: Lines) -> dict[str, Any] | None:
     return next((line for line in lines if line.get("eval/accuracy", 0) >= GOAL), None)
 
 
-def to_goal(run: Timed) -> tuple[int, float]:
-    """Steps and seconds. The clock stands still during evaluations."""
-    if not (last := at_goal(run.lines)):
-        sys.exit(f"{run.folder.name} has not reached {GOAL:.0%} in {MOST_STEPS} steps.")
-    evaluating = sum(line.get("eval/seconds", 0) for line in run.lines[: run.lines.index(last) + 1])
-    return last["step"], last["time"] - run.started - evaluating
+class Lap(NamedTuple):
+    reached: bool
+    steps: int
+    seconds: float
+    start_up: float
+
+    @classmethod
+    def of(cls, run: Timed) -> "Lap":
+        """To the goal, or to the end of a run that missed it. The clock stands still during evaluations."""
+        last = at_goal(run.lines) or run.lines[-1]
+        lines = run.lines[: run.lines.index(last) + 1]
+        seconds = last["time"] - run.started - sum(line.get("eval/seconds", 0) for line in lines)
+        start_up = run.start_up - run.lines[0].get("eval/seconds", 0)
+        return cls(bool(at_goal(lines)), last["step"], seconds, start_up)
+
+    def cells(self) -> list[str]:
+        over = "" if self.reached else "over "
+        return [f"{over}{self.steps}", f"{over}{self.seconds:.0f}", f"{self.start_up:.0f}"]
+
+
+def print_race(laps: dict[int, tuple[Lap, Lap]]) -> None:
+    rows = [[str(seed), *theirs.cells(), *ours.cells()] for seed, (theirs, ours) in laps.items()]
+    print_table(["Seed", "TRL: steps", "s", "start, s", "Tandem: steps", "s", "start, s"], rows)
+    for name, middle in (("sums", sum), ("medians", statistics.median)):
+        theirs, ours = (middle([lap.seconds for lap in side]) for side in zip(*laps.values(), strict=True))
+        print(f"\nBy the {name} of those seconds, Tandem is {theirs / ours:.2f} times faster.")
 
 
 class Task:
@@ -41,20 +61,15 @@ class Task:
         converted(self._model, quietly)
 
     def race(self, seeds: list[int], micro_batch: int, kernel: str) -> None:
-        found = []
+        laps = {}
         for seed in seeds:
             flags = {"model": self._model, "shape": "short", "prompts-file": self._prompts, "held-out": self._held_out}
             flags |= {"steps": MOST_STEPS, "micro-batch": micro_batch, "kernel": kernel, "seed": seed}
             theirs = timed.trl(self._scratch / f"trl-{seed}", flags)
             ours = self._tandem(f"tandem-{seed}", seed, MOST_STEPS, {"eval.every": EVAL_EVERY})
-            found.append([*to_goal(theirs), *to_goal(ours)])
-            print(f"seed {seed}: {found[-1]}", file=sys.stderr)
-        means = [statistics.fmean(column) for column in zip(*found, strict=True)]
-        rows = [
-            [str(name), *(f"{each:.3g}" for each in (*row, row[1] / row[3]))]
-            for name, row in zip([*seeds, "Mean"], [*found, means], strict=True)
-        ]
-        print_table(["Seed", "TRL, steps", "s", "Tandem, steps", "s", "Times faster"], rows)
+            laps[seed] = Lap.of(theirs), Lap.of(ours)
+            print(f"seed {seed}: {laps[seed]}", file=sys.stderr)
+        print_race(laps)
 
     def staleness(self, seeds: list[int], staleness: int) -> None:
         rows = []
