@@ -4,7 +4,7 @@ import asyncio
 import gc
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from operator import itemgetter
 from pathlib import Path
@@ -21,6 +21,8 @@ from tandem.models.served import spot_checked
 from tandem.models.table import tensor_dtype
 from tandem.paths import tail
 from tandem.sample import Reply, Tokens
+
+NUDGE_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -117,8 +119,11 @@ class ServerClient:
         finally:
             gc.enable()
 
-    async def get(self, endpoint: str, seconds: float) -> None:
-        await self._send(endpoint, None, seconds)
+    async def check_health(self) -> None:
+        await self._send_nudging("health", None, nudge="health")
+
+    async def ping(self) -> None:
+        await self._send("model_info", None, self._hang_seconds)
 
     async def leave_link(self) -> None:
         """Clears what a dead trainer or a broken push may have left open."""
@@ -135,12 +140,12 @@ class ServerClient:
 
     async def sleep(self) -> None:
         """The pause keeps every request away from memory that is gone, a health check's too."""
-        await self._post("pause_generation")
+        await self._pause()
         await self._post("end_weight_update", may_refuse=True)
         await self._when_idle("release_memory_occupation")
 
     async def begin_update(self, may_be_asleep: bool) -> None:
-        await self._post("pause_generation")
+        await self._pause()
         if may_be_asleep:
             await self._post("resume_memory_occupation")
         await self._post("begin_weight_update")
@@ -209,6 +214,24 @@ class ServerClient:
         return Reply(
             tokens, logprobs, meta_info["finish_reason"]["type"] if entries else "abort", meta_info["weight_version"]
         )
+
+    async def _pause(self) -> None:
+        await self._send_nudging("pause_generation", {}, nudge="server_info")
+
+    async def _send_nudging(self, endpoint: str, body: object, nudge: str) -> None:
+        """SGLang can lose a health check that arrives as its last batch ends, and a pause then waits for that check.
+
+        Any reply of its scheduler frees both, so a request that lingers is followed by one that brings such a reply.
+        """
+        request = asyncio.create_task(self._send(endpoint, body, self._hang_seconds))
+        try:
+            await asyncio.wait([request], timeout=NUDGE_SECONDS)
+            if not request.done():
+                with suppress(RunError):
+                    await self._send(nudge, None, NUDGE_SECONDS)
+            await request
+        finally:
+            request.cancel()
 
     async def _when_idle(self, endpoint: str) -> None:
         """Requests that the pause has aborted may take a moment to leave."""

@@ -201,7 +201,7 @@ class Place:
             # A paused SGLang fails /health, so one that isn't serving only has to answer.
             before = server.state is State.SERVING, server.version
             try:
-                await server.client.get("health" if before[0] else "model_info", patience)
+                await (server.client.check_health() if before[0] else server.client.ping())
                 last_answer = time.monotonic()
             except ServerError as error:
                 was_paused = before[0] and before != (server.state is State.SERVING, server.version)

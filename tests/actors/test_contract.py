@@ -96,6 +96,22 @@ def test_a_request_sent_while_paused_waits(server):
         assert len(pending.result().json()["output_ids"]) == 2
 
 
+@pytest.mark.slow
+@pytest.mark.services
+@pytest.mark.parametrize("server", ["sglang"], indirect=True)
+def test_any_reply_of_the_scheduler_frees_a_health_check_that_got_none(server):
+    with ThreadPoolExecutor() as threads:
+        assert server.call("pause_generation").ok
+        check = threads.submit(server.ask, ServerClient.check_health)
+        try:
+            with pytest.raises(TimeoutError):
+                check.result(timeout=2)
+            server.ask(ServerClient.describe)
+            check.result(timeout=20)
+        finally:
+            assert server.call("continue_generation").ok
+
+
 def test_an_aborted_request_answers_with_what_it_has(server):
     with ThreadPoolExecutor() as threads:
         pending = threads.submit(server.generate, max_new_tokens=240, ignore_eos=True, n=16)

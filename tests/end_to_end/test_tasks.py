@@ -114,6 +114,7 @@ def test_the_tool_example_trains_on_what_the_server_sampled_in_every_turn(practi
     assert 0 < first["kl"] < second["kl"]
 
 
+@pytest.mark.slow
 @pytest.mark.services
 def test_so_it_does_on_sglang(taught, regular):
     settings = tool_settings(taught) | {"run.dir": taught.parent / "sglang", "algorithm.entropy": 0.01}
