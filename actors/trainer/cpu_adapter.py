@@ -104,7 +104,7 @@ def install() -> None:
     random._set_cuda_rng_state = lambda *_, **__: None
     token_dispatcher.maybe_move_tensor_to_cpu = _already_on_cpu
     # In the place of two fused CUDA kernels.
-    mlp.bias_swiglu_impl = lambda both, *_: SwiGLU.apply(both)
+    mlp.bias_swiglu_impl = lambda both, *_, **__: SwiGLU.apply(both)  # We set no bias and no clamp.
     layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
     layers._grad_accum_fusion_available = True
     torch.Tensor.type = _type_name  # type: ignore[method-assign, assignment]
