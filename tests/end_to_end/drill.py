@@ -42,6 +42,7 @@ class Drill:
         return self._output.read_text()
 
     def start(self, *words):
+        (self.faults / "run-dir").write_text(str(self.dir))
         with self._output.open("w") as file:
             self.driver = self.user.start(*self.command, *flags(self.settings), *words, output=file, **self.env)
 

@@ -16,6 +16,11 @@ step = 0
 counts = Counter()
 
 
+def run_dir():
+    named = FOLDER / "run-dir"
+    return Path(named.read_text()) if named.exists() else FOLDER.parent / "run"
+
+
 def gate(name):
     reached = FOLDER / f"{name}.reached"
     try:
@@ -52,7 +57,7 @@ def trainer(module):
         global step
         step = number
         counts["sent"] = 0
-        rows = {each.group: each.row for each in read_batch(FOLDER.parent / "run/rollouts", step)}
+        rows = {each.group: each.row for each in read_batch(run_dir() / "rollouts", step)}
         note("trained.log", " ".join(map(str, [step, *map(rows.get, dict.fromkeys(share.scores.groups))])))
 
     @before(module.Policy, "forward")
@@ -70,7 +75,7 @@ def trainer(module):
 
     @before(module.checkpoint.checkpoints, "checksums")
     def _(files):
-        for draft in FOLDER.parent.glob("run/checkpoints/.writer-*/iter_*"):  # Its tensors are written by now.
+        for draft in run_dir().glob("checkpoints/.writer-*/iter_*"):  # Its tensors are written by now.
             gate(f"checkpoint-{int(draft.name[5:])}")
 
     from actors.weights.broadcast import BroadcastGroup
