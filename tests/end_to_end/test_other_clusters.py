@@ -126,7 +126,7 @@ from actors.reservation import reserve
 from tandem.config.schema import ClusterConfig
 
 ray.init(sys.argv[1], namespace="test")
-layout = Some(resources=lambda size: {"GPU": size}, trainer_bundles=[1], server_bundles=[1])
+layout = Some(device="cuda", resources=lambda size: {"GPU": size}, trainer_bundles=[1], server_bundles=[1])
 plan = Some(layout=layout, folder=Some(key=sys.argv[2]), config=Some(cluster=ClusterConfig(wait_minutes=1)))
 create = ray.util.placement_group
 

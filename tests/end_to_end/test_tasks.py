@@ -127,7 +127,8 @@ def test_eval_alone_repeats_the_runs_last_evaluation_and_gives_pass_at_k(practis
     several = json.dumps({"data": f"{practised.parent}/questions.jsonl@[:2]", "samples": 4})
     result = succeeded(regular.tandem("eval", practised, "--eval.sets.few", several, "--json"))
     found, last = json.loads(result.stdout), read_lines(practised / "metrics.jsonl")[-1]
-    assert {key: found[key] for key in last if "/" in key} == {key: last[key] for key in last if "/" in key}
+    scores = [key for key in last if "/" in key and key != "eval/seconds"]
+    assert {key: found[key] for key in scores} == {key: last[key] for key in scores}
     table = pq.read_table(practised / "eval/rollouts/_eval/few").to_pydict()
     right = np.array([json.loads(each)["accuracy"] for each in table["parts"]]).reshape(2, 4)
     assert (found["eval/few/pass@1"], found["eval/few/pass@4"]) == (right.mean(), right.max(1).mean())

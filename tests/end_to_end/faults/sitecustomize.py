@@ -57,8 +57,9 @@ def trainer(module):
         global step
         step = number
         counts["sent"] = 0
-        rows = {each.group: each.row for each in read_batch(run_dir() / "rollouts", step)}
-        note("trained.log", " ".join(map(str, [step, *map(rows.get, dict.fromkeys(share.scores.groups))])))
+        if any((journal := run_dir() / "rollouts").glob("step_*")):  # SFT keeps none.
+            rows = {each.group: each.row for each in read_batch(journal, step)}
+            note("trained.log", " ".join(map(str, [step, *map(rows.get, dict.fromkeys(share.scores.groups))])))
 
     @before(module.Policy, "forward")
     def _(self, pack, *_):
