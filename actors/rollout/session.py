@@ -162,7 +162,7 @@ class Session:
 
     async def _drain(self) -> None:
         """Lets the batches in flight reach the journal, as long as a server can work on them."""
-        with suppress(RunError):
+        with suppress(Exception):  # One that failed is begun again. By then a full disk, say, may have room.
             for work in list(self._batches.values()):
                 await self._finish(work, partial(self._none_serves, work.steps))
         await self._drop(lambda _: True)
