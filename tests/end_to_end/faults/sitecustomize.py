@@ -17,8 +17,7 @@ counts = Counter()
 
 
 def run_dir():
-    named = FOLDER / "run-dir"
-    return Path(named.read_text()) if named.exists() else FOLDER.parent / "run"
+    return Path((FOLDER / "run-dir").read_text())
 
 
 def gate(name):
