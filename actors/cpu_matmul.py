@@ -5,6 +5,7 @@ the two are level. On Intel's, MKL is the faster. The choice follows the maker a
 gives the same bits.
 """
 
+import os
 import platform
 import warnings
 from functools import cache
@@ -22,6 +23,15 @@ def prefers_onednn() -> bool:
     if platform.machine() != "x86_64" or not torch.backends.mkldnn.is_available():
         return False
     return (facts := Path("/proc/cpuinfo")).exists() and "GenuineIntel" not in facts.read_text()[:1000]
+
+
+def keep_few_kernels() -> None:
+    """torch and oneDNN each keep the kernels of 1,024 shapes, some 100 MiB, and a trainer's rarely come again.
+
+    Call it before the first product, which is when they read their limits.
+    """
+    for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
 
 
 def linear(inputs: Tensor, weight: Tensor) -> Tensor:

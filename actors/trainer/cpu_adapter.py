@@ -16,7 +16,7 @@ from megatron.core.tensor_parallel import layers, random
 from megatron.core.transformer import mlp
 from megatron.core.transformer.moe import token_dispatcher
 
-from actors.cpu_matmul import add_product
+from actors.cpu_matmul import add_product, keep_few_kernels
 from actors.trainer.functions import SwiGLU
 
 FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
@@ -85,6 +85,7 @@ def _add_weight_gradient(inputs: torch.Tensor, gradient: torch.Tensor, total: to
 @cache
 def install() -> None:
     """Call it once Megatron is imported, and before a model is built."""
+    keep_few_kernels()
     cuda = StandIn(
         torch.cuda,
         current_device=lambda: torch.device("cpu"),

@@ -1,5 +1,8 @@
 """The backward passes by hand, against autograd's."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.nn.functional import rms_norm, silu
@@ -7,6 +10,7 @@ from transformers.models.llama.modeling_llama import rotate_half
 
 from actors import cpu_matmul
 from actors.trainer.functions import Logprobs, RMSNorm, Rotation, SwiGLU
+from tandem.environment import python_path
 
 ANGLES = torch.arange(20.0).view(5, 1, 4).repeat(1, 1, 2)
 ROWS, TARGETS = torch.tensor([0, 0, 0, 2, 4]), torch.tensor([1, 1, 3, 0, 7])
@@ -46,3 +50,18 @@ def test_each_makers_products(onednn, num_rows, cpu, monkeypatch):
     products = [inputs @ weight.T, total - 1, inputs.T.contiguous().T @ weight.T.contiguous()]
     for each in products + ([cpu_matmul.linear(inputs, weight)] if num_rows else []):
         torch.testing.assert_close(each, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+def test_a_trainer_keeps_only_its_latest_kernels():
+    script = """
+import torch
+from actors import cpu_matmul
+cpu_matmul.keep_few_kernels()
+for num_rows in [*range(2, 102), 101, 2]:
+    cpu_matmul._onednn(torch.ones(num_rows, 8), torch.ones(8, 8))
+"""
+    env = {"ONEDNN_VERBOSE": "profile_create", **python_path({})}
+    log = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
+    built = [line for line in log.splitlines() if "cache_miss" in line and "reorder" not in line]
+    assert len(built) == 101  # One for each shape, and the oldest again.
