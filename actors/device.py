@@ -2,11 +2,14 @@
 
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from actors import cpu_matmul
 from tandem.errors import InputError
@@ -18,7 +21,7 @@ class Compute:
     device: torch.device
     dtype: torch.dtype
     transformer_engine: bool = False
-    """Its layers, grouped GEMM and fused RoPE and routing take the place of plain torch's."""
+    """Its norms and dense products take the place of plain torch's."""
 
     @property
     def on_gpu(self) -> bool:
@@ -32,6 +35,29 @@ class Compute:
     def flash_attention(self) -> bool:
         """torch's variable-length kernel wants half precision, and Ampere or newer."""
         return self.on_gpu and self.dtype != torch.float32 and torch.cuda.get_device_capability(self.device)[0] >= 8
+
+    @property
+    def grouped_kernel(self) -> bool:
+        """Without it, torch's grouped product waits for the GPU and takes the experts one by one."""
+        return self.flash_attention and torch.cuda.get_device_capability(self.device)[0] in (9, 10)
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        """The host goes on at once. A plain copy would wait for all the work that the GPU has queued."""
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.on_gpu else tensor
+
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Begins the copy. Calling the result waits for that alone, and not for what was queued after it."""
+        if not self.on_gpu:
+            return lambda: tensor
+        copy, arrived = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+        arrived.record()
+
+        def wait() -> Tensor:
+            arrived.synchronize()
+            return copy
+
+        return wait
 
     @cached_property
     def peak_flops(self) -> float:
@@ -47,13 +73,9 @@ class Compute:
             seconds.append(time.perf_counter() - started)
         return 2 * size**3 / min(seconds)
 
-    def spare_bytes(self) -> int:
-        """What the embedded engine may use for its KV cache. On a GPU that leaves room for a trainer."""
-        return torch.cuda.mem_get_info(self.device)[0] // 4 if self.on_gpu else 1 << 30
-
-    def kernels(self) -> str:
-        layers = "TransformerEngine, with grouped GEMM for any experts" if self.transformer_engine else "plain torch"
-        return f"Layers: {layers}. Attention: {'variable-length FlashAttention' if self.flash_attention else 'SDPA'}."
+    @property
+    def layers(self) -> str:
+        return "TransformerEngine" if self.transformer_engine else "torch, compiled" if self.on_gpu else "torch"
 
     def __str__(self) -> str:
         where = torch.cuda.get_device_name(self.device) if self.on_gpu else f"{torch.get_num_threads()} CPU threads"
@@ -71,7 +93,7 @@ def choose(kind: str, dtype: str, index: int = 0, *, transformer_engine: bool = 
             "suits the driver, or run on the CPU with --cluster.gpus_per_node 0."
         )
     torch.cuda.set_device(index)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans anew for each shape, and ours change with every token.
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each shape. The trainer asks for it by name.
     # In float32, TransformerEngine would round products to TF32.
     fused = transformer_engine and dtype == "bfloat16" and find_spec("transformer_engine") is not None
     return Compute(torch.device("cuda", index), getattr(torch, dtype), fused)

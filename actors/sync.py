@@ -92,7 +92,7 @@ class WeightSync:
         """SGLang takes a tensor that it has no place for, and says that all went well."""
         model = self._plan.architecture
         held: list[Holding] = self._on_all(ServerClient.holding, model)
-        expected = self._trainer.checksums(sorted({len(each.checksums) for each in held if each.checksums}))
+        expected = self._trainer.checksums({each.sharding for each in held if each.checksums})
         for target, each in zip(self._targets, held, strict=True):
             if problem := misnamed(model, each.names) or each.differs_from(expected):
                 raise self._wrong(

@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 from actors import device
-from actors.trainer.packing import pack, plan_micro_batches
+from actors.trainer.balance import plan_micro_batches
+from actors.trainer.packing import pack
 from benchmarks import timed
 from benchmarks.shapes import SHAPES, write_prompts
 from benchmarks.subject import scratch_home
@@ -27,7 +28,7 @@ def floor_flops(run: Timed, model: Path) -> float:
     shape, totals = read_architecture(model), []
     for line in run.steps[1:]:
         samples = read_batch(run.folder / "rollouts", line["step"])
-        [[groups]] = plan_micro_batches(samples, [0] * len(samples), budget=sys.maxsize, num_ranks=1)
+        [groups] = plan_micro_batches(samples, [0] * len(samples), shape, budget=sys.maxsize)
         totals.append(pack(groups).flops(shape) + line["flops"])
     return statistics.fmean(totals)
 

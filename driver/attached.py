@@ -14,6 +14,7 @@ import requests
 
 from driver.description import Description
 from tandem.config.schema import RolloutConfig
+from tandem.config.sglang import quantizing
 from tandem.environment import SERVER_KEY
 from tandem.errors import InputError
 from tandem.layout import Layout
@@ -32,6 +33,8 @@ def attach(layout: Layout, rollout: RolloutConfig, key: str, description: Descri
         found = list(threads.map(lambda url: _Server(url, key).check(layout.dtype, description, weights), rollout.urls))
     sync = layout.sync
     for url, info in zip(rollout.urls, found, strict=True):
+        if layout.trains and (option := quantizing(info)):
+            raise InputError(f"The server at {url} has `{option}` set, so it can't take a trainer's weights.")
         if any((info.get(name) or 1) > 1 for name in ("dp_size", "pp_size")):
             if rollout.sync == "broadcast":
                 raise InputError(f"The server at {url} is data or pipeline parallel, which needs --rollout.sync disk.")

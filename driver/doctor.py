@@ -13,7 +13,7 @@ from tandem.errors import InputError
 from tandem.hardware import this_node
 from tandem.messages import printable, say
 
-PACKAGES = ("tandem-rl", "torch", "megatron-core", "ray", "transformers", "sglang", *software.OPTIONAL)
+PACKAGES = ("tandem-rl", "torch", "megatron-core", "ray", "transformers", "sglang", "transformer-engine")
 
 
 def doctor(address: str | None, python: str | None) -> int:

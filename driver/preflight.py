@@ -78,6 +78,8 @@ def check(
     check_model_args(request.model_args, description.architecture, "MODEL_ARGS")
     planned = plan_layout(config, nodes, description.architecture)
     layout, advice = planned.layout, [*request.notes, *planned.advice]
+    if layout.engine == "sglang" and description.folder:
+        software.check_remote_code(description.folder, config.rollout.sglang)
     if runs_here and not config.cluster.autoscale:
         advice += _check_software(config, layout, dry_run)
     if config.generates and not config.eval.only:

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from tandem import paths
-from tandem.environment import FORWARDED, LOOPBACK, PATIENT_STOP, bypass_proxy, is_secret
+from tandem.environment import LOOPBACK, PATIENT_STOP, bypass_proxy, follows_job, is_secret
 from tandem.errors import RunError
 from tandem.hardware import this_node
 from tandem.processes import kill, wait_for_exit
@@ -105,7 +105,7 @@ def start(host: str, token: str, flags: Mapping[str, object], more_env: Mapping[
     env = {
         name: value
         for name, value in os.environ.items()
-        if not is_secret(name, value) and not name.startswith((*FORWARDED, "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"))
+        if not (is_secret(name, value) or follows_job(name) or name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"))
     }
     env |= ray_env(host) | PATIENT_STOP | dict(more_env)
     env |= {

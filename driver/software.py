@@ -3,14 +3,17 @@
 import json
 import subprocess
 import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 from tandem.config.schema import RolloutConfig
 from tandem.errors import InputError
 from tandem.layout import Layout
+from tandem.text import read_json
 
 SGLANG = "1.0.1"
 SGLANG_ON_GPUS = ("sglang-kernel", "flashinfer-python")
-OPTIONAL = {"transformer-engine": "grouped GEMM for experts, and the trainer's layers are plain torch"}
 
 LISTING = (
     "import importlib.metadata as m, json;"
@@ -37,11 +40,6 @@ def review(layout: Layout, rollout: RolloutConfig) -> tuple[list[str], list[str]
             f"The run has GPUs, but torch {ours['torch']} can't use them. `make setup-gpu` installs a CUDA build. To "
             "run on the CPU, add --cluster.gpus_per_node 0."
         )
-    notes += [
-        f"{name} is not installed, so there is no {use}."
-        for name, use in OPTIONAL.items()
-        if on_gpus and name not in ours
-    ]
     if layout.engine != "sglang":
         return problems, notes
 
@@ -56,4 +54,25 @@ def review(layout: Layout, rollout: RolloutConfig) -> tuple[list[str], list[str]
         problems.append(f"SGLang {theirs['sglang']} is too old to take weights from Tandem. Install sglang=={SGLANG}.")
     elif theirs["sglang"] != SGLANG:
         notes.append(f"This is SGLang {theirs['sglang']}, and Tandem was tested with {SGLANG}.")
+    nccl = [_nccl(each) for each in (ours, theirs)]
+    if (layout.sync, layout.sync_backend) == ("broadcast", "nccl") and all(nccl) and nccl[0] != nccl[1]:
+        problems.append(
+            f"The trainer has NCCL {nccl[0]} and {rollout.python} has {nccl[1]}, and NCCL refuses a peer of another "
+            "version. Install the same torch in both, or add --rollout.sync disk."
+        )
     return problems, notes
+
+
+def check_remote_code(folder: Path, options: Mapping[str, Any]) -> None:
+    """Running code that came with a model is for the user to allow, so we never do it for them."""
+    file = folder / "tokenizer_config.json"
+    has_code = file.exists() and "auto_map" in read_json(file) and not (folder / "tokenizer.json").exists()
+    if has_code and not (options.get("trust_remote_code") or options.get("skip_tokenizer_init")):
+        raise InputError(
+            f"SGLang can read this model's tokenizer only by running the Python files in {folder}. If you trust them, "
+            "add --rollout.sglang.trust_remote_code true."
+        )
+
+
+def _nccl(versions: Mapping[str, str]) -> str | None:
+    return next((version for name, version in versions.items() if name.startswith("nvidia-nccl-")), None)

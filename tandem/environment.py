@@ -16,6 +16,8 @@ from tandem.layout import Layout
 
 FORWARDED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "NVTE_", "PYTORCH_", "HF_", "WANDB_")
 """Prefixes of the variables that follow a job from the shell that submits it."""
+OF_ONE_NODE = re.compile(r"NCCL_(HOSTID|COMM_ID|TOPO_FILE|GRAPH_FILE|MNNVL_(UUID|CLIQUE_ID))")
+"""Of those, the ones that describe a single node. Each node keeps its own. NCCL takes equal ids for one host."""
 
 LOOPBACK = "127.0.0.1"
 SERVER_KEY = "TANDEM_SERVER_KEY"
@@ -71,7 +73,11 @@ def job_environment(
 
 
 def forwarded(shell: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in shell.items() if name.startswith(FORWARDED) and not is_secret(name, value)}
+    return {name: value for name, value in shell.items() if follows_job(name) and not is_secret(name, value)}
+
+
+def follows_job(name: str) -> bool:
+    return name.startswith(FORWARDED) and not OF_ONE_NODE.fullmatch(name)
 
 
 def without_expandable_segments(env: Mapping[str, str]) -> dict[str, str]:

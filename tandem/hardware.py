@@ -43,7 +43,9 @@ class Node:
 
     @property
     def memory_per_gpu(self) -> int | None:
-        return self.gpu_bytes or (HARDWARE[self.kind].gpu_bytes if self.kind else None)
+        """No more than its row's, so that a dry run with `cluster.hardware` plans as the run does."""
+        listed = HARDWARE[self.kind].gpu_bytes if self.kind else None
+        return min(filter(None, [self.gpu_bytes, listed]), default=None)
 
     @property
     def kind(self) -> str | None:

@@ -33,9 +33,21 @@ class Parallelism:
         return self.stage_size * self.pp
 
     @property
+    def copies(self) -> list[list[int]]:
+        """The ranks, in the smallest sets of neighbours that each hold the whole model."""
+        size, stages = math.lcm(self.tp, self.ep), range(0, self.num_ranks, self.stage_size)
+        return [
+            [stage + rank for stage in stages for rank in range(first, first + size)]
+            for first in range(0, self.stage_size, size)
+        ]
+
+    @property
     def one_copy(self) -> list[int]:
-        """The first ranks that hold the whole model, together with all that they exchange weights with."""
-        return [rank for rank in range(self.num_ranks) if rank % self.stage_size < math.lcm(self.tp, self.ep)]
+        return self.copies[0]
+
+    def has_replicas(self, model: Architecture) -> bool:
+        """Several ranks hold the same weights, and so have gradients to add up."""
+        return self.dp * self.cp > 1 or (model.experts is not None and self.tp > self.ep)
 
     def replica_of(self, rank: int) -> int:
         """In Megatron's order: tensor, context, data, pipeline."""
@@ -63,6 +75,9 @@ class Parallelism:
             )
         if ep > 1 and not experts:
             return f"trainer.ep is {ep}, but the model has no experts"
+        if experts and (model.hidden_size % 8 or experts.ffn_size % 8):
+            sizes = f"{model.hidden_size} and {experts.ffn_size}"
+            return f"torch's grouped product needs a hidden size and an expert size that 8 divides, not {sizes}"
         if experts and experts.number % ep:
             return f"trainer.ep is {ep}, which doesn't divide the model's {experts.number} experts"
         if self.stage_size % ep:

@@ -2,20 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from tandem.config.schema import Config, RolloutConfig, TrainerConfig
 from tandem.errors import InputError
+from tandem.fitting import TRAINER_SHARE, Fitting
 from tandem.hardware import HARDWARE, Node
 from tandem.layout import Layout, check_cluster
-from tandem.memory import ITEM_BYTES, Memory, fullest_rank, gib
+from tandem.memory import ITEM_BYTES, Memory, gib
+from tandem.messages import count
 from tandem.models.architecture import Architecture
 from tandem.models.table import num_parameters
 from tandem.parallelism import Parallelism, server_problem
+from tandem.server_memory import weight_bytes
 
-TRAINER_SHARE, SERVER_SHARE = 0.88, 0.7
-"""Of a GPU: what the trainer's estimate may be, and a server's weights. CUDA, NCCL and a KV cache need the rest."""
+SERVER_SHARE = 0.7
+"""Of a GPU. A server whose weights would take more gets more GPUs, if there are any."""
 MAX_STAGES, MAX_CP = 32, 8
 
 Choice = dict[str, int]
@@ -40,14 +43,16 @@ def plan_layout(config: Config, nodes: Sequence[Node], model: Architecture) -> P
         other = planner.nearest()
         raise InputError(problem + (f" A layout that can work: {_flags(other)}" if other else ""))
     check_cluster(config.cluster, layout, nodes, planner.gpu_nodes)
-    if not planner.fits(layout):
-        layout = planner.best() or layout
+    if not (fitting := planner.fitting).fits(layout):
+        layout = planner.best(fitting.fits) or planner.best(fitting.trainer_fits) or layout
+    layout = fitting.with_largest_budget(layout)
+    planner.refuse_unfit(layout)
     if layout.colocated and config.rollout.max_staleness:
         raise InputError(
             "With rollout.max_staleness, servers generate while the trainer trains, but here they take turns on the "
             "same GPUs. Give each its own (--rollout.colocate false), or set it to 0."
         )
-    return Planned(layout, planner.memory(layout), list(planner.advice(layout)))
+    return Planned(layout, fitting.memory(layout.parallel, layout.token_budget), list(planner.advice(layout)))
 
 
 class _Planner:
@@ -59,17 +64,18 @@ class _Planner:
         self._per_node = found if cluster.gpus_per_node is None else cluster.gpus_per_node
         self._num_gpus = cluster.nodes * self._per_node
         known = [size for node in self.gpu_nodes if (size := node.memory_per_gpu)]
-        self._gpu_bytes = min(known, default=named and named.gpu_bytes) if self._num_gpus else None
+        gpu_bytes = min(known, default=named and named.gpu_bytes) if self._num_gpus else None
         self._host_bytes = min(filter(None, (node.host_bytes for node in self.gpu_nodes or nodes)), default=None)
         self._dtype = trainer.dtype if trainer.dtype != "auto" else "bfloat16" if self._num_gpus else "float32"
-        self._model_bytes = num_parameters(model) * ITEM_BYTES[self._dtype]
         self._engine = _engine(config.rollout, on_gpus=bool(self._num_gpus)) if config.generates else "none"
+        self.fitting = Fitting(config, model, self._dtype, self._engine, gpu_bytes)
+        self._num_parameters = num_parameters(model)
         self._trains, self._shares = (
             not config.eval.only,
             config.generates and not (config.rollout.urls or config.eval.only),
         )
         """The second says that a trainer and servers of ours divide the GPUs, or take turns on them."""
-        self._server_sizes = config.rollout.tp or (self._smallest_server(),)
+        self._server_sizes = config.rollout.tp or (self._smallest_server(None),)
 
         given = {key: getattr(config.rollout if key == "colocate" else trainer, key) for key in PLAIN}
         given["pp"] = trainer.pp or len(trainer.stage_layers) or None
@@ -84,7 +90,7 @@ class _Planner:
         tp, pp, cp, ep, colocated = choice["tp"], choice["pp"], choice["cp"], choice["ep"], bool(choice["colocate"])
         least = ep // math.gcd(ep, tp * cp)
         dp = choice["dp"] or least * max(1, self._for_trainer(colocated) // (tp * pp * cp * least))
-        has_replicas = dp * cp > 1 or (self._model.experts is not None and tp > ep)
+        has_replicas = Parallelism(tp, pp, cp, ep, dp).has_replicas(self._model)
         parallel = Parallelism(
             *(tp, pp, cp, ep, dp),
             sequence_parallel=tp > 1 and trainer.sequence_parallel,
@@ -94,7 +100,10 @@ class _Planner:
             offload_optimizer=bool(choice["offload_optimizer"]),
         )
         left = num_gpus - (parallel.num_ranks if self._trains and not colocated else 0)
-        sizes = self._given_servers() or self._server_sizes * max(1, left // self._server_sizes[0])
+        each = self._server_sizes
+        if colocated and not rollout.tp and not parallel.problem(self._model):
+            each = (self._smallest_server(parallel),)
+        sizes = self._given_servers(each) or each * max(1, left // each[0])
         sizes *= self._config.generates
         covered = parallel.num_ranks >= sum(sizes)
         syncs = self._trains and self._config.generates
@@ -111,7 +120,7 @@ class _Planner:
             sync=_sync(rollout, colocated, on_gpus=bool(num_gpus), covered=covered) if syncs else "none",
             sync_backend="nccl" if num_gpus and not colocated else "gloo",  # NCCL refuses two members on one GPU.
             bucket_bytes=int(rollout.bucket_mib * 2**20),
-            token_budget=trainer.token_budget or (4096 if num_gpus else 1024),
+            token_budget=self.fitting.least_budget(parallel, on_gpus=bool(num_gpus)),
             nvlink=None if None in links else all(links) if links else bool(num_gpus and self._config.cluster.hardware),
             trains=self._trains,
         )
@@ -124,23 +133,10 @@ class _Planner:
             return f"{problem}."
         return layout.problem()
 
-    def memory(self, layout: Layout) -> Memory:
-        """A sample is never divided among micro-batches."""
-        config = self._config
-        longest = (config.data.max_tokens or 0) + config.rollout.max_tokens * config.generates
-        memory = fullest_rank(
-            self._model, layout.parallel, self._dtype, max(layout.token_budget, longest // layout.parallel.cp)
-        )
-        # A reference model visits the GPU while there is next to no activation.
-        return replace(memory, activations=max(memory.activations, memory.weights)) if config.algorithm.kl else memory
-
-    def fits(self, layout: Layout) -> bool:
-        return not (self._gpu_bytes and self._trains) or self.memory(layout).total <= TRAINER_SHARE * self._gpu_bytes
-
-    def best(self) -> Layout | None:
+    def best(self, fits: Callable[[Layout], bool]) -> Layout | None:
         """The cheapest that keeps what was given, and fits."""
-        choices = sorted(self._choices(self._given), key=self._cost)
-        return next(filter(self.fits, self._workable(choices)), None)
+        choices = sorted(filter(self._may_fit, self._choices(self._given)), key=self._cost)
+        return next(filter(fits, self._workable(choices)), None)
 
     def nearest(self) -> Layout | None:
         """The one that works with the least change to what was given. One that also fits comes first."""
@@ -154,24 +150,39 @@ class _Planner:
 
         fixed: Choice = {"colocate": False} if not (self._shares and self._num_gpus) else {}
         ranked = sorted(self._choices(fixed), key=lambda choice: (distance(choice), self._cost(choice)))
-        return next(filter(self.fits, self._workable(ranked)), None) or next(self._workable(ranked), None)
+        fitting = filter(self.fitting.fits, self._workable(filter(self._may_fit, ranked)))
+        return next(fitting, None) or next(self._workable(ranked), None)
+
+    def refuse_unfit(self, layout: Layout) -> None:
+        """Sizes that the user gave are kept, with a warning, since the estimate may be too high."""
+        if not self.fitting.trainer_fits(layout) and not self._given.keys() & {"tp", "pp", "cp", "ep", "dp"}:
+            raise InputError(
+                f"{self._unfit_trainer()} To try all the same, give the trainer's sizes, such as --trainer.tp."
+            )
+        if not self.fitting.servers_fit(layout) and not self._config.rollout.tp:
+            raise InputError(f"{self._unfit_server(layout)} To try all the same, give --rollout.tp.")
 
     def advice(self, layout: Layout) -> Iterator[str]:
-        memory, parallel = self.memory(layout), layout.parallel
-        room = f" A GPU has {gib(self._gpu_bytes)}." if self._gpu_bytes else ""
+        fitting, parallel = self.fitting, layout.parallel
+        memory = fitting.memory(parallel, layout.token_budget)
+        room = f" A GPU has {gib(fitting.gpu_bytes)}." if fitting.gpu_bytes else ""
         if self._trains:
-            yield f"The trainer has {_flags(layout)}. Its fullest rank needs about {memory}.{room}"
+            yield (
+                f"The trainer has {_flags(layout)}. With micro-batches of {layout.token_budget:,} tokens, its fullest "
+                f"rank needs about {memory}.{room}"
+            )
+        for size, number in fitting.sequences_by_size(layout).items():
+            if number:
+                yield (
+                    f"A server on {count(size, 'GPU')} has room for the keys of about {count(number, 'sequence')} of "
+                    f"full length ({fitting.full_length:,} tokens)."
+                )
         if self._engine == "embedded" and self._config.rollout.sglang:
-            yield "Without a GPU the embedded engine serves, so rollout.sglang has no effect."
-        if not self.fits(layout):
-            other = self.nearest()
-            remedy = "No layout does on these GPUs: add nodes, or lower trainer.token_budget or rollout.max_tokens."
-            remedy = f"This would: {_flags(other)}" if other and self.fits(other) else remedy
-            yield f"WARNING: The trainer won't fit. {remedy}"
-        if self._gpu_bytes and self._engine in ("embedded", "sglang"):
-            need = self._model_bytes / min(layout.server_sizes) + layout.colocated * memory.weights
-            if need > TRAINER_SHARE * self._gpu_bytes:
-                yield f"WARNING: A server won't fit: weights alone take {gib(need)} GiB of a GPU. Raise rollout.tp."
+            yield "The embedded engine serves, so rollout.sglang has no effect."
+        if not fitting.trainer_fits(layout):
+            yield f"WARNING: {self._unfit_trainer()}"
+        if not fitting.servers_fit(layout):
+            yield f"WARNING: {self._unfit_server(layout)}"
         ranks_here = min(layout.num_ranks, self._per_node or parallel.num_ranks)
         # A checkpoint is written from a copy, and a colocated optimizer sleeps on the host.
         on_host = 2 * memory.offloaded + memory.optimizer * (1 + layout.colocated) if self._num_gpus else memory.total
@@ -179,7 +190,34 @@ class _Planner:
         if self._host_bytes and (need := ranks_here * on_host) > self._host_bytes:
             yield f"WARNING: The trainer won't fit: it needs {gib(need)} of a node's {gib(self._host_bytes)} GiB."
 
-    def _workable(self, choices: list[Choice]) -> Iterator[Layout]:
+    def _unfit_trainer(self) -> str:
+        if (other := self.nearest()) and self.fitting.fits(other):
+            return f"The trainer won't fit. This would: {_flags(other)}"
+        return (
+            f"The trainer won't fit. No layout does on {count(self._num_gpus, 'GPU')} with the servers, counting "
+            f"{TRAINER_SHARE:.0%} of each: add nodes, or lower data.max_tokens, rollout.max_tokens or a given "
+            "trainer.token_budget."
+        )
+
+    def _unfit_server(self, layout: Layout) -> str:
+        size = min(size for size, number in self.fitting.sequences_by_size(layout).items() if number == 0)
+        weights = gib(weight_bytes(self._model, size, ITEM_BYTES[self._dtype]))
+        remedy = "Raise rollout.tp, add nodes" if self._engine == "sglang" else "Use --rollout.engine sglang"
+        return (
+            f"A server on {count(size, 'GPU')} won't fit: beside weights of {weights} GiB on each"
+            f"{' and those of the trainer' * layout.colocated}, it has no room for the keys of one sequence of "
+            f"{self.fitting.full_length:,} tokens. {remedy}, or lower rollout.max_tokens."
+        )
+
+    def _may_fit(self, choice: Choice) -> bool:
+        """A quick bound, which spares most of the estimates for a large model."""
+        if not (self._trains and (gpu_bytes := self.fitting.gpu_bytes)):
+            return True
+        shards, of_optimizer = choice["pp"] * max(choice["tp"], choice["ep"]), 0 if choice["offload_optimizer"] else 8
+        least = 6 / shards + of_optimizer / self._num_gpus  # bytes a parameter
+        return least * self._num_parameters <= TRAINER_SHARE * gpu_bytes
+
+    def _workable(self, choices: Iterable[Choice]) -> Iterator[Layout]:
         return (layout for layout in map(self.layout, choices) if not self.problem(layout))
 
     def _choices(self, fixed: Choice) -> Iterator[Choice]:
@@ -212,21 +250,24 @@ class _Planner:
     def _for_trainer(self, colocated: bool) -> int:
         """The GPUs that the servers leave. Unless their number is given, they take half."""
         size = self._server_sizes[0]
-        served = sum(self._given_servers()) or max(1, self._num_gpus // 2 // size) * size
+        served = sum(self._given_servers(self._server_sizes)) or max(1, self._num_gpus // 2 // size) * size
         return self._num_gpus - (served if self._shares and not colocated else 0)
 
-    def _given_servers(self) -> tuple[int, ...]:
-        rollout, sizes = self._config.rollout, self._server_sizes
+    def _given_servers(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        rollout = self._config.rollout
         return sizes if len(sizes) > 1 else sizes * (rollout.servers or len(rollout.urls))
 
     def _usable_servers(self) -> list[int]:
         return [size for size in _divisors(self._model.num_heads) if not server_problem(self._model, size)]
 
-    def _smallest_server(self) -> int:
-        if self._engine != "sglang" or not self._gpu_bytes:
+    def _smallest_server(self, beside: Parallelism | None) -> int:
+        """`beside` is a colocated trainer."""
+        if self._engine != "sglang" or not (gpu_bytes := self.fitting.gpu_bytes):
             return 1
         sizes = [size for size in self._usable_servers() if size <= self._num_gpus]
-        return next((size for size in sizes if self._model_bytes / size <= SERVER_SHARE * self._gpu_bytes), sizes[-1])
+        holding = [size for size in sizes if self.fitting.sequences(size, beside)] or sizes[-1:]
+        limit = SERVER_SHARE * gpu_bytes / ITEM_BYTES[self._dtype]
+        return next((size for size in holding if weight_bytes(self._model, size, 1) <= limit), holding[-1])
 
 
 def _divisors(number: int) -> list[int]:

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from tandem.environment import LOOPBACK, torch_network
+from tests.device import DEVICE
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -24,7 +25,10 @@ def shell_env(**changes):
     foreign = ("RAY_", "MASTER_", "TANDEM_", "SLURM_", "CUDA_VISIBLE_DEVICES", "GLOO_", "NCCL_", "RES_OPTIONS")
     foreign += ("WANDB_",)
     env = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
-    env |= {"PATH": f"{BIN}{os.pathsep}{env['PATH']}", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    env |= {"PATH": f"{BIN}{os.pathsep}{env['PATH']}", "HF_HUB_OFFLINE": "1"}
+    env["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] * (DEVICE == "cuda")
+    if DEVICE == "cuda" and changes.get("PYTHONPATH"):  # The inherited one may hold the pretend GPU, or Ray.
+        changes["PYTHONPATH"] = os.pathsep.join(filter(None, [str(changes["PYTHONPATH"]), env.get("PYTHONPATH")]))
     env["WANDB_MODE"] = "disabled"
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of a run's processes would compile Tandem again.
     return {name: str(value) for name, value in (env | changes).items() if value is not None}

@@ -4,11 +4,15 @@ import os
 import hypothesis
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 
+from actors import device
 from tandem.environment import LOOPBACK, torch_network
+from tandem.parallelism import Parallelism
 from tests import tiny
 from tests.commands import User
+from tests.device import DEVICE, PRETENDING
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -18,6 +22,42 @@ pytest.register_assert_rewrite("tests.end_to_end.retrace", "tests.end_to_end.dri
 transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)  # Tiny models gain nothing from more, and lose much while another process has a core.
 os.environ.update(torch_network(LOOPBACK))  # Tests open torch's sockets in this process too.
+
+
+def pytest_sessionstart():
+    if DEVICE == "cuda" and not torch.cuda.is_available():
+        pytest.exit(
+            f"These tests need a GPU, and torch {torch.__version__} finds none. Try `make test-pretend-gpu`.", 1
+        )
+
+
+def pytest_collection_modifyitems(config, items):
+    """Tests for another device are left out, and not skipped, since a skip fails in CI."""
+    others = {"gpu": DEVICE != "cuda", "pretend_gpu": not PRETENDING}
+    left_out = [item for item in items if any(others.get(mark.name) for mark in item.iter_markers())]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture(scope="session")
+def cpu():
+    return device.choose("cpu", "float32")
+
+
+@pytest.fixture(scope="session")
+def compute():
+    return device.choose(DEVICE, "float32")
+
+
+@pytest.fixture(scope="session")
+def megatron(compute):
+    """This process as the only rank."""
+    from actors.trainer.model import start_megatron
+
+    dist.init_process_group(compute.backend, store=dist.HashStore(), rank=0, world_size=1)
+    start_megatron(compute, Parallelism())
+    yield
+    dist.destroy_process_group()
 
 
 @pytest.fixture(scope="session")

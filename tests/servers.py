@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import numpy as np
 import requests
+import torch
 
 from actors.rollout.client import Sampling, ServerClient
 from actors.rollout.process import Launch, ServerProcess
@@ -17,6 +18,7 @@ from tandem.models.config import read_architecture
 from tandem.paths import tail
 from tests import sglang, tiny
 from tests.commands import ROOT, shell_env, wait_for
+from tests.device import DEVICE
 
 PROMPT = [1, 40, 41, 42, 43, 44]
 
@@ -60,14 +62,12 @@ class Server:
         """Plays the trainer's side. Returns its Sender."""
         model, tensors = read_architecture(folder), tiny.stored(folder)
         buckets = buckets_of(model, "float32", 120_000)
-        order = [name for bucket in buckets for name in bucket][:send_only]
-        sender = Sender(
-            model,
-            lambda names: ((n, tensors[n]) for n in order if n in (names or order)),
-            "float32",
-            120_000,
-            leads=True,
-        )
+
+        def gather(bucket, out):
+            return torch.cat([tensors[name].flatten().view(torch.uint8) for name in bucket], out=out)
+
+        sender = Sender(model, gather, torch.device("cpu"), "float32", 120_000, leads=True)
+        sender.buckets = buckets[:send_only]
         announced = [{name + "s" * (name == misspell): shape for name, shape in each.items()} for each in buckets]
 
         with ThreadPoolExecutor() as threads:
@@ -107,7 +107,7 @@ def running(engine, model, folder, size=1, num_nodes=1, probe="health", **option
 
     try:
         for node, log in enumerate(logs := [folder / f"server-{node}.log" for node in range(num_nodes)]):
-            launch = Launch(engine, model, "cpu", "float32", size, num_nodes, node, **theirs)
+            launch = Launch(engine, model, DEVICE, "float32", size, num_nodes, node, **theirs)
             parts.append(ServerProcess(launch, LOOPBACK, log, env, parts[0].info if parts else None))
         server = Server(parts[0], launch)
         wait_for(answers, 400)

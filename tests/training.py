@@ -10,6 +10,7 @@ from tandem.config.schema import AlgorithmConfig, OptimizerConfig
 from tandem.models.config import read_architecture
 from tandem.parallelism import Parallelism
 from tests import tiny
+from tests.device import DEVICE
 
 REWARDS = [[1, 0, 0, 0.5], [1, 1, 1], [0, None, 2], [0, 1, 2]]
 
@@ -22,7 +23,7 @@ def make_trainer(
     folder, parallel=None, *, dtype="float32", temperature=1.0, budget=512, skip=True, algorithm=None, **optimizer
 ):
     settings = StepSettings(make_algorithm(**algorithm or {}), temperature, budget, skip, total_steps=9)
-    model, compute = read_architecture(folder), device.choose("cpu", dtype)
+    model, compute = read_architecture(folder), device.choose(DEVICE, dtype)
     trainer = Trainer(model, compute, parallel or Parallelism(), OptimizerConfig(**{"lr": 1e-3} | optimizer), settings)
     load_model(trainer, folder)
     return trainer
@@ -50,4 +51,8 @@ def save(trainer, path):
 
 
 def weights(trainer):
-    return {name: tensor.clone() for name, tensor in trainer.tensors()}
+    return {name: tensor.to("cpu", copy=True) for name, tensor in trainer.tensors()}
+
+
+def gradients(trainer):
+    return {name: tensor.to("cpu", copy=True) for name, tensor in trainer.gradients()}

@@ -14,6 +14,7 @@ from actors.doctor.pair import Pair
 from actors.doctor.report import Report
 from actors.rollout.process import Launch
 from actors.trainer.model import start_megatron
+from tandem.models.config import read_architecture
 from tandem.parallelism import Parallelism
 
 BUCKET_BYTES = 256 << 20
@@ -27,13 +28,13 @@ def examine(kind: str, scratch: Path, sglang: str | None, options: dict[str, Any
     print(
         f"torch {torch.__version__}, {compute}, with {'the shape of Qwen2.5-0.5B' if half.on_gpu else 'a tiny model'}"
     )
-    print(half.kernels())
+    print(f"Layers: {half.layers}.")
     transformers.logging.disable_progress_bar()
     dist.init_process_group(compute.backend, store=dist.HashStore(), rank=0, world_size=1)
     start_megatron(compute, Parallelism())
     folder = specimen.save_model(scratch / "model", specimen.QWEN_HALF_B if half.on_gpu else specimen.TINY)
 
-    report.check("attention kernel", training.attention, half)
+    report.check("attention kernel", training.attention, read_architecture(folder), half)
     report.check("trainer in bfloat16", training.gradient, folder, half)
     for family, sizes in specimen.SPARSE.items():
         sparse = specimen.save_model(scratch / family, sizes, family)

@@ -28,7 +28,8 @@ class Pair:
     ) -> None:
         self.trainer, self._launch, self._scratch = trainer, launch, scratch
         self.model = read_architecture(launch.model)
-        self.sender = Sender(self.model, trainer.tensors, launch.dtype, bucket_bytes, leads=True)
+        device = next(trainer.policy.parameters()).device
+        self.sender = Sender(self.model, trainer.gather, device, launch.dtype, bucket_bytes, leads=True)
         self.process = ServerProcess(launch, LOOPBACK, scratch / f"{launch.engine}.log", env)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()

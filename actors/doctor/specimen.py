@@ -36,12 +36,18 @@ SPARSE = {
     | {"q_lora_rank": 32, "kv_lora_rank": 32},
 }
 GROUP_SIZE = 8
+ROUTER_LOGITS = 3
+"""Their standard deviation."""
 
 
 def save_model(folder: Path, sizes: dict[str, Any], family: str = "qwen2") -> Path:
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, tie_word_embeddings=True, eos_token_id=0, **sizes)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, weight in model.named_parameters():
+        if name.endswith("mlp.gate.weight"):  # As drawn, a router would weigh all experts alike, and hide its faults.
+            torch.nn.init.normal_(weight, std=ROUTER_LOGITS / weight.shape[1] ** 0.5)
+    model.save_pretrained(folder)
     words = ["<|endoftext|>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({word: number for number, word in enumerate(words)}, []))
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=words[0]).save_pretrained(folder)
@@ -63,7 +69,7 @@ def load_model(trainer: Trainer, folder: Path) -> None:
     for rule, held in (*trainer.policy.held.items(), *frozen.items()):
         whole = join(rule, [read_tensor(stored[name]) for name in rule.parts])
         for box in held.boxes():
-            copy_overlap(Box((0,) * whole.dim(), whole), box)
+            copy_overlap(Box.whole(whole), box)
     trainer.optimizer.megatron.reload_model_params()
 
 

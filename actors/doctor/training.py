@@ -1,8 +1,11 @@
 """Checks of the trainer. Each returns what it saw, or raises."""
 
 import math
+import re
 import time
+from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,54 +17,37 @@ from actors.device import Compute
 from actors.doctor.report import expect, free_gib
 from actors.doctor.specimen import GROUP_SIZE, make_batch, make_sample, make_trainer, random_tokens
 from actors.engine.decoder import by_stored_name
-from actors.trainer.attention import kernel_for
-from actors.trainer.gather import whole_tensors
-from actors.trainer.packing import Family, pack
+from actors.trainer.attention.kernels import LONG, Kernels
+from actors.trainer.packing import Family, pack, padded
 from actors.trainer.trainer import Trainer
+from tandem.models.architecture import Architecture
 from tandem.sample import Sample
 
-
-def attention(compute: Compute) -> str:
-    """On a pack, against float32 attention on each whole sequence."""
-    torch.manual_seed(0)
-    prompt, responses = 70, [1, 130, 33]
-    inputs = [torch.randn(prompt + sum(responses), heads, 64, device=compute.device) for heads in (14, 2, 2)]
-    ours, exact = (
-        [each.to(dtype).requires_grad_() for each in map(torch.clone, inputs)]
-        for dtype in (compute.dtype, torch.float32)
-    )
-    samples = [
-        make_sample(random_tokens(prompt, 0), np.full(size + 1, n, np.int32)) for n, size in enumerate(responses)
-    ]
-    kernel = kernel_for(pack([Family(samples, [0] * len(samples))]).spans, 64**-0.5, compute)
-    output, (shared, *own) = kernel(*ours).float(), torch.arange(len(inputs[0])).split([prompt, *responses])
-
-    def plain(tokens: Tensor) -> Tensor:
-        query, key, value = (each[tokens].transpose(0, 1) for each in exact)
-        return scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True).transpose(0, 1)
-
-    expected = torch.cat([plain(shared), *(plain(torch.cat([shared, each]))[prompt:] for each in own)])
-    direction = torch.randn_like(expected)
-    output.backward(direction)
-    expected.backward(direction)
-    pairs = [(output, expected), *((one.grad, other.grad) for one, other in zip(ours, exact, strict=True))]
-    errors = [
-        _distance({"": found}, {"": wanted}) for found, wanted in pairs if found is not None and wanted is not None
-    ]
-    seen = f"{type(kernel).__name__}: output off by {errors[0]:.1e}, gradients by {max(errors[1:]):.1e}"
-    return expect(all(error < 0.02 for error in errors), seen)
+ROUNDED, REROUTED = 1e-3, 0.2
+"""Errors that always pass. The second is where rounding sends a few tokens to other experts, on either side alone."""
 
 
-def gradient(folder: Path, compute: Compute) -> str:
-    """Rounding depends on the model, so transformers in the same dtype sets the scale."""
-    batch, trainer = make_batch(num_groups=2, length=40), make_trainer(folder, compute, lr=0)
+def attention(model: Architecture, compute: Compute) -> str:
+    """On a pack that forks and on one long sequence, against float32 attention on each whole sequence."""
+    kernels = Kernels(model, compute)
+    shapes = [(70, [1, 130, 33]), (LONG if compute.on_gpu else 200, [9])]
+    output, *gradients = np.max([_attention_errors(kernels, model, compute, *each) for each in shapes], axis=0)
+    seen = f"output off by {output:.1e}, gradients by {np.max(gradients):.1e}, with {kernels.description}"
+    return expect(all(error < 0.02 for error in (output, *gradients)), seen)
+
+
+def gradient(folder: Path, compute: Compute, trainer: Trainer | None = None) -> str:
+    """Tensor by tensor. Rounding depends on the model, so transformers in the same dtype sets the scale."""
+    batch, trainer = make_batch(num_groups=2, length=40), trainer or make_trainer(folder, compute, lr=0)
     trainer.train(batch, 1)
-    exact = _gradient_by_transformers(folder, batch, compute.device, torch.float32)
-    ours = _distance(dict(whole_tensors(trainer.policy, exact, lambda each: vars(each)["main_grad"])), exact)
-    theirs = _distance(_gradient_by_transformers(folder, batch, compute.device, compute.dtype), exact)
-    return expect(
-        ours < 3 * theirs, f"off transformers' float32 gradient by {ours:.1e}, and its own bfloat16 by {theirs:.1e}"
-    )
+    exact = gradient_by_transformers(folder, batch, compute.device, torch.float32)
+    ours = _distances(dict(trainer.gradients()), exact)
+    theirs = _distances(gradient_by_transformers(folder, batch, compute.device, compute.dtype), exact)
+    least = REROUTED if trainer.policy.architecture.experts and compute.dtype != torch.float32 else ROUNDED
+    excess = {name: np.nan_to_num(ours[name] / max(3 * theirs[name], least), nan=np.inf) for name in ours}
+    worst = max(excess, key=excess.__getitem__)
+    seen = f"{worst} is off transformers' float32 gradient by {ours[worst]:.1e}, and its own by {theirs[worst]:.1e}"
+    return expect(excess[worst] < 1, f"at worst, {seen}")
 
 
 def speed(trainer: Trainer, length: int) -> str:
@@ -91,10 +77,43 @@ def memory(trainer: Trainer, compute: Compute) -> str:
     )
 
 
-def _gradient_by_transformers(
+def _attention_errors(
+    kernels: Kernels, model: Architecture, compute: Compute, prompt: int, responses: list[int]
+) -> list[float]:
+    """Of the output, and of the three gradients."""
+    samples = [
+        make_sample(random_tokens(prompt, 0), np.full(size + 1, n, np.int32)) for n, size in enumerate(responses)
+    ]
+    packed = pack([Family(samples, [0] * len(samples))])
+    size, packed = len(packed.tokens), padded(packed, kernels.multiple(packed.mask, cp=1))
+    torch.manual_seed(0)
+    heads = model.num_heads, model.num_kv_heads, model.num_kv_heads
+    inputs = [torch.randn(len(packed.tokens), each, model.head_size, device=compute.device) for each in heads]
+    ours, exact = (
+        [each.to(dtype, copy=True).requires_grad_() for each in inputs] for dtype in (compute.dtype, torch.float32)
+    )
+    output = kernels.for_mask(packed.mask)(*ours)[:size].float()
+    shared, *own = torch.arange(size, device=compute.device).split([prompt, *responses])
+
+    def plain(tokens: Tensor) -> Tensor:
+        query, key, value = (each[tokens].transpose(0, 1) for each in exact)
+        options: dict[str, Any] = {"is_causal": True, "scale": model.attention_scale, "enable_gqa": True}
+        return scaled_dot_product_attention(query, key, value, **options).transpose(0, 1)
+
+    expected = torch.cat([plain(shared), *(plain(torch.cat([shared, each]))[prompt:] for each in own)])
+    direction = torch.randn_like(expected)
+    found, wanted = (
+        [result, *torch.autograd.grad(result, leaves, direction)]
+        for result, leaves in ((output, ours), (expected, exact))
+    )
+    return [_distances({"": one}, {"": other})[""] for one, other in zip(found, wanted, strict=True)]
+
+
+def gradient_by_transformers(
     folder: Path, batch: list[Sample], device: torch.device, dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+    model.to(device)
     deviation = torch.arange(GROUP_SIZE).remainder(2).float().std().item()
     for sample in batch:
         tokens = torch.tensor([*sample.prompt_tokens, *sample.response_tokens], dtype=torch.long, device=device)
@@ -105,7 +124,11 @@ def _gradient_by_transformers(
 
 
 @torch.no_grad()
-def _distance(found: dict[str, Tensor], wanted: dict[str, Tensor]) -> float:
-    """Relative, over all tensors together."""
-    error = sum(float((found[name].float() - each).square().sum()) for name, each in wanted.items())
-    return math.sqrt(error / sum(float(each.square().sum()) for each in wanted.values()))
+def _distances(found: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, float]:
+    """Relative. A layer's experts count as one tensor, since one alone may have had a token or two."""
+    errors, sizes = defaultdict[str, float](float), defaultdict[str, float](float)
+    for name, each in wanted.items():
+        stacked = re.sub(r"experts\.\d+", "experts", name)
+        errors[stacked] += float((found[name].float() - each).square().sum())
+        sizes[stacked] += float(each.square().sum())
+    return {name: math.sqrt(errors[name] / sizes[name]) for name in errors}

@@ -11,6 +11,7 @@ from pathlib import Path
 from actors.quick_start import quick_imports
 from tandem.environment import LOOPBACK, SERVER_KEY
 from tandem.errors import TandemError
+from tandem.server_memory import OWN_FRACTION
 
 
 async def serve(arguments: argparse.Namespace, listener: socket.socket, key: str) -> None:
@@ -25,7 +26,7 @@ async def serve(arguments: argparse.Namespace, listener: socket.socket, key: str
         def load() -> Decoder:
             compute = device.choose(arguments.device, arguments.dtype)
             print(f"Loading {arguments.model_path}: {compute}.", flush=True)
-            return Decoder(arguments.model_path, compute, arguments.max_total_tokens)
+            return Decoder(arguments.model_path, compute, arguments.max_total_tokens, arguments.mem_fraction_static)
 
         server = Server(load, key)
     runner = web.AppRunner(server.application(), access_log=None, handler_cancellation=True)
@@ -48,6 +49,8 @@ def main() -> None:
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--max-total-tokens", type=int, help="the size of the KV cache")
+    fraction = "the share of a GPU's free memory for weights and KV cache"
+    parser.add_argument("--mem-fraction-static", type=float, default=OWN_FRACTION, help=fraction)
     parser.add_argument("--host", default=LOOPBACK)
     parser.add_argument("--port", type=int, default=30000)
     parser.add_argument("--socket-fd", type=int, help="serve on the owner's socket, and exit when the owner does")

@@ -1,6 +1,6 @@
 """A dense model's layers in a third of the calls that transformers makes. For a few tokens, calls are half the time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +9,9 @@ from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
 from actors.cpu_matmul import linear
+from actors.engine.cache import Attend
 from actors.rotary import rotated
 from tandem.models.architecture import Architecture
-
-Attend = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
-"""A layer's cache, query, key, value and scale: [tokens, heads, size] gives the query's shape."""
 
 
 @dataclass(frozen=True)
@@ -51,19 +49,19 @@ class Dense:
                 )
             )
 
-    def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend, caches: Tensor) -> Tensor:
+    def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """[tokens] gives [tokens, hidden]."""
         shape, hidden = self._shape, self._model.embed_tokens(tokens)
         cos, sin = (each[0, :, None] for each in self._model.rotary_emb(hidden, positions[None]))
         heads = [shape.num_heads, shape.num_kv_heads]
-        for layer, cache in zip(self._layers, caches, strict=True):
+        for number, layer in enumerate(self._layers):
             qkv = linear(self._norm(hidden, layer.first_norm), layer.qkv).contiguous()
             qkv = (qkv if layer.bias is None else qkv.add_(layer.bias)).view(len(tokens), -1, shape.head_size)
             both, value = qkv.split([sum(heads), shape.num_kv_heads], dim=1)
             if layer.head_norms:
                 both = torch.cat(list(map(self._norm, both.split(heads, dim=1), layer.head_norms)), dim=1)
             query, key = rotated(both, cos, sin).split(heads, dim=1)
-            hidden += linear(attend(cache, query, key, value, layer.scale).flatten(1), layer.out)
+            hidden += linear(attend(number, query, key, value, layer.scale).flatten(1), layer.out)
             gate, up = linear(self._norm(hidden, layer.second_norm), layer.gate_up).chunk(2, dim=1)
             hidden += linear(silu(gate, inplace=True).mul_(up), layer.down)
         return self._norm(hidden, self._model.norm.weight)

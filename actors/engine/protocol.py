@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 
 class SamplingParams(BaseModel):
@@ -54,7 +54,9 @@ class InitGroup(Group):
 class FromDistributed(Group):
     names: list[str]
     dtypes: list[Literal["float32", "bfloat16", "float16"]]
-    shapes: list[list[int]]
+    shapes: list[list[NonNegativeInt]]
+    load_format: Literal["flattened_bucket"] | None = None
+    """Without it, each tensor is a broadcast of its own."""
     weight_version: str | None = None
 
 

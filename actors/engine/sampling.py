@@ -2,39 +2,50 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from actors.device import Compute
 from actors.engine.protocol import SamplingParams
 
+LAST_DRAW = 1 - 2**-23
+"""Under 1 in float32, or the search would pass the last token that has any probability."""
 
-def sample(logits: Tensor, params: Sequence[SamplingParams], draws: Sequence[float]) -> tuple[list[int], list[float]]:
-    """`draws` are uniform in [0, 1). As in SGLang, log-probs are after temperature, and before top-k and top-p."""
+
+def sample(
+    logits: Tensor, params: Sequence[SamplingParams], draws: Sequence[float], compute: Compute
+) -> tuple[list[int], list[float]]:
+    """`draws` are uniform in [0, 1). As in SGLang, log-probs are after temperature, and before top-k and top-p.
+
+    The host waits once, for the result.
+    """
+    size = logits.shape[1]
+    rows = [(each.temperature, each.top_p, each.top_k if each.top_k > 0 else size) for each in params]
+    settings = np.column_stack([rows, np.minimum(draws, LAST_DRAW)]).astype(np.float32)
+    temperatures, top_p, top_k, thresholds = compute.upload(settings).split(1, dim=1)
     logits = logits.float()
     if any(row.temperature not in (0, 1) for row in params):
-        logits = logits / logits.new_tensor([row.temperature or 1 for row in params])[:, None]
-    logprobs = logits.log_softmax(dim=-1)
+        logits = logits / temperatures.where(temperatures > 0, 1)
 
     greedy = [row.temperature == 0 for row in params]
     if all(greedy):
-        tokens = logits.argmax(dim=-1)
+        tokens = logits.argmax(dim=1, keepdim=True)
     else:
-        probabilities = logits.softmax(dim=-1)
-        for index, row in enumerate(params):
-            if row.top_k > 0 or row.top_p < 1:
-                _keep_top(probabilities[index], row)
-        cumulative = probabilities.cumsum_(dim=-1)
-        # Kept under 1 in float32, or the search would pass the last token that has any probability.
-        thresholds = cumulative.new_tensor(draws).clamp(max=1 - 2**-23)[:, None] * cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, thresholds, right=True)[:, 0].clamp(max=logits.shape[1] - 1)
+        probabilities = logits.softmax(dim=1)
+        if any(row.top_k > 0 or row.top_p < 1 for row in params):
+            _keep_top(probabilities, top_p, top_k)
+        cumulative = probabilities.cumsum_(dim=1)
+        tokens = torch.searchsorted(cumulative, thresholds * cumulative[:, -1:], right=True).clamp(max=size - 1)
         if any(greedy):
-            tokens = torch.where(tokens.new_tensor(greedy, dtype=torch.bool), logits.argmax(dim=-1), tokens)
-    return tokens.tolist(), logprobs.gather(1, tokens[:, None])[:, 0].tolist()
+            tokens = tokens.where(temperatures > 0, logits.argmax(dim=1, keepdim=True))
+    logprobs = logits.log_softmax(dim=1).gather(1, tokens)
+    chosen, scores = torch.cat([tokens.double(), logprobs.double()], dim=1).T.tolist()
+    return list(map(int, chosen)), scores
 
 
-def _keep_top(probabilities: Tensor, params: SamplingParams) -> None:
+def _keep_top(probabilities: Tensor, top_p: Tensor, top_k: Tensor) -> None:
     ranked, order = probabilities.sort(descending=True)
-    dropped = ranked.cumsum(dim=0) - ranked > params.top_p
-    if params.top_k > 0:
-        dropped[params.top_k :] = True
-    probabilities[order[dropped]] = 0
+    ranks = torch.arange(ranked.shape[1], device=ranked.device)
+    dropped = ((ranked.cumsum(dim=1) - ranked > top_p) & (top_p < 1)) | (ranks >= top_k)
+    probabilities.scatter_(1, order, ranked.masked_fill_(dropped, 0))

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from actors.engine.cache import Extent
 from actors.engine.decoder import Decoder
 from actors.engine.protocol import SamplingParams
 from actors.engine.sampling import sample
@@ -42,8 +44,8 @@ class Generation:
     finish_reason: dict[str, Any] | None = None
 
     @property
-    def max_length(self) -> int:
-        return len(self.prompt) + self.params.max_new_tokens
+    def extent(self) -> Extent:
+        return Extent(len(self.prompt) + len(self.tokens), len(self.prompt) + self.params.max_new_tokens)
 
     def finish(self, reason: dict[str, Any]) -> None:
         self.finish_reason = reason
@@ -92,8 +94,8 @@ class Scheduler:
 
     def retract(self) -> None:
         """Forgets the cache. The running sequences wait again, and will be computed anew up to where they were."""
-        self._waiting.extendleft([generation] for generation in reversed(self._running))
-        self._running = []
+        while self._running:
+            self._waiting.appendleft([self._running.pop()])
 
     def _admit(self) -> list[list[Generation]]:
         """Moves entries that fit from waiting to running. One is split only if it wouldn't fit even alone."""
@@ -101,8 +103,7 @@ class Scheduler:
         num_before, num_tokens = len(self._running), 0
         while self._waiting and num_tokens < PREFILL_TOKENS:
             entry = self._waiting[0]
-            length = max(generation.max_length for generation in self._running + entry)
-            room = min(MAX_RUNNING, self._decoder.cache_tokens // length) - len(self._running)
+            room = min(MAX_RUNNING, self._decoder.cache.admits(_extents(self._running + entry))) - len(self._running)
             if len(entry) > room and self._running:
                 break
             taken = self._waiting.popleft()[: max(1, room)]
@@ -110,10 +111,9 @@ class Scheduler:
                 self._waiting.appendleft(rest)
             joining.append(taken)
             self._running += taken
-            num_tokens += len(taken[0].prompt) + len(taken[0].tokens)
+            num_tokens += taken[0].extent.length
         if joining:
-            length = max(generation.max_length for generation in self._running)
-            self._decoder.reserve(len(self._running), length, rows_in_use=num_before)
+            self._decoder.cache.reserve(_extents(self._running), num_before)
         return joining
 
     def _prefill(self, entries: list[list[Generation]]) -> None:
@@ -126,21 +126,26 @@ class Scheduler:
             for follower in entry[1:]:
                 follower.context, follower.cached_tokens = entry[0].context, len(follower.prompt)
         logits = self._decoder.prefill([entry[0].prompt + entry[0].tokens for entry in entries], rows)
-        self._extend(generations, logits[[index for index, entry in enumerate(entries) for _ in entry]])
+        owners = np.repeat(np.arange(len(entries)), [len(entry) for entry in entries])
+        self._extend(generations, logits[self._decoder.compute.upload(owners)])
 
     def _decode(self) -> None:
         """A group's responses often begin alike, and are computed once until they part."""
+        while not self._decoder.cache.reserve(_extents(self._running), len(self._running)):
+            shortest = min(range(len(self._running)), key=lambda row: self._running[row].extent.length)
+            self._waiting.appendleft([self._remove(shortest)])  # It is the cheapest to compute again.
         contexts: dict[tuple[object, int], int] = {}
         twins = [contexts.setdefault((each.context, each.tokens[-1]), len(contexts)) for each in self._running]
         fresh = [object() for _ in contexts]
         for generation, twin in zip(self._running, twins, strict=True):
             generation.context = fresh[twin]
-        positions = [len(generation.prompt) + len(generation.tokens) - 1 for generation in self._running]
+        positions = [generation.extent.length - 1 for generation in self._running]
         self._extend(self._running, self._decoder.decode([token for _, token in contexts], twins, positions))
 
     def _extend(self, generations: list[Generation], logits: Tensor) -> None:
         params = [generation.params for generation in generations]
-        tokens, logprobs = sample(logits, params, [generation.random.random() for generation in generations])
+        draws = [generation.random.random() for generation in generations]
+        tokens, logprobs = sample(logits, params, draws, self._decoder.compute)
         for generation, token, logprob in zip(generations, tokens, logprobs, strict=True):
             generation.tokens.append(token)
             generation.logprobs.append(logprob)
@@ -151,10 +156,18 @@ class Scheduler:
                 generation.finish({"type": "length", "length": len(generation.tokens)})
 
     def _drop_finished(self) -> None:
-        """The last row fills each gap, so the batch stays the first rows of the cache."""
         for row in reversed(range(len(self._running))):
             if self._running[row].finish_reason:
-                last = self._running.pop()
-                if row < len(self._running):
-                    self._decoder.move(len(self._running), row, len(last.prompt) + len(last.tokens) - 1)
-                    self._running[row] = last
+                self._remove(row)
+
+    def _remove(self, row: int) -> Generation:
+        """The last row fills the gap, so the batch stays the first rows of the cache."""
+        removed, last = self._running[row], self._running.pop()
+        if row < len(self._running):
+            self._decoder.cache.move(len(self._running), row, last.extent.length - 1)
+            self._running[row] = last
+        return removed
+
+
+def _extents(generations: list[Generation]) -> list[Extent]:
+    return [generation.extent for generation in generations]

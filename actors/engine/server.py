@@ -78,7 +78,7 @@ class Server:
         return _json(
             {"model_path": str(decoder.folder), "context_length": decoder.architecture.context_length, "tp_size": 1}
             | {"device": decoder.compute.device.type, "dtype": str(decoder.compute.dtype).removeprefix("torch.")}
-            | {"max_total_tokens": decoder.cache_tokens, "max_running_requests": MAX_RUNNING}
+            | {"max_total_tokens": decoder.cache.max_tokens, "max_running_requests": MAX_RUNNING}
         )
 
     async def generate(self, request: web.Request) -> web.Response:

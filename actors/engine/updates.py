@@ -10,11 +10,12 @@ from actors.engine import protocol
 from actors.engine.decoder import Decoder
 from actors.engine.protocol import Refusal
 from actors.rendezvous import join_store
+from actors.weights import flat
 from actors.weights.broadcast import BroadcastGroup
 from actors.weights.checksums import served_checksums
 from actors.weights.files import read_tensor
 from actors.weights.handles import open_handle
-from actors.weights.link import JOIN_SECONDS
+from actors.weights.link import JOIN_SECONDS, Sharding
 from tandem.errors import InputError
 from tandem.models.served import served_tensors
 from tandem.models.weights import check_weights
@@ -63,15 +64,19 @@ class Updates:
         if not len(request.names) == len(request.dtypes) == len(request.shapes):
             raise Refusal("names, dtypes and shapes differ in length.")
         group, misfits = self._group(request.group_name), []
-        for name, dtype, shape in zip(request.names, request.dtypes, request.shapes, strict=True):
-            target = self._decoder.parameters.get(name)
-            if target is None or list(target.shape) != shape:
-                misfits.append(f"{name} {shape}")
-                target = torch.empty(shape)  # Receive it all the same, or the trainer would wait.
+        entries = list(
+            map(flat.Entry, request.names, request.shapes, (getattr(torch, each) for each in request.dtypes))
+        )
+        for together in [entries] if request.load_format else [[each] for each in entries]:
             try:
-                group.receive(target, getattr(torch, dtype))
+                received = flat.views(group.receive(flat.num_bytes(together)), together)
             except RuntimeError as error:
-                raise Refusal(f"The broadcast broke at {name}, so the weights are now mixed: {error}") from None
+                raise Refusal(f"The broadcast broke, so the weights are now mixed: {error}") from None
+            for name, tensor in received.items():
+                if (target := self._decoder.parameters.get(name)) is None or target.shape != tensor.shape:
+                    misfits.append(f"{name} {list(tensor.shape)}")  # The rest is received, or the trainer would wait.
+                else:
+                    target.copy_(tensor)
         if self._decoder.compute.on_gpu:
             torch.cuda.synchronize()  # NCCL only queues its work.
         if misfits:
@@ -98,7 +103,7 @@ class Updates:
                 raise Refusal(f"The model has no tensor {name}.")
             parts = {part: parameters[part] for part in fused[name]}
             total = sum(int(part.view(torch.int16).sum(dtype=torch.int16)) for part in parts.values())
-            found[name] = served_checksums(model, parts, 1)[0] if raw else f"{total % 2**64:016x}"
+            found[name] = served_checksums(model, parts, Sharding())[0] if raw else f"{total % 2**64:016x}"
         return found
 
     def from_disk(self, request: protocol.FromDisk) -> None:

@@ -14,7 +14,7 @@ import aiohttp
 import numpy as np
 import orjson
 
-from actors.weights.link import GROUP_NAME, JOIN_SECONDS, Bucket, Link
+from actors.weights.link import GROUP_NAME, JOIN_SECONDS, Bucket, Checksums, Link, Sharding
 from tandem.errors import RunError
 from tandem.models.architecture import Architecture
 from tandem.models.served import spot_checked
@@ -23,6 +23,7 @@ from tandem.paths import tail
 from tandem.sample import Reply, Tokens
 
 NUDGE_SECONDS = 3
+CPU_MLP_MULTIPLE = 32
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,13 @@ class Holding:
     """A server's tensors."""
 
     names: set[str]
-    checksums: list[dict[str, str]]
+    sharding: Sharding
+    checksums: Checksums
     """Of some, on each rank. Empty if the server is known to rearrange them."""
 
-    def differs_from(self, by_size: Mapping[int, list[dict[str, str]]]) -> str | None:
+    def differs_from(self, expected: Mapping[Sharding, Checksums]) -> str | None:
         for rank, held in enumerate(self.checksums):
-            for name, checksum in by_size[len(self.checksums)][rank].items():
+            for name, checksum in expected[self.sharding][rank].items():
                 if held[name] != checksum:
                     return f"has other values in {name}"
         return None
@@ -155,7 +157,8 @@ class ServerClient:
         for bucket in buckets:
             tensors: dict[str, Any] = {"names": list(bucket), "shapes": list(bucket.values())}
             tensors["dtypes"] = [tensor_dtype(name, dtype) for name in bucket]
-            await self._post("update_weights_from_distributed", group_name=GROUP_NAME, flush_cache=False, **tensors)
+            options = {"group_name": GROUP_NAME, "load_format": "flattened_bucket", "flush_cache": False}
+            await self._send("update_weights_from_distributed", tensors | options, self._hang_seconds)
 
     async def take_handles(self, handles: Sequence[str]) -> None:
         """One for each of its ranks."""
@@ -187,9 +190,11 @@ class ServerClient:
 
         ranks, checked = await ask(action="checksum"), spot_checked(model)
         names = {name for rank in ranks for name in rank["checksums"]}
+        sharding = Sharding(self.size, CPU_MLP_MULTIPLE if self._is_sglang_on_cpu else 1)
         if len(ranks) != self.size or not names.issuperset(checked) or self._rearranges(model):
-            return Holding(names, [])
-        return Holding(names, [rank["checksums"] for rank in await ask(action="raw_checksum", names=checked)])
+            return Holding(names, sharding, [])
+        raw = await ask(action="raw_checksum", names=checked)
+        return Holding(names, sharding, [rank["checksums"] for rank in raw])
 
     async def close(self) -> None:
         await self._http.close()
@@ -198,10 +203,14 @@ class ServerClient:
         log = f"\nThe end of {self.server.log}:\n{tail(self.server.log, log_lines)}" if self.server.log else ""
         return kind(f"The server at {self.server.url} {what}.{log}")
 
+    @property
+    def _is_sglang_on_cpu(self) -> bool:
+        """The embedded engine gives no `version`."""
+        return self._facts.get("device") == "cpu" and "version" in self._facts
+
     def _rearranges(self, model: Architecture) -> bool:
         facts = self._facts
-        pads = self.size > 1 and (model.num_kv_heads % self.size or model.ffn_size % (32 * self.size))
-        for_cpu = facts.get("device") == "cpu" and (pads or facts.get("dtype") != "float32")
+        for_cpu = self._is_sglang_on_cpu and (model.num_kv_heads % self.size or facts.get("dtype") != "float32")
         shares_attention = (facts.get("attn_dp_size") or 1) > 1
         return bool(for_cpu or shares_attention or facts.get("quantization"))
 

@@ -4,6 +4,8 @@ import os
 import signal
 from typing import Any
 
+import ray
+
 from actors.node import enter_node, share_cores
 from actors.rollout.client import ServerInfo
 from actors.rollout.process import Launch, ServerProcess
@@ -33,8 +35,10 @@ def serving_settings(plan: Plan) -> dict[str, Any]:
 class Keeper:
     """A server that spans nodes has a keeper on each. The first one's is the server's info."""
 
-    def __init__(self, index: int, node_rank: int, seat: Seat, settings: dict[str, Any]) -> None:
+    def __init__(self, index: int, node_rank: int, seat: Seat, nodes: list[str], settings: dict[str, Any]) -> None:
+        """`nodes` are Ray's ids for those of all the server's parts."""
         self._index, self._node_rank, self._seat, self._settings = index, node_rank, seat, settings
+        self._nodes = nodes
         self._process: ServerProcess | None = None
         self._pulse: Pulse | None = None
 
@@ -81,5 +85,6 @@ class Keeper:
             python=rollout.python,
             options=rollout.sglang,
             hang_seconds=plan.config.run.hang_seconds,
+            peers=tuple(node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] in self._nodes),
         )
         return ServerProcess(launch, address, log, os.environ, leader)

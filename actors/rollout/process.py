@@ -1,5 +1,6 @@
 """Starts and ends the process of one server, or of its part on one node."""
 
+import json
 import math
 import os
 import secrets
@@ -17,12 +18,12 @@ import psutil
 
 from actors.rollout.client import ServerInfo
 from tandem.config.sglang import as_arguments
-from tandem.environment import SERVER_KEY
+from tandem.environment import LOOPBACK, SERVER_KEY
+from tandem.models.config import read_architecture
 from tandem.processes import wait_for_exit
+from tandem.server_memory import COLOCATED_FRACTION
 
 EXIT_SECONDS = 120
-COLOCATED_MEMORY = 0.6
-"""The share of a GPU for weights and KV cache. The rest is for activations, and for the trainer's weights."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Launch:
     python: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     hang_seconds: float = 60
+    peers: tuple[str, ...] = ()
+    """The addresses of all its nodes."""
 
 
 class ServerProcess:
@@ -63,6 +66,7 @@ class ServerProcess:
             descriptors = [port.fileno()]
             command = [sys.executable, "-P", "-m", "actors.engine", f"--model-path={launch.model}"]
             command += [f"--device={launch.device}", f"--dtype={launch.dtype}", f"--socket-fd={port.fileno()}"]
+            command += [f"--mem-fraction-static={COLOCATED_FRACTION}"] * launch.colocated
         with log.open("ab") as output:
             self._process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=output, stderr=output, pass_fds=descriptors, env=env
@@ -103,6 +107,11 @@ class ServerProcess:
         if launch.num_nodes == 1:  # Its ranks would otherwise meet at a port that is open on every interface.
             folder = self._held.enter_context(tempfile.TemporaryDirectory(prefix="tandem-sglang-"))
             env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/store"
+        # With data-parallel attention its parts unpickle what reaches them over TCP, so only they may connect.
+        peers = dict.fromkeys([LOOPBACK, self._address, *launch.peers])
+        env |= {"SGLANG_ZMQ_ALLOWED_PEERS": ",".join(peers), "SGLANG_ZMQ_SOURCE_IP": self._address}
+        if launch.colocated and launch.device == "cuda":  # Or its graphs' memory would stay while it sleeps.
+            env["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"
         return env | ({"SGLANG_USE_CPU_ENGINE": "1"} if launch.device == "cpu" else {})
 
 
@@ -110,10 +119,14 @@ def _sglang_command(launch: Launch, address: str, port: int, meeting_point: str 
     # Our first pause could abort its warm-up request, and that ends the server. Our probe warms it up instead.
     options: dict[str, Any] = {"skip_server_warmup": True, "log_level_http": "warning"}
     if launch.colocated and launch.device == "cuda":
-        options |= {"enable_memory_saver": True, "mem_fraction_static": COLOCATED_MEMORY}
+        options |= {"enable_memory_saver": True, "mem_fraction_static": COLOCATED_FRACTION}
     if launch.device == "cpu":
         options["sleep_on_idle"] = True  # Or it would spin on a core that the trainer needs.
     options |= launch.options
+    if correction := read_architecture(launch.model).rope.sglang_correction:
+        given = options.get("json_model_override_args") or {}
+        given = json.loads(given) if isinstance(given, str) else given
+        options["json_model_override_args"] = {"rope_scaling": correction} | given
     options |= {"model_path": launch.model, "device": launch.device, "dtype": launch.dtype, "tp_size": launch.size}
     options |= {"host": address, "port": port}
     if meeting_point:

@@ -65,10 +65,11 @@ class Rollout:
         self._keepers: list[list[Any]] = []
         self._starting: list[ray.ObjectRef] = []
         for index, seats in enumerate(self.seats):
+            nodes = [room.slots[seat.slots[0]].node for seat in seats] if room else []
             keepers = [
                 ray.remote(Keeper)
                 .options(name=f"{self._names.keepers}{index}-{node}", **lasting, **placement.options(plan, room, seat))
-                .remote(index, node, seat, settings)
+                .remote(index, node, seat, nodes, settings)
                 for node, seat in enumerate(seats)
             ]
             leader = keepers[0].start.remote(plan)

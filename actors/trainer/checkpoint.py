@@ -83,7 +83,7 @@ def load(path: Path, policy: Policy, optimizer: Optimizer, *, with_optimizer: bo
 
     shares = optimizer.shares()
     for rule, held in policy.held.items():
-        if share := shares.get(held.tensor):
+        if share := shares.get(held.parameter):
             place = stored.places[rule]
             for name, tensor in share.tensors.items():
                 source = finest(place) if name == MASTER else _state(place, name)
@@ -103,15 +103,14 @@ def _own_boxes(policy: Policy, optimizer: Optimizer) -> Iterator[tuple[Place, Bo
     """Replicas share the writing. Each takes the weights for which it has the optimizer's state, or its turn's."""
     shares = optimizer.shares()
     for number, (rule, held) in enumerate(policy.held.items()):
-        share = shares.get(held.tensor)
-        if not (optimizer.distributed and held.tensor.requires_grad):
+        share = shares.get(held.parameter)
+        if not (optimizer.distributed and held.parameter.requires_grad):
             replicas = _replicas_of(held)
-            share = (
-                (share or Share(0, held.tensor.numel(), {})) if number % replicas.size() == replicas.rank() else None
-            )
+            whole = share or Share(0, held.parameter.numel(), {})
+            share = whole if number % replicas.size() == replicas.rank() else None
         if share and policy.is_original(held):
             place = torch_dist.places(policy.architecture, rule)[0]
-            for box in held.boxes(held.tensor.detach().view(-1)[share.start : share.end], share.start):
+            for box in held.boxes(held.parameter.detach().view(-1)[share.start : share.end], share.start):
                 yield place, box
             for name, tensor in share.tensors.items():
                 yield from ((_state(place, name), box) for box in held.boxes(tensor, share.start))

@@ -7,17 +7,14 @@ import contextlib
 import sys
 from collections.abc import Callable
 from functools import cache
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.tensor_parallel import layers, random
-from megatron.core.transformer import mlp
-from megatron.core.transformer.moe import token_dispatcher
+from megatron.core.tensor_parallel import random
 
-from actors.cpu_matmul import add_product, keep_few_kernels
-from actors.trainer.functions import SwiGLU
+from actors.cpu_matmul import keep_few_kernels
 
 FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
 _create_group = parallel_state.create_group
@@ -67,19 +64,11 @@ def _no_state(*_: Any, **__: Any) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8)
 
 
-def _already_on_cpu(tensor: torch.Tensor | None, as_numpy: bool = False, **_: Any) -> Any:
-    return tensor.numpy() if as_numpy and isinstance(tensor, torch.Tensor) else tensor
-
-
 def _type_name(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
     """Megatron compares `Tensor.type()` with names such as torch.cuda.FloatTensor."""
     result = torch._C.TensorBase.type(tensor, *arguments, **options)
     asked_by_megatron = sys._getframe(1).f_globals.get("__name__", "").startswith("megatron.")
     return result.replace("torch.", "torch.cuda.") if asked_by_megatron and isinstance(result, str) else result
-
-
-def _add_weight_gradient(inputs: torch.Tensor, gradient: torch.Tensor, total: torch.Tensor) -> None:
-    add_product(total, gradient.flatten(0, -2).T, inputs.flatten(0, -2))
 
 
 @cache
@@ -103,11 +92,6 @@ def install() -> None:
             vars(module)["torch"] = stand_in
     random._get_cuda_rng_state = _no_state
     random._set_cuda_rng_state = lambda *_, **__: None
-    token_dispatcher.maybe_move_tensor_to_cpu = _already_on_cpu
-    # In the place of two fused CUDA kernels.
-    mlp.bias_swiglu_impl = lambda both, *_, **__: SwiGLU.apply(both)  # We set no bias and no clamp.
-    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
-    layers._grad_accum_fusion_available = True
     torch.Tensor.type = _type_name  # type: ignore[method-assign, assignment]
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign]
     # Megatron wraps small functions in torch.compile, which on a CPU calls a C++ compiler for each new shape.

@@ -4,51 +4,54 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import silu
 
 from actors.rotary import rotated
+from actors.trainer.fusion import fused
+
+_rotated = fused(rotated)
 
 
 class Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return rotated(heads, cos, sin)
+        return _rotated(heads, cos, sin)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
-        return rotated(gradient, cos, sin, direction=-1), None, None
-
-
-class Logprobs(torch.autograd.Function):
-    """Of `targets`, each by the logits of its row. The kept log-probs become the gradient in their place."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-        ctx.save_for_backward(logprobs := logits.log_softmax(dim=1), rows, targets)
-        return logprobs[rows, targets]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        logprobs, rows, targets = ctx.saved_tensors
-        by_row = gradient.new_zeros(len(logprobs)).index_add_(0, rows, gradient)
-        return logprobs.exp_().mul_(-by_row[:, None]).index_put_((rows, targets), gradient, accumulate=True), None, None
+        return _rotated(gradient, cos, sin, direction=-1), None, None
 
 
 class SwiGLU(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, both: Tensor) -> Tensor:
-        ctx.save_for_backward(both)
-        gate, up = both.chunk(2, dim=-1)
-        return torch.nn.functional.silu(gate).mul_(up)
+    """`weights`, if there are any, are a float32 column that scales each row."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        [both] = ctx.saved_tensors
-        (gate, up), (of_gate, of_up) = both.chunk(2, dim=-1), (result := torch.empty_like(both)).chunk(2, dim=-1)
-        torch.ops.aten.silu.out(gate, out=of_up).mul_(gradient)
-        torch.ops.aten.silu_backward.grad_input(gradient, gate, grad_input=of_gate).mul_(up)
-        return result
+    def forward(ctx: Any, both: Tensor, weights: Tensor | None) -> Tensor:
+        ctx.save_for_backward(both, weights)
+        return _swiglu(both, weights)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
+        return _swiglu_backward(gradient, *ctx.saved_tensors)
+
+
+@fused
+def _swiglu(both: Tensor, weights: Tensor | None) -> Tensor:
+    gate, up = both.chunk(2, dim=-1)
+    result = silu(gate).mul_(up)
+    return result if weights is None else result.mul_(weights)
+
+
+@fused
+def _swiglu_backward(gradient: Tensor, both: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    gate, up = both.chunk(2, dim=-1)
+    of_gate, of_up = torch.ops.aten.silu_backward(gradient, gate).mul_(up), silu(gate).mul_(gradient)
+    if weights is None:
+        return torch.cat([of_gate, of_up], dim=-1), None
+    of_weights = (of_up.float() * up).sum(dim=-1, keepdim=True)
+    return torch.cat([of_gate, of_up], dim=-1).mul_(weights), of_weights
 
 
 class RMSNorm(torch.autograd.Function):

@@ -1,44 +1,51 @@
-"""Puts whole tensors together from the ranks that share them."""
+"""Puts whole tensors together from the ranks that share them, with one collective for a bucket of them."""
 
-from collections.abc import Callable, Collection, Iterator
+import math
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
 from torch import Tensor
 
 from actors.trainer.model import Policy
-from actors.weights.mapping import merge, split
-from tandem.models.table import Rule, rules, rules_by_part, tensor_dtype
+from actors.weights import flat
+from actors.weights.link import Bucket
+from actors.weights.mapping import Box, copy_overlap
+from tandem.models.table import rules_by_part
 
 
-def whole_tensors(
-    policy: Policy, names: Collection[str] | None = None, of: Callable[[Tensor], Tensor] = Tensor.detach
-) -> Iterator[tuple[str, Tensor]]:
-    """By Hugging Face's names, one at a time. `Parallelism.one_copy`, or all ranks, call it, and each gets them all.
+class Gather:
+    """All ranks make one. Then those of `Parallelism.one_copy`, or all, make the same calls and get the same result."""
 
-    They are views of the weights where the layout allows, so use each before the next optimizer step.
-    """
-    model = policy.architecture
-    for rule in rules(model) if names is None else dict.fromkeys(map(rules_by_part(model).__getitem__, names)):
-        yield from (part for part in split(rule, _whole(policy, rule, of)) if names is None or part[0] in names)
+    def __init__(self, policy: Policy) -> None:
+        parallel, copies = policy.parallel, policy.parallel.copies
+        self._rules, self._device = rules_by_part(policy.architecture), next(policy.parameters()).device
+        self._group = dist.new_subgroups_by_enumeration(copies)[0] if len(copies[0]) > 1 else None
+        number = dist.get_rank() % math.lcm(parallel.tp, parallel.ep)
+        self._own = {
+            rule: held
+            for rule, held in policy.held.items()
+            if policy.is_original(held) and number < (parallel.tp if rule.expert is None else parallel.ep)
+        }
 
+    def __call__(
+        self, bucket: Bucket, dtype: str, out: Tensor | None = None, of: Callable[[Tensor], Tensor] = Tensor.detach
+    ) -> Tensor:
+        """The bytes of the bucket's tensors, end to end. `of` picks what is taken of each parameter.
 
-def _whole(policy: Policy, rule: Rule, of: Callable[[Tensor], Tensor]) -> Tensor:
-    parallel, experts, stage = policy.parallel, policy.architecture.experts, policy.stage_of(rule)
-    here = stage == parallel_state.get_pipeline_model_parallel_rank()
-    if held := here and policy.held.get(rule):
-        shards = of(held.tensor)[None]
-        if held.num_shards > 1:
-            own, shards = shards[0], shards.new_empty(held.num_shards, *held.tensor.shape)
-            dist.all_gather_into_tensor(shards.flatten(0, 1), own, parallel_state.get_tensor_model_parallel_group())
-        whole = merge(rule, shards)
-    else:
-        dtype = tensor_dtype(next(iter(rule.parts)), str(policy.config.params_dtype).removeprefix("torch."))
-        whole = next(policy.parameters()).new_empty(rule.shape, dtype=getattr(torch, dtype))
-    if here and experts and rule.expert is not None and parallel.ep > 1:
-        owner = rule.expert * parallel.ep // experts.number
-        dist.broadcast(whole, group=parallel_state.get_expert_model_parallel_group(), group_src=owner)
-    if parallel.pp > 1:
-        dist.broadcast(whole, group=parallel_state.get_pipeline_model_parallel_group(), group_src=stage)
-    return whole
+        Each byte is written by one rank and is 0 on the others, so a sum gathers them exactly. An all-gather would
+        need equal shares, and a bucket's experts or layers are often all on one rank.
+        """
+        entries = flat.entries(bucket, dtype)
+        if out is None:
+            out = torch.empty(flat.num_bytes(entries), dtype=torch.uint8, device=self._device)
+        if self._group:
+            out.zero_()
+        targets = flat.views(out, entries)
+        for rule in dict.fromkeys(self._rules[name] for name in bucket):
+            for name, box in held.parts(of(held.parameter)) if (held := self._own.get(rule)) else ():
+                if name in targets:
+                    copy_overlap(box, Box.whole(targets[name]))
+        if self._group:
+            dist.all_reduce(out, group=self._group)
+        return out

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
+from actors.device import Compute
 from actors.trainer.packing import Pack
 from tandem.algorithms.advantages import Floats
 from tandem.algorithms.loss import Tokens, kl_estimate, token_losses
@@ -36,6 +37,7 @@ class Lesson:
     """One optimizer update."""
 
     algorithm: Algorithm
+    compute: Compute
     flat: Flat
     advantages: Floats
     weights: Floats
@@ -48,12 +50,12 @@ class Lesson:
         """The pack's share of the loss, and of each of SUMS."""
 
         def here(array: np.ndarray, at: np.ndarray = pack.places) -> Tensor:
-            return torch.from_numpy(array[at]).to(logprobs.device)
+            return self.compute.upload(array[at])
 
         owners = self.flat.starts.searchsorted(pack.places, side="right") - 1
 
         def sum_by_sample(values: Tensor) -> Tensor:
-            index = torch.from_numpy(owners).to(values.device)
+            index = self.compute.upload(owners)
             sums = values.new_zeros(len(self.weights)).index_add_(0, index, values)
             if parallel_state.get_context_parallel_world_size() > 1:
                 dist.all_reduce(sums, group=parallel_state.get_context_parallel_group())

@@ -98,10 +98,10 @@ class RankActor:
             if self._trainer.reference:
                 assert plan.reference_checkpoint
                 self._trainer.reference.load(plan.reference_checkpoint)
-        print(f"Loaded {source} {optimizer} optimizer: {compute}. {compute.kernels()}", flush=True)
-        self._sender = Sender(
-            plan.architecture, self._trainer.tensors, layout.dtype, layout.bucket_bytes, leads=self._rank == 0
-        )
+        kernels = f"Layers: {compute.layers}. Attention: {self._trainer.policy.kernels.description}."
+        print(f"Loaded {source} {optimizer} optimizer: {compute}. {kernels}", flush=True)
+        gather, leads = self._trainer.gather, self._rank == 0
+        self._sender = Sender(plan.architecture, gather, compute.device, layout.dtype, layout.bucket_bytes, leads=leads)
         return 3 * (time.monotonic() - started)
 
     def train(self, share: Share, step: int) -> Metrics:

@@ -13,7 +13,7 @@ from actors.placement import Names, Room
 from actors.seats import seat_ranks
 from actors.trainer.rank_actor import DeviceFault, RankActor
 from actors.waiting import Died, Late, Meanwhile, are_done, results
-from actors.weights.link import Link
+from actors.weights.link import Checksums, Link, Sharding
 from tandem.errors import BadBatch, InputError, RunError
 from tandem.messages import say
 from tandem.plan import Plan
@@ -164,8 +164,8 @@ class Ranks:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def checksums(self, server_sizes: list[int]) -> dict[int, list[dict[str, str]]]:
-        return self._wait(self._send("checksums", server_sizes), "checking the servers' weights")[0]
+    def checksums(self, shardings: set[Sharding]) -> dict[Sharding, Checksums]:
+        return self._wait(self._send("checksums", shardings), "checking the servers' weights")[0]
 
     def tend(self) -> None:
         """For while the job waits for something else: publishes a written checkpoint, and notices a lost rank."""

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from actors.trainer.packing import Indices, plan_micro_batches
+from actors.trainer.balance import deal_out
+from actors.trainer.packing import Indices
 from tandem.algorithms.advantages import Floats, Scores, sample_advantages, split_updates, token_weights
 from tandem.algorithms.presets import Algorithm
+from tandem.models.architecture import Architecture
+from tandem.parallelism import Parallelism
 from tandem.plan import Plan
 from tandem.sample import Sample, Tokens
 
@@ -48,16 +51,14 @@ class Dealer:
     algorithm: Algorithm
     num_updates: int
     skip_zero_advantage: bool
-    budget: int
-    """Of a micro-batch, over all context-parallel ranks."""
-    num_replicas: int
+    model: Architecture
+    parallel: Parallelism
 
     @classmethod
     def of(cls, plan: Plan) -> "Dealer":
-        config, parallel = plan.config, plan.layout.parallel
-        algorithm, budget = Algorithm.of(config.algorithm, config.rollout.max_tokens), plan.layout.token_budget
-        skips = config.trainer.skip_zero_advantage
-        return cls(algorithm, config.optimizer.updates, skips, budget * parallel.cp, parallel.dp)
+        config = plan.config
+        algorithm, skips = Algorithm.of(config.algorithm, config.rollout.max_tokens), config.trainer.skip_zero_advantage
+        return cls(algorithm, config.optimizer.updates, skips, plan.architecture, plan.layout.parallel)
 
     @property
     def computes_all(self) -> bool:
@@ -65,19 +66,20 @@ class Dealer:
         return self.algorithm.regularized or not self.skip_zero_advantage
 
     def deal(self, samples: Sequence[Sample]) -> list[Share]:
-        """Each update's work is spread evenly. A reference model needs every sample, whatever its reward."""
+        """Each update's FLOPs are spread evenly. A reference model needs every sample, whatever its reward."""
         scores, algorithm = Scores.of(samples, self.algorithm), self.algorithm
         weights, updates = np.zeros(len(samples), np.float32), np.zeros(len(samples), np.int64)
         teaches = np.nan_to_num(sample_advantages(scores, algorithm)) != 0
-        hands: list[list[int]] = [[] for _ in range(self.num_replicas)]
+        hands: list[list[int]] = [[] for _ in range(self.parallel.dp)]
         for number, part in enumerate(split_updates(samples, self.num_updates)):
             weights[part], updates[part] = token_weights([samples[each] for each in part], algorithm), number
             wanted = [n for n in part if algorithm.kl or (weights[n] and (self.computes_all or teaches[n]))]
             # With nothing to learn, one group still shows the log-prob gap.
             wanted = wanted or [each for each in part if samples[each].group == samples[part[0]].group]
-            plans = plan_micro_batches([samples[each] for each in wanted], wanted, self.budget, self.num_replicas)
-            for hand, plan in zip(hands, plans, strict=True):
-                hand += sorted(each for families in plan for family in families for each in family.starts)
+            own = [samples[each] for each in wanted]
+            replicas = deal_out(own, self.model, self.parallel.dp, lockstep=self.parallel.ep > 1)
+            for each, replica in zip(wanted, replicas, strict=True):
+                hands[replica].append(each)
         versions = frozenset(version for sample in samples for _, version in sample.versions)
         return [Share(scores, weights, updates, versions, *_arrays(samples, hand)) for hand in hands]
 

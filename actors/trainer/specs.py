@@ -6,10 +6,11 @@ import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.spec_utils import ModuleSpec
 
 from actors.device import Compute
-from actors.trainer.attention import PackedAttention
-from actors.trainer.layers import LatentAttention
+from actors.trainer.attention.layers import LatentAttention, PackedAttention
+from actors.trainer.experts import MixtureOfExperts
 from actors.trainer.workarounds import RMSNorm
 from tandem.models.architecture import Architecture
 from tandem.parallelism import Parallelism
@@ -18,7 +19,6 @@ NORMS = ("input_layernorm", "pre_mlp_layernorm", "q_layernorm", "k_layernorm", "
 
 
 def transformer_config(model: Architecture, compute: Compute, parallel: Parallelism) -> TransformerConfig:
-    fused = compute.transformer_engine
     return (MLATransformerConfig if model.latent else TransformerConfig)(
         num_layers=model.num_layers,
         hidden_size=model.hidden_size,
@@ -38,24 +38,25 @@ def transformer_config(model: Architecture, compute: Compute, parallel: Parallel
         params_dtype=compute.dtype,
         pipeline_dtype=compute.dtype,
         bf16=compute.dtype == torch.bfloat16,
-        bias_activation_fusion=fused or not (compute.on_gpu or model.experts),
-        gradient_accumulation_fusion=not compute.on_gpu,
-        apply_rope_fusion=fused and not model.latent,
+        bias_activation_fusion=True,
+        gradient_accumulation_fusion=True,
         perform_initialization=False,
         calculate_per_token_loss=True,  # Sum gradients over micro-batches and ranks: our weights hold the mean.
         **_parallel(model, parallel),
-        **_experts(model, fused),
+        **_experts(model),
         **_latent(model),
     )
 
 
-def block_spec(config: TransformerConfig, model: Architecture, compute: Compute) -> Any:
+def block_spec(config: TransformerConfig, model: Architecture, compute: Compute, layers: range) -> Any:
     block = get_gpt_decoder_block_spec(config, compute.transformer_engine, normalization="RMSNorm")
-    for layer in block.layer_specs:
+    for number, layer in zip(layers, block.layer_specs, strict=True):
+        if model.has_experts(number):
+            layer.submodules.mlp = ModuleSpec(MixtureOfExperts, params={"experts": model.experts, "compute": compute})
         attention = layer.submodules.self_attention
         attention.submodules.core_attention = PackedAttention
         if model.latent:
-            attention.module, attention.params["magnitude"] = LatentAttention, model.rope.magnitude
+            attention.module = LatentAttention
         for owner in () if compute.transformer_engine else (layer.submodules, attention.submodules):
             vars(owner).update(
                 {name: RMSNorm for name in NORMS if getattr(owner, name, None) not in (None, IdentityOp)}
@@ -79,12 +80,13 @@ def _parallel(model: Architecture, parallel: Parallelism) -> dict[str, Any]:
         "sequence_parallel": parallel.sequence_parallel,
         "pipeline_model_parallel_layout": stages if parallel.pp > 1 else None,
         "variable_seq_lengths": True,
-        "moe_token_dispatcher_type": "alltoall",  # The one that takes packs of any length.
+        "moe_token_dispatcher_type": "alltoall",  # It is not used, but the default refuses packs of any length.
         **(recompute if parallel.recompute else {}),
     }
 
 
-def _experts(model: Architecture, fused: bool) -> dict[str, Any]:
+def _experts(model: Architecture) -> dict[str, Any]:
+    """Enough for Megatron to know which layers have experts. experts.py computes them."""
     if not (experts := model.experts):
         return {}
     pattern = [int(model.has_experts(layer)) for layer in range(model.num_layers)]
@@ -92,13 +94,6 @@ def _experts(model: Architecture, fused: bool) -> dict[str, Any]:
         "num_moe_experts": experts.number,
         "moe_layer_freq": 1 if all(pattern) else pattern,
         "moe_ffn_hidden_size": experts.ffn_size,
-        "moe_shared_expert_intermediate_size": experts.shared_size or None,
-        "moe_router_topk": experts.per_token,
-        "moe_router_dtype": "fp32",
-        "moe_router_pre_softmax": True,  # Or it refuses a top-k of 1. The Router in layers.py does the choosing.
-        "moe_router_load_balancing_type": "none",
-        "moe_grouped_gemm": fused,
-        "moe_permute_fusion": fused,
     }
 
 
@@ -111,5 +106,5 @@ def _latent(model: Architecture) -> dict[str, Any]:
         "qk_head_dim": model.head_size - latent.rope_size,
         "qk_pos_emb_head_dim": latent.rope_size,
         "v_head_dim": latent.value_size,
-        "rope_type": "yarn",  # The kind that takes a magnitude with its angles.
+        "rope_type": "rope",  # Its angles are not used, and these cost the least to make.
     }

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,23 +18,32 @@ from torch import Tensor
 
 from actors.device import Compute
 from actors.trainer import checkpoint
-from actors.trainer.gather import whole_tensors
+from actors.trainer.balance import plan_micro_batches
+from actors.trainer.fusion import main_grad
+from actors.trainer.gather import Gather
 from actors.trainer.lesson import SUMS, Flat, Lesson
 from actors.trainer.model import Policy
 from actors.trainer.offload import Offload
 from actors.trainer.optimizer import Optimizer
-from actors.trainer.packing import Family, Pack, pack, padded, placeholder, plan_micro_batches, share_of
+from actors.trainer.packing import Family, Pack, pack, padded, placeholder, share_of
 from actors.trainer.reference import Reference
 from actors.trainer.shares import Dealer, Share
+from actors.weights import flat as flat_buckets
+from actors.weights.link import Bucket, make_buckets
 from tandem.algorithms.advantages import Floats, token_advantages
 from tandem.algorithms.presets import Algorithm
 from tandem.algorithms.schedule import learning_rate
 from tandem.config.schema import OptimizerConfig
 from tandem.errors import BadBatch, WrongWeights
 from tandem.models.architecture import Architecture
+from tandem.models.table import EXPERT_BIAS, tensor_shapes
 from tandem.parallelism import Parallelism
 from tandem.run.metrics import Metrics
 from tandem.sample import Sample
+
+BUCKET_ELEMENTS = 1 << 27
+MICRO_BATCHES_A_STAGE, MIN_PIPELINED_TOKENS = 4, 2048
+"""A pipeline idles while it fills and drains, so it gets so many micro-batches, unless they would be smaller."""
 
 
 @dataclass(frozen=True)
@@ -65,15 +74,17 @@ class Trainer:
         config = self.policy.config
         config.finalize_model_grads_func = finalize_model_grads
         sharing = DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True, use_distributed_optimizer=parallel.distributed_optimizer
+            grad_reduce_in_fp32=True,
+            use_distributed_optimizer=parallel.distributed_optimizer,
+            overlap_grad_reduce=parallel.has_replicas(model),  # With the last micro-batch's backward pass.
         )
         self._ddp = DistributedDataParallel(config, sharing, self.policy)
+        config.no_sync_func = self._ddp.no_sync
+        self._gather, self._dtype = Gather(self.policy), str(compute.dtype).removeprefix("torch.")
         self.optimizer = Optimizer(self._ddp, optimizer, compute, parallel)
         self.offload = Offload(self._ddp, self.optimizer, compute.device)
         self._replica = parallel_state.get_data_parallel_rank()
-        self._dealer = Dealer(
-            step.algorithm, optimizer.updates, step.skip_zero_advantage, step.token_budget * parallel.cp, parallel.dp
-        )
+        self._dealer = Dealer(step.algorithm, optimizer.updates, step.skip_zero_advantage, model, parallel)
         self._flops = 0
 
     def train(self, batch: Share | Sequence[Sample], step: int, max_gap: float | None = None) -> Metrics:
@@ -97,7 +108,7 @@ class Trainer:
         self.offload.wake()
         results = []
         for number in range(share.updates.max() + 1):
-            lesson = Lesson(algorithm, flat, advantages, weights, old if number else None, reference)
+            lesson = Lesson(algorithm, self._compute, flat, advantages, weights, old if number else None, reference)
             first_group = share.scores.groups[share.updates == number][0]
             spare = [each for each in everything if flat.samples[each].group == first_group]
             own = [each for each in chosen if updates[each] == number]
@@ -112,14 +123,30 @@ class Trainer:
         means[list(own)] = [gaps[flat.of(number)].mean() for number in range(len(own))]
         return self._over_replicas(means).tolist() if samples else []
 
-    def tensors(self, names: Collection[str] | None = None) -> Iterator[tuple[str, Tensor]]:
-        return whole_tensors(self.policy, names)
+    def gather(self, bucket: Bucket, out: Tensor | None = None) -> Tensor:
+        """The bytes of these weights. `Parallelism.one_copy`, or all ranks, call it, as they do the next two."""
+        return self._gather(bucket, self._dtype, out)
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole, by Hugging Face's names."""
+        return self._whole(tensor_shapes(self.policy.architecture), self._dtype, Tensor.detach)
+
+    def gradients(self) -> Iterator[tuple[str, Tensor]]:
+        """Of the last update, before clipping. A distributed optimizer leaves a rank only its share of them."""
+        shapes = tensor_shapes(self.policy.architecture)
+        trained = {name: shape for name, shape in shapes.items() if not name.endswith(EXPERT_BIAS)}
+        return self._whole(trained, "float32", main_grad)
 
     def begin_save(self, folder: Path, *, copy: bool) -> checkpoint.Saving:
         return checkpoint.Saving(folder, self.policy, self.optimizer, copy=copy)
 
     def load(self, path: Path, *, with_optimizer: bool = True) -> bool:
         return checkpoint.load(path, self.policy, self.optimizer, with_optimizer=with_optimizer)
+
+    def _whole(self, shapes: Bucket, dtype: str, of: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        for bucket in make_buckets(shapes, BUCKET_ELEMENTS):
+            gathered = self._gather(bucket, dtype, of=of)
+            yield from flat_buckets.views(gathered, flat_buckets.entries(bucket, dtype)).items()
 
     def _update(
         self, lesson: Lesson, chosen: list[int], spare: list[int], step: int, number: int, max_gap: float | None
@@ -155,7 +182,7 @@ class Trainer:
         found = torch.zeros(len(flat.served), device=self._compute.device)
 
         def keep(current: Pack, output: Tensor) -> Tensor:
-            found[torch.from_numpy(current.places).to(found.device)] = output[0]
+            found[self._compute.upload(current.places)] = output[0]
             return found.new_zeros(())
 
         self._run(model, flat, numbers, keep, forward_only=True)
@@ -174,15 +201,9 @@ class Trainer:
         forward_only: bool,
     ) -> int:
         """Takes the samples through Megatron's schedule. Returns how many tokens were fed."""
-        settings, budget = self._settings, self._dealer.budget
-        samples, starts = [flat.samples[number] for number in numbers], [int(flat.starts[n]) for n in numbers]
-        [plan] = plan_micro_batches(samples, starts, budget, 1)
-        # Experts are shared among replicas, so all go through as many micro-batches.
-        if not (most := int(self._over_replicas(np.array([len(plan) * bool(samples)]), dist.ReduceOp.MAX)[0])):
+        if not (plan := self._plan(flat, numbers)):
             return 0
-        if most > len(plan):
-            [even] = plan_micro_batches(samples, starts, budget, 1, at_least=most)
-            plan = even if len(even) == most else plan + [[]] * (most - len(plan))
+        settings = self._settings
         with_entropy = bool(settings.algorithm.entropy) and model is self._ddp
 
         def finish(current: Pack, output: Tensor) -> tuple[Tensor, Tensor, None]:
@@ -193,7 +214,8 @@ class Trainer:
             source: Iterator[list[Family]], model: torch.nn.Module
         ) -> tuple[Tensor, Callable[[Tensor], object]]:
             self._on_progress()
-            whole, current = self._pack(next(source))
+            whole = pack(families) if (families := next(source)) else placeholder()
+            current = self._own_part(whole)
             self._flops += whole.flops(self.policy.architecture) * (1 if forward_only else 3)
             return model(current, settings.temperature, with_entropy), partial(finish, current)
 
@@ -202,7 +224,7 @@ class Trainer:
                 forward_step_func=forward,
                 data_iterator=iter(plan),
                 model=[model],
-                num_microbatches=most,
+                num_microbatches=len(plan),
                 seq_length=settings.token_budget,
                 micro_batch_size=1,
                 forward_only=forward_only,
@@ -223,12 +245,32 @@ class Trainer:
         dist.all_reduce(tensor, op, parallel_state.get_data_parallel_group())
         return tensor.cpu().numpy()
 
-    def _pack(self, families: list[Family]) -> tuple[Pack, Pack]:
-        """The whole, and this context-parallel rank's part."""
+    def _plan(self, flat: Flat, numbers: Sequence[int]) -> list[list[Family]]:
+        """Its micro-batches, or none if no replica has a sample."""
+        parallel, model = self._parallel, self.policy.architecture
+        samples, starts = [flat.samples[number] for number in numbers], [int(flat.starts[n]) for n in numbers]
+        budget, even = self._settings.token_budget * parallel.cp, parallel.ep > 1 or parallel.pp > 1
+        planned = partial(plan_micro_batches, samples, starts, model, budget, even=even)
+        plan = planned()
+        wanted = len(plan) * bool(samples)
+        if parallel.pp > 1:
+            num_tokens = sum(family.size for families in plan for family in families) // parallel.cp
+            wanted = max(wanted, min(MICRO_BATCHES_A_STAGE * parallel.pp, num_tokens // MIN_PIPELINED_TOKENS))
+        if not (most := int(self._over_replicas(np.array([wanted]), dist.ReduceOp.MAX)[0])):
+            return []
+        # Experts are shared among replicas, so with them all go through as many micro-batches.
+        wanted = most if parallel.ep > 1 else wanted
+        if wanted > len(plan):
+            finer = planned(at_least=wanted)
+            plan = finer if len(finer) == wanted else plan + [[]] * (wanted - len(plan))
+        return plan
+
+    def _own_part(self, whole: Pack) -> Pack:
+        """Padded, and cut down to this context-parallel rank's tokens."""
         parallel = self._parallel
         multiple = (2 * parallel.cp if parallel.cp > 1 else 1) * (parallel.tp if parallel.sequence_parallel else 1)
-        whole = padded(pack(families) if families else placeholder(), multiple)
-        return whole, share_of(whole, parallel_state.get_context_parallel_rank(), parallel.cp)
+        multiple = math.lcm(multiple, self.policy.kernels.multiple(whole.mask, parallel.cp))
+        return share_of(padded(whole, multiple), parallel_state.get_context_parallel_rank(), parallel.cp)
 
 
 def _combined(updates: list[Metrics], algorithm: Algorithm) -> Metrics:

@@ -6,34 +6,37 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from actors.weights.link import Sharding
 from tandem.models.architecture import Architecture
 from tandem.models.families.family import EMBEDDING, HEAD
-
-Checksums = list[dict[str, str]]
-"""For each tensor-parallel rank, by name."""
 
 VOCABULARY_MULTIPLE = 64
 
 
-def served_checksums(model: Architecture, parts: Mapping[str, Tensor], size: int) -> list[str]:
+def served_checksums(model: Architecture, parts: Mapping[str, Tensor], sharding: Sharding) -> list[str]:
     """Of the one tensor that is fused from `parts`, on each of a server's ranks."""
     checksums = []
-    for rank in range(size):
+    for rank in range(sharding.size):
         digest = hashlib.sha256()
         for name, tensor in parts.items():
-            digest.update(_shard(model, name, tensor, rank, size).cpu().contiguous().view(torch.uint8).numpy().data)
+            shard = _shard(model, name, tensor, rank, sharding)
+            digest.update(shard.cpu().contiguous().view(torch.uint8).numpy().data)
         checksums.append(digest.hexdigest())
     return checksums
 
 
-def _shard(model: Architecture, name: str, tensor: Tensor, rank: int, size: int) -> Tensor:
-    kind = name.split(".")[-2]
+def _shard(model: Architecture, name: str, tensor: Tensor, rank: int, sharding: Sharding) -> Tensor:
+    kind, size = name.split(".")[-2], sharding.size
     if name in (EMBEDDING, HEAD):
-        rows = (len(tensor) + -len(tensor) % VOCABULARY_MULTIPLE) // size
-        own = tensor[rank * rows : (rank + 1) * rows]
-        return own if len(own) == rows else torch.nn.functional.pad(own, (0, 0, 0, rows - len(own)))
+        return _padded(tensor, 0, VOCABULARY_MULTIPLE).chunk(size)[rank]
     if kind in ("k_proj", "v_proj") and size > model.num_kv_heads:  # Several ranks hold each head.
         return tensor.chunk(model.num_kv_heads)[rank * model.num_kv_heads // size]
     if kind.endswith("_proj") and kind != "q_a_proj":
-        return tensor.chunk(size, dim=int(kind in ("o_proj", "down_proj")))[rank]
+        dim = int(kind in ("o_proj", "down_proj"))
+        return _padded(tensor, dim, size * sharding.mlp_multiple if ".mlp." in name else 1).chunk(size, dim)[rank]
     return tensor
+
+
+def _padded(tensor: Tensor, dim: int, multiple: int) -> Tensor:
+    extra = -tensor.shape[dim] % multiple
+    return torch.nn.functional.pad(tensor, (0, extra) if dim else (0, 0, 0, extra)) if extra else tensor

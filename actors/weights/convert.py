@@ -45,7 +45,7 @@ def to_torch_dist(source: Path, target: Path, model_args: Sequence[str]) -> None
             first, *others = dtypes[places[rule].key]  # A key has one dtype, and float32 holds any mix without loss.
             dtype = torch.float32 if others else first
             whole = join(rule, [read_tensor(stored[name]).to(dtype) for name in rule.parts])
-            yield places[rule], Box((0,) * whole.dim(), whole)
+            yield places[rule], Box.whole(whole)
 
     release = target / checkpoints.RELEASE
     with _ranks() as (rank, size):

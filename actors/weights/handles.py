@@ -5,9 +5,9 @@ The form is SGLang's `flattened_bucket`: a base64 pickle of one flat tensor, by 
 
 import base64
 import io
-import math
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
 from typing import Any
@@ -16,10 +16,8 @@ import torch
 from torch import Tensor
 from torch.multiprocessing import reductions
 
-from actors.weights.link import Bucket
-from tandem.models.table import Shape, tensor_dtype
+from actors.weights.flat import Entry
 
-ALIGNMENT = 16
 DEVICE_ARGUMENT = 6
 """Of torch's `rebuild_cuda_tensor`."""
 
@@ -32,29 +30,26 @@ ALLOWED = {
 }
 
 
-class Stage:
-    """One buffer that any of the buckets fits in."""
+def shareable(size: int, device: torch.device) -> Tensor:
+    """So many bytes, for `make_handles`."""
+    if device.type == "cuda":
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    torch.multiprocessing.set_sharing_strategy("file_system")  # A descriptor reaches only our own children.
+    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
 
-    def __init__(self, buckets: Sequence[Bucket], dtype: str) -> None:
-        self._size = max(sum(_num_bytes(*each, dtype) for each in bucket.items()) for bucket in buckets)
-        self._buffer: Tensor | None = None
 
-    def fill(self, tensors: Iterable[tuple[str, Tensor]], devices: Sequence[int]) -> list[str]:
-        """A handle may be opened once, so each taker gets its own."""
-        entries, end = [], 0
-        for name, tensor in tensors:
-            if self._buffer is None:
-                self._buffer = _shareable(self._size, tensor.device)
-            start = end + -end % ALIGNMENT
-            end = start + tensor.nbytes
-            self._buffer[start:end].view(tensor.dtype).view(tensor.shape).copy_(tensor)
-            where = {"start_idx": start, "end_idx": end, "numel": end - start}
-            entries.append(SimpleNamespace(name=name, shape=tensor.shape, dtype=tensor.dtype, **where))
-        assert self._buffer is not None
-        if self._buffer.is_cuda:
-            torch.cuda.synchronize(self._buffer.device)
-        contents = ({"flattened_tensor": _Handle(self._buffer, device), "metadata": entries} for device in devices)
-        return [base64.b64encode(ForkingPickler.dumps(content)).decode() for content in contents]
+def make_handles(buffer: Tensor, entries: Sequence[Entry], devices: Sequence[int]) -> list[str]:
+    """On a buffer that begins with these tensors. A handle may be opened once, so each taker gets its own."""
+    metadata = [
+        SimpleNamespace(name=each.name, shape=torch.Size(each.shape), dtype=each.dtype, numel=each.num_bytes)
+        for each in entries
+    ]
+    for each, end in zip(metadata, accumulate(each.numel for each in metadata), strict=True):
+        each.start_idx, each.end_idx = end - each.numel, end
+    if buffer.is_cuda:
+        torch.cuda.synchronize(buffer.device)
+    contents = ({"flattened_tensor": _Handle(buffer, device), "metadata": metadata} for device in devices)
+    return [base64.b64encode(ForkingPickler.dumps(content)).decode() for content in contents]
 
 
 def open_handle(handle: str) -> Iterator[tuple[str, Tensor]]:
@@ -71,17 +66,6 @@ def collect() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.ipc_collect()
         torch.cuda.empty_cache()
-
-
-def _num_bytes(name: str, shape: Shape, dtype: str) -> int:
-    return math.prod(shape) * getattr(torch, tensor_dtype(name, dtype)).itemsize + ALIGNMENT
-
-
-def _shareable(size: int, device: torch.device) -> Tensor:
-    if device.type == "cuda":
-        return torch.empty(size, dtype=torch.uint8, device=device)
-    torch.multiprocessing.set_sharing_strategy("file_system")  # A descriptor reaches only our own children.
-    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
 
 
 class _Handle:

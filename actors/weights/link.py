@@ -12,6 +12,17 @@ JOIN_SECONDS = 20
 """Both sides begin to join at the same moment, so one that takes longer is dead."""
 
 Bucket = dict[str, Shape]
+Checksums = list[dict[str, str]]
+"""For each tensor-parallel rank, by name."""
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How a server divides a tensor among its ranks."""
+
+    size: int = 1
+    mlp_multiple: int = 1
+    """It pads a rank's share of an MLP with zeros to a multiple of this."""
 
 
 @dataclass(frozen=True)

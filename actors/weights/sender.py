@@ -3,31 +3,35 @@
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import timedelta
-from itertools import islice
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from actors.rendezvous import host_store
-from actors.weights import handles
+from actors.weights import flat, handles
 from actors.weights.broadcast import BroadcastGroup
-from actors.weights.checksums import Checksums, served_checksums
+from actors.weights.checksums import served_checksums
 from actors.weights.files import write_model
-from actors.weights.link import GROUP_NAME, JOIN_SECONDS, Bucket, Link, buckets_of
+from actors.weights.link import GROUP_NAME, JOIN_SECONDS, Bucket, Checksums, Link, Sharding, buckets_of
 from tandem.models.architecture import Architecture
 from tandem.models.served import served_tensors, spot_checked
+from tandem.models.table import tensor_shapes
 
-Source = Callable[[Collection[str] | None], Iterator[tuple[str, Tensor]]]
-"""Gives whole tensors by Hugging Face's names, in order: those that are named, or all."""
+Source = Callable[[Bucket, Tensor | None], Tensor]
+"""Gives the bytes of a bucket's tensors, end to end, in the second argument if there is one."""
 
 
 class Sender:
-    def __init__(self, model: Architecture, source: Source, dtype: str, bucket_bytes: int, *, leads: bool) -> None:
+    def __init__(
+        self, model: Architecture, source: Source, device: torch.device, dtype: str, bucket_bytes: int, *, leads: bool
+    ) -> None:
         """Only the one that `leads` broadcasts and writes."""
-        self._model, self._source, self._dtype, self._leads = model, source, dtype, leads
+        self._model, self._source, self._device, self._dtype, self._leads = model, source, device, dtype, leads
         self.buckets = buckets_of(model, dtype, bucket_bytes)
+        self._entries = [flat.entries(bucket, dtype) for bucket in self.buckets]
         self._group: BroadcastGroup | None = None
-        self._stages: list[handles.Stage] = []
+        self._stages: list[Tensor] = []
 
     def open_link(self, address: str, backend: str, size: int, timeout: timedelta) -> Link:
         self._leave()
@@ -46,53 +50,57 @@ class Sender:
         return None
 
     def broadcast(self) -> str | None:
-        """A bucket is gathered and converted while the one before is under way, so two are alive at most."""
-        tensors, problem = self._source(None), None
+        """A bucket is gathered while the one before is under way, so two are alive at most."""
+        problem = None
         for bucket in self.buckets:
-            ready = [tensor for _, tensor in islice(tensors, len(bucket))]
-            problem = problem or self._send(ready)
-        return problem or self._send([])
+            gathered = self._source(bucket, None)  # Even after a problem, since the other ranks do.
+            problem = problem or self._on_link(BroadcastGroup.send, gathered)
+        return problem or self._on_link(BroadcastGroup.flush)
 
     def stage(self, number: int, devices: Sequence[int]) -> list[str]:
         """A handle on this bucket for each taker, given by its own number for our GPU. It holds until the call after
         the next."""
         if not self._stages:
-            self._stages = [handles.Stage(self.buckets, self._dtype) for _ in range(2)]
-        return self._stages[number % 2].fill(self._source(self.buckets[number]), devices)
+            self._stages = [handles.shareable(max(map(flat.num_bytes, self._entries)), self._device) for _ in range(2)]
+        buffer, entries = self._stages[number % 2], self._entries[number]
+        self._source(self.buckets[number], buffer[: flat.num_bytes(entries)])
+        return handles.make_handles(buffer, entries, devices)
 
     def unstage(self) -> None:
         self._stages = []
         handles.collect()
 
     def write(self, target: Path, origin: Path, shards: list[Bucket] | None = None) -> None:
+        tensors = (each for bucket in self.buckets for each in self._tensors(bucket))
         if self._leads:
-            write_model(target, origin, self._model, self._source(None), shards)
+            write_model(target, origin, self._model, tensors, shards)
         else:
-            deque(self._source(None), maxlen=0)
+            deque(tensors, maxlen=0)
 
     def write_for_servers(self, target: Path, origin: Path) -> None:
         self.write(target, origin, self.buckets)
 
-    def checksums(self, sizes: Collection[int]) -> dict[int, Checksums]:
-        """What a server of each tensor-parallel size should report."""
-        fused, found = served_tensors(self._model), {size: [dict[str, str]() for _ in range(size)] for size in sizes}
+    def checksums(self, shardings: Collection[Sharding]) -> dict[Sharding, Checksums]:
+        """What each kind of server should report."""
+        fused, shapes = served_tensors(self._model), tensor_shapes(self._model)
+        found = {each: [dict[str, str]() for _ in range(each.size)] for each in shardings}
         for name in spot_checked(self._model):
-            parts = dict(self._source(fused[name]))
-            for size in sizes if self._leads else ():
-                for rank, checksum in zip(found[size], served_checksums(self._model, parts, size), strict=True):
+            parts = dict(self._tensors({part: shapes[part] for part in fused[name]}))
+            for sharding, ranks in found.items() if self._leads else ():
+                for rank, checksum in zip(ranks, served_checksums(self._model, parts, sharding), strict=True):
                     rank[name] = checksum
         return found
 
-    def _send(self, tensors: list[Tensor]) -> str | None:
+    def _tensors(self, bucket: Bucket) -> Iterator[tuple[str, Tensor]]:
+        yield from flat.views(self._source(bucket, None), flat.entries(bucket, self._dtype)).items()
+
+    def _on_link(self, action: Callable[..., None], *arguments: Tensor) -> str | None:
         if not self._leads:
             return None
-        assert self._group
         try:
-            self._group.flush()
-            for tensor in tensors:
-                self._group.send(tensor)
+            action(self._group, *arguments)
         except RuntimeError as error:
-            self._leave()  # Servers that still wait for a tensor are let go.
+            self._leave()  # Servers that still wait for a bucket are let go.
             return str(error)
         return None
 

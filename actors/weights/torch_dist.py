@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint import FileSystemWriter
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
@@ -117,7 +117,8 @@ class Stored:
     def __init__(self, path: Path, model: Architecture) -> None:
         self._path = path
         try:
-            metadata = FileSystemReader(path).read_metadata()
+            with (path / ".metadata").open("rb") as file:
+                metadata = _MetadataUnpickler(file).load()
         except (ValueError, EOFError, AttributeError, ImportError, pickle.UnpicklingError) as error:
             raise self._error(
                 f"is damaged, or was written by a newer torch than {torch.__version__}: {error}"
@@ -139,7 +140,7 @@ class Stored:
 
     def whole(self, rule: Rule) -> Tensor:
         tensor = torch.empty(rule.shape, dtype=self.dtype(self.places[rule]))
-        self.fill(self.places[rule], [Box((0,) * tensor.dim(), tensor)])
+        self.fill(self.places[rule], [Box.whole(tensor)])
         return tensor
 
     def fill(self, place: Place, boxes: Sequence[Box]) -> None:
@@ -186,6 +187,18 @@ class Stored:
 
     def _error(self, problem: str) -> InputError:
         return InputError(f"The checkpoint {self._path} {problem}.")
+
+
+class _Properties:
+    """torch 2.15 pickles one more of a tensor's properties than earlier versions unpickle. We need only the first."""
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype = state[0]
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return _Properties if name == TensorProperties.__name__ else super().find_class(module, name)
 
 
 def _is_beside_weights(key: str) -> bool:

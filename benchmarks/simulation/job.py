@@ -12,7 +12,8 @@ import psutil
 import ray
 
 from actors.supervisor import supervise
-from actors.trainer.packing import pack, plan_micro_batches
+from actors.trainer.balance import plan_micro_batches
+from actors.trainer.packing import pack
 from actors.trainer.ranks import Ranks
 from driver.entry import enter_job
 from tandem.plan import Plan
@@ -44,7 +45,8 @@ class SimulatedRanks:
         end, num_packed = time.monotonic() + float(sys.argv[1]), 0
         for share in ray.get(list(shares)):
             samples = share.samples()
-            [plan] = plan_micro_batches(samples, [0, *share.ends[:-1]], self._plan.layout.token_budget, 1)
+            model, budget = self._plan.architecture, self._plan.layout.token_budget
+            plan = plan_micro_batches(samples, [0, *share.ends[:-1]], model, budget)
             num_packed += sum(len(pack(families).targets) for families in plan if families)
         used = {key: value - self._before[key] for key, value in self._used().items()}
         time.sleep(max(0, end - time.monotonic()))

@@ -25,6 +25,8 @@ def print_run(
     as_json: bool,
 ) -> None:
     """For people, it is a settings file, with the rest as comments."""
+    if checked:
+        config = config.with_changes("trainer", token_budget=checked.layout.token_budget)
     if as_json:
         report: dict[str, object] = {"config": config.model_dump(mode="json"), "env": env}
         report |= {"entrypoint": entrypoint, "files": files}

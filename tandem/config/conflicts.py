@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from tandem.algorithms.presets import Algorithm
 from tandem.config.schema import Config
+from tandem.config.sglang import quantizing
 from tandem.data.prompts import datasets_of
 
 
@@ -24,6 +25,8 @@ def conflicts(config: Config) -> Iterator[str]:
         yield "Give optimizer.warmup_steps or optimizer.warmup_share, not both."
     if config.algorithm.filter and config.algorithm.dynamic_sampling is False:
         yield "algorithm.filter is for dynamic sampling, but algorithm.dynamic_sampling is false."
+    if not config.eval.only and (option := quantizing(rollout.sglang)):
+        yield f"With rollout.sglang.{option}, SGLang can't take the trainer's weights. It is for `tandem eval` alone."
     if rollout.agent and not (config.data.chat_template or config.hook_args):
         yield "rollout.agent adds messages, so it needs data.chat_template."
     if not config.data.chat_template and (config.data.system or config.data.tools):

@@ -159,11 +159,11 @@ class TrainerConfig(Section):
     offload_optimizer: bool | None = None
     """Keep Adam's moments in the host's memory. Defaults to whether that is needed to fit."""
     transformer_engine: bool = True
-    """Use TransformerEngine where it is installed, on a GPU in bfloat16."""
+    """Use TransformerEngine's norms and dense products where it is installed, on a GPU in bfloat16."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], SERVING] = "auto"
     """For trainer and servers. `auto` is bfloat16 on a GPU and float32 on a CPU. The optimizer keeps float32."""
     token_budget: int | None = Field(None, ge=1)
-    """Tokens in a rank's micro-batch, which sets activation memory. Defaults to 4096 on a GPU and 1024 on a CPU."""
+    """Tokens in a rank's micro-batch. Defaults to the most that fit on a GPU, and to 1024 on a CPU."""
     skip_zero_advantage: bool = True
     """Don't compute samples whose loss is exactly zero. The gradient is the same."""
     skip_steps: Annotated[Numbers, LEARNING] = ()

@@ -16,6 +16,7 @@ OURS = {
     "a key that it makes up": ("api_key", "admin_api_key"),
 }
 """What Tandem sets itself, by where it takes that from."""
+QUANTIZING = ("quantization", "modelopt_quant", "quantize_and_serve")
 
 
 def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -27,6 +28,18 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
         if source := next((source for source, names in OURS.items() if name in names), None):
             raise ValueError(f"can't hold {name}: Tandem sets that from {source}")
     return options
+
+
+def quantizing(options: Mapping[str, Any]) -> str | None:
+    """The option, if there is one, by which a server holds its weights in fewer bits."""
+    return next((name for name in QUANTIZING if options.get(name)), None)
+
+
+def number(options: Mapping[str, Any], name: str, default: float) -> float:
+    """The default also stands for what only SGLang can read, such as `64k`."""
+    with suppress(ValueError, TypeError):
+        return float(options.get(name) or default)
+    return default
 
 
 def from_text(text: str | None) -> Any:

@@ -33,6 +33,13 @@ class Rope:
         """What DeepSeek's YaRN multiplies whole queries and keys by."""
         return _grown(self.factor, self.rates[1])
 
+    @property
+    def sglang_correction(self) -> dict[str, float]:
+        """SGLang ignores YaRN's `attention_factor` and reads an `attn_factor`, and transformers does the opposite."""
+        return (
+            {"attn_factor": self.magnitude / _usual_magnitude(self.factor, *self.rates)} if self.kind == "yarn" else {}
+        )
+
     def slowing(self, size: int) -> list[float]:
         """What each of a head's frequencies is multiplied by."""
         kept = (min(1, max(0, self._kept(pair, size))) for pair in range(size // 2))
@@ -74,9 +81,13 @@ def read_rope(rope: Fields, context_length: int) -> Rope:
         return Rope(base, kind, factor, length, (few, many))
     rope.require("truncate", True)
     rotated, whole = (rope.number(name) if rope.get(name) else 0 for name in ("mscale", "mscale_all_dim"))
-    magnitude = _grown(factor, rotated) / _grown(factor, whole) if rotated and whole else _grown(factor, 1)
+    magnitude = _usual_magnitude(factor, rotated, whole)
     turns = rope.number("beta_slow", 1), rope.number("beta_fast", 32)
     return Rope(base, kind, factor, length, turns, rope.number("attention_factor", magnitude), (rotated, whole))
+
+
+def _usual_magnitude(factor: float, rotated: float, whole: float) -> float:
+    return _grown(factor, rotated) / _grown(factor, whole) if rotated and whole else _grown(factor, 1)
 
 
 def _grown(factor: float, rate: float) -> float:

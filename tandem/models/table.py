@@ -12,6 +12,7 @@ from tandem.models.families.family import AFTER_LAYERS, BEFORE_LAYERS, Entry, Sp
 Shape = tuple[int, ...]
 
 VOCABULARY_MULTIPLE = 128
+EXPERT_BIAS = "e_score_correction_bias"
 
 SPELLINGS = [
     ("self_attention.linear_qkv.layer_norm_weight", "input_layernorm.weight"),
@@ -80,7 +81,7 @@ def tensor_shapes(model: Architecture) -> dict[str, Shape]:
 
 def tensor_dtype(name: str, dtype: str) -> str:
     """The experts' bias is float32 in any model: its entries differ by less than bfloat16 can tell."""
-    return "float32" if name.endswith("e_score_correction_bias") else dtype
+    return "float32" if name.endswith(EXPERT_BIAS) else dtype
 
 
 def padded_vocabulary(model: Architecture, tp: int) -> int:

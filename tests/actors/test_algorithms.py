@@ -12,12 +12,11 @@ import trl
 from torch.nn.utils.rnn import pad_sequence
 
 from actors.engine.decoder import by_stored_name
-from actors.trainer.gather import whole_tensors
 from tandem.algorithms.advantages import token_weights
 from tandem.algorithms.loss import Tokens, token_losses
 from tandem.algorithms.presets import PRESETS
 from tests import tiny
-from tests.training import make_algorithm, make_batch, make_trainer
+from tests.training import gradients, make_algorithm, make_batch, make_trainer
 
 pytestmark = pytest.mark.usefixtures("megatron")
 
@@ -148,7 +147,7 @@ def test_two_updates_follow_the_papers_formula(formula, qwen):
     assert metrics["loss"] == pytest.approx(mean(losses).item(), rel=1e-3, abs=1e-5)
     assert 0 < metrics["clipped"] < 0.5
     expected = by_stored_name({key: parameter.grad for key, parameter in model.named_parameters()})
-    ours = dict(whole_tensors(trainer.policy, expected, lambda each: each.main_grad))
+    ours = gradients(trainer)
     error = torch.stack([(ours[key] - gradient).norm() for key, gradient in expected.items()]).norm()
     assert error < 1e-3 * torch.stack([each.norm() for each in expected.values()]).norm()
 

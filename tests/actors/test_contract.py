@@ -1,9 +1,11 @@
 """What our client relies on, held against the embedded engine and against real SGLang."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from actors.rollout.client import Sampling, ServerClient
 from tandem.errors import RunError
@@ -24,7 +26,7 @@ def problem_of(server, sender, folder):
     model = read_architecture(folder)
     held = server.ask(ServerClient.holding, model)
     assert len(held.checksums) == server.size
-    return misnamed(model, held.names) or held.differs_from(sender.checksums([server.size]))
+    return misnamed(model, held.names) or held.differs_from(sender.checksums([held.sharding]))
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
@@ -138,7 +140,7 @@ def test_updates_keep_to_their_order(server):
 def test_a_second_trainer_takes_over_from_one_that_died_while_sending(server, qwen, other_qwen):
     before = server.gap(qwen)[1]
     with pytest.raises(RunError, match="update_weights_from_distributed with 400"):
-        server.push(other_qwen, "1.1", send_only=9)
+        server.push(other_qwen, "1.1", send_only=1)
     assert {server.call("model_info", "GET").json()["weight_version"]} == before
     for folder, version in ((other_qwen, "2.1"), (qwen, "3.0")):
         server.push(folder, version)
@@ -169,6 +171,21 @@ def test_a_folder_without_weights_is_refused(server, tmp_path):
     server.call("pause_generation")
     assert server.call("update_weights_from_disk", model_path=str(tmp_path)).status_code == 400
     server.call("continue_generation")
+
+
+@pytest.mark.services
+def test_sglang_computes_an_odd_model_as_transformers_does_and_its_weights_are_checked(tmp_path):
+    """On a CPU it pads an MLP of 80 to 96, and left alone it would ignore this attention_factor."""
+    odd = {"intermediate_size": 80, "rope_parameters": tiny.YARN | {"attention_factor": 1.6}}
+    first, second = (tiny.save_model(tmp_path / str(seed), seed=seed, **odd) for seed in range(2))
+    with servers.running("sglang", first, tmp_path) as server:
+        sender = server.push(second, "1.1")
+        assert (server.gap(second)[0] < 1e-4, problem_of(server, sender, second)) == (True, None)
+        name = "model.layers.1.mlp.down_proj.weight"
+        (tensors := tiny.stored(second))[name][-1, -1] += 0.01
+        save_file(tensors, (wrong := shutil.copytree(second, tmp_path / "wrong")) / "model.safetensors")
+        server.push(wrong, "1.2")
+        assert problem_of(server, sender, second) == f"has other values in {name}"
 
 
 @pytest.mark.services

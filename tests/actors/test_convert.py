@@ -1,3 +1,4 @@
+import re
 import shutil
 import socket
 
@@ -5,13 +6,17 @@ import pytest
 import torch
 import transformers
 from megatron.core import dist_checkpointing
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from safetensors.torch import load_file, save_file
 
+from actors.trainer.specs import transformer_config
 from actors.weights import files
 from actors.weights.convert import to_hugging_face, to_torch_dist
 from actors.weights.random_model import write_random_model
 from tandem.environment import LOOPBACK, torch_network
 from tandem.errors import InputError
+from tandem.parallelism import Parallelism
 from tests import tiny
 from tests.commands import ROOT, TORCHRUN, finish, succeeded
 from tests.training import make_batch, make_trainer, save, weights
@@ -51,21 +56,34 @@ def test_a_trainer_loads_a_converted_model_and_its_checkpoint_is_exported(name, 
 
 
 @pytest.mark.parametrize("name", ["qwen", "qwen3_moe", "patchy_moe"])
-def test_megatron_reads_our_checkpoints_and_we_read_its(name, models, tmp_path, monkeypatch):
+def test_megatron_reads_our_checkpoints_and_we_read_its(name, models, cpu, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)  # Its writer calls these even on a CPU.
     monkeypatch.setattr(torch.cuda, "current_device", lambda: "cpu")
     to_torch_dist(models(name), tmp_path / "ours", [])
-    trainer = make_trainer(tiny.save_model(tmp_path / "other", seed=1, **tiny.MODELS[name]))
+    ours = make_trainer(models(name)).policy
+    config = transformer_config(shape := ours.architecture, cpu, Parallelism())
+    stock = GPTModel(
+        config,
+        get_gpt_decoder_block_spec(config, False, normalization="RMSNorm"),
+        ours.vocab_size,
+        shape.context_length,
+        share_embeddings_and_output_weights=shape.tied_embeddings,
+        position_embedding_type="none",
+    )
 
     def state():
-        return {key: each for key, each in trainer.policy.sharded_state_dict().items() if "_extra_state" not in key}
+        return {key: each for key, each in stock.sharded_state_dict().items() if "_extra_state" not in key}
 
     wanted = state()
     for key, each in wanted.items():  # With TransformerEngine, the norm before experts keeps its own name.
         if "pre_mlp" in key and key.replace("pre_mlp_layernorm", "mlp.router") in wanted:
             each.key = each.key.replace("mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight")
-    trainer.policy.load_state_dict(dist_checkpointing.load(wanted, tmp_path / "ours/release"), strict=False)
-    torch.testing.assert_close(weights(trainer), tiny.stored(models(name)), rtol=0, atol=0)
+    stock.load_state_dict(dist_checkpointing.load(wanted, tmp_path / "ours/release"), strict=False)
+    for key, parameter in stock.named_parameters():
+        if expert := re.fullmatch(r"(.*mlp)\.experts\.local_experts\.(\d+)(.*)", key):
+            assert parameter.equal(ours.get_parameter(expert[1] + expert[3])[int(expert[2])]), key
+        else:
+            assert parameter[: shape.vocab_size].equal(ours.get_parameter(key)[: shape.vocab_size]), key
     (tmp_path / "theirs").mkdir()
     dist_checkpointing.save(state(), tmp_path / "theirs")
     to_hugging_face(tmp_path / "theirs", tmp_path / "back", models(name))

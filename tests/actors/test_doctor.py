@@ -1,14 +1,16 @@
 import json
 
 import pytest
-import torch
 
 from actors import device
-from actors.doctor import training
-from actors.trainer import attention
+from actors.doctor import specimen, training
+from actors.trainer.attention import tiled
+from actors.trainer.packing import Mask
 from tandem.errors import RunError
+from tandem.models.config import read_architecture
 from tests import sglang
 from tests.commands import ROOT, succeeded
+from tests.device import DEVICE
 
 TOOL = ROOT / "tools/check_gpu.py"
 
@@ -32,13 +34,21 @@ def test_the_checks_pass_on_sglang(user):
     assert [found[f"sglang sync by {mode}"] for mode in ("handles", "disk", "gloo")] == ["ok"] * 3
 
 
-def test_the_attention_check_finds_a_kernel_that_is_causal_from_the_wrong_corner(monkeypatch):
-    def top_left(query, key, value, mask, **_):
-        return torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
-
-    monkeypatch.setattr(attention, "scaled_dot_product_attention", top_left)
+def test_the_attention_check_finds_a_kernel_that_lets_responses_see_each_other(qwen, monkeypatch):
+    tiles = tiled._tiles
+    monkeypatch.setattr(tiled, "_tiles", lambda mask, dtype: tiles(Mask.causal(len(mask.ends)), dtype))
     with pytest.raises(RunError, match="output off by"):
-        training.attention(device.choose("cpu", "bfloat16"))
+        training.attention(read_architecture(qwen), device.choose("cpu", "bfloat16"))
+
+
+@pytest.mark.parametrize("family", specimen.SPARSE)
+def test_the_gradient_check_passes_experts_and_fails_when_a_routers_weights_are_halved(family, megatron, tmp_path):
+    folder, half = specimen.save_model(tmp_path, specimen.SPARSE[family], family), device.choose(DEVICE, "bfloat16")
+    trainer = specimen.make_trainer(folder, half, lr=0)
+    training.gradient(folder, half, trainer)
+    trainer.policy.decoder.layers[-1].mlp.router.weight.data /= 2
+    with pytest.raises(RunError, match=r"layers\.1\..* is off"):
+        training.gradient(folder, half, trainer)
 
 
 def test_without_a_gpu_it_says_so(user):

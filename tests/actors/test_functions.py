@@ -1,29 +1,31 @@
 """The backward passes by hand, against autograd's."""
 
+import math
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import rms_norm, silu
 from transformers.models.llama.modeling_llama import rotate_half
 
 from actors import cpu_matmul
-from actors.trainer.functions import Logprobs, RMSNorm, Rotation, SwiGLU
+from actors.trainer import logprobs
+from actors.trainer.functions import RMSNorm, Rotation, SwiGLU
 from tandem.environment import python_path
 
 ANGLES = torch.arange(20.0).view(5, 1, 4).repeat(1, 1, 2)
-ROWS, TARGETS = torch.tensor([0, 0, 0, 2, 4]), torch.tensor([1, 1, 3, 0, 7])
 CASES = {
     "rotation": (
         lambda x, _: Rotation.apply(x, ANGLES.cos(), ANGLES.sin()),
         lambda x, _: x * ANGLES.cos() + rotate_half(x) * ANGLES.sin(),
     ),
-    "logprobs": (
-        lambda x, _: Logprobs.apply(x[:, 0], ROWS, TARGETS),
-        lambda x, _: x[:, 0].log_softmax(1)[ROWS, TARGETS],
+    "swiglu": (lambda x, _: SwiGLU.apply(x, None), lambda x, _: silu(x[..., :4]) * x[..., 4:]),
+    "weighted swiglu": (
+        lambda x, weight: SwiGLU.apply(x[:, 0], weight[:5, None]),
+        lambda x, weight: silu(x[:, 0, :4]) * x[:, 0, 4:] * weight[:5, None],
     ),
-    "swiglu": (lambda x, _: SwiGLU.apply(x), lambda x, _: silu(x[..., :4]) * x[..., 4:]),
     "norm": (lambda x, weight: RMSNorm.apply(x, weight, 0.1), lambda x, weight: rms_norm(x, [8], weight, 0.1)),
 }
 
@@ -38,6 +40,29 @@ def test_values_and_gradients(name):
         output.backward(torch.randn(output.shape))
         found.append((output, wide.grad, weight.grad))
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("with_entropy", [False, True])
+def test_logprobs_and_entropies_in_chunks_of_a_padded_vocabulary(with_entropy, megatron, cpu, monkeypatch):
+    monkeypatch.setattr(logprobs, "LOGITS_PER_CHUNK", 2 * 12)
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(7, 8, requires_grad=True), torch.randn(12, 8, requires_grad=True)
+    rows, targets = np.array([4, 0, 0, 0, 2, 6, 5]), np.array([7, 1, 1, 3, 0, 8, 8])
+    weight.main_grad = torch.zeros(12, 8)
+    ours = logprobs.Head(weight, 9, True, cpu)(hidden, rows, targets, 0.7, with_entropy)
+    whole = (hidden @ weight[:9].T / 0.7).log_softmax(1)[rows]
+    expected = torch.stack([whole[range(7), targets], -(whole.exp() * whole).sum(1)])[: 1 + with_entropy]
+    upstream = torch.randn_like(expected)
+    found = ours, *torch.autograd.grad(ours, hidden, upstream), weight.main_grad
+    torch.testing.assert_close(found, (expected, *torch.autograd.grad(expected, [hidden, weight], upstream)))
+
+
+def test_in_bfloat16_a_nearly_certain_token_keeps_its_small_gradient(megatron, cpu):
+    hidden, weight = torch.ones(1, 1).bfloat16(), torch.tensor([[8.0], [0.0]]).bfloat16().requires_grad_()
+    weight.main_grad = torch.zeros(2, 1)
+    logprobs.Head(weight, 2, True, cpu)(hidden, np.array([0]), np.array([0]), 1, False).sum().backward()
+    rest = 1 / (1 + math.exp(8))
+    assert weight.main_grad[:, 0].tolist() == pytest.approx([rest, -rest], rel=0.01)
 
 
 @pytest.mark.parametrize("onednn", [False, True])

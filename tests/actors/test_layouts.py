@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 
+from actors.engine.decoder import by_stored_name
 from tandem.memory import rank_memory
 from tandem.models.config import read_architecture
 from tandem.parallelism import Parallelism
@@ -130,6 +131,19 @@ def test_a_layout_has_one_ranks_kl_entropy_and_ratios(case, ranks, one_rank, mod
     for found in ranks(case)[1]:
         for key in ("loss", "grad_norm", "kl", "entropy", "clipped"):
             assert found["everything"][key] == pytest.approx(expected[key], rel=1e-4, abs=1e-6), key
+
+
+@pytest.mark.parametrize(
+    "case", [each for each in EACH if CASES[each.values[0]][1].ep > 1 and "bf16" not in each.values[0]]
+)
+def test_with_expert_parallelism_each_tensors_gradient_is_that_of_transformers(case, ranks, one_rank, models):
+    reference = tiny.load(models(name := CASES[case][0]))
+    tiny.grpo_loss(reference, one_rank(name, "float32")[0][-1]).backward()
+    expected = by_stored_name({key: parameter.grad for key, parameter in reference.named_parameters()})
+    for found in ranks(case)[1]:
+        assert found["gradient"].keys() == expected.keys()
+        for key, gradient in expected.items():
+            assert (found["gradient"][key] - gradient).norm() <= 1e-4 * gradient.norm(), key
 
 
 @pytest.mark.parametrize("case", EACH)

@@ -20,9 +20,9 @@ def drain(scheduler):
 
 
 @pytest.mark.parametrize(("name", "cache_tokens"), [("qwen", 100_000), ("llama", 300), ("qwen", 1)])
-def test_logprobs_are_those_of_transformers_however_sequences_come_and_go(name, cache_tokens, cpu, request):
+def test_logprobs_are_those_of_transformers_however_sequences_come_and_go(name, cache_tokens, compute, request):
     folder, generator = request.getfixturevalue(name), random.Random(0)
-    scheduler, generations = Scheduler(Decoder(folder, cpu, cache_tokens)), []
+    scheduler, generations = Scheduler(Decoder(folder, compute, cache_tokens)), []
     for number in range(12):
         prompt = generator.choices(range(tiny.VOCABULARY), k=generator.randint(1, 10 * number + 1))
         params = {"max_new_tokens": generator.randint(1, 30), "temperature": generator.choice([0, 0.7, 1])}
@@ -43,8 +43,8 @@ def test_logprobs_are_those_of_transformers_however_sequences_come_and_go(name, 
     assert {each.finish_reason["type"] for each in generations} == {"stop", "length"}
 
 
-def test_prompts_and_equal_beginnings_are_computed_once_and_a_finished_sequence_leaves_at_once(qwen, cpu):
-    decoder, fed = Decoder(qwen, cpu), []
+def test_prompts_and_equal_beginnings_are_computed_once_and_a_finished_sequence_leaves_at_once(qwen, compute):
+    decoder, fed = Decoder(qwen, compute), []
     decoder._model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
     scheduler = Scheduler(decoder)
     scheduler.add(wanted(range(50), [0, 1, 2], max_new_tokens=2) + wanted(range(50), [3], max_new_tokens=4))
@@ -54,8 +54,8 @@ def test_prompts_and_equal_beginnings_are_computed_once_and_a_finished_sequence_
     assert fed == [50, 4, 1, 1, 2, 2, 2]
 
 
-def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(qwen, cpu):
-    scheduler = Scheduler(Decoder(qwen, cpu))
+def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(qwen, compute):
+    scheduler = Scheduler(Decoder(qwen, compute))
     alone, group = wanted([5, 6], [3], max_new_tokens=12), wanted([5, 6], range(5), max_new_tokens=12)
     for generations in (alone, wanted([9] * 30, [0], max_new_tokens=5) + group):
         scheduler.add(generations)
@@ -74,12 +74,19 @@ def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(qwen, cpu):
         ({"top_p": 0.6}, [0, 5 / 9, 0, 4 / 9]),
     ],
 )
-def test_tokens_are_drawn_from_the_right_distribution(params, expected):
-    logits = torch.tensor([0.1, 0.5, 0.0, 0.4]).log().expand(1000, -1)
-    tokens, _ = sample(logits, [SamplingParams(**params)] * 1000, [(n + 0.5) / 1000 for n in range(1000)])
+def test_tokens_are_drawn_from_the_right_distribution(params, expected, compute):
+    logits = torch.tensor([0.1, 0.5, 0.0, 0.4]).log().to(compute.device).expand(1000, -1)
+    tokens, _ = sample(logits, [SamplingParams(**params)] * 1000, [(n + 0.5) / 1000 for n in range(1000)], compute)
     assert [tokens.count(token) / 1000 for token in range(4)] == pytest.approx(expected, abs=1.5e-3)
 
 
-def test_an_impossible_token_is_never_drawn():
-    logits = torch.tensor([0.0, 0.3, 0.7, 0.0]).log().expand(2, -1)
-    assert sample(logits, [SamplingParams()] * 2, [0.0, 1 - 2**-53])[0] == [1, 2]
+def test_an_impossible_token_is_never_drawn(compute):
+    logits = torch.tensor([0.0, 0.3, 0.7, 0.0]).log().to(compute.device).expand(2, -1)
+    assert sample(logits, [SamplingParams()] * 2, [0.0, 1 - 2**-53], compute)[0] == [1, 2]
+
+
+def test_each_row_of_a_batch_is_cut_by_its_own_settings(compute):
+    logits = torch.tensor([0.2, 0.5, 0.3]).log().to(compute.device).expand(4, -1)
+    params = [SamplingParams(**each) for each in ({}, {"top_k": 2}, {"top_p": 0.4}, {"temperature": 0})]
+    assert sample(logits, params, [0.01, 0.01, 0.99, 0.99], compute)[0] == [0, 1, 1, 1]
+    assert sample(logits, params, [0.99] * 4, compute)[0] == [2, 2, 1, 1]

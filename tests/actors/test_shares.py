@@ -8,7 +8,9 @@ from actors.trainer.packing import Family, pack
 from actors.trainer.shares import Dealer
 from tandem.algorithms.presets import Algorithm
 from tandem.models.config import read_architecture
+from tandem.parallelism import Parallelism
 from tests import tiny
+from tests.shapes import shape_of
 
 RESPONSE = st.tuples(st.lists(st.integers(0, 3), min_size=1, max_size=30), st.sampled_from([0, 1]))
 
@@ -20,7 +22,7 @@ def test_each_sample_that_teaches_goes_whole_to_one_replica_and_to_no_other(grou
         for group, own in enumerate(groups)
         for tokens, reward in own
     ]
-    shares = Dealer(Algorithm(), 1, skip, 40, num_replicas).deal(batch)
+    shares = Dealer(Algorithm(), 1, skip, shape_of("smollm2-135M"), Parallelism(dp=num_replicas)).deal(batch)
     wanted = [n for n, each in enumerate(batch) if not skip or len({reward for _, reward in groups[each.group]}) > 1]
     assert sorted(n for share in shares for n in share.own) == (wanted or list(range(len(groups[0]))))
     for share in shares:

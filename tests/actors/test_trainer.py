@@ -3,20 +3,19 @@ import runpy
 
 import pytest
 import torch
+from megatron.core.tensor_parallel import layers
 from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.moe.moe_utils import group_limited_topk
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron.core.utils import local_multi_tensor_l2_norm
 
 from actors.engine.decoder import by_stored_name
-from actors.trainer import adam
-from actors.trainer import model as model_module
-from actors.trainer.gather import whole_tensors
-from actors.trainer.packing import Family, pack
+from actors.trainer import adam, logprobs
+from actors.trainer.packing import Family, pack, padded
 from tandem.errors import BadBatch, WrongWeights
 from tandem.parallelism import Parallelism
 from tests import tiny
-from tests.training import REWARDS, make_batch, make_trainer, weights
+from tests.training import REWARDS, gradients, make_batch, make_trainer, weights
 
 pytestmark = pytest.mark.usefixtures("megatron")
 
@@ -29,9 +28,12 @@ def clip(parameters, limit):
 def test_the_logits_are_those_of_transformers(name, models, monkeypatch):
     reference, policy, found = tiny.load(models(name)), make_trainer(models(name)).policy, []
     tokens = torch.randint(100, (200,), generator=torch.Generator().manual_seed(0))
-    monkeypatch.setattr(model_module.Logprobs, "apply", lambda logits, *at: found.append(logits) or logits[at])
-    policy(pack([Family([tiny.sample(0, tokens[:1], tokens[1:])], [0])]), 1)
-    ours, padding = found[0].tensor_split([reference.config.vocab_size], dim=1)
+    normalizers = logprobs._normalizers
+    monkeypatch.setattr(
+        logprobs, "_normalizers", lambda logits, *rest: found.append(logits) or normalizers(logits, *rest)
+    )
+    policy(padded(pack([Family([tiny.sample(0, tokens[:1], tokens[1:])], [0])]), 256), 1)
+    ours, padding = found[0].cpu().tensor_split([reference.config.vocab_size], dim=1)
     torch.testing.assert_close(ours, reference(tokens[None, :-1]).logits[0], rtol=0, atol=1e-4)
     assert (found[0].shape[1] % 128, padding.exp().sum()) == (0, 0)
 
@@ -45,11 +47,12 @@ def test_the_logits_are_those_of_transformers(name, models, monkeypatch):
         ("llama", {"budget": 45, "skip": False}),
         ("qwen", {"budget": 1}),
         ("qwen", {"chunk": 7}),
+        ("qwen3_moe", {"budget": 1}),  # Some experts get no token.
     ],
 )
 def test_the_gradient_is_that_of_plain_transformers(name, options, models, monkeypatch):
     folder, options = models(name), dict(options)
-    monkeypatch.setattr(model_module, "LOGITS_PER_CHUNK", options.pop("chunk", 1000) * tiny.VOCABULARY)
+    monkeypatch.setattr(logprobs, "LOGITS_PER_CHUNK", options.pop("chunk", 1000) * tiny.VOCABULARY)
     reference, temperature = tiny.load(folder), options.get("temperature", 1.0)
     batch = make_batch(reference, temperature=temperature)
     loss = tiny.grpo_loss(reference, batch, temperature, **options.get("algorithm", {}))
@@ -58,7 +61,7 @@ def test_the_gradient_is_that_of_plain_transformers(name, options, models, monke
     trainer = make_trainer(folder, clip_grad=1e9, **options)
     metrics = trainer.train(batch, 1)
     expected = by_stored_name({key: parameter.grad for key, parameter in reference.named_parameters()})
-    ours = dict(whole_tensors(trainer.policy, expected, lambda each: each.main_grad))
+    ours = gradients(trainer)
     for key, gradient in expected.items():
         assert (ours[key] - gradient).norm() <= 1e-4 * gradient.norm(), key
     assert metrics["grad_norm"] == pytest.approx(clip(reference.parameters(), 1e9), rel=1e-4)
@@ -90,7 +93,7 @@ def test_steps_follow_adamw_even_where_there_is_nothing_to_learn(llama):
         metrics = trainer.train(batch, 1)
         assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-4)
         assert metrics["logprob_gap"] < 1e-4
-    for name, tensor in trainer.tensors():
+    for name, tensor in weights(trainer).items():
         expected = reference.get_parameter(name)
         assert (tensor - expected).norm() < 1e-2 * (expected - start[name]).norm(), name
 
@@ -148,6 +151,10 @@ def test_megatrons_router_still_rates_a_group_otherwise():
 def test_megatrons_latent_attention_still_needs_transformer_engine():
     untouched = runpy.run_path(multi_latent_attention.__file__)
     assert untouched["HAVE_TE"] or untouched["QuantizedTensor"] is None
+
+
+def test_megatron_still_needs_apex_to_add_a_product_to_a_gradient():
+    assert runpy.run_path(layers.__file__, run_name=layers.__name__)["_grad_accum_fusion_available"] is False
 
 
 def test_megatrons_norm_still_waits_for_each_gradient():

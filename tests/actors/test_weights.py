@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from actors.weights.files import write_model
 from actors.weights.link import buckets_of, make_buckets
-from actors.weights.mapping import Box, Held, copy_overlap, join, merge, split
+from actors.weights.mapping import Box, Held, copy_overlap, join, split
 from tandem.models.architecture import Architecture
 from tandem.models.config import read_architecture
 from tandem.models.rope import Rope
-from tandem.models.table import padded_vocabulary, rules, tensor_shapes
+from tandem.models.table import Rule, padded_vocabulary, rules, tensor_shapes
 from tandem.models.tokenizer import Tokenizer
 from tests import tiny
 from tests.training import make_trainer
@@ -43,15 +43,29 @@ def test_shards_and_any_slices_of_them_add_up_to_the_tensors_in_the_order_in_whi
     for rule in rules(model):
         parts, size = [tensors[name] for name in rule.parts], tp if rule.split else 1
         shards, whole = [shard_by_hand(model, rule, parts, n, size) for n in range(size)], torch.zeros(rule.shape)
-        boxes = []
+        boxes, gathered = [], {name: torch.zeros(shape) for name, shape in rule.parts.items()}
         for number, shard in enumerate(shards):
             held, at = Held(rule, shard, number, size), int(cut * shard.numel())
             boxes += [*held.boxes(shard.view(-1)[:at]), *held.boxes(shard.view(-1)[at:], at)]
-        assert sum(copy_overlap(box, Box((0,) * whole.dim(), whole)) for box in boxes) == rule.size
-        assert whole.equal(join(rule, parts)) and whole.equal(merge(rule, torch.stack(shards)))
+            for name, box in held.parts(shard):
+                copy_overlap(box, Box.whole(gathered[name]))
+        assert sum(copy_overlap(box, Box.whole(whole)) for box in boxes) == rule.size
+        assert whole.equal(join(rule, parts)) and all(map(torch.equal, gathered.values(), parts))
         back |= split(rule, whole)
     assert list(back) == list(tensors)
     torch.testing.assert_close(back, tensors, rtol=0, atol=0)
+
+
+@given(number=st.integers(1, 4), cuts=st.tuples(st.floats(0, 1), st.floats(0, 1)))
+def test_any_slice_of_stacked_experts_falls_into_each_experts_boxes_once(number, cuts):
+    rule, stack = Rule("", 0, 0, {"gate": (2, 3), "up": (2, 3)}, None, 1), torch.randn(number, 4, 3)
+    start, end = sorted(int(cut * stack.numel()) for cut in cuts)
+    found, expected = torch.zeros_like(stack), torch.zeros_like(stack)
+    expected.view(-1)[start:end] = stack.view(-1)[start:end]
+    helds = [Held(rule, stack, index=index) for index in range(number)]
+    boxes = [(box, held.index) for held in helds for box in held.boxes(stack.view(-1)[start:end], start)]
+    assert sum(copy_overlap(box, Box.whole(found[index])) for box, index in boxes) == end - start
+    assert found.equal(expected)
 
 
 def test_what_sglang_fuses_within_one_request_shares_a_bucket(models):

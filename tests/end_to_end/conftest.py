@@ -58,6 +58,7 @@ def make_task(folder, model, name="task"):
         "rollout.samples": 4,
         "rollout.max_tokens": 10,
         "rollout.temperature": 0.7,
+        "rollout.bucket_mib": 0.1,  # so that a sync has a middle
         "optimizer.lr": 1e-3,
         "checkpoint.every": 2,
     }

@@ -7,7 +7,7 @@ from tests.end_to_end.test_kills import check_nothing_was_done_twice, kill_at
 
 pytestmark = pytest.mark.slow
 
-COLOCATED = {"rollout.colocate": True, "rollout.sync": "handles", "rollout.bucket_mib": 0.1}
+COLOCATED = {"rollout.colocate": True, "rollout.sync": "handles"}
 
 
 def test_taking_turns_changes_no_bit_whoever_is_killed(drill, unbroken):

@@ -13,7 +13,7 @@ from tests.end_to_end.retrace import check_transformers_retraces
 @pytest.mark.slow
 def test_experts_train_with_a_longer_rope_and_go_on_in_a_pipeline(drill, models):
     drill.settings |= {"model": models("deepseek"), "override.rope_scaling.factor": 8, "run.deterministic": False}
-    assert "Layers: plain torch" in drill.run("--trainer.ep", 2, "--run.steps", 3) + log_of(drill)
+    assert "Layers: torch. Attention: tiled SDPA." in drill.run("--trainer.ep", 2, "--run.steps", 3) + log_of(drill)
     drill.run("--trainer.stage_layers", "1,2", "--trainer.recompute")
     start = drill.dir.parent / "start"
     tiny.save_model(start, **tiny.MODELS["deepseek"])

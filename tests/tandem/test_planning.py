@@ -1,13 +1,14 @@
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tandem.config.load import parse
 from tandem.errors import InputError
 from tandem.hardware import HARDWARE, Node
 from tandem.models.scripts import all_scripts
+from tandem.models.table import num_parameters
 from tandem.parallelism import Parallelism
 from tandem.planning import plan_layout
 from tests.shapes import shape_of
@@ -142,8 +143,53 @@ def test_a_given_layout_that_will_not_fit_is_kept_with_a_warning_and_one_that_wo
     assert warnings(plan(H100S * 4, f"--cluster.nodes 4 {offered}", "qwen3-30B-A3B")) == []
 
 
-def test_a_model_that_no_layout_fits_says_so():
-    assert "No layout does on these GPUs" in warnings(plan(H100S, "", "deepseek-v3"))[0]
+def test_a_model_that_no_layout_fits_is_refused_unless_its_sizes_are_given():
+    with pytest.raises(InputError, match=r"No layout does on 8 GPUs.* To try all the same, give the trainer's sizes"):
+        plan(H100S, "", "deepseek-v3")
+    trainer, server, *_ = warnings(plan(H100S, "--trainer.ep 8 --rollout.tp 8 --rollout.colocate", "deepseek-v3"))
+    assert "The trainer won't fit" in trainer and "A server on 8 GPUs won't fit" in server
+
+
+def test_the_budget_is_the_largest_that_fits_and_holds_the_longest_sample():
+    long = plan(H100S, "--rollout.max_tokens 16000", "qwen3-8B")
+    assert long.layout.token_budget >= 16_000 and long.layout.parallel.cp == 1
+    assert 0.75 < long.memory.total / HARDWARE["H100"].gpu_bytes <= 0.88
+    assert layout(H100S, "--trainer.token_budget 512").token_budget == 512
+    assert layout([(2, 0)]).token_budget == 1024
+
+
+def test_the_plan_gives_a_servers_room_for_keys():
+    """Qwen3-8B has 15.3 GiB of weights, and a token 36 layers of 8 keys and 8 values of 128 numbers."""
+    planned = plan(H100S, "--data.max_tokens 384 --rollout.max_tokens 16000", "qwen3-8B")
+    number = int((0.8 * 78 - 15.26) * 2**30 / (36 * 16 * 128 * 2) / 16_384)
+    assert f"room for the keys of about {number} sequences of full length (16,384 tokens)" in " ".join(planned.advice)
+
+
+@settings(max_examples=25)
+@given(
+    model=st.sampled_from([script.name for script in all_scripts()]),
+    num_nodes=st.integers(1, 64),
+    max_tokens=st.sampled_from([256, 16_000]),
+)
+@example(model="qwen3-235B-A22B", num_nodes=5, max_tokens=256)
+@example(model="qwen3-235B-A22B", num_nodes=6, max_tokens=16_000)
+@example(model="kimi-k2", num_nodes=32, max_tokens=256)
+@example(model="qwen3-32B", num_nodes=1, max_tokens=256)
+def test_in_what_is_picked_the_trainer_fits_and_a_server_holds_a_full_sequence(model, num_nodes, max_tokens):
+    shape, gpu = shape_of(model), HARDWARE["H100"].gpu_bytes
+    try:
+        planned = plan(H100S * num_nodes, f"--cluster.nodes {num_nodes} --rollout.max_tokens {max_tokens}", model)
+    except InputError as refusal:  # Only where weights, gradients and optimizer alone take a third of all memory.
+        assert "won't fit" in str(refusal) and 18 * num_parameters(shape) > 8 * num_nodes * gpu / 3
+        return
+    chosen, length = planned.layout, min(shape.context_length, 1024 + max_tokens)
+    assert warnings(planned) == [] and planned.memory.total <= 0.88 * gpu
+    assert chosen.token_budget * chosen.parallel.cp >= length
+    for size in set(chosen.server_sizes):  # As SGLang sizes its cache, from what is free when it starts.
+        heads = max(1, shape.num_kv_heads // size)
+        token = shape.latent.kv_rank + shape.latent.rope_size if shape.latent else 2 * heads * shape.head_size
+        need = 2 * (num_parameters(shape) / size + length * shape.num_layers * token)
+        assert need <= (0.6 * (gpu - planned.memory.weights) if chosen.colocated else 0.8 * gpu)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +208,11 @@ def test_with_no_layout_given_one_is_picked_that_fits(model, num_nodes):
     per_node=st.sampled_from([1, 2, 4, 8]),
 )
 def test_what_is_picked_can_always_work(model, num_nodes, per_node):
-    chosen = layout([(64, per_node)] * num_nodes, f"--cluster.nodes {num_nodes}", model)
+    try:
+        chosen = layout([(64, per_node)] * num_nodes, f"--cluster.nodes {num_nodes}", model)
+    except InputError as refusal:
+        assert "won't fit" in str(refusal)
+        return
     shape, parallel = shape_of(model), chosen.parallel
     assert shape.num_kv_heads % parallel.tp == 0
     assert sum(chosen.trainer_bundles + chosen.server_bundles) <= num_nodes * per_node

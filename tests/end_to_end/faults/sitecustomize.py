@@ -83,7 +83,7 @@ def trainer(module):
     @before(BroadcastGroup, "send")
     def _(self, tensor):
         counts["sent"] += 1
-        if counts["sent"] == 10:
+        if counts["sent"] == 2:
             gate(f"push-{step}")
 
 

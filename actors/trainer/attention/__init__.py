@@ -1,0 +1,1 @@
+"""Attention over a pack. No kernel copies the keys of a shared prefix."""

@@ -1,0 +1,36 @@
+"""What both a real GPU and the pretend one can tell."""
+
+import gc
+from contextlib import contextmanager
+
+import torch
+
+from actors.doctor.specimen import make_sample, random_tokens
+from tests.device import PRETENDING
+
+
+@contextmanager
+def without_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def num_compilations():
+    if PRETENDING:
+        from tests.pretend_gpu.placement import State
+
+        return State.compilations
+    return torch._dynamo.utils.counters["frames"]["total"]
+
+
+def allocated():
+    gc.collect()
+    return torch.cuda.memory_allocated()
+
+
+def group(prompt, num_answers, length):
+    tokens = random_tokens(prompt, 0)
+    return [make_sample(tokens, random_tokens(length, n + 1), 0, n % 2) for n in range(num_answers)]
