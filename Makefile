@@ -5,21 +5,28 @@ SGLANG_VENV ?= $(CURDIR)/.venv-sglang
 NEWEST_VENV ?= $(CURDIR)/.venv-newest
 export SGLANG_VENV
 
-.PHONY: setup setup-gpu run test test-services test-newest test-full lint soak
-.PHONY: benchmark benchmark-learning benchmark-scale benchmark-memory benchmark-restart benchmark-sync benchmark-models benchmark-data
+# The GPU targets install nothing, and without a .venv they take whichever Python has the dependencies.
+GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+GPU_TESTS := tests/gpu tests/actors/test_scheduler.py tests/actors/test_contract.py
+
+.PHONY: setup setup-gpu run test test-gpu test-pretend-gpu test-services test-newest test-full lint soak
+.PHONY: benchmark benchmark-gpu benchmark-learning benchmark-scale benchmark-memory benchmark-restart benchmark-sync benchmark-models benchmark-data
 
 setup: $(VENV)/.installed
 
+# SGLang pins its own CUDA torch and transformers, so in a venv that has it, constraints.txt gives way.
+FOR_GPUS := --editable '.[dev,sglang]'
+HAS_SGLANG = $(wildcard $(VENV)/lib/*/site-packages/sglang-*.dist-info)
+
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install $(if $(HAS_SGLANG),$(FOR_GPUS),--constraint constraints.txt --editable '.[dev]')
 	touch $@
 
-# SGLang pins its own CUDA torch and transformers, so here constraints.txt gives way. TransformerEngine compiles against
-# the machine's CUDA toolkit, and Tandem runs without it.
+# TransformerEngine compiles against the machine's CUDA toolkit, and Tandem runs without it.
 setup-gpu:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --editable '.[dev,sglang]'
+	$(BIN)/pip install $(FOR_GPUS)
 	touch $(VENV)/.installed
 	$(BIN)/pip install --no-build-isolation 'transformer-engine[pytorch]' || echo 'Going on without TransformerEngine.'
 	$(BIN)/tandem doctor
@@ -38,6 +45,14 @@ run: setup
 test: setup
 	$(BIN)/pytest -m 'not slow and not services' $(ARGS)
 
+test-gpu:
+	TESTS_DEVICE=cuda $(GPU_PYTHON) -m pytest -m 'not slow and not services' $(GPU_TESTS) $(ARGS)
+
+# The same on the CPU, and with its counts, every layout and the GPU benchmark's rehearsal.
+test-pretend-gpu: setup
+	TESTS_DEVICE=cuda $(BIN)/python -m tests.pretend_gpu $(BIN)/pytest -m 'not services' $(GPU_TESTS) \
+	  $(addprefix tests/actors/test_,trainer.py checkpoint.py layouts.py) $(ARGS)
+
 # Real SGLang, Slurm, W&B and Chromium. It needs root, and the Debian packages in .ci/run.
 test-services: setup $(SGLANG_VENV)/.installed
 	$(BIN)/pytest -m 'services and not slow' $(ARGS)
@@ -46,7 +61,7 @@ test-services: setup $(SGLANG_VENV)/.installed
 test-newest: $(NEWEST_VENV)/.installed
 	$(NEWEST_VENV)/bin/python -m pytest $(addprefix tests/actors/test_,trainer.py checkpoint.py convert.py layouts.py)
 
-test-full: setup $(SGLANG_VENV)/.installed test-newest
+test-full: setup $(SGLANG_VENV)/.installed test-newest test-pretend-gpu
 	$(BIN)/pytest $(ARGS)
 
 lint: setup
@@ -57,6 +72,9 @@ lint: setup
 
 benchmark: setup
 	$(BIN)/python -m benchmarks.step_time $(ARGS)
+
+benchmark-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 benchmark-learning: setup
 	$(BIN)/python -m benchmarks.learning $(ARGS)

@@ -33,7 +33,7 @@ def packages(python: str | None = None) -> dict[str, str]:
 
 def review(layout: Layout, rollout: RolloutConfig) -> tuple[list[str], list[str]]:
     """What stops the run, and what is only worth knowing."""
-    on_gpus, problems, notes = layout.device == "cuda", [], []
+    on_gpus, problems, notes = layout.device == "cuda", list[str](), list[str]()
     ours = packages() if on_gpus else {}
     if on_gpus and ours.get("torch", "").endswith("+cpu"):
         problems.append(

@@ -64,7 +64,7 @@ class _Planner:
         self._per_node = found if cluster.gpus_per_node is None else cluster.gpus_per_node
         self._num_gpus = cluster.nodes * self._per_node
         known = [size for node in self.gpu_nodes if (size := node.memory_per_gpu)]
-        gpu_bytes = min(known, default=named and named.gpu_bytes) if self._num_gpus else None
+        gpu_bytes = min(known, default=named.gpu_bytes if named else None) if self._num_gpus else None
         self._host_bytes = min(filter(None, (node.host_bytes for node in self.gpu_nodes or nodes)), default=None)
         self._dtype = trainer.dtype if trainer.dtype != "auto" else "bfloat16" if self._num_gpus else "float32"
         self._engine = _engine(config.rollout, on_gpus=bool(self._num_gpus)) if config.generates else "none"

@@ -62,7 +62,10 @@ class Decoder:
         self.architecture = shape = read_architecture(folder)
         kind = getattr(transformers, FAMILIES[shape.family].class_name)
         config = kind.config_class.from_dict(read_json(folder / "config.json"))
-        model = kind.from_pretrained(folder, config=config, dtype=compute.dtype, attn_implementation="tandem")
+        options = {"experts_implementation": "grouped_mm"} if shape.experts and compute.grouped_kernel else {}
+        model = kind.from_pretrained(
+            folder, config=config, dtype=compute.dtype, attn_implementation="tandem", **options
+        )
         self._model = model.to(compute.device).eval().requires_grad_(False)
         self._weights: dict[str, Tensor] = dict(self._model.named_parameters())
         self._weights |= {name: each for name, each in self._model.named_buffers() if name in rules_by_part(shape)}

@@ -15,7 +15,7 @@ from tandem.models.architecture import Architecture
 class PaddedCache:
     def __init__(self, model: Architecture, compute: Compute, max_tokens: int) -> None:
         self._model, self._compute, self.max_tokens = model, compute, max_tokens
-        self.release()
+        self._cache = self._zeros(0, 0)
 
     def admits(self, extents: Sequence[Extent]) -> int:
         return self.max_tokens // max(each.max_length for each in extents)

@@ -123,7 +123,8 @@ class _Bins:
 
     def fill(self, num_bins: int) -> bool:
         """Each part, costliest first, goes to the cheapest bin that has room for it. False if none has."""
-        self.of_sample, self.loads = np.zeros(len(self._group), np.int64), np.zeros((2, num_bins))
+        self.of_sample: Indices = np.zeros(len(self._group), np.int64)
+        self.loads: np.ndarray = np.zeros((2, num_bins))
         flops = [self._own[FLOPS, part.starts].sum() + self._prompt[FLOPS, part.starts[0]] for part in self._parts]
         for cost, part in sorted(zip(flops, self._parts, strict=True), key=lambda each: -each[0]):
             has_room = (self.loads[TOKENS] + part.size <= self._budget) | (self.loads[TOKENS] == 0)

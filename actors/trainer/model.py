@@ -107,8 +107,8 @@ class Policy(GPTModel):
             own = {index: table[address] for index, address in self._addresses(name).items()}
             rule = next(iter(own.values()))
             sharded = self.parallel.tp > 1 and rule.split is not None
-            shard = (parallel_state.get_tensor_model_parallel_rank(), self.parallel.tp) if sharded else (0, 1)
-            found += [Held(each, tensor, *shard, index) for index, each in own.items()]
+            shard, number = (parallel_state.get_tensor_model_parallel_rank(), self.parallel.tp) if sharded else (0, 1)
+            found += [Held(each, tensor, shard, number, index) for index, each in own.items()]
             is_unique = sharded or rule.expert is not None
             vars(tensor).update(
                 tensor_model_parallel=is_unique,  # Or the gradient's norm would be that of one shard.

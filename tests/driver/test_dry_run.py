@@ -1,8 +1,12 @@
 import pytest
 
 from driver.display.settings import reference
+from tandem.config.load import parse
+from tandem.hardware import Node
+from tandem.planning import plan_layout
 from tests import fakes
 from tests.commands import ROOT, succeeded
+from tests.shapes import shape_of
 
 
 def test_a_dry_run_starts_nothing_and_prints_only_json(user, qwen):
@@ -34,6 +38,14 @@ def test_named_hardware_is_taken_on_trust(user, qwen):
     report = user.dry_run("--model", qwen, "--cluster.hardware", "GB300", "--cluster.nodes", 3)
     assert (report["layout"]["num_ranks"], report["layout"]["server_sizes"]) == (6, [1] * 6)
     assert report["env"]["NCCL_NVLS_ENABLE"] == "1"
+
+
+def test_the_token_budget_in_the_settings_is_the_one_that_a_run_on_those_gpus_takes(user):
+    flags = ["--model=qwen3-8B", "--random_weights", "--rollout.max_tokens=16000"]
+    named = user.dry_run(*flags, "--cluster.hardware=H100")
+    config = parse(flags).config
+    found = plan_layout(config, [Node("n", 64, 8, "NVIDIA H100 80GB HBM3", True, 81559 << 20)], shape_of("qwen3-8B"))
+    assert named["config"]["trainer"]["token_budget"] == found.layout.token_budget >= 16_000
 
 
 def test_the_driver_imports_no_torch_even_through_a_library(user, qwen):

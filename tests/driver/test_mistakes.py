@@ -42,6 +42,7 @@ def refused(user, *arguments, **env):
         ({"override.rope_thta": 5}, "Did you mean rope_theta"),
         ({"override.hidden_size": 128}, "but by config.json it is (320, 128)"),
         ({"rollout.engine": "sglang", "rollout.python": "./missing"}, "missing is no Python that runs here"),
+        ({"rollout.sglang.quantization": "fp8"}, "SGLang can't take the trainer's weights"),
         ({"cluster.address": "auto"}, "should look like"),
     ],
 )

@@ -1,6 +1,7 @@
 """Stand-ins for what only CUDA computes. Each keeps to the rules of the real one, and keeps what that one keeps."""
 
 from functools import partial, wraps
+from types import FunctionType
 
 import torch
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
@@ -118,6 +119,8 @@ def _compile(function=None, **_):
     """A function without a gradient counts as one kernel. A call that torch's guards would refuse is a compilation."""
     if function is None:
         return _compile
+    if not isinstance(function, FunctionType):  # A whole model of transformers' runs as it is.
+        return function
     seen = set()
 
     @wraps(function)

@@ -159,7 +159,7 @@ def install():
         CUDAGraph=Graph,
         graph=_capturing,
     )
-    torch.cuda.random.get_rng_state = no_state
+    torch.cuda.random.get_rng_state, torch.Event = no_state, Stream
     reductions.reduce_tensor, reductions.rebuild_cuda_tensor = _reduce_tensor, _rebuild_tensor
 
     start = dist.init_process_group

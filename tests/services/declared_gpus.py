@@ -15,6 +15,7 @@ from tests.commands import wait_for
 STAND_IN = """#!{python}
 import json, os, sys
 told = dict(node=os.environ["SGLANG_HOST_IP"], gpus=os.environ["CUDA_VISIBLE_DEVICES"], arguments=sys.argv[3:])
+told["env"] = {{name: value for name, value in os.environ.items() if name.startswith("SGLANG_")}}
 print("Started", json.dumps(told | dict(key=os.environ["TANDEM_SERVER_KEY"])), flush=True)
 sys.stdin.read()
 """

@@ -56,6 +56,12 @@ def test_every_rank_and_server_gets_its_gpus(num_nodes, gpus_per_node, user):
             options = [dict(word.partition("=")[::2] for word in part["arguments"]) for part in parts]
             assert {each["--tp-size"] for each in options} == {str(sum(len(part["gpus"].split(",")) for part in parts))}
             assert {"--enable-memory-saver" in each for each in options} == {found["colocated"]}
+            for env in (part["env"] for part in parts):
+                assert ("SGLANG_MEMORY_SAVER_CUDA_GRAPH" in env) == found["colocated"]
+                assert set(env["SGLANG_ZMQ_ALLOWED_PEERS"].split(",")) == {
+                    "127.0.0.1",
+                    *(each["node"] for each in parts),
+                }
             if len(parts) > 1:
                 assert [(each["--nnodes"], each["--node-rank"]) for each in options] == [("2", "0"), ("2", "1")]
                 assert len({each["--dist-init-addr"] for each in options}) == len({part["key"] for part in parts}) == 1

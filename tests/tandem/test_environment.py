@@ -108,3 +108,8 @@ def test_colocated_runs_get_no_expandable_segments_and_both_ends_of_a_broadcast_
     assert env_of().items() >= (shell | {"NCCL_CUMEM_ENABLE": "1"}).items()
     assert env_of("--rollout.colocate")["PYTORCH_CUDA_ALLOC_CONF"] == "max_split_size_mb:64,expandable_segments:False"
     assert env_of("--rollout.urls=http://a:1")["NCCL_CUMEM_ENABLE"] == "0"
+
+
+def test_what_describes_one_node_is_not_sent_to_the_others():
+    env = environment(shell={"NCCL_HOSTID": "node-0", "NCCL_TOPO_FILE": "/node-0.xml", "NCCL_DEBUG": "INFO"})
+    assert env.keys() & {"NCCL_HOSTID", "NCCL_TOPO_FILE", "NCCL_DEBUG"} == {"NCCL_DEBUG"}

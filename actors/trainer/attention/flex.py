@@ -1,5 +1,7 @@
 """A GPU's kernel for any pack: FlexAttention, which reads each key where it lies and skips blocks that are masked."""
 
+from typing import Any
+
 import numpy as np
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
@@ -35,13 +37,14 @@ def _attend(
     def sees(_batch: Tensor, _head: Tensor, row: Tensor, column: Tensor) -> Tensor:
         return (column <= at[row]) & (at[row] < ends[column])
 
-    lengths = query.shape[0], key.shape[0]
-    mask = BlockMask(lengths, *(each[None, None] for each in lists), BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)
-    inputs = (_wide_enough(each).transpose(0, 1)[None] for each in (query, key, value))
+    fields: list[Any] = [(query.shape[0], key.shape[0]), *(each[None, None] for each in lists), (BLOCK, BLOCK), sees]
+    size = value.shape[-1]
+    query, key, value = (_wide_enough(each).transpose(0, 1)[None] for each in (query, key, value))
+    options: Any = {"IS_DIVISIBLE": True}  # It can't tell that from symbols, and would check every bound.
     output = flex_attention(
-        *inputs, block_mask=mask, scale=scale, enable_gqa=True, kernel_options={"IS_DIVISIBLE": True}
+        query, key, value, block_mask=BlockMask(*fields), scale=scale, enable_gqa=True, kernel_options=options
     )
-    return output.squeeze(0).transpose(0, 1)[..., : value.shape[-1]]
+    return output.squeeze(0).transpose(0, 1)[..., :size]
 
 
 def _wide_enough(heads: Tensor) -> Tensor:
