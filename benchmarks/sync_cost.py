@@ -85,7 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sglang-python", help="without it, only the embedded engine is measured")
     parser.add_argument("--sglang-options", type=json.loads, default={}, help="a JSON object")
-    parser.add_argument("--bucket-mib", type=int, nargs="+", default=[512, 64])
+    parser.add_argument("--bucket-mib", type=int, nargs="+", default=[128, 512])
     parser.add_argument("--rounds", type=int, default=21)
     arguments = parser.parse_args()
 

@@ -30,8 +30,10 @@ PATIENT_STOP = {"RAY_JOB_STOP_WAIT_TIME_S": "1800"}
 ON_GPUS = {"TORCH_DIST_USE_NCCL2": "0", "NCCL_CUMEM_ENABLE": "1"}
 """Both ends of a broadcast must agree on these. Left alone, SGLang sets each to 0, and torch 2.15 and NCCL to 1."""
 
-MALLOC_TUNING = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184:glibc.malloc.hugetlb=1"
-"""Makes glibc reuse freed tensors' memory. Otherwise each one costs page faults, at a tenth of memory's speed."""
+MALLOC_TUNING = ":".join(
+    f"glibc.malloc.{each}" for each in ("mmap_max=0", "trim_threshold=17179869184", "hugetlb=1", "arena_max=1")
+)
+"""Makes glibc reuse freed tensors' memory, in any thread. Otherwise each costs page faults, at a tenth of its speed."""
 
 CORE_DUMP_FLAGS = (
     "skip_nonrelocated_elf_images,skip_global_memory,skip_shared_memory,skip_local_memory,skip_constbank_memory"

@@ -119,7 +119,7 @@ class _Planner:
             colocated=colocated,
             sync=_sync(rollout, colocated, on_gpus=bool(num_gpus), covered=covered) if syncs else "none",
             sync_backend="nccl" if num_gpus and not colocated else "gloo",  # NCCL refuses two members on one GPU.
-            bucket_bytes=int(rollout.bucket_mib * 2**20),
+            bucket_bytes=int((rollout.bucket_mib or (512 if num_gpus else 128)) * 2**20),
             token_budget=self.fitting.least_budget(parallel, on_gpus=bool(num_gpus)),
             nvlink=None if None in links else all(links) if links else bool(num_gpus and self._config.cluster.hardware),
             trains=self._trains,

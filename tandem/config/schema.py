@@ -90,8 +90,8 @@ class RolloutConfig(Section):
     """Servers that someone else owns, with commas between. Their key is read from `TANDEM_SERVER_KEY`."""
     sync: Literal["auto", "broadcast", "handles", "disk"] = "auto"
     """How weights reach the servers. `auto` is `handles` on shared GPUs, and otherwise `broadcast` where it works."""
-    bucket_mib: float = Field(512, gt=0)
-    """Weights travel in buckets of this size. Smaller ones need less memory, and more time."""
+    bucket_mib: float | None = Field(None, gt=0)
+    """Weights travel in buckets of this size. Smaller ones need less memory. Defaults to 512, or to 128 on a CPU."""
     check_weights: bool = True
     """Compare a server's tensors with the trainer's after its first two syncs."""
     concurrency: int = Field(64, ge=1)
