@@ -79,7 +79,7 @@ class RolloutConfig(Section):
     servers: Annotated[int | None, SERVING] = Field(None, ge=1)
     """How many to start. Defaults to as many as fit on the GPUs that the trainer leaves, or to 1 on a CPU."""
     tp: Annotated[Numbers, SERVING] = ()
-    """The GPUs of an SGLang server, or of each one, such as `4,2,2`. Defaults to the fewest that hold the model."""
+    """The GPUs of an SGLang server, or of each one, such as `4,2,2`. Defaults to the fewest that have room."""
     colocate: Annotated[bool | None, SERVING] = None
     """Trainer and servers take turns on the same GPUs. Defaults to whether there is only one, or nothing else fits."""
     python: Annotated[Interpreter | None, SERVING] = None
