@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from types import TracebackType
 from typing import TypeVar
 
@@ -74,7 +75,7 @@ class Job:
             self._rollout.call("sleep", meanwhile=self._stopper.check)
             self.trainer.load()
         self.trainer.settle(self._stopper.check)
-        writer.update(state="running", model_folder=str(plan.model_folder))
+        writer.update(state="running", model_folder=str(plan.model_folder), chat=asdict(plan.chat))
 
     @property
     def replaying(self) -> bool:

@@ -1,19 +1,24 @@
 """Finds a run's data files, and checks their rows."""
 
 import glob
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from driver import data_command, hub_data
-from driver.hub import HubError
+from driver.hub import HubError, ModelSource
 from tandem.config.schema import Config
-from tandem.data.prompts import TRAIN, Prompts, datasets_of
+from tandem.data import columns
+from tandem.data.prompts import TRAIN, Prompt, Prompts, datasets_of
 from tandem.data.rows import Rows
 from tandem.data.source import Source
 from tandem.errors import InputError
 from tandem.models.architecture import Architecture
-from tandem.models.tokenizer import Tokenizer
+from tandem.models.chat import Chat
+from tandem.models.template import TOOL_ROLES
+from tandem.models.tokenizer import Tokenizer, template_of
 from tandem.rewards.builtin import LABEL_CHECKS
+from tandem.text import read_text
 
 ROWS_TO_RENDER, TOKENS_TO_RENDER = 1000, 200_000
 """Enough to show a template, a tokenizer or a limit that can't work, in well under a second."""
@@ -29,6 +34,9 @@ class DataCheck:
         self.files: dict[str, list[Path]] = {}
         self.rows: dict[str, Rows] = {}
         self.notes: list[str] = []
+        self.stops: list[str] = []
+        """What was only noted, and would stop a real run."""
+        self.chat = Chat(_read_template(config.data.template) if config.data.template else None)
         self.longest = 0
         """Of the training rows that were rendered, and fit."""
 
@@ -47,25 +55,35 @@ class DataCheck:
                 rows.spool.keep(checks)
 
     def prompts(self, model_folder: Path, model: Architecture) -> dict[str, Prompts]:
-        tokenizer = Tokenizer(model_folder)
-        return {name: Prompts(rows, self._datasets[name], tokenizer, model) for name, rows in self.rows.items()}
+        tokenizer = Tokenizer(model_folder, self.chat.template)
+        found = {name: Prompts(rows, self._datasets[name], tokenizer, model) for name, rows in self.rows.items()}
+        if self.chat.template and any(each.template.own_end is None for each in found.values()):
+            raise InputError(
+                f"data.template: {self._config.data.template} ends a reply with no special token that {model_folder} "
+                "has, so the model could not learn to stop. Take a template of its own family."
+            )
+        return found
 
     def render(self, model_folder: Path, model: Architecture) -> None:
         """The first rows of each source."""
         for name, prompts in self.prompts(model_folder, model).items():
             fitting: list[int] = []
+            noted: Counter[str] = Counter()
             num_rows = num_tokens = 0
             while num_rows < min(len(prompts), ROWS_TO_RENDER) and (num_tokens < TOKENS_TO_RENDER or not fitting):
                 size = len((prompt := prompts[num_rows]).tokens)
                 num_rows, num_tokens = num_rows + 1, num_tokens + size
                 fitting += [size] * prompts.fits(prompt)
+                noted.update({*prompt.notes, *_remarks(prompt, prompts, self._config.data.ignore)})
             num_fit = len(fitting)
             if name == TRAIN:
                 self.longest = max(fitting, default=0)
+                self.chat = Chat(self.chat.template, prompts.stop_tokens)
             if not num_fit:
                 raise prompts.none_fits(num_rows)
+            among = f"{'the first ' * (num_rows < len(prompts))}{num_rows} prompts of {prompts.rows.spool.source}"
+            self.notes += [f"In {number} of {among}, {note}." for note, number in noted.most_common(5)]
             if num_fit < num_rows:
-                among = f"{'the first ' * (num_rows < len(prompts))}{num_rows} prompts of {prompts.rows.spool.source}"
                 self.notes.append(f"Dropped {num_rows - num_fit} of {among}: they are {prompts.rule}.")
 
     def _find(self, source: Source, name: str) -> list[Path] | None:
@@ -79,7 +97,7 @@ class DataCheck:
             except HubError as error:
                 if not self._may_skip:
                     raise
-                self.notes.append(f"The data was not checked, and a real run would stop here. {error}")
+                self.stops.append(f"The data was not checked. {error}")
                 return None
         command, workdir = self._config.data.prepare, self._config.run.workdir
         if not (folder := data_command.output_of(command, workdir)).is_dir():
@@ -91,6 +109,31 @@ class DataCheck:
             written = ", ".join(sorted(path.name for path in folder.iterdir())[:20])
             raise InputError(f"data.prepare wrote no {source.name}. In {folder} it wrote {written}.")
         return files
+
+
+def _read_template(name: str) -> str:
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        text: str | None = read_text(Path(name))
+    else:
+        try:
+            text = template_of(ModelSource.of(name).fetch(weights=False))
+        except InputError as error:
+            raise InputError(f"data.template is no file here, and no model. {error}".replace("--model ", "")) from None
+    if not text or "messages" not in text:
+        raise InputError(f"data.template: {name} has no chat template.")
+    return text
+
+
+def _remarks(prompt: Prompt, prompts: Prompts, ignored: tuple[str, ...]) -> Iterator[str]:
+    """On how a row was read, where there is more than one way."""
+    for name in columns.filled(prompt.row.metadata, ignored).keys() & {*columns.SYSTEM, "history"}:
+        yield f"the column {name!r} is a part of the conversation. --data.ignore {name} leaves it out"
+    own = (message["content"] for message in prompt.messages if message["role"] not in TOOL_ROLES)
+    if spelled := next((word for text in own for word in prompts.template.tokenizer.control.spelled_in(text)), None):
+        yield (
+            f"a message spells {spelled}, which becomes that token. For text that has the template in it already, "
+            "give --data.chat_template false"
+        )
 
 
 def matching(path: Path) -> list[Path]:

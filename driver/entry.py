@@ -84,6 +84,7 @@ def _plan(arguments: Sequence[str]) -> Plan:
         one_node=len(addresses) == 1 and not config.cluster.autoscale,
         env=env,
         secrets=credentials,
+        chat=checked.chat,
     )
 
 

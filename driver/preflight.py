@@ -1,8 +1,9 @@
 """Everything that can be known to be wrong before anything starts. The quickest checks come first."""
 
+import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from tandem.errors import InputError, naming_bad_paths
 from tandem.hardware import Node
 from tandem.layout import Layout
 from tandem.memory import Memory
+from tandem.models.chat import Chat
 from tandem.models.model_args import check_model_args
 from tandem.models.weights import check_weights, fingerprint
 from tandem.planning import plan_layout
@@ -55,6 +57,9 @@ class Checked:
     """On what becomes of the run that the folder holds."""
     finished: bool = False
     """The run folder already holds what is asked for."""
+    chat: Chat = field(default_factory=Chat)
+    stops: tuple[str, ...] = ()
+    """What a dry run, or a machine that only submits, has found that would stop a real run here."""
 
 
 @naming_bad_paths()
@@ -80,8 +85,12 @@ def check(
     layout, advice = planned.layout, [*request.notes, *planned.advice]
     if layout.engine == "sglang" and description.folder:
         software.check_remote_code(description.folder, config.rollout.sglang)
+    stops: list[str] = []
     if runs_here and not config.cluster.autoscale:
-        advice += _check_software(config, layout, dry_run)
+        stops, notes = software.review(layout, config.rollout)
+        if stops and not dry_run:  # That may be made on another machine than the run, so it shows the plan first.
+            raise InputError("\n".join(stops))
+        advice += notes
     if config.generates and not config.eval.only:
         advice.append(Algorithm.of(config.algorithm, config.rollout.max_tokens).describe())
         advice += [TRUNCATION] * bool(config.rollout.top_p < 1 or config.rollout.top_k)
@@ -97,6 +106,7 @@ def check(
     checked = Checked(
         request, model, description, nodes, layout, planned.memory, learning, data.files, code, (*advice, *data.notes)
     )
+    checked = replace(checked, chat=data.chat, stops=(*stops, *data.stops))
     if description.unchecked:
         return replace(checked, notes=(description.unchecked,))
 
@@ -167,14 +177,6 @@ def _check_other_checkpoints(config: Config, model: ModelSource) -> None:
         check_vacant(target, replace=True, inputs=[config.run.dir, *filter(None, [model.at_hand(weights=False)])])
 
 
-def _check_software(config: Config, layout: Layout, dry_run: bool) -> list[str]:
-    """A dry run may be made on another machine than the run, so it only tells."""
-    problems, notes = software.review(layout, config.rollout)
-    if problems and not dry_run:
-        raise InputError("\n".join(problems))
-    return [f"A real run would stop here. {problem}" for problem in problems] + notes
-
-
 def _data_advice(config: Config, data: DataCheck, layout: Layout) -> Iterator[str]:
     if rows := data.rows.get(TRAIN):
         epochs = config.run.steps * config.rollout.prompts / len(rows)
@@ -192,6 +194,8 @@ def _learning(config: Config, data: DataCheck, plugins: list[str]) -> dict[str, 
     if config.optimizer.schedule != "constant" or config.optimizer.warmup_share:
         settings["optimizer.decay_steps"] = config.optimizer.decay_steps or config.run.steps
     settings["hook_args"] = {name: each for name, each in config.hook_args.items() if name not in DEFAULTS}
+    if data.chat.template:
+        settings["data.template"] = f"digest {hashlib.sha256(data.chat.template.encode()).hexdigest()[:16]}"
     del settings["data.train"]
     if TRAIN in data.rows:
         settings["data.train"] = data.rows[TRAIN].spool.identity

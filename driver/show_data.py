@@ -59,6 +59,6 @@ def _as_text(prompt: Prompt, prompts: Prompts) -> str:
     else:
         for trained, run in groupby(zip(prompt.mask, prompt.tokens.tolist(), strict=True), lambda each: each[0]):
             tokens = [token for _, token in run]
-            text = prompts.template.tokenizer.decode(tokens)
+            text = prompts.text_of(tokens)
             lines += [f"--- trained, {count(len(tokens), 'token')} with the end: {text!r}"] * bool(trained)
     return "\n".join([*lines, ""])

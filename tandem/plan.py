@@ -8,6 +8,7 @@ from typing import Any
 from tandem.config.schema import Config
 from tandem.layout import Layout
 from tandem.models.architecture import Architecture
+from tandem.models.chat import Chat
 from tandem.plugins import UserCode
 from tandem.run.folder import RunFolder
 
@@ -32,6 +33,7 @@ class Plan:
     """The cluster is one machine, so nothing needs to listen beyond loopback."""
     env: dict[str, str]
     secrets: dict[str, str] = field(repr=False)
+    chat: Chat = field(default_factory=Chat)
 
     @property
     def max_logprob_gap(self) -> float:

@@ -34,7 +34,7 @@ class Reviewer:
         if dropped:
             before, self._dropped[after.step] = sum(self._dropped.values()), dropped
             if before.bit_length() < (total := sum(self._dropped.values())).bit_length():
-                self._tell(f"Dropped {count(total, 'prompt')} so far for being {prompts.rule}.")
+                self._tell(f"Dropped {count(total, 'prompt')} so far: {prompts.why_dropped}.")
         if self._algorithm.supervised:
             return drawn, metrics | count_tokens(drawn)
 

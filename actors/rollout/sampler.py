@@ -98,7 +98,7 @@ class Sampler:
             row=order.prompt.row.index,
             prompt=order.prompt.text,
             prompt_tokens=order.prompt.tokens,
-            response=self._prompts.template.tokenizer.decode(reply.tokens.tolist()),
+            response=self._prompts.text_of(reply.tokens.tolist()),
             response_tokens=reply.tokens,
             logprobs=reply.logprobs,
             finish_reason=reply.finish_reason,

@@ -18,6 +18,7 @@ from tandem.algorithms.presets import Algorithm
 from tandem.data.prompts import TRAIN, Prompts, open_prompts
 from tandem.environment import SERVER_KEY
 from tandem.errors import RunError
+from tandem.models.tokenizer import Tokenizer
 from tandem.plan import Plan
 from tandem.plugins import LOADERS
 from tandem.rewards.pool import RewardPool
@@ -150,7 +151,8 @@ class SessionActor:
 
     def _read_prompts(self) -> dict[str, Prompts]:
         plan = self._plan
-        prompts = open_prompts(plan.config, plan.data_files, plan.model_folder, plan.architecture)
+        tokenizer = Tokenizer(plan.model_folder, plan.chat.template)
+        prompts = open_prompts(plan.config, plan.data_files, tokenizer, plan.architecture)
         if TRAIN in prompts and prompts[TRAIN].rows.spool.identity != plan.learning["data.train"]:
             raise RunError(f"{plan.config.data.train} has changed since the job started.")
         return prompts

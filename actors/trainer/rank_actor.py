@@ -153,7 +153,7 @@ class RankActor:
     def export(self, fence: Fence, target: Path) -> None:
         draft = fence.drafts / f"hf-{self._attempt}"
         fence.check()
-        self._sender.write(draft, self._plan.model_folder)
+        self._sender.write(draft, self._plan.model_folder, chat=self._plan.chat)
         if self._rank == 0:
             target.parent.mkdir(exist_ok=True)
             fence.move(draft, target)
@@ -162,7 +162,7 @@ class RankActor:
         """To a folder of the user's, which may be on another file system."""
         fence.check()
         check_vacant(target, replace=True, inputs=[self._plan.model_folder, self._plan.folder.path])
-        self._sender.write(target, self._plan.model_folder)
+        self._sender.write(target, self._plan.model_folder, chat=self._plan.chat)
 
     def sleep(self) -> None:
         with self._phase("making room for the servers", "The node needs room for the optimizer of all its ranks."):

@@ -16,12 +16,14 @@ from actors.weights.files import TORCH_DTYPES, read_tensor, write_model
 from actors.weights.mapping import Box, join, split
 from tandem import publish
 from tandem.errors import InputError
+from tandem.models.chat import Chat
 from tandem.models.config import read_architecture
 from tandem.models.model_args import check_model_args
 from tandem.models.table import Rule, rules
 from tandem.models.weights import check_weights
 from tandem.progress import with_progress
 from tandem.run import checkpoints
+from tandem.run.folder import RunFolder
 
 PATIENCE = timedelta(hours=4)
 """For the slowest rank."""
@@ -72,7 +74,8 @@ def to_hugging_face(source: Path, target: Path, origin: Path, *, replace: bool =
         raise InputError(f"The checkpoint {path} is damaged: {damage}.")
     stored = torch_dist.Stored(path, model)
     in_turn = with_progress("Exporting", rules(model), lambda rule: rule.size)
-    write_model(target, origin, model, (part for rule in in_turn for part in split(rule, stored.whole(rule))))
+    tensors = (part for rule in in_turn for part in split(rule, stored.whole(rule)))
+    write_model(target, origin, model, tensors, chat=Chat(**RunFolder(path.parent.parent).record().get("chat", {})))
     return path
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from actors.weights.link import Bucket, make_buckets
 from tandem.errors import InputError
 from tandem.models.architecture import Architecture
+from tandem.models.chat import Chat
 from tandem.models.table import tensor_shapes
 from tandem.models.weights import INDEX, StoredTensor, companions, is_draft, stored_tensors, weight_files
 from tandem.publish import publishing
@@ -46,6 +47,7 @@ def write_model(
     model: Architecture,
     tensors: Iterator[tuple[str, Tensor]],
     shards: list[Bucket] | None = None,
+    chat: Chat | None = None,
 ) -> None:
     """With the config, tokenizer and chat template of `origin`, and its draft layers unless `shards` are given."""
     if shards is None:
@@ -54,7 +56,7 @@ def write_model(
             tensor_shapes(model) | {name: each.shape for name, each in drafts.items()}, SHARD_ELEMENTS
         )
         tensors = chain(tensors, ((name, read_tensor(each)) for name, each in drafts.items()))
-    write_folder(target, origin, read_json(origin / "config.json"), tensors, shards)
+    write_folder(target, origin, read_json(origin / "config.json"), tensors, shards, chat)
 
 
 def write_folder(
@@ -63,6 +65,7 @@ def write_folder(
     config: Mapping[str, Any],
     tensors: Iterator[tuple[str, Tensor]],
     shards: Sequence[Bucket],
+    chat: Chat | None = None,
 ) -> None:
     weight_map: dict[str, str] = {}
     sizes: dict[torch.dtype, int] = {}
@@ -84,6 +87,8 @@ def write_folder(
         for path in companions(origin):
             (draft / path).parent.mkdir(exist_ok=True)
             shutil.copyfile(origin / path, draft / path)
+        if chat:
+            chat.write_into(draft)
 
 
 def _alone(tensor: Tensor) -> Tensor:

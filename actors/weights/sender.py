@@ -15,6 +15,7 @@ from actors.weights.checksums import served_checksums
 from actors.weights.files import write_model
 from actors.weights.link import GROUP_NAME, JOIN_SECONDS, Bucket, Checksums, Link, Sharding, buckets_of
 from tandem.models.architecture import Architecture
+from tandem.models.chat import Chat
 from tandem.models.served import served_tensors, spot_checked
 from tandem.models.table import tensor_shapes
 
@@ -70,10 +71,10 @@ class Sender:
         self._stages = []
         handles.collect()
 
-    def write(self, target: Path, origin: Path, shards: list[Bucket] | None = None) -> None:
+    def write(self, target: Path, origin: Path, shards: list[Bucket] | None = None, chat: Chat | None = None) -> None:
         tensors = (each for bucket in self.buckets for each in self._tensors(bucket))
         if self._leads:
-            write_model(target, origin, self._model, tensors, shards)
+            write_model(target, origin, self._model, tensors, shards, chat)
         else:
             deque(tensors, maxlen=0)
 

@@ -49,7 +49,8 @@ class Talk:
     ) -> None:
         self.place = place
         """Its group, and its number in that."""
-        self.prompt, self.template, self.model = prompt, source.template, source.model
+        self.prompt, self.template, self.model = prompt, source.template.with_options(prompt.row.options), source.model
+        self._text_of = source.text_of
         self.max_tokens, self.ask = max_tokens, ask
         self.label, self.tools = prompt.row.label, prompt.row.tools
         self.metadata = deepcopy(prompt.row.metadata)
@@ -65,7 +66,7 @@ class Talk:
         return deepcopy([*self._said, *self._new])
 
     def add(self, role: str, content: str, **more: Any) -> None:
-        """A tool's result or a user's message. The model sees it in its next turn, and is not trained on it."""
+        """A tool's result or a user's message. The model sees it as text in its next turn, and is not trained on it."""
         if not self._tokens or role == "assistant":
             raise ValueError("A message is added after a turn, and is not the assistant's.")
         self._new.append(as_message({"role": role, "content": str(content), **more}))
@@ -118,7 +119,7 @@ class Talk:
         return end + self.template.between_turns(self._said, self._new, self.tools)
 
     def _take(self, between: list[int], reply: Reply) -> Turn:
-        text, said = self.template.tokenizer.decode(reply.tokens.tolist()), [*self._said, *self._new]
+        text, said = self._text_of(reply.tokens.tolist()), [*self._said, *self._new]
         begun = said.pop()["content"] if said and said[-1]["role"] == "assistant" else ""  # prefilled, or cut off
         self._said, self._new = [*said, {"role": "assistant", "content": begun + text}], []
         self._text = text if between else self._text + text

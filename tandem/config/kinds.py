@@ -30,6 +30,12 @@ def _function(name: str) -> str:
     return f"{absolute(file)}:{function}" if colon and file.endswith(".py") else name
 
 
+def _template(name: str) -> str:
+    """What is here becomes absolute. Anything else names a model."""
+    is_path = name.startswith((".", "~")) or name.endswith((".jinja", ".j2")) or Path(name).exists()
+    return str(absolute(name)) if is_path else name
+
+
 def words_of(value: Any) -> Any:
     """Takes a command as a shell would split it, or as a list."""
     if isinstance(value, str):
@@ -84,6 +90,7 @@ StepFolder = Annotated[str, AfterValidator(_step_folder)]
 Folder = Annotated[Path, AfterValidator(absolute)]
 DataSource = Annotated[str, AfterValidator(lambda text: str(Source.parse(text)))]
 Function = Annotated[str, AfterValidator(_function)]
+Template = Annotated[str, AfterValidator(_template)]
 Command = Annotated[tuple[str, ...], BeforeValidator(words_of)]
 HardwareName = Annotated[str, AfterValidator(_hardware)]
 Interpreter = Annotated[str, AfterValidator(_interpreter)]

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
-from tandem.config.kinds import LEARNING, Command, DataSource, Function, Section, from_json
+from tandem.config.kinds import LEARNING, Command, DataSource, Function, Section, Template, from_json, listed
 from tandem.data.source import BUILTIN_TRAIN
 
 Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
@@ -32,6 +32,10 @@ class DataConfig(Section):
     """How the reply begins, for the rows that don't say."""
     tools: Annotated[tuple[dict[str, JsonValue], ...], BeforeValidator(from_json), LEARNING] = ()
     """Tool schemas for the rows that have none."""
+    ignore: Annotated[tuple[str, ...], BeforeValidator(listed), LEARNING] = ()
+    """Columns such as `system` or `images` that are only metadata here, though other trainers give them a meaning."""
+    template: Annotated[Template | None, LEARNING] = None
+    """A Jinja file, or a model whose chat template to use in place of this one's. The exported model gets it."""
     chat_template: Annotated[bool, LEARNING] = True
     """`false` sends a text prompt as it is."""
     template_options: Annotated[dict[str, JsonValue], LEARNING] = {}

@@ -1,78 +1,131 @@
-"""Prompts and tool schemas, from the forms that data sets have them in to the one that chat templates take."""
+"""Messages, from the forms that data sets have them in to the one that chat templates take."""
 
-import ast
-import json
 import re
-from contextlib import suppress
+from collections.abc import Iterator
 from typing import Any
 
+from tandem.data.cells import as_object, from_text
+from tandem.data.schemas import Tools, admits_null, objects, parameters_of
 from tandem.sample import Message, Messages
 
 ROLES = {role: role for role in ("system", "user", "assistant", "tool", "ipython")}
 """By their other names too. A template drops a role that it doesn't know."""
-ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system", "observation": "tool"}
-WRITTEN_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
+ROLES |= {"human": "user", "developer": "system"} | dict.fromkeys(("gpt", "model", "bot"), "assistant")
+ROLES |= dict.fromkeys(("observation", "observations", "function", "tool_response", "function_response"), "tool")
+CALL_ROLES = ("function_call", "tool_call")
+"""Of a message that is nothing but calls, as JSON."""
+THOUGHTS = "reasoning_content"
+WEIGHTS = ("weight", "step_loss_mask", "loss", "loss_scale")
+WRITTEN_OUT = re.compile(
+    rf"""\s*\[\s*["']?\{{\s*\\?["'](role|content|from|value|human|assistant|tool_calls|{THOUGHTS}|{"|".join(WEIGHTS)})\\?["']"""
+)
 
 
-def as_prompt(value: Any) -> str | Messages:
+def as_prompt(value: Any, tools: Tools) -> str | Messages:
     """Raises ValueError with the end of a sentence."""
-    if isinstance(value, str) and WRITTEN_OUT.match(value):
-        value = from_text(value)
-    if isinstance(value, str) and value.strip():
+    if isinstance(value, str) and value.strip() and not WRITTEN_OUT.match(value):
         return value
-    if isinstance(value, list) and value and all(isinstance(each, dict) for each in value):
-        return list(map(as_message, value))
-    raise ValueError(f"should be some text, or a list of messages with `role` and `content`, but is {value!r:.60}")
+    if not is_conversation(value):
+        raise ValueError(f"should be some text, or a list of messages with `role` and `content`, but is {value!r:.60}")
+    messages: Messages = []
+    for given in _in_turns(objects(value, "messages")):
+        message = as_message(given)
+        if _speaker(given) in CALL_ROLES and messages and messages[-1]["role"] == "assistant":
+            before = messages.pop()  # ms-swift has a turn's text and each of its calls as messages of their own.
+            if before["content"] and is_taught(before) != is_taught(message):
+                raise ValueError("trains only a part of one turn: its text, or its tool calls")
+            message = before | {"tool_calls": [*before.get("tool_calls", []), *message["tool_calls"]]}
+        messages.append(message)
+    for function in (call["function"] for each in messages for call in each.get("tool_calls", ())):
+        function["arguments"] = _own_arguments(function, tools)
+    return messages
+
+
+def is_conversation(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(WRITTEN_OUT.match(value))
+    return isinstance(value, list) and bool(value) and all(str(each).startswith("{") for each in value[:1])
 
 
 def as_message(given: Message) -> Message:
-    if "role" not in given and isinstance(speaker := given.get("from"), str):
-        given = {"role": speaker, "content": given.get("value"), "weight": given.get("weight")}  # ShareGPT's form
-        if speaker == "function_call":
-            calls = from_text(str(given["content"]))
-            given = {"role": "assistant", "tool_calls": calls if isinstance(calls, list) else [calls]}
-    role, content, calls = given.get("role"), given.get("content"), given.get("tool_calls")
+    role, message = _speaker(given), {name: value for name, value in given.items() if value is not None}
+    if "role" not in message:  # ShareGPT's form
+        message.pop("from", None)
+        message["content"] = message.pop("value", None)
+    content, calls = message.get("content"), message.pop("tool_calls", None) or message.pop("function_call", None)
+    if role in CALL_ROLES:
+        role, content, calls = "assistant", None, from_text(content) if isinstance(content, str) else content
     if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError("has a message with a part that isn't text")
-        content = "".join(part["text"] for part in content)
-    if not isinstance(role, str) or not (isinstance(content, str) or (content is None and calls)):
+        content = "".join(map(_text_of, content))
+    if thoughts := message.get(THOUGHTS) or message.get("reasoning") or message.get("thinking"):
+        if not isinstance(thoughts, str):
+            raise ValueError("has a message whose thoughts are not text")
+        message[THOUGHTS] = thoughts
+    if not role or not (isinstance(content, str) or (content is None and (calls or thoughts))):
         raise ValueError("should be some text, or a list of messages that each have `role` and `content`")
-    if role.strip().lower() not in ROLES:
+    if role not in ROLES:
         raise ValueError(f"has a message of {role!r:.40}, but the roles are system, user, assistant and tool")
-    message = {name: value for name, value in given.items() if value is not None and name != "tool_calls"}
-    message |= {"role": ROLES[role.strip().lower()], "content": content or ""}
-    return message | {"tool_calls": list(map(_call, _objects(calls, "tool_calls")))} if calls else message
+    message |= {"role": ROLES[role], "content": content or ""}
+    if calls:
+        message["tool_calls"] = list(map(_call, objects([calls] if isinstance(calls, dict) else calls, "tool_calls")))
+    return message
 
 
 def is_taught(message: Message) -> bool:
-    return message["role"] == "assistant" and message.get("weight") != 0
+    """Whether SFT trains on it."""
+    if message["role"] != "assistant":
+        return False
+    weights = {name: message[name] for name in WEIGHTS if name in message}
+    if odd := [f"`{name}` {value!r:.20}" for name, value in weights.items() if value not in (0, 1)]:
+        raise ValueError(f"has a message with {odd[0]}, but a turn is trained or not: give 1 or 0")
+    return all(weights.values())
 
 
-def as_tools(value: Any) -> list[dict[str, Any]]:
-    return _objects(value, "tool schemas") if value else []
+def _speaker(given: Message) -> str:
+    name = given.get("role") or given.get("from")
+    return name.strip().lower() if isinstance(name, str) else ""
 
 
-def from_text(text: str) -> Any:
-    """A list or an object in a cell, as JSON or as pandas writes it."""
-    for read in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            return read(text.strip())
-    raise ValueError(f"should be JSON, but is {text!r:.60}")
+def _in_turns(entries: list[dict[str, Any]]) -> Iterator[Message]:
+    for entry in entries:
+        if _speaker(entry) or "human" not in entry:
+            yield entry
+        else:  # ms-swift's pairs
+            yield from ({"role": role, "content": entry[role]} for role in ("human", "assistant") if entry.get(role))
 
 
-def _objects(value: Any, what: str) -> list[dict[str, Any]]:
-    value = from_text(value) if isinstance(value, str) else value
-    if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
-        raise ValueError(f"should have its {what} as a list of objects")
-    return value
+def _text_of(part: Any) -> str:
+    if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
+        kind = f", of type {part['type']!r:.30}" if isinstance(part, dict) and "type" in part else ""
+        raise ValueError(f"has a message with a part that isn't text{kind}")
+    if part.get("loss") is False or part.get("weight") == 0:
+        raise ValueError("trains only a part of one turn")
+    return part["text"]
 
 
 def _call(call: dict[str, Any]) -> dict[str, Any]:
     """OpenAI's arguments are JSON text, which a template would quote once more."""
-    function = call.get("function", call)
-    if not isinstance(function, dict) or "name" not in function:
+    function = as_object(call.get("function", call))
+    if not function or "name" not in function:
         raise ValueError("has a tool call without a `name`")
-    arguments = function.get("arguments") or {}
+    arguments = function.get("arguments") or function.get("parameters") or {}
     function = function | {"arguments": from_text(arguments) if isinstance(arguments, str) else arguments}
-    return (call if "function" in call else {"type": "function"}) | {"function": function}
+    fields = {name: value for name, value in call.items() if value is not None} if "function" in call else {}
+    return {"type": "function"} | fields | {"function": function}
+
+
+def _own_arguments(function: dict[str, Any], tools: Tools) -> Any:
+    """Arrow gives a call the arguments of all others too, as nulls, for which pandas makes its integers floats."""
+    arguments = function["arguments"]
+    if not isinstance(arguments, dict) or None not in arguments.values():
+        return arguments
+    if (declared := parameters_of(tools).get(function["name"])) is None:
+        return arguments
+    own = {
+        name: value
+        for name, value in arguments.items()
+        if value is not None or admits_null(schema := declared.get(name)) or "default" in (schema or {})
+    }
+    if len(own) == len(arguments):
+        return own
+    return {name: int(each) if isinstance(each, float) and each.is_integer() else each for name, each in own.items()}

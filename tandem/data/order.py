@@ -11,8 +11,6 @@ from numpy.typing import NDArray
 
 from tandem.data.prompts import Prompt, Prompts
 
-MAX_MISFITS = 5000
-
 
 @dataclass(frozen=True)
 class Draw:
@@ -29,11 +27,11 @@ def draw(group: int, num_prompts: int, seed: int, shuffle: bool) -> Draw:
 
 
 def fitting(prompts: Prompts, first_group: int, seed: int, shuffle: bool) -> Iterator[tuple[Draw, Prompt]]:
-    """Without end. A prompt that is too long leaves a gap among the groups' numbers."""
-    last_fit, patience = first_group - 1, min(2 * len(prompts), MAX_MISFITS)
+    """Without end. A row that is dropped leaves a gap among the groups' numbers."""
+    last_fit, patience = first_group - 1, 2 * len(prompts)
     for group in itertools.count(first_group):
         drawn = draw(group, len(prompts), seed, shuffle)
-        if prompts.fits(prompt := prompts[drawn.index]):
+        if prompt := prompts.usable(drawn.index):
             last_fit = group
             yield drawn, prompt
         elif group - last_fit >= patience:

@@ -1,8 +1,8 @@
 """Rows become the exact tokens that a server will get, or that SFT trains on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +11,11 @@ from tandem.config.schema import Config
 from tandem.config.task import DataConfig
 from tandem.data.rows import Files, Row, Rows
 from tandem.errors import InputError
+from tandem.messages import say
 from tandem.models.architecture import Architecture
 from tandem.models.template import ChatTemplate
 from tandem.models.tokenizer import Tokenizer
+from tandem.models.turns import render_conversation
 from tandem.sample import Messages, Tokens
 
 TRAIN = "<train>"
@@ -29,6 +31,8 @@ class Prompt:
     """Empty without the chat template."""
     mask: NDArray[np.bool_] | None = None
     """In SFT, which tokens are trained."""
+    notes: Sequence[str] = ()
+    """What its author may not expect, each as the end of a sentence."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,7 @@ class Prompts:
         self.rows, self._data, self._tokenizer, self.model = rows, dataset.data, tokenizer, model
         self._supervised = not dataset.response_tokens
         self.template = ChatTemplate(tokenizer, self._data.template_options)
+        self._refused: dict[int, str] = {}
         room = model.context_length - dataset.response_tokens
         self.limit = min(room, self._data.max_tokens or room)
         self.rule = f"over data.max_tokens, which is {self.limit}"
@@ -92,16 +97,41 @@ class Prompts:
     @property
     def stop_tokens(self) -> tuple[int, ...]:
         """A base model's files may not name the token with which its template ends a turn."""
-        if not (self._data.chat_template and self._tokenizer.template_uses("messages")):
+        if not self._tokenizer.template_uses("messages"):
+            return ()
+        if not self._data.chat_template and isinstance(self.rows[0].prompt, str):
             return ()
         return tuple({self.template.end_of_turn} - self._tokenizer.stop_tokens)
+
+    @cached_property
+    def text_of(self) -> Callable[[Sequence[int]], str]:
+        """A reply, as rewards and agents read it."""
+        return self._tokenizer.reply_decoder(self.stop_tokens)
+
+    def usable(self, number: int) -> Prompt | None:
+        """None for a row that is dropped. One that can't be rendered is named in the log, once."""
+        try:
+            prompt = self[number]
+        except InputError as error:
+            if number not in self._refused:
+                self._refused[number] = str(error)
+                say(f"Dropped {error}")
+            return None
+        return prompt if self.fits(prompt) else None
+
+    @property
+    def why_dropped(self) -> str:
+        if not self._refused:
+            return f"they are {self.rule}"
+        first = next(iter(self._refused.values())).rstrip(".")
+        return f"they are {self.rule}, or can't be rendered. The first of those is {first}"
 
     def fits(self, prompt: Prompt) -> bool:
         """One that doesn't is dropped. None is ever cut."""
         return len(prompt.tokens) <= self.limit
 
     def all_that_fit(self) -> list[Prompt]:
-        if not (prompts := list(filter(self.fits, self))):
+        if not (prompts := list(filter(None, map(self.usable, range(len(self)))))):
             raise self.none_fits(len(self))
         return prompts
 
@@ -113,17 +143,22 @@ class Prompts:
         data = self._data
         if isinstance(row.prompt, str) and not data.chat_template:
             return self._as_it_is(row, row.prompt)
-        row.tools = row.tools or list(data.tools)
+        if isinstance(row.prompt, str) and self._tokenizer.template is None:
+            raise InputError(
+                f"{self._tokenizer.folder} has no chat template. Give one with --data.template, or send text prompts "
+                "as they are with --data.chat_template false."
+            )
+        row.tools, template = row.tools or list(data.tools), self.template.with_options(row.options)
         messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
         if data.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": data.system}, *messages]
         if messages[-1]["role"] != "assistant" and (reply := row.label if self._supervised else data.prefill):
             messages = [*messages, {"role": "assistant", "content": reply}]
         if not self._supervised:
-            text = self.template.prompt(messages, row.tools)
-            return Prompt(row, text, np.array(self._tokenizer.encode(text, rendered=True), np.int32), messages)
-        text, tokens, mask = self.template.conversation(messages, row.tools)
-        return Prompt(row, text, tokens, messages, mask)
+            text, tokens = template.prompt(messages, row.tools)
+            return Prompt(row, text, np.array(tokens, np.int32), messages)
+        found = render_conversation(template, messages, row.tools)
+        return Prompt(row, found.text, found.tokens, messages, found.mask, found.notes)
 
     def _as_it_is(self, row: Row, text: str) -> Prompt:
         if not self._supervised:
@@ -134,6 +169,5 @@ class Prompts:
         return Prompt(row, text + reply, tokens, [], np.arange(len(tokens)) >= len(given))
 
 
-def open_prompts(config: Config, files: Files, model_folder: Path, model: Architecture) -> dict[str, Prompts]:
-    tokenizer = Tokenizer(model_folder)
+def open_prompts(config: Config, files: Files, tokenizer: Tokenizer, model: Architecture) -> dict[str, Prompts]:
     return {name: Prompts(each.read(files), each, tokenizer, model) for name, each in datasets_of(config).items()}

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
@@ -23,12 +24,17 @@ FOREIGN = {
     b"\xff" * 4: "Arrow",
 }
 BETWEEN = re.compile(r"[\s\ufeff]*")
+FRAME = re.compile(rb'\{\s*"(\d+|columns|schema|[^"]*"\s*:\s*\{\s*"\d+)"\s*:')
 
 Records = Iterator[tuple[int, bytes]]
 
 
 def is_parquet(path: Path) -> bool:
     return _beginning(path) == b"PAR1"
+
+
+def is_csv(path: Path) -> bool:
+    return bool(re.search(r"\.(csv|tsv|txt)(\.gz)?$", path.name, re.IGNORECASE))
 
 
 def read_records(path: Path, columns: Sequence[str]) -> Records:
@@ -48,11 +54,11 @@ def read_records(path: Path, columns: Sequence[str]) -> Records:
     first, rest = "".join(head).lstrip("\ufeff \t\n"), chain(head, lines)
     if first.startswith("version https://git-lfs"):
         raise InputError(f"{path} is only a Git LFS pointer. `git lfs pull` fetches the data.")
-    if re.search(r"\.(csv|tsv|txt)(\.gz)?$", path.name, re.IGNORECASE) and not first.startswith("{"):
+    if is_csv(path) and not first.startswith("{"):
         return _encoded(path, tables.csv_rows(path, _whole_lines(path, rest), columns))
     if first.startswith("[") or first.rstrip().endswith(("{", "[", ",")):
-        return _document(path, rest)
-    return _json_lines(_whole_lines(path, rest))
+        return _unless_a_frame(_document(path, rest))
+    return _unless_a_frame(_json_lines(_whole_lines(path, rest)))
 
 
 def too_large(where: str) -> InputError:
@@ -80,6 +86,18 @@ def _json_lines(lines: Iterator[str]) -> Records:
     for number, line in enumerate(lines, start=1):
         if text := line.strip():
             yield number, text.encode()
+
+
+def _unless_a_frame(records: Records) -> Records:
+    """pandas writes a whole table as one object, unless it is asked for records."""
+    if not (first := next(records, None)):
+        return
+    if FRAME.match(first[1]):
+        with suppress(ValueError):
+            if rows := tables.frame_rows(json.loads(first[1])):
+                yield from ((first[0], to_json(row)) for row in rows)
+                first = None
+    yield from chain([first] if first else [], records)
 
 
 def _encoded(path: Path, rows: Iterator[tuple[int, object]]) -> Records:

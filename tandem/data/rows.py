@@ -1,14 +1,17 @@
 """Finds prompt, label, tools and metadata in a record. No tokenizer is needed yet, so mistakes show at once."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 from tandem.config.task import DataConfig
-from tandem.data.conversation import as_prompt, as_tools, from_text, is_taught
+from tandem.data import columns
+from tandem.data.cells import as_object, from_text, is_blank, is_printed
+from tandem.data.conversation import as_prompt, is_conversation, is_taught
+from tandem.data.records import is_csv
+from tandem.data.schemas import Tools, as_tools
 from tandem.data.source import Source
 from tandem.data.spool import Spool
 from tandem.data.tables import plain
@@ -25,7 +28,9 @@ class Row:
     prompt: str | Messages
     label: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)
-    tools: list[dict[str, Any]] = field(default_factory=list)
+    tools: Tools = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)
+    """For the chat template."""
 
 
 class Rows:
@@ -35,6 +40,7 @@ class Rows:
         parsed = Source.parse(source)
         self._keys, self._supervised = DataConfig() if parsed.kind == "builtin" else data, supervised
         self.spool = Spool(parsed, files, [key for key in (data.prompt_key, data.label_key) if key])
+        self._is_csv = any(map(is_csv, files))
 
     def __len__(self) -> int:
         return len(self.spool.indices)
@@ -53,37 +59,71 @@ class Rows:
         keys, others = self._keys, dict(record)
         column = keys.prompt_key
         try:
-            prompt = as_prompt(take(others, column))
-            label = None
+            given, label, tools = take(others, column), None, list[dict[str, Any]]()
             if column := keys.label_key or "":
                 label = take(others, column, None) if self._supervised else take(others, column)
+            known = columns.filled(others, keys.ignore) if others else {}
+            if others and (column := keys.tools_key or ""):
+                tools = as_tools(take(others, column, None))
+            if others and not is_blank(value := take(others, keys.metadata_key, None)):
+                others |= as_object(value) or {keys.metadata_key: value}
+                if self._supervised and column and not tools:  # Where slime's SFT has them.
+                    tools = as_tools(others.get("tools"))
+            column = keys.prompt_key
+            row = Row(index, as_prompt(given, tools), label, others, tools)
+            if known:
+                columns.refuse_media(known)
+                row.prompt = columns.whole_prompt(row.prompt, column, known, templated=keys.chat_template)
+                row.options = columns.template_options(known)
             if self._supervised:
-                label = self._reply(index, prompt, label)
-            if not others:
-                return Row(index, prompt, label, others)
-            tools = as_tools(take(others, column, None)) if (column := keys.tools_key or "") else []
+                has_reply = any([is_taught(each) for each in row.prompt[1:] if isinstance(each, dict)])  # noqa: C419
+                column = keys.label_key or ""
+                self._add_reply(row, known, has_reply)
+            elif self._is_csv and self._labels_are_printed and is_printed(label):
+                row.label = from_text(label)
         except KeyError:
             setting = "prompt_key" if column == keys.prompt_key else "label_key, which may be null"
             raise missing_column(self.spool.where(index), column, record, f"--data.{setting}") from None
         except ValueError as error:
             raise InputError(f"{self.spool.where(index)}: {column!r} {error}.") from None
-        if value := take(others, keys.metadata_key, None):
-            others |= _as_object(value) or {keys.metadata_key: value}
-        return Row(index, prompt, label, others, tools)
-
-    def _reply(self, index: int, prompt: str | Messages, label: Any) -> str | None:
-        """In SFT, the label of a row that doesn't end with the assistant."""
-        messages = [] if isinstance(prompt, str) else prompt
-        if label not in (None, "") and not (messages and messages[-1]["role"] == "assistant"):
-            if isinstance(label, dict | list):
-                raise ValueError(f"should be the reply's text in SFT, but is {label!r:.60}")
-            return str(label)
-        if not any(map(is_taught, messages[1:])):
+        except columns.Unsupported as error:
+            name, reason = error.args
             raise InputError(
-                f"{self.spool.where(index)}: there is no reply for SFT to learn. Give it as a message of the "
+                f"{self.spool.where(index)}: {name!r} {reason}. To train without it, give --data.ignore {name}."
+            ) from None
+        return row
+
+    def _add_reply(self, row: Row, known: columns.Columns, has_reply: bool) -> None:
+        """In SFT, a row keeps its label only if that is the text of its last turn."""
+        label, row.label = row.label, None
+        messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
+        is_whole = messages[-1]["role"] == "assistant"
+        columns.refuse_for_sft(known, label, is_whole)
+        if is_conversation(label):  # TRL's completion, which alone is trained.
+            completion = as_prompt(label, row.tools)
+            assert isinstance(completion, list)
+            row.prompt = [
+                each | {"weight": 0} if each["role"] == "assistant" else each for each in messages
+            ] + completion
+            has_reply = any([*map(is_taught, completion)])
+        elif not is_blank(label) and not is_whole:
+            if isinstance(label, dict | list):
+                raise ValueError(f"should be the reply's text or messages in SFT, but is {label!r:.60}")
+            row.label = str(label)
+        elif "completion" in known:
+            raise columns.Unsupported("completion", "is the reply for TRL. Name it with --data.label_key completion")
+        if not has_reply and row.label is None:
+            raise InputError(
+                f"{self.spool.where(row.index)}: there is no reply for SFT to learn. Give it as a message of the "
                 f"assistant's, or in the column {self._keys.label_key!r} (data.label_key)."
             )
-        return None
+
+    @cached_property
+    def _labels_are_printed(self) -> bool:
+        """A CSV column of lists or objects, and not one of text in which some cells look like those."""
+        key = self._keys.label_key or ""
+        labels = [take(self.spool.record(index), key, None) for index in self.spool.indices[:100]]
+        return all(is_printed(each) for each in labels if not is_blank(each))
 
 
 def take(record: dict[str, Any], key: str, *default: Any) -> Any:
@@ -94,7 +134,7 @@ def take(record: dict[str, Any], key: str, *default: Any) -> Any:
         return record.pop(name)
     if "." in key:
         outer, _, inner = key.partition(".")
-        if nested := _as_object(take(dict(record), outer, None)):
+        if nested := as_object(take(dict(record), outer, None)):
             return take(dict(nested), inner, *default)
     if default:
         return default[0]
@@ -109,10 +149,3 @@ def missing_column(where: str, column: str, record: dict[str, Any], flag: str) -
 @lru_cache(maxsize=256)
 def _spelling(key: str, names: tuple[str, ...]) -> str | None:
     return next((name for name in names if plain(name) == plain(key)), None)
-
-
-def _as_object(value: Any) -> dict[str, Any] | None:
-    if isinstance(value, str) and value.startswith("{"):
-        with suppress(ValueError):
-            value = from_text(value)
-    return value if isinstance(value, dict) else None

@@ -1,6 +1,7 @@
 """The rows of CSV and Parquet files, as JSON would have them."""
 
 import csv
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,11 +9,13 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from tandem.data.schemas import admits_null
 from tandem.errors import InputError
 
 DELIMITERS = ",;\t|"
 LINES_ABOVE_HEADER = 20
 DECIMAL_COMMA = re.compile(r"-?[\d.]*\d,\d+")
+JSON, NULL = "text that is JSON", "null in every row"
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
 
@@ -34,7 +37,7 @@ def csv_rows(path: Path, lines: Iterator[str], columns: Sequence[str]) -> Rows:
         if twice := [name for name, count in Counter(header).items() if name and count > 1]:
             raise csv.Error(f"two columns are called {twice[0]!r}")
         width = max((at + 1 for at, name in enumerate(header) if name), default=0)
-        labels = [name for name in header if delimiter == ";" and plain(name) in map(plain, columns[1:])]
+        labels = [name for name in header if delimiter != "," and plain(name) in map(plain, columns[1:])]
         asked = next((name for name in header if plain(name) == plain(columns[0])), "")
         while True:
             number = above + reader.line_num + 1
@@ -73,22 +76,64 @@ def _find_header(head: list[str], column: str) -> tuple[int, str]:
     return above, max(DELIMITERS, key=line.count)
 
 
+def frame_rows(value: dict[str, Any]) -> list[Any]:
+    """Of what pandas' `to_json` writes, by each `orient`. None for any other object."""
+    match value:
+        case {"schema": {"fields": _}, "data": list(rows)}:
+            return rows
+        case {"columns": list(names), "data": [list(), *_] as rows}:
+            return [dict(zip(names, row, strict=True)) for row in rows]
+    if not all(isinstance(each, dict) for each in value.values()):
+        return []
+    if all(map(str.isdigit, value)):
+        return list(value.values())
+    index = list(next(iter(value.values())))
+    same = all(list(column) == index for column in value.values())
+    return [{name: column[row] for name, column in value.items()} for row in index] if same else []
+
+
 def parquet_rows(path: Path) -> Rows:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            nested = [field.name for field in file.schema_arrow if pa.types.is_nested(field.type)]
+            nested = {field.name: shape for field in file.schema_arrow if (shape := _shape(field.type))}
             batches = (batch.to_pylist(maps_as_pydicts="lossy") for batch in file.iter_batches(256, use_threads=False))
             for number, row in enumerate(chain.from_iterable(batches), start=1):
-                yield number, row | {name: _unpadded(row[name]) for name in nested}
+                yield number, row | {name: _unpadded(row[name], shape) for name, shape in nested.items()}
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"{path} is a damaged or unfinished Parquet file: {error}") from None
 
 
-def _unpadded(value: Any) -> Any:
-    """Arrow gives each row the fields of all the others too, as nulls."""
-    if isinstance(value, dict):
-        return {name: _unpadded(each) for name, each in value.items() if each is not None}
-    return list(map(_unpadded, value)) if isinstance(value, list) else value
+def _shape(kind: Any) -> Any:
+    """An Arrow type as a dict of fields, a list of its one item, JSON or NULL. Any other is None."""
+    import pyarrow as pa
+
+    if isinstance(kind, pa.JsonType):
+        return JSON
+    if pa.types.is_struct(kind):
+        return {field.name: NULL if pa.types.is_null(field.type) else _shape(field.type) for field in kind}
+    if pa.types.is_map(kind):
+        return {None: _shape(kind.item_type)}
+    return [_shape(kind.value_type)] if pa.types.is_nested(kind) else None
+
+
+def _unpadded(value: Any, shape: Any, name: str = "") -> Any:
+    """Arrow gives each row the fields of all the others too, as nulls. Those of tools that may be real ones stay."""
+    if isinstance(value, list):
+        return [_unpadded(each, shape[0]) for each in value]
+    if not isinstance(value, dict):
+        return json.loads(value) if shape == JSON and value is not None else value
+    required = value.get("required") if isinstance(value.get("required"), list) else []
+    kept = {}
+    for key, each in value.items():
+        inner = shape.get(key, shape.get(None))
+        if each is not None:
+            kept[key] = _unpadded(each, inner, key)
+        elif (key == "default" and (inner == NULL or admits_null(value))) or (name == "arguments" and inner == NULL):
+            kept[key] = None
+    for schema in (kept["properties"].get(key) for key in required or () if isinstance(kept.get("properties"), dict)):
+        if isinstance(schema, dict) and schema.get("default", "") is None:
+            del schema["default"]
+    return kept

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import tokenizers
 
 from tandem.errors import InputError
+from tandem.models.control_tokens import ControlTokens
 from tandem.models.vocabulary import read_vocabulary
 from tandem.sample import Messages
 from tandem.text import read_json, read_text
@@ -21,7 +22,8 @@ CHATML = (
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, template: str | None = None) -> None:
+        """`template` takes the place of the model's own."""
         self.folder = folder
         settings = self._optional("special_tokens_map.json") | self._optional("tokenizer_config.json")
         self._vocabulary = read_vocabulary(folder, settings)
@@ -30,8 +32,15 @@ class Tokenizer:
             for name, token in settings.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
-        self._template = self._find_template(settings.get("chat_template"))
-        self._template_words = set(re.findall(r"\w+", self._template or ""))
+        self.template = template or template_of(folder)
+        self._template_words = set(re.findall(r"\w+", self.template or ""))
+        self.special = self._vocabulary.special
+        self.decode = self._vocabulary.decoder(self.special)
+        """Leaves out every special token, as a server does."""
+
+    @cached_property
+    def control(self) -> ControlTokens:
+        return ControlTokens(self._vocabulary, self.template or "")
 
     @cached_property
     def stop_tokens(self) -> set[int]:
@@ -56,12 +65,12 @@ class Tokenizer:
         """The options are those of transformers' `apply_chat_template`."""
         from transformers.utils.chat_template_utils import render_jinja_template  # a second that text prompts don't pay
 
-        if self._template is None:
+        if self.template is None:
             raise InputError(
-                f"{self.folder} has no chat template. Use an instruct model, or text prompts with "
-                "--data.chat_template false."
+                f"{self.folder} has no chat template. Give one with --data.template: a Jinja file, or a model that has "
+                "one, such as this one's instruct version."
             )
-        texts, _ = render_jinja_template([messages], chat_template=self._template, **self._special | options)
+        texts, _ = render_jinja_template([messages], chat_template=self.template, **self._special | options)
         return texts[0]
 
     def encode(self, text: str, *, rendered: bool) -> list[int]:
@@ -69,8 +78,10 @@ class Tokenizer:
         has_bos = "bos_token" in self._special and text.startswith(self._special["bos_token"])
         return self._vocabulary.encode(text, add_special=not (rendered or has_bos))
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._vocabulary.decode(tokens)
+    def reply_decoder(self, ends: Collection[int]) -> Callable[[Sequence[int]], str]:
+        """Leaves out only what begins, ends or pads a text. `<think>` and its like stay, special or not."""
+        named = (self._vocabulary.id_of(self._special.get(f"{name}_token", "")) for name in ("bos", "eos", "pad"))
+        return self._vocabulary.decoder(self.special & {*named, *self.stop_tokens, *ends})
 
     def word_of(self, token: int) -> str | None:
         """How a special token is written."""
@@ -79,12 +90,15 @@ class Tokenizer:
     def _optional(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name) if (self.folder / name).exists() else {}
 
-    def _find_template(self, in_settings: str | list[dict[str, str]] | None) -> str | None:
-        if (self.folder / "chat_template.jinja").exists():
-            return read_text(self.folder / "chat_template.jinja")
-        if isinstance(in_settings, list):
-            return next((entry["template"] for entry in in_settings if entry["name"] == "default"), None)
-        return in_settings
+
+def template_of(folder: Path) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja")
+    files = (folder / name for name in ("tokenizer_config.json", "chat_template.json"))
+    found = next(filter(None, (read_json(path).get("chat_template") for path in files if path.exists())), None)
+    if isinstance(found, list):
+        return next((entry["template"] for entry in found if entry["name"] == "default"), None)
+    return found
 
 
 def write_byte_tokenizer(folder: Path, vocab_size: int) -> None:

@@ -20,10 +20,12 @@ _current: ContextVar["Exchange"] = ContextVar("exchange")
 
 
 @cache
-def _tokenizer(folder: str) -> Any:
+def _tokenizer(folder: str, template: str | None) -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = template
+    return tokenizer
 
 
 class GenerateState:
@@ -63,7 +65,8 @@ class Exchange:
 
     @property
     def tokenizer(self) -> Any:
-        return _tokenizer(str(self._talk.template.tokenizer.folder))
+        ours = self._talk.template.tokenizer
+        return _tokenizer(str(ours.folder), ours.template)
 
     def blank(self, args: Any) -> Sample:
         talk, (group, number) = self._talk, self._talk.place
