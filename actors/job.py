@@ -63,7 +63,7 @@ class Job:
         if not plan.layout.colocated:
             self.trainer.load()
         step = self.trainer.step
-        last_valid = changes.last_valid_batch(writer.record, plan.learning, step)
+        last_valid = changes.last_valid_batch(writer.record, plan.learning, step, self.config.public)
         self._rollout.start_session(last_valid, self._stopper.check)
         since = writer.record.get("learning_since", 0) if last_valid is None else step
         writer.save_config(plan.config)

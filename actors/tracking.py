@@ -26,7 +26,11 @@ def tracking(plan: Plan, writer: RunWriter) -> Iterator[None]:
         yield
         return
     writer.update(wandb_id=writer.record.get("wandb_id") or secrets.token_hex(6))
-    order = {"id": writer.record["wandb_id"], "config": plan.config.with_changes("wandb", mode=mode).model_dump_json()}
+    config = plan.config.with_changes("wandb", mode=mode)
+    if settings.mode == "auto":  # A key that lies in the environment is no wish to send text.
+        say("W&B gets this run's metrics, since WANDB_API_KEY is set. With --wandb it gets samples too.")
+        config = config.with_changes("wandb", samples_every=0).with_changes("data", system=None, prefill=None, tools=())
+    order = {"id": writer.record["wandb_id"], "config": config.model_dump_json()}
     with (plan.folder.logs / "wandb.log").open("ab") as log:
         command, pipe = [sys.executable, "-P", "-m", "actors.wandb_mirror"], subprocess.PIPE
         mirror = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, text=True, start_new_session=True)

@@ -17,6 +17,7 @@ from tandem.models.architecture import Architecture
 from tandem.models.chat import Chat
 from tandem.models.template import TOOL_ROLES
 from tandem.models.tokenizer import Tokenizer, template_of
+from tandem.rewards import slime
 from tandem.rewards.builtin import LABEL_CHECKS
 from tandem.text import read_text
 
@@ -154,6 +155,8 @@ def check_rows(rows: Rows, rewards: list[str]) -> None:
         for name, check in checks:
             try:
                 check(row.label)
+                if name in slime.REWARDS:
+                    slime.kind_of(row.metadata)
             except ValueError as error:
                 raise InputError(
                     f"{rows.where(row)}: the reward {name} {error}. Mend the label, or choose another reward.name."

@@ -36,7 +36,7 @@ def describe(config: Config, model: ModelSource, *, may_guess: bool) -> Descript
     except HubError as error:
         if not (may_guess and script):
             raise
-        unchecked = f"The model was not checked, and a real run would stop here. {error}"
+        unchecked = f"The model was not checked. {error}"
     if folder:
         fields, source = read_json(folder / "config.json"), str(folder / "config.json")
     else:

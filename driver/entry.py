@@ -48,6 +48,7 @@ def _plan(arguments: Sequence[str]) -> Plan:
         sys.exit(0)
     if USER_HOME in os.environ:
         os.environ["HOME"] = os.environ[USER_HOME]
+    os.environ.update(shipping.hidden_on_arrival())
     request = shipping.on_arrival(parse(arguments))
     config = request.config
     credentials = secrets.load(os.environ) | request.secrets

@@ -68,7 +68,7 @@ def execute(
     if not submit:
         return 0
     _store_secrets(request)
-    with shipping.packed(config) if foreign else nullcontext() as working_dir:
+    with shipping.packed(request) if foreign else nullcontext() as working_dir:
         name = job.submit(target, entrypoint, env | {STARTED_AT: str(psutil.Process().create_time())}, working_dir)
     show(f"Submitted job {name} to {target.client.get_address()}. The run's folder is {config.run.dir}.")
     if detach:  # On our own head the job has its run within seconds, and then `tandem status` and `stop` find it.

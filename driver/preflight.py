@@ -16,7 +16,6 @@ from tandem.algorithms.presets import Algorithm
 from tandem.config.load import Request
 from tandem.config.schema import KEYS, LEARNING, CheckpointConfig, Config
 from tandem.config.slime import args_for_hooks
-from tandem.config.slime_flags import DEFAULTS
 from tandem.data.prompts import TRAIN
 from tandem.data.rows import Files
 from tandem.environment import SERVER_KEY
@@ -59,7 +58,7 @@ class Checked:
     """The run folder already holds what is asked for."""
     chat: Chat = field(default_factory=Chat)
     stops: tuple[str, ...] = ()
-    """What a dry run, or a machine that only submits, has found that would stop a real run here."""
+    """What a dry run has found that would stop a real run."""
 
 
 @naming_bad_paths()
@@ -106,9 +105,12 @@ def check(
     checked = Checked(
         request, model, description, nodes, layout, planned.memory, learning, data.files, code, (*advice, *data.notes)
     )
-    checked = replace(checked, chat=data.chat, stops=(*stops, *data.stops))
+    stops += [*data.stops, *filter(None, [description.unchecked])]
+    if config.cluster.hardware or not runs_here:  # The run is meant for other machines, which may have what it takes.
+        checked, stops = replace(checked, advice=(*checked.advice, *(f"On this machine: {each}" for each in stops))), []
+    checked = replace(checked, chat=data.chat, stops=tuple(stops))
     if description.unchecked:
-        return replace(checked, notes=(description.unchecked,))
+        return checked
 
     checked = check_against_run(checked, weights := None if config.random_weights else model.at_hand(weights=True))
     if config.rollout.urls and runs_here and not checked.finished:
@@ -132,7 +134,7 @@ def check_against_run(checked: Checked, weights: Path | None) -> Checked:
         if has_work:
             raise InputError(f"{folder.path} holds a training run. An evaluation needs a run.dir of its own.")
         return replace(checked, learning=learning)
-    changed = changes.differences(record.get("learning", {}) if has_work else {}, learning)
+    changed = changes.differences(changes.learning_of(record, config.public) if has_work else {}, learning)
 
     if "model" in changed:
         raise InputError(f"The run in {folder.path} trains another model than {config.model}. {ANOTHER_RUN}")
@@ -193,7 +195,7 @@ def _learning(config: Config, data: DataCheck, plugins: list[str]) -> dict[str, 
     settings = {key: value for key, value in config.flat().items() if LEARNING in KEYS[key].metadata}
     if config.optimizer.schedule != "constant" or config.optimizer.warmup_share:
         settings["optimizer.decay_steps"] = config.optimizer.decay_steps or config.run.steps
-    settings["hook_args"] = {name: each for name, each in config.hook_args.items() if name not in DEFAULTS}
+    settings["hook_args"] = {name: each for name, each in config.hook_args.items() if changes.shapes_learning(name)}
     if data.chat.template:
         settings["data.template"] = f"digest {hashlib.sha256(data.chat.template.encode()).hexdigest()[:16]}"
     del settings["data.train"]

@@ -15,6 +15,7 @@ from driver.data_check import matching
 from driver.display.terminal import show
 from tandem.config.load import parse
 from tandem.config.schema import Config
+from tandem.config.slime import args_for_hooks
 from tandem.data.rows import missing_column, take
 from tandem.data.source import Source
 from tandem.data.spool import Spool
@@ -60,7 +61,7 @@ def score(file: str, arguments: Sequence[str], *, response_key: str, as_json: bo
 
 async def _scored(config: Config, samples: Iterator[Sample]) -> AsyncIterator[Scored]:
     pool, under_way = (
-        RewardPool(config.reward, UserCode(config.run.workdir, args=config.hook_args)),
+        RewardPool(config.reward, UserCode(config.run.workdir, args=args_for_hooks(config))),
         deque[asyncio.Task[list[Scored]]](),
     )
     try:

@@ -15,11 +15,14 @@ from driver.display.terminal import show
 from driver.launchers.relocation import paths_in, relocated
 from driver.launchers.snapshot import CODE, FILES, Snapshot
 from tandem import paths
+from tandem.config.hidden import MAY_BE_SECRET, needed
 from tandem.config.load import Request
 from tandem.config.schema import Config
 from tandem.errors import InputError
+from tandem.secrets import FILE_VARIABLE, load, store
 
 SHIPPED = "TANDEM_SHIPPED"
+HIDDEN_FILE = "hidden.json"
 MAX_DATA_BYTES, MAX_BYTES = 50 << 20, 100 << 20
 OURS_OR_THEIRS = '[ -x "$0" ] && exec "$0" "$@"; exec python "$@"'
 
@@ -41,7 +44,8 @@ def only_there(config: Config) -> Path | None:
 
 
 @contextmanager
-def packed(config: Config) -> Iterator[Path]:
+def packed(request: Request) -> Iterator[Path]:
+    config = request.config
     snapshot = Snapshot(paths.CODE_ROOT, shares_disk=False)
     snapshot.add_users_code(config, _libraries(config))
     files = [each for path in paths_in(config)[1] if not path.is_dir() for each in matching(path) if each.is_file()]
@@ -58,7 +62,20 @@ def packed(config: Config) -> Iterator[Path]:
         )
     with tempfile.TemporaryDirectory(prefix="tandem-") as scratch:
         snapshot.write(folder := Path(scratch) / "job")
+        # Ray lists a job's flags and variables, but not its files. What is named like a credential stays here.
+        store(folder / HIDDEN_FILE, _hidden_values(request))
         yield folder
+
+
+def hidden_on_arrival() -> dict[str, str]:
+    return load({FILE_VARIABLE: str(paths.CODE_ROOT.parent / HIDDEN_FILE)}) if SHIPPED in os.environ else {}
+
+
+def _hidden_values(request: Request) -> dict[str, str]:
+    config = request.config
+    arguments = {name: each for name, each in config.hook_args.items() if not MAY_BE_SECRET.search(name)}
+    variables = {name: each for name, each in config.env.items() if not MAY_BE_SECRET.search(name)}
+    return {name: request.secrets[name] for name in needed(variables, arguments | {"": config.reward.terms})}
 
 
 def on_arrival(request: Request) -> Request:

@@ -4,12 +4,13 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import psutil
 
 from tandem import paths
+from tandem.config.hidden import HIDDEN, is_harmless
 from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.layout import Layout
@@ -66,7 +67,7 @@ def job_environment(
             "CUDA_COREDUMP_GENERATION_FLAGS": CORE_DUMP_FLAGS,
             "CUDA_COREDUMP_FILE": f"{config.run.dir}/cuda_coredump_%h.%p.%t",
         }
-    env |= forwarded(shell) | config.env
+    env |= forwarded(shell) | {name: value for name, value in config.env.items() if not HIDDEN.fullmatch(value)}
     if layout.colocated:
         env = without_expandable_segments(env)
     # These two are lists that the job can't work without, so the user's entries are added to ours.
@@ -75,7 +76,7 @@ def job_environment(
 
 
 def forwarded(shell: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in shell.items() if follows_job(name) and not is_secret(name, value)}
+    return {name: value for name, value in shell.items() if follows_job(name) and is_harmless(name, value)}
 
 
 def follows_job(name: str) -> bool:
@@ -134,7 +135,7 @@ def parse_variables(text: str) -> dict[str, str]:
     forms = """Write a JSON object such as {"A": "1"}, or words such as A=1 B="x y"."""
     if text.lstrip().startswith("{"):
         try:
-            return check_variables(json.loads(text, parse_int=str, parse_float=str))
+            return _each_once(json.loads(text, parse_int=str, parse_float=str, object_pairs_hook=tuple))
         except json.JSONDecodeError as error:
             raise InputError(f"The variables {_redacted(text)} are not JSON: {error.msg}. {forms}") from None
     try:
@@ -144,7 +145,14 @@ def parse_variables(text: str) -> dict[str, str]:
     for word in words:
         if "=" not in word:
             raise InputError(f"The variables {_redacted(text)} hold a word that is not NAME=value. {forms}")
-    return check_variables(dict(word.split("=", 1) for word in words))
+    return _each_once([word.split("=", 1) for word in words])
+
+
+def _each_once(pairs: Sequence[Any]) -> dict[str, str]:
+    last = dict(pairs)
+    if twice := next((name for name, value in pairs if last[name] != value), None):
+        raise InputError(f"The variable {twice} is given twice, with different values.")
+    return check_variables(last)
 
 
 def check_variables(variables: Mapping[Any, Any]) -> dict[str, str]:
@@ -157,11 +165,8 @@ def check_variables(variables: Mapping[Any, Any]) -> dict[str, str]:
 
 
 def _redacted(text: str) -> str:
-    """Malformed text for an error message, cut where a secret may begin."""
-    for word in re.finditer(r"\w+", text):
-        if SECRET_NAME.search(word[0]):
-            return repr(f"{text[: word.end()]}...")
-    return repr(URL_WITH_LOGIN.sub("://...@", text))
+    """Malformed text for an error message, cut where its first value begins."""
+    return repr(re.split("[=:]", text)[0][:40] + "...")
 
 
 def tool_environment(address: str = LOOPBACK) -> dict[str, str]:

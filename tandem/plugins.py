@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tandem.config.hidden import revealed
 from tandem.errors import InputError, MissingPackage, did_you_mean
 
 
@@ -59,7 +60,7 @@ def load_plugin(kind: str, name: str, code: UserCode, argument: str) -> Plugin:
             _takes(function, num_arguments) and next(iter(inspect.signature(function).parameters)).endswith("args")
         ):
             raise InputError(f"The {kind} {name} should take one argument, the {argument}.")
-        function = wrap(function, hooks.namespace(code.args))
+        function = wrap(function, hooks.namespace({key: revealed(each, os.environ) for key, each in code.args.items()}))
     file = module.__file__ or ""
     if not file.endswith(".py"):
         return Plugin(function, name)

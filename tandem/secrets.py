@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from tandem import paths
-from tandem.environment import is_secret
+from tandem.config.hidden import is_harmless
+from tandem.environment import follows_job, is_secret
 from tandem.errors import InputError
 from tandem.publish import write_file
 from tandem.run.folder import RunFolder
@@ -18,7 +19,11 @@ OWN = ("RAY_", FILE_VARIABLE, NAMES_VARIABLE)
 
 def in_shell(shell: Mapping[str, str]) -> dict[str, str]:
     """The shell's credentials, except Ray's, of which the cluster already has the right ones."""
-    return {name: value for name, value in shell.items() if is_secret(name, value) and not name.startswith(OWN)}
+    return {name: value for name, value in shell.items() if _is_private(name, value) and not name.startswith(OWN)}
+
+
+def _is_private(name: str, value: str) -> bool:
+    return is_secret(name, value) or (follows_job(name) and not is_harmless(name, value))
 
 
 def file_for(run_dir: Path) -> Path:
@@ -28,6 +33,11 @@ def file_for(run_dir: Path) -> Path:
 def store(path: Path, secrets: Mapping[str, str]) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     write_file(path, json.dumps(dict(secrets)), mode=0o600)
+
+
+def stored_for(run_dir: Path) -> dict[str, str]:
+    """What the run's last job from this machine got."""
+    return load({FILE_VARIABLE: str(file_for(run_dir))})
 
 
 def pointer(path: Path, required: Iterable[str]) -> dict[str, str]:
@@ -42,6 +52,7 @@ def load(env: Mapping[str, str]) -> dict[str, str]:
     if missing := [name for name in env.get(NAMES_VARIABLE, "").split(",") if name and name not in env]:
         raise InputError(
             f"{', '.join(missing)} should have come in {env[FILE_VARIABLE]}, which the cluster can't read. Put "
-            "TANDEM_HOME on storage that it shares, or set such secrets on the cluster."
+            "TANDEM_HOME on storage that it shares, or set such secrets on the cluster. A value that is no secret "
+            "can be named in the setting `public`."
         )
     return {}

@@ -10,6 +10,7 @@ import yaml
 from driver.display.terminal import show
 from driver.preflight import Checked
 from tandem.config.schema import Config
+from tandem.errors import InputError
 from tandem.messages import printable
 
 LAST_WORD = "This was a dry run: nothing was started."
@@ -24,7 +25,7 @@ def print_run(
     *,
     as_json: bool,
 ) -> None:
-    """For people, it is a settings file, with the rest as comments."""
+    """For people, it is a settings file, with the rest as comments. It fails if a real run would."""
     if checked:
         config = config.with_changes("trainer", token_budget=checked.layout.token_budget)
     if as_json:
@@ -39,6 +40,8 @@ def print_run(
         print(textwrap.indent(yaml.safe_dump({"The job's variables": env}, sort_keys=False, width=1000), "# "))
         print_files(files)
     show("\n".join([*([checked.layout.describe(), *checked.advice, *checked.notes] if checked else []), LAST_WORD]))
+    if checked and checked.stops:
+        raise InputError("\n".join(["A real run would stop here.", *checked.stops]))
 
 
 def print_files(files: Mapping[str, str]) -> None:

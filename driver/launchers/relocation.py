@@ -30,6 +30,8 @@ def relocated(config: Config, code: Move, data: Move) -> Config:
     settings = config.model_dump()
     settings["run"]["workdir"] = code(config.run.workdir)
     settings["model"] = str(data(Path(config.model))) if config.model.startswith("/") else config.model
+    if (template := config.data.template) and template.startswith("/"):
+        settings["data"]["template"] = str(data(Path(template)))
     settings["reward"]["name"] = function(config.reward.name)
     settings["reward"]["add"] = {function(name): weight for name, weight in config.reward.add.items()}
     settings["rollout"]["agent"] = config.rollout.agent and function(config.rollout.agent)

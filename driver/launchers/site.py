@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from tandem import paths
 from tandem.config.documents import read_document
+from tandem.config.hidden import MAY_BE_SECRET, is_harmless
 from tandem.config.kinds import Folder, Interpreter, Section, from_json, words_of
 from tandem.config.load import describe_problem
 from tandem.environment import URL_WITH_LOGIN, check_variables, is_secret
@@ -223,7 +224,14 @@ def _validate(service: str, values: dict[str, Any]) -> Service:
         site = SERVICES[service].model_validate(values)
     except pydantic.ValidationError as error:
         raise InputError("\n".join(_describe(service, problem) for problem in error.errors())) from None
-    if secret := next((name for name, value in site.env.items() if is_secret(name, value)), None):
+    if secret := next(
+        (
+            name
+            for name, value in site.env.items()
+            if is_secret(name, value) or (MAY_BE_SECRET.search(name) and not is_harmless(name, value))
+        ),
+        None,
+    ):
         raise InputError(f"{service}.env can't hold the secret {secret}. Set it in your shell or in .env.")
     return site
 

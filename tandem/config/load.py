@@ -12,7 +12,7 @@ from typing import Any
 
 import pydantic
 
-from tandem.config import sglang, slime, slime_flags
+from tandem.config import hidden, sglang, slime, slime_flags
 from tandem.config.conflicts import conflicts
 from tandem.config.documents import read_document
 from tandem.config.schema import KEYS, Config
@@ -21,6 +21,8 @@ from tandem.environment import REWARD_KEY, SERVER_KEY, URL_WITH_LOGIN, check_var
 from tandem.errors import InputError, did_you_mean, naming_bad_paths
 from tandem.models.scripts import find_script
 from tandem.paths import absolute, shipped
+from tandem.secrets import load as load_secrets
+from tandem.secrets import stored_for
 
 Settings = dict[str, Any]
 """Values by dotted key, not yet validated."""
@@ -42,7 +44,7 @@ class Request:
     config: Config
     resume: bool = False
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
-    """The user's variables that look like credentials. They are kept out of `config`."""
+    """The user's variables that look like credentials, and all that `config` has only as `<hidden ...>`."""
     model_args: tuple[str, ...] = ()
     """Megatron's flags for the model's shape, to hold against its config."""
     notes: tuple[str, ...] = ()
@@ -50,18 +52,20 @@ class Request:
     def arguments(self) -> list[str]:
         """A command line that gives the same config from any folder."""
         # Every key is spelt out: on the cluster, a default may be another folder or another version's.
-        flags = [f"--{key}={_as_text(value)}" for key, value in self.config.flat().items()]
+        flags = [_as_flag(key, value) for key, value in self.config.flat().items()]
         return [*flags, *(["--resume"] if self.resume else [])]
 
 
 @naming_bad_paths()
 def parse(arguments: Sequence[str]) -> Request:
     """Reads `[EXPERIMENT or FILE.yaml] [--dotted.key VALUE]... [--extra-env-vars TEXT] [--resume]`, or slime's."""
+    repeated = _repeated(arguments)
     theirs, arguments = slime_flags.split(arguments, _is_ours)
     source, flags = _split(arguments)
     settings: Settings = {}
     if source:
         settings = read_yaml(_find_experiment(source))
+    earlier_run = settings.get("run.dir")
     translated = slime.translate(theirs) if theirs else slime.Translation()
     settings |= translated.settings
     variables = dict(settings.pop("env", {})) | translated.variables
@@ -70,6 +74,8 @@ def parse(arguments: Sequence[str]) -> Request:
     for flag, value in flags:
         if flag == "resume" and value is None:
             resume = True
+        elif flag.endswith(":"):
+            settings[_known(flag[:-1], f"--{flag}")] = _json_or_text(_required(flag, value))
         elif flag == "extra-env-vars":
             extra |= parse_variables(_required(flag, value))
         elif flag == "profile":
@@ -100,7 +106,8 @@ def parse(arguments: Sequence[str]) -> Request:
     secrets = {name: value for name, value in variables.items() if is_secret(name, value)}
     settings["env"] = {name: value for name, value in variables.items() if name not in secrets}
     config = _validate(_with_defaults(_with_wandb_variables(settings), source))
-    return Request(config, resume, secrets, tuple(translated.model_args), tuple(translated.notes))
+    config, secrets = _with_values_hidden(config, secrets, earlier_run)
+    return Request(config, resume, secrets, tuple(translated.model_args), (*translated.notes, *repeated))
 
 
 def split_source(arguments: Sequence[str]) -> tuple[str, list[str]]:
@@ -123,7 +130,10 @@ def read_yaml(path: Path) -> Settings:
         if name in SECTIONS and not isinstance(value, dict | None):
             raise InputError(f"{path}: `{name}` is a section. Put its keys under it, indented.")
         entries = {f"{name}.{key}": item for key, item in (value or {}).items()} if name in SECTIONS else {name: value}
-        settings |= {_known(str(key), f"{key} in {path}"): item for key, item in entries.items()}
+        for key, item in entries.items():
+            if key in settings:
+                raise InputError(f"{path}: `{key}` is given twice, with a dot and in its section.")
+            settings[_known(str(key), f"{key} in {path}")] = item
     settings["env"] = settings.get("env") or {}
     if not isinstance(settings["env"], dict):
         raise InputError(f"{path}: `env` should hold `NAME: value` lines.")
@@ -210,8 +220,46 @@ def _json_or_text(text: str) -> Any:
     return text
 
 
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
+def _as_flag(key: str, value: Any) -> str:
+    """After `:=` comes JSON, for text that a plain flag would take for something else."""
+    if value in ("", "null"):
+        return f"--{key}:={json.dumps(value)}"
+    return f"--{key}={value if isinstance(value, str) else json.dumps(value)}"
+
+
+def _repeated(arguments: Sequence[str]) -> list[str]:
+    """The last value wins, as scripts that append to a command expect."""
+    given: dict[str, list[list[str]]] = {}
+    words: list[str] = []
+    for word in arguments:
+        if word.startswith("--"):
+            flag, equals, value = word.partition("=")
+            given.setdefault(flag.replace("_", "-"), []).append(words := [value] * bool(equals))
+        else:
+            words.append(word)
+    for flag in ("--env", "--extra-env-vars"):  # These add up.
+        given.pop(flag, None)
+    twice = [flag for flag, values in given.items() if any(each != values[-1] for each in values)]
+    names = {word.partition("=")[0].replace("_", "-"): word.partition("=")[0] for word in arguments}
+    return [f"{names[flag]} is given more than once. Its last value holds." for flag in twice]
+
+
+def _with_values_hidden(config: Config, secrets: dict[str, str], earlier_run: Any) -> tuple[Config, dict[str, str]]:
+    """What came hidden already, in a job's flags or a run's config.yaml, is looked up among that one's secrets."""
+    hider, reward = hidden.Hider(config.public), config.reward
+    changes = {"env": hider.variables(config.env), "hook_args": hider.hook_args(config.hook_args)}
+    config = config.model_copy(update=changes).with_changes(
+        "reward", name=hider.url(reward.name), add={hider.url(name): weight for name, weight in reward.add.items()}
+    )
+    secrets = secrets | hider.secrets
+    others = {f"hook_args.{name}": value for name, value in config.hook_args.items()}
+    needed = hidden.needed(config.env, others | {"reward.name": config.reward.name, "reward.add": config.reward.add})
+    if missing := needed.keys() - secrets.keys():
+        known = {**os.environ, **(stored_for(Path(earlier_run)) if earlier_run else {}), **load_secrets(os.environ)}
+        if unknown := sorted(needed[name] for name in missing if name not in known):
+            raise InputError(f"The value of {', '.join(unknown)} was hidden and is not at hand. Give it again.")
+        secrets |= {name: known[name] for name in missing}
+    return config, secrets
 
 
 def _with_wandb_variables(settings: Settings) -> Settings:

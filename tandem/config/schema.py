@@ -203,7 +203,7 @@ class CheckpointConfig(Section):
 
 class WandbConfig(Section):
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
-    """`auto` is online if `WANDB_API_KEY` is set, and otherwise disabled. `--wandb` is short for `online`."""
+    """`auto` sends the metrics, and no samples, if `WANDB_API_KEY` is set. `--wandb` is short for `online`."""
     project: str = Field("tandem", pattern=r"^[^/\\#?%:]{1,128}$")
     """The project."""
     entity: str | None = None
@@ -248,6 +248,8 @@ class Config(Section):
     """Variables for the job, its actors and its servers. `--extra-env-vars` goes on top."""
     hook_args: dict[str, JsonValue] = {}
     """What a [hook in slime's form](slime.md#hooks) finds in its `args`. Keys of your own count as learning."""
+    public: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    """Names in `env` and `hook_args` whose values may be [stored and shown](clusters.md#secrets)."""
     run: RunConfig
     data: DataConfig = DataConfig()
     rollout: RolloutConfig = RolloutConfig()

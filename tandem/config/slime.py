@@ -1,7 +1,6 @@
 """Turns slime's flags into our settings, once, with slime's meanings and defaults."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -65,12 +64,13 @@ SAME = {
 }
 ESTIMATORS = {name: name for name in ("grpo", "gspo", "cispo")}
 ESTIMATORS |= {"reinforce_plus_plus": "reinforce++", "reinforce_plus_plus_baseline": "reinforce++_baseline"}
-REWARDS = {"deepscaler": "deepscaler", "math": "boxed", "dapo": "dapo", "f1": "f1"}
+CONVERT = "tools/convert_hf_to_torch_dist.py --hf-checkpoint FOLDER --save DIR"
+REWARDS = {"deepscaler": "deepscaler", "math": "boxed", "dapo": "dapo", "f1": "squad_f1", "boxed_f1": "boxed_f1"}
 KL_ESTIMATORS = {"k1": "k1", "k2": "k2", "k3": "k3", "low_var_kl": "k3"}
 ROLLOUT_FUNCTIONS = {f"slime.rollout.{kind}_rollout.generate_rollout": kind for kind in ("sglang", "sft")}
 OWN_FILTER = "slime.rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"
 RESPONSE_TOKENS = 1024
-CREDENTIAL = re.compile(r"api_?key|secret|password|(access|auth|hf)_token$", re.IGNORECASE)
+
 SWITCHES = {"kl-loss-coef": "use-kl-loss", "kl-loss-type": "use-kl-loss", "tis-clip": "use-tis"}
 
 
@@ -87,8 +87,12 @@ def translate(given: Given) -> Translation:
     return _Translator(given).result()
 
 
+def _is_hugging_face(path: Path | str | None) -> bool:
+    return bool(path and (absolute(path) / "config.json").is_file())
+
+
 def args_for_hooks(config: Config) -> dict[str, Any]:
-    """The run's settings under slime's names, and `hook_args`."""
+    """The run's settings under slime's names, and `hook_args`. Hidden ones are revealed where they are used."""
     flat = config.flat()
     return {name: flat[key] for key, name in SAME.items()} | config.hook_args
 
@@ -176,6 +180,10 @@ class _Translator:
         ):
             self._found.notes.append(f"{reference} doesn't exist, so --hf-checkpoint is converted in its place.")
             reference = None
+        if weights := [path for path in (args.load, args.ref_load) if _is_hugging_face(path)]:
+            self._start_from(absolute(weights[0]))
+            args.load = None if _is_hugging_face(args.load) else args.load
+            reference = None if _is_hugging_face(args.ref_load) else reference
         if reference and (args.kl_coef or (args.use_kl_loss and args.kl_loss_coef)):
             settings["checkpoint.reference"] = reference
         loaded = {"checkpoint.load": args.load, "checkpoint.load_optimizer": not args.no_load_optim}
@@ -189,8 +197,22 @@ class _Translator:
         if args.load and loaded:
             settings |= loaded
             self._found.notes.append("--load is where a new run starts: its steps and prompts count from 0.")
-        elif reference and not (args.save and checkpoints.latest_step(absolute(args.save) / "checkpoints")):
+        elif (
+            reference
+            and not weights
+            and not (args.save and checkpoints.latest_step(absolute(args.save) / "checkpoints"))
+        ):
             settings |= {"checkpoint.load": reference, "checkpoint.load_optimizer": False}
+
+    def _start_from(self, weights: Path) -> None:
+        """A Hugging Face folder is the model: where a run starts, and what a KL term measures from."""
+        args = self._args
+        reference = absolute(args.ref_load) if args.ref_load else weights
+        if reference != weights and _is_hugging_face(reference) and (args.kl_coef or args.kl_loss_coef):
+            self._refuse("ref-load", f"beside another folder as --load, convert it: {CONVERT}")
+        self._settings["model"] = str(weights)
+        if args.hf_checkpoint and absolute(args.hf_checkpoint) != weights:
+            self._found.notes.append(f"{weights} is the model, with its own tokenizer, in place of --hf-checkpoint.")
 
     def _batches(self) -> None:
         args, settings = self._args, self._settings
@@ -232,8 +254,6 @@ class _Translator:
         args = self._args
         if args.custom_rm_path:
             self._settings["reward.name"] = _function(args.custom_rm_path)
-        elif args.rm_type == "dapo" and args.reward_key == "acc":
-            self._settings["reward.name"] = "math"
         elif args.rm_type:
             self._choose("reward.name", "rm-type", REWARDS | ({"remote_rm": args.rm_url} if args.rm_url else {}))
         elif args.custom_generate_function_path:
@@ -250,8 +270,6 @@ class _Translator:
         if args.custom_rm_path or settings.keys() & {"rollout.agent", "algorithm.filter"}:
             path = args.custom_config_path
             extra = read_document(absolute(path), "`max_turns: 3`") if path else {}
-            for name in filter(CREDENTIAL.search, map(str, extra)):
-                self._refuse("custom-config-path", f"its {name} would be saved and shown. Read it from a variable")
             hidden = {"wandb_key", "train_env_vars", "custom_config_path", *SAME.values()}
             settings["hook_args"] = {name: each for name, each in self._values.items() if name not in hidden} | extra
         elif args.custom_config_path:

@@ -40,9 +40,7 @@ def refuse_for_sft(columns: Columns, label: Any, has_reply: bool) -> None:
     if str(columns.get("kto_tag")).lower() == "false":
         raise Unsupported("kto_tag", "marks the reply as a bad one, and SFT would learn it")
     if str(label).lower() == "false" and has_reply:
-        raise ValueError(
-            "marks the reply as a bad one, as for KTO. Remove such rows, or give --data.label_key null"
-        )
+        raise ValueError("marks the reply as a bad one, as for KTO. Remove such rows, or give --data.label_key null")
     if str(label).lower() in ("true", "false") and "completion" in columns:
         raise ValueError("rates the `completion`, as for KTO. Keep the good rows, and give --data.label_key completion")
 

@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from tandem.config.documents import read_document
+from tandem.config.hidden import Hider
 from tandem.errors import InputError
 from tandem.run import batch_files, excerpts, metrics
 from tandem.run.folder import RunFolder
@@ -97,8 +98,17 @@ def _settings(folder: RunFolder) -> dict[str, str]:
         flat: dict[str, Any] = {}
         for name, value in read_document(folder.path / "config.yaml").items():
             flat |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
-        return {key: str(value) for key, value in flat.items() if value not in (None, [], {})}
+        return {key: _shown(key, value) for key, value in flat.items() if value not in (None, [], {})}
     return {}
+
+
+def _shown(key: str, value: Any) -> str:
+    """A page is passed around, so it has no value of a variable or of a hook's argument, harmless or not."""
+    if key.startswith(("env.", "hook_args.")):
+        return "(hidden)"
+    if key == "reward.add":
+        return str({Hider().url(name): weight for name, weight in value.items()})
+    return Hider().url(value) if key == "reward.name" else str(value)
 
 
 def _batches(folder: RunFolder, wanted: Sequence[int]) -> Iterator[Line]:

@@ -1,15 +1,22 @@
 """Finds the final answer in a response, or in a label that is a whole solution."""
 
 import re
+import unicodedata
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-from tandem.data.conversation import from_text
+from tandem.data.cells import from_text
 from tandem.sample import Sample
 
 # A minus counts unless it is a hyphen, as in "GPT-4". Commas count only between groups of three digits.
 NUMBER = re.compile(r"(?:(?<!\w)-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 BOX = re.compile(r"\\(?:boxed|fbox)\s*\{(?!\s*\})")
+BETWEEN_BOXES = re.compile(r"[\s,;]*(?:(?:and|or)\b[\s,]*)?(?:[A-Za-z](?:_\S+?)?\s*=\s*)?")
+AROUND_BOXES = re.compile(r"\\q?quad|\\[()\[\] ,;]|[$*]")
+SCIENTIFIC = re.compile(
+    r"(?:(\d+(?:\.\d*)?|\.\d+)(?:\\?\s|\\[,;!])*(?:\\times|\\cdot|[x*\u00d7\u00b7\u22c5])(?:\\?\s|\\[,;!])*|(?<![\d.]))"
+    r"10\s*(?:(?:\^|\*\*)\s*(?:[{(]\s*([-+]?\s*\d+)\s*[})]|([-+]?\d+))|(\u207b?[\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+))"
+)
 BRACE = re.compile(r"\\.|[{}]")
 TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL)
 HASHED = re.compile(rf"(?<!#)#### *(\$?{NUMBER.pattern}(?= *$)|[^#\n]+(?=\s*\Z))", re.MULTILINE)
@@ -30,13 +37,28 @@ def after_thinking(text: str) -> str:
 
 
 def boxed(text: str) -> str | None:
-    """What the last box holds, if it is closed. An empty one only quotes the instructions."""
-    if not (boxes := list(BOX.finditer(text))):
-        return None
-    start, depth = boxes[-1].end(), 1
+    """What the last box holds, if it is closed, with those that stand in one list with it.
+
+    An empty one only quotes the instructions.
+    """
+    answers, following = list[str](), None
+    for box in reversed([*BOX.finditer(text)]):
+        if not (found := box_at(text, box.end())):
+            break
+        content, end = found
+        gap = AROUND_BOXES.sub("", without_markup(text[end:following]))
+        if following is not None and (end > following or not BETWEEN_BOXES.fullmatch(gap)):
+            break
+        answers, following = [content.strip(), *answers], box.start()
+    return ", ".join(dict.fromkeys(answers)) if answers else None
+
+
+def box_at(text: str, start: int) -> tuple[str, int] | None:
+    """What stands from `start` to the brace that closes it, and where the text goes on."""
+    depth = 1
     for brace in BRACE.finditer(text, start):
         if not (depth := depth + {"{": 1, "}": -1}.get(brace[0], 0)):
-            return text[start : brace.start()].strip()
+            return text[start : brace.start()], brace.end()
     return None
 
 
@@ -68,11 +90,19 @@ def without_markup(answer: str) -> str:
 def as_number(value: Any) -> Decimal | None:
     """Exact, since floats can't tell large integers apart."""
     text = str(value).strip().replace("\N{MINUS SIGN}", "-")
+    if found := SCIENTIFIC.fullmatch(text.removeprefix("-")):
+        text = "-" * text.startswith("-") + _with_exponent(found)
     try:
         number = Decimal(text.replace(",", "") if "," in text and NUMBER.fullmatch(text) else text)
     except InvalidOperation:
         return None
     return number if number.is_finite() and "_" not in text else None
+
+
+def _with_exponent(scientific: re.Match[str]) -> str:
+    """As 8.7e8."""
+    power = unicodedata.normalize("NFKC", "".join(filter(None, scientific.groups()[1:])))
+    return f"{scientific[1] or 1}e{power}".replace(" ", "").replace("\N{MINUS SIGN}", "-")
 
 
 def alternatives(label: Any) -> list[str]:

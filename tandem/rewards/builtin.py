@@ -6,14 +6,12 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from tandem.rewards import mathematics
+from tandem.rewards import choices, mathematics, slime
 from tandem.rewards.answers import (
     NUMBER,
-    after_thinking,
     alternatives,
     as_number,
     final_answer,
-    marked_answer,
     response_of,
     without_markup,
 )
@@ -22,8 +20,6 @@ from tandem.sample import Sample
 DIGIT = re.compile(r"\d")
 WORD = re.compile(rf"{NUMBER.pattern}(?!\w)|\w+")
 ARTICLES = {"a", "an", "the"}
-MARKED_CHOICE = re.compile(r"\W*(?i:option |choice )?\W*([A-J])\b(?!'|\W*(?:or|and)\W+[A-J]\b|(?<=[AI]) [a-z])")
-LEADING_CHOICE = re.compile(r"[*($]*([A-J])(?:[*).:$]| *$)", re.MULTILINE)
 
 
 def first_number(sample: Sample) -> float:
@@ -49,9 +45,7 @@ def f1(sample: Sample) -> float:
 
 def multiple_choice(sample: Sample) -> float:
     """1 if the response chooses the label's letter."""
-    marked = marked_answer(text := response_of(sample))
-    chosen = MARKED_CHOICE.match(without_markup(marked)) if marked else LEADING_CHOICE.match(after_thinking(text))
-    return float(chosen is not None and chosen[1] == _label_as_letter(sample.label))
+    return float(choices.chosen(response_of(sample)) == _label_as_letter(sample.label))
 
 
 def from_agent(sample: Sample) -> float:
@@ -61,7 +55,9 @@ def from_agent(sample: Sample) -> float:
 
 def _words(text: str) -> list[str]:
     joined = re.sub(r"(?<=[^\W\d])[.'\u2019](?=[^\W\d])|(?<=\d),(?=\d{3})", "", without_markup(text).casefold())
-    words = WORD.findall(joined) or text.split()
+    words = [
+        re.sub(r"(?<=\d)\.0$", "", word) for word in WORD.findall(joined)
+    ] or text.split()  # pandas writes 4 as 4.0.
     return [word for word in words if word not in ARTICLES] or words
 
 
@@ -77,7 +73,8 @@ def _label_as_letter(label: Any) -> str:
     return letter[1]
 
 
-REWARDS = mathematics.REWARDS | {each.__name__: each for each in (first_number, exact_match, f1, multiple_choice)}
+REWARDS: dict[str, Callable[[Sample], Any]] = dict(slime.REWARDS)
+REWARDS |= {each.__name__: each for each in (mathematics.math, first_number, exact_match, f1, multiple_choice)}
 LABEL_CHECKS: dict[str, Callable[[Any], object]] = dict.fromkeys(REWARDS, alternatives)
 """Each raises ValueError for a label that its reward could never score."""
 LABEL_CHECKS |= {"first_number": _label_as_number, "multiple_choice": _label_as_letter}

@@ -3,9 +3,12 @@
 import asyncio
 import json
 import os
+import re
 import sys
 from typing import Any
+from urllib.parse import unquote
 
+from tandem.config.hidden import revealed
 from tandem.environment import REWARD_KEY
 from tandem.sample import Sample
 
@@ -22,11 +25,14 @@ async def ask(url: str, sample: Sample) -> Any:
     import aiohttp
 
     headers = {"Authorization": f"Bearer {os.environ[REWARD_KEY]}"} if REWARD_KEY in os.environ else {}
+    address = revealed(url, os.environ)
+    rest = address.removeprefix(url.partition("<hidden")[0])
+    private = sorted(filter(None, {*re.split("[/?&=]", rest), *re.split("[/?&=]", unquote(rest))}), key=len)[::-1]
     body = {name: getattr(sample, name) for name in SENT}
     async with aiohttp.ClientSession(headers=headers, trust_env=True, timeout=aiohttp.ClientTimeout()) as http:
         for attempt in range(TRIES):
             try:
-                async with http.post(url, json=body, allow_redirects=False) as reply:
+                async with http.post(address, json=body, allow_redirects=False) as reply:
                     text = await reply.text(errors="replace")
                 if reply.status == 200:
                     return json.loads(text)
@@ -35,6 +41,8 @@ async def ask(url: str, sample: Sample) -> Any:
                 problem, passing = f"can't be reached: {error}", True
             except ValueError:
                 problem, passing = f"answered with something other than JSON: {text[:300]}", False
+            for part in (each for each in private if len(each) > 3):  # The server or the client may quote the URL.
+                problem = problem.replace(part, "...")
             if not passing or attempt == TRIES - 1:
                 break
             print(f"{url} {problem}. Trying again.", file=sys.stderr)

@@ -1,13 +1,14 @@
-"""The rewards for mathematics. We find the final answers, and math-verify says whether they are equal."""
+"""The reward for mathematics. We find the final answers, and math-verify says whether they are equal."""
 
 import logging
 import re
-from dataclasses import replace
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
 from tandem.rewards.answers import (
     NUMBER,
+    SCIENTIFIC,
     after_thinking,
     alternatives,
     as_number,
@@ -23,6 +24,9 @@ LATEX_WORDS = re.compile(r"\\(?:text|mathrm|mbox|begin|end)\w*\{[^{}]*\}|\\[A-Za
 A_WORD = re.compile(r"\b[A-Za-z]{3,}\b|\bis\b|\n")
 WITH_UNIT = re.compile(rf"({NUMBER.pattern})(?: (?!hundred|thousand|[a-z]+illion|squared|cubed)[a-z]{{4,}})+")
 LAST_FORMULA = re.compile(r"(?<!\S)(\S{0,40}\\[A-Za-z]\S{0,40}?)\.?$")
+ALONE = re.compile(rf"(?:^|(?<=[=(\[,$-])|(?<=[a-z]{{2}} )|(?<=[=,] )){SCIENTIFIC.pattern}(?![\d^!])")
+WITH_E = re.compile(r"(?<![\w.^])(?:\d+\.\d+[eE][-+]?\d+|\d+[eE][-+]?\d\d+|\d+[eE]\d)\b")
+"""Inside a formula. There 2e-3 is a difference."""
 TWO_WORDS = re.compile(r"\b[A-Za-z]{2,} [A-Za-z]{2,}\b")
 
 
@@ -31,26 +35,11 @@ def math(sample: Sample) -> float:
     return float(any(_equal(label, response_of(sample)) for label in alternatives(sample.label)))
 
 
-def in_box(sample: Sample) -> float:
-    """1 if the last box holds the label's answer, wherever it stands."""
-    answer = boxed(sample.response)
-    return float(
-        answer is not None and any(_equal(each, rf"\boxed{{{answer}}}") for each in alternatives(sample.label))
-    )
+def exactly_equal(first: str, second: str) -> bool:
+    """Two formulas."""
+    from math_verify import parse
 
-
-def deepscaler(sample: Sample) -> float:
-    """As `boxed`, but only after `</think>`."""
-    _, thought, rest = sample.response.rpartition("</think>")
-    return in_box(replace(sample, response=rest)) if thought else 0.0
-
-
-def dapo(sample: Sample) -> float:
-    """1 if a marked answer equals the label's, else -1."""
-    return 1.0 if marked_answer(response_of(sample)) is not None and math(sample) else -1.0
-
-
-REWARDS = {"math": math, "boxed": in_box, "deepscaler": deepscaler, "dapo": dapo}
+    return _verify_exactly(*(parse(rf"\boxed{{{each}}}", parsing_timeout=None) for each in (first, second)))
 
 
 def warm_up() -> None:
@@ -67,13 +56,52 @@ def _equal(label: str, response: str) -> bool:
         return numbers[0] == numbers[1]
     if re.fullmatch(r"[A-Za-z]{4,}", word := without_markup(expected)):  # It would be a product of its letters.
         return word.casefold() == without_markup(given).casefold()
-    from math_verify import verify
-
     gold, answer = _parse(label, TWO_WORDS), _parse(response, A_WORD)
     if not gold:
         raise ValueError(f"math-verify finds no answer in the label {label!r:.200}")
+    return _verify_exactly(gold, answer) or _verify_rounded(gold, answer)
+
+
+def _verify_exactly(gold: list[Any], answer: list[Any]) -> bool:
+    """math-verify rounds decimals to six places, and takes any difference under 1e-15 for none."""
+    import sympy
+    from math_verify import verify
+
+    def exact(parsed: Any) -> Any:
+        if isinstance(parsed, str):
+            return parsed
+        with sympy.evaluate(False):
+            return parsed.xreplace({each: sympy.Rational(str(each)) for each in parsed.atoms(sympy.Float)})
+
     # Its own deadline would score 0 in silence, and can't interrupt one long integer operation.
-    return verify(gold, answer, timeout_seconds=None)
+    return verify([*map(exact, gold)], [*map(exact, answer)], numeric_precision=200, timeout_seconds=None)
+
+
+def _verify_rounded(gold: list[Any], answer: list[Any]) -> bool:
+    """A decimal stands for an exact value that it gives to six digits, as 0.333333 for 1/3."""
+    import sympy
+    from math_verify import verify
+
+    formulas = [each for each in (*gold[:1], *answer[:1]) if not isinstance(each, str)]
+    if len(formulas) < 2 or not any(each.atoms(sympy.Float) for each in formulas):
+        return False
+    if all(getattr(each, "is_number", False) for each in formulas):
+        first, second = (each.doit().evalf(30) for each in formulas)
+        if (difference := abs(first - second)).is_comparable and difference < abs(first) * 5e-6:
+            return not all(each.is_Number for each in formulas) or any(
+                each.is_Rational and each.q > 1 for each in formulas
+            )
+    small = (each for formula in formulas for each in _sizes(formula) if each.is_comparable and 0 < each < 0.01)
+    return not any(small) and verify(gold, answer, timeout_seconds=None)
+
+
+def _sizes(formula: Any) -> Iterator[Any]:
+    """Of the numbers in it."""
+    if getattr(formula, "is_number", False):
+        yield abs(formula.doit().evalf(30))
+    else:
+        for part in formula if getattr(formula, "is_Matrix", False) else getattr(formula, "args", ()):
+            yield from _sizes(part)
 
 
 def _parse(text: str, prose: re.Pattern[str]) -> list[Any]:
@@ -82,12 +110,18 @@ def _parse(text: str, prose: re.Pattern[str]) -> list[Any]:
     answer = final_answer(text)
     if isinstance(number := as_number(_bare(answer)), Decimal) and abs(number.adjusted()) < 100:
         return parse(rf"\boxed{{{number:f}}}", parsing_timeout=None)
+    answer = WITH_E.sub(lambda found: _written_out(found[0]), ALONE.sub(lambda found: _written_out(found[0]), answer))
     is_prose = boxed(after_thinking(text)) is None and prose.search(LATEX_WORDS.sub("", answer))
     in_prose = None
     if is_prose:
         sentence = answer if re.search(r"\$|\\[(\[]", answer) else LAST_FORMULA.sub(r"$\1$", answer)
         in_prose = parse("The answer is " * (marked_answer(text) is not None) + sentence, parsing_timeout=None)
     return in_prose or (parse(rf"\boxed{{{_bare(answer)}}}", parsing_timeout=None) if len(answer) < 1000 else [])
+
+
+def _written_out(text: str) -> str:
+    number = as_number(text)
+    return f"{number:f}" if number is not None and abs(number.adjusted()) < 100 else text
 
 
 def _bare(answer: str) -> str:

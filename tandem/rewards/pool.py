@@ -173,7 +173,7 @@ def check_plugins(
 
 def _part_names(rewards: list[str]) -> list[str]:
     """A function's own name, with its file's and then its place where two are the same."""
-    pieces = [re.sub(r"\.py(?=:)", "", name).rstrip("/").replace(":", "/").split("/") for name in rewards]
+    pieces = [re.sub(r"\.py(?=:)|<hidden \w+>", "", name).rstrip("/").replace(":", "/").split("/") for name in rewards]
     for size in (1, 2):
         if len(set(names := [".".join(each[-size:]) for each in pieces])) == len(names):
             return names

@@ -110,7 +110,7 @@ def main() -> None:
     except InputError as error:
         reply({"error": str(error)[:8000], "missing": isinstance(error, MissingPackage)})
         return
-    if will_score and mathematics.REWARDS.keys() & set(names):
+    if will_score and {"math", "boxed", "deepscaler"} & set(names):
         mathematics.warm_up()
     files = {name: text for each in plugins for name, text in each.files.items()}
     kinds = [kind_of(each.function) for each in rewards]

@@ -1,11 +1,13 @@
 """What differs between a run's last attempt and the one that is asked for, and what will be done about it."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from tandem import paths
+from tandem.config.hidden import MAY_BE_SECRET, Hider
 from tandem.config.schema import KEYS, LEARNING, SERVING, Config
+from tandem.config.slime_flags import DEFAULTS
 
 CODE = {
     "trainer": ("actors/trainer", "actors/weights", "tandem/algorithms", "tandem/models"),
@@ -30,6 +32,23 @@ def setup_of(config: Config) -> dict[str, Any]:
     return settings | {f"{part} code": code_digest(part) for part in CODE}
 
 
+def shapes_learning(hook_argument: str) -> bool:
+    """A key can be replaced by another, and slime's own flags count as the settings that they became."""
+    return hook_argument not in DEFAULTS and not MAY_BE_SECRET.search(hook_argument)
+
+
+def learning_of(record: Mapping[str, Any], public: Collection[str]) -> dict[str, Any]:
+    """As this version records it. A run of format 1 may have values that are hidden today."""
+    hider, found = Hider(public), dict(record.get("learning", {}))
+    if "hook_args" in found:
+        found["hook_args"] = hider.hook_args({k: v for k, v in found["hook_args"].items() if shapes_learning(k)})
+    if "reward.name" in found:
+        found["reward.name"] = hider.url(found["reward.name"])
+    if isinstance(found.get("reward.add"), list):
+        found["reward.add"] = [[hider.url(name), weight] for name, weight in found["reward.add"]]
+    return found
+
+
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
     """Only for keys that both have: another version of Tandem may know others."""
     return {key: f"{key}: {before[key]} -> {value}" for key, value in now.items() if before.get(key, value) != value}
@@ -37,6 +56,7 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, 
 
 def explain_setup(before: Mapping[str, Any], config: Config) -> list[str]:
     notes = []
+    before = {**before, "env": Hider(config.public).variables(before.get("env", config.env))}
     for key, change in differences(before, setup_of(config)).items():
         restarts_servers = key == "server code" or (key in KEYS and SERVING in KEYS[key].metadata)
         effect = "Running servers are restarted, and nothing is lost." if restarts_servers else "It takes effect now."
@@ -44,9 +64,11 @@ def explain_setup(before: Mapping[str, Any], config: Config) -> list[str]:
     return notes
 
 
-def last_valid_batch(record: Mapping[str, Any], learning: Mapping[str, Any], step: int) -> int | None:
+def last_valid_batch(
+    record: Mapping[str, Any], learning: Mapping[str, Any], step: int, public: Collection[str] = ()
+) -> int | None:
     """For a run that goes on from the checkpoint of `step`. None if the whole journal still holds."""
-    changed = differences(record.get("learning", {}), learning)
+    changed = differences(learning_of(record, public), learning)
     if step < record.get("learning_since", 0):  # An older checkpoint than the one at which learning last changed.
         return step
     if not changed:

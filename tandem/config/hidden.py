@@ -1,0 +1,97 @@
+"""Keeps the values of a user's variables, hook arguments and URLs out of the settings, which are stored and shown.
+
+No name tells for sure what is a credential, so a value is hidden unless it is known to be harmless. The settings then
+have `<hidden DIGEST>`, which changes when the value does, and the value travels with the run's secrets.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from tandem.config.slime_flags import DEFAULTS
+from tandem.errors import InputError
+
+HIDDEN = re.compile(r"<hidden ([0-9a-f]{8})>")
+OF_KNOWN_TOOLS = re.compile(
+    r"(NCCL|TORCH|TORCHINDUCTOR|PYTORCH|GLOO|NVTE|CUDA|CUDNN|CUBLAS|NVSHMEM|UCX|FI|TRITON|SGLANG|SGL|FLASHINFER|RAY|OMP"
+    r"|MKL|OPENBLAS|GLIBC|MALLOC|HF|TOKENIZERS|TRANSFORMERS|WANDB|LD|LC|XDG)_\w+"
+    r"|PYTHON\w+|PATH|HOME|TMPDIR|LANG|TZ|MASTER_(ADDR|PORT)|no_proxy|NO_PROXY"
+)
+MAY_BE_SECRET = re.compile(
+    r"(^|_)(TOKEN|\w*KEY|PAT|PASS\w*|PW|AUTH\w*|CRED\w*|COOKIE|BEARER|PIN|DSN)(_|\d|$)|SECRET|PASSW", re.IGNORECASE
+)
+SWITCH = re.compile(r"|-?\d{1,3}(\.\d{1,3})?|true|false|yes|no|on|off", re.IGNORECASE)
+URL_WITH_MORE = re.compile(r"://\S*[@?]")
+OPEN_PART = re.compile(r"https?://[^/?#]*(/(api|v\d|score|rewards?|grade|judge|verify|predict|evaluate)(?=[/?]|$))*/?")
+
+
+def is_harmless(name: str, value: str) -> bool:
+    """A variable."""
+    if MAY_BE_SECRET.search(name):
+        return value.lower() in ("", "0", "1", "true", "false")
+    return bool(SWITCH.fullmatch(value) or (OF_KNOWN_TOOLS.fullmatch(name) and not URL_WITH_MORE.search(value)))
+
+
+def variable_of(digest: str) -> str:
+    return f"TANDEM_SECRET_{digest.upper()}"
+
+
+class Hider:
+    def __init__(self, public: Collection[str] = ()) -> None:
+        self._public = public
+        self.secrets: dict[str, str] = {}
+        """All that it has hidden, as variables."""
+
+    def variables(self, given: Mapping[str, str]) -> dict[str, str]:
+        shown = dict(given)
+        for name, value in given.items():
+            if not (name in self._public or is_harmless(name, value) or HIDDEN.fullmatch(value)):
+                shown[name], self.secrets[name] = f"<hidden {_digest(value)}>", value
+        return shown
+
+    def hook_args(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: each if self._shows(name, each) else self._hide(each) for name, each in given.items()}
+
+    def url(self, name: str) -> str:
+        """A reward's name. Of a URL, the host stays, and the usual words of its path."""
+        start = OPEN_PART.match(name)
+        if not start or not (rest := name[start.end() :]) or HIDDEN.fullmatch(rest):
+            return name
+        return start[0] + self._hide(rest)
+
+    def _shows(self, name: str, value: Any) -> bool:
+        text = json.dumps(value)
+        if name in self._public or (isinstance(value, str) and HIDDEN.fullmatch(value)):
+            return True
+        if name in DEFAULTS:  # One of slime's own flags.
+            return "://" not in text
+        if MAY_BE_SECRET.search(name):
+            return isinstance(value, bool | None)
+        return '"' not in text and not re.search(r"(?<![.\d])\d{7}", text)
+
+    def _hide(self, value: Any) -> str:
+        digest = _digest(text := json.dumps(value, sort_keys=True))
+        self.secrets[variable_of(digest)] = text
+        return f"<hidden {digest}>"
+
+
+def needed(env: Mapping[str, str], others: Mapping[str, Any]) -> dict[str, str]:
+    """The variables that hidden settings stand for, each with its setting."""
+    found = {variable_of(digest): key for key, value in others.items() for digest in HIDDEN.findall(str(value))}
+    return found | {name: f"env.{name}" for name, value in env.items() if HIDDEN.fullmatch(value)}
+
+
+def revealed(value: Any, env: Mapping[str, str]) -> Any:
+    """A hook's argument or a URL, for the code that uses it."""
+    if not isinstance(value, str) or not (found := HIDDEN.search(value)):
+        return value
+    if (name := variable_of(found[1])) not in env:
+        raise InputError(f"{value} stands for a value that this process was not given.")
+    return value[: found.start()] + json.loads(env[name]) if found.start() else json.loads(env[name])
+
+
+def _digest(text: str) -> str:
+    """Slow to compute, and too short to single out one guess among billions."""
+    return hashlib.scrypt(text.encode(errors="replace"), salt=b"tandem", n=1 << 12, r=8, p=1, dklen=4).hex()

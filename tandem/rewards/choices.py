@@ -1,0 +1,33 @@
+"""Finds the letter that a response chooses."""
+
+import re
+
+from tandem.rewards.answers import HASHED, TAGGED, after_thinking, boxed, without_markup
+
+ANNOUNCEMENTS = [
+    re.compile(words, re.IGNORECASE) for words in (r"""\banswer(?:[*"]*:| is\b)""", r"\b(?:option|choice) is\b")
+]
+LETTER = re.compile(r"\W*(?i:option |choice )?\W*([A-J])\b")
+LEADING = re.compile(r"[*($]*([A-J])(?=[*).:$]| *$)", re.MULTILINE)
+ANOTHER = re.compile(r"[^\w\n.:]*(?:\b(?:or|and)\b[^\w\n]*[A-J]\b|(?<!- )[A-J]\b(?!'| (?!or\b|and\b)[a-z]))")
+"""After a letter, it makes that one of several."""
+FORMULA = re.compile(r"'|\s*(?:[=+/^_<>]|\\(?![)\] ,;]|q?quad)|-\w|\*\s*\w+\s*$)|\(")
+A_WORD = re.compile(r" (?!(?:because|since|as|which|is|and|but|so|given|due|for|with|based|here|in|by|from)\b)[a-z]")
+"""After A or I, it makes those an article and a pronoun."""
+
+
+def chosen(response: str) -> str | None:
+    """The last letter that is marked as the answer. One of several is none."""
+    text = after_thinking(response)
+    marked = [boxed(text) or "", *TAGGED.findall(text)[-1:], *HASHED.findall(text)[-1:]]
+    for words in ANNOUNCEMENTS:
+        marked += [text[found.end() : found.end() + 200] for found in words.finditer(text)][::-1]
+    for answer, pattern in [*((without_markup(each), LETTER) for each in marked), (text, LEADING)]:
+        if not (found := pattern.match(answer)):
+            continue
+        rest = answer[found.end() :]
+        if ANOTHER.match(rest):
+            return None
+        if not (FORMULA.match(rest) or (found[1] in "AI" and A_WORD.match(rest))):
+            return found[1]
+    return None
