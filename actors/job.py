@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict
 from types import TracebackType
 from typing import TypeVar
@@ -18,7 +18,7 @@ from actors.rollout.serving import Batch, Rollout
 from actors.stopping import Stop, Stopper
 from actors.sync import WeightSync
 from actors.trainer.ranks import Ranks
-from tandem.errors import RunError, WrongWeights
+from tandem.errors import Diverged, RunError, WrongWeights
 from tandem.messages import count, say
 from tandem.plan import Plan
 from tandem.run import batch_files, changes
@@ -52,8 +52,12 @@ class Job:
                 say(f"Stopping, because {error}.")
                 self._save_before_leaving()
             elif isinstance(error, RunError) and self._writer.fence.held:
-                with suppress(RunError, OSError):  # The first error is the one to show.
+                try:
                     self._save_before_leaving()
+                except Diverged as cause:  # That is what made the servers or the batch fail.
+                    raise cause from None
+                except (RunError, OSError):  # The first error is the one to show.
+                    pass
         finally:
             self.trainer.end()
 
@@ -154,6 +158,8 @@ class Job:
             try:
                 return ask()
             except NeedsWeights:
+                if self.trainer.intact:
+                    self.trainer.check_weights()
                 self._push()
 
     def _push(self) -> None:

@@ -8,14 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from tandem.config.schema import CheckpointConfig
-from tandem.errors import reason_of
+from tandem.errors import RunError, reason_of
 from tandem.messages import count, say
 from tandem.run.folder import RunFolder
 
 POLL_SECONDS = 0.5
 FIRST_PAUSE, LONGEST_PAUSE = 2, 600
-MAX_WAITING = 4
-"""Each is a whole model, so a long outage must not fill the disk."""
 LAST_TRIES = 3
 HURRY_SECONDS = 60
 
@@ -25,7 +23,7 @@ class Uploader:
 
     def __init__(self, settings: CheckpointConfig, folder: RunFolder) -> None:
         self._settings, self._folder, self._repo = settings, folder, settings.hub_repo or ""
-        self._ending = threading.Event()
+        self._ending, self._is_public = threading.Event(), False
         self._thread = threading.Thread(target=self._work, daemon=True)
         if self._repo:
             self._thread.start()
@@ -38,8 +36,11 @@ class Uploader:
             say(f"Waiting for {count(len(waiting), 'upload')} to {self._repo}.")
         self._thread.join(min(self._settings.hub_minutes * 60, float("inf") if patient else HURRY_SECONDS))
         for model in self._waiting():
-            command = shlex.join(["hf", "upload", self._repo, str(model), "."])
-            say(f"WARNING: {model.name} has not reached {self._repo}. The run's next job sends it, or: {command}")
+            command = shlex.join(
+                ["hf", "upload", self._repo, str(model), ".", *["--private"] * self._settings.hub_private]
+            )
+            how = ", once the repo is private." if self._is_public else f", or: {command}"
+            say(f"WARNING: {model.name} has not reached {self._repo}. The run's next job sends it{how}")
 
     def _work(self) -> None:
         failures, tries_left, has_repo = 0, LAST_TRIES, False
@@ -58,8 +59,8 @@ class Uploader:
                 failures, tries_left = failures + 1, tries_left - ending
                 if failures.bit_count() == 1:
                     say(f"WARNING: The push to {self._repo} failed, and will be tried again: {reason_of(error)}")
+                    say(f"Until then the models wait in {self._folder.uploads}, and take room there.")
                 self._pause(min(FIRST_PAUSE * 2 ** min(failures - 1, 20), LONGEST_PAUSE))
-            self._drop_backlog()
 
     def _pause(self, seconds: float) -> None:
         time.sleep(FIRST_PAUSE)
@@ -68,29 +69,29 @@ class Uploader:
     def _waiting(self) -> list[Path]:
         return sorted(self._folder.uploads.glob("step-*"), key=lambda path: (len(path.name), path.name))
 
-    def _drop_backlog(self) -> None:
-        for model in self._waiting()[:-MAX_WAITING]:
-            say(f"WARNING: {model.name} will not be pushed to {self._repo}: {MAX_WAITING} newer models are waiting.")
-            _delete(model)
-
     def _make_repo(self) -> bool:
-        from huggingface_hub import create_repo
+        from huggingface_hub import create_repo, model_info
         from huggingface_hub.utils import disable_progress_bars
 
         disable_progress_bars()
-        return bool(create_repo(self._repo, private=self._settings.hub_private, exist_ok=True))
+        create_repo(self._repo, private=self._settings.hub_private, exist_ok=True)
+        self._is_public = self._settings.hub_private and not model_info(self._repo).private
+        if self._is_public:
+            raise RunError("it is public. Make it private, or give --checkpoint.hub_private false")
+        return True
 
     def _push(self, model: Path) -> None:
         from huggingface_hub import HfApi
-        from huggingface_hub.errors import HfHubHTTPError
 
         hub, message = HfApi(), f"{self._folder.path.name}, {model.name}"
         commit = hub.upload_folder(repo_id=self._repo, folder_path=model, commit_message=message)
-        with suppress(HfHubHTTPError):  # A step that was trained again has the tag already.
-            hub.delete_tag(self._repo, tag=model.name)
-        hub.create_tag(self._repo, tag=model.name, revision=commit.oid)
+        taken = {tag.name for tag in hub.list_repo_refs(self._repo).tags}  # By another run, or a step trained again.
+        tag = next(
+            name for name in [model.name, *(f"{model.name}-{n + 2}" for n in range(len(taken)))] if name not in taken
+        )
+        hub.create_tag(self._repo, tag=tag, revision=commit.oid)
         _delete(model)
-        say(f"Pushed {model.name} to {self._repo}.")
+        say(f"Pushed {model.name} to {self._repo}{f', as {tag}, since its own tag is taken' * (tag != model.name)}.")
 
 
 def _delete(model: Path) -> None:

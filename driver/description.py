@@ -8,8 +8,9 @@ from typing import Any
 
 from driver.hub import HubError, ModelSource
 from tandem.config.schema import Config
+from tandem.errors import InputError
 from tandem.models.architecture import Architecture
-from tandem.models.config import architecture_of, with_overrides
+from tandem.models.config import SAVE_AGAIN, architecture_of, with_overrides
 from tandem.models.model_args import check_model_args
 from tandem.text import read_json
 
@@ -37,6 +38,8 @@ def describe(config: Config, model: ModelSource, *, may_guess: bool) -> Descript
         if not (may_guess and script):
             raise
         unchecked = f"The model was not checked. {error}"
+    if folder and (folder / "adapter_config.json").exists():
+        raise InputError(f"{folder} holds a PEFT adapter, which has to be merged into its model first. {SAVE_AGAIN}")
     if folder:
         fields, source = read_json(folder / "config.json"), str(folder / "config.json")
     else:
@@ -47,5 +50,14 @@ def describe(config: Config, model: ModelSource, *, may_guess: bool) -> Descript
     if folder and script:
         check_model_args(script.arguments, architecture_of(fields, source), script.source)
     fields = with_overrides(fields, config.override, source)
+    if (
+        fields.get("rope_scaling")
+        and "rope_theta" in (fields.get("rope_parameters") or {})
+        and "rope_theta" not in {**fields, **fields["rope_scaling"]}
+    ):
+        raise InputError(
+            f"{source} has rope_scaling beside rope_parameters, so transformers and the servers would lose the RoPE "
+            "base. Move its entries into rope_parameters, or give them as --override.rope_scaling."
+        )
     source += ", with the overrides" * bool(config.override)
     return Description(fields, architecture_of(fields, source), folder, unchecked)

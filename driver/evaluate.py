@@ -20,6 +20,8 @@ def evaluate(
         if not run.hf.is_dir():
             raise InputError(f"{run.path} has no final model yet. `tandem export` makes a --model of a checkpoint.")
         own = [f"--model={run.hf}", f"--run.dir={run.path / 'eval'}", "--random_weights=false", "--override={}"]
+        given = {word.partition("=")[0] for word in arguments}
+        own = [flag for flag in own if flag.partition("=")[0] not in given]
         arguments = [str(run.path / "config.yaml"), *own, "--checkpoint.load=null", *arguments[1:]]
     arguments = [*arguments, "--eval.only=true"]
     code = execute(arguments, dry_run=dry_run, as_json=as_json, on=on, site=site)

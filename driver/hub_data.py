@@ -17,12 +17,15 @@ from tandem.data.source import DATA_FILE, Source
 from tandem.errors import InputError, reason_of
 from tandem.publish import write_file
 
-SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
+KEYWORDS = {"train": "train|training", "validation": "validation|valid|dev|val", "test": "test|testing|eval|evaluation"}
+SHARD = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*\.[^/]*")
+IN_FOLDER, IN_FILE = r"(^|[-._ 0-9/])({})([-._ 0-9][^/]*)?/", r"(^|[-._ 0-9/])({})[-._ 0-9][^/]*$"
+NO_DATA = re.compile(r"(^|/)((config|dataset_infos?|dataset_dict)\.json$|\.|__[^/]*/)")
 
 
 def download(source: Source, *, for_training: bool) -> list[Path]:
     """What was downloaded once is used again without the network, so a run keeps its revision."""
-    key = hashlib.sha256(f"{source} {for_training}".encode()).hexdigest()[:16]
+    key = hashlib.sha256(f"{source} {for_training} {KEYWORDS}".encode()).hexdigest()[:16]
     record = paths.home() / "data" / f"{key}.json"
     with suppress(OSError, ValueError):
         if all(map(Path.exists, known := list(map(Path, json.loads(record.read_text()))))):
@@ -92,11 +95,20 @@ def _splits(names: Sequence[str], config: dict[str, Any]) -> dict[str, list[str]
                 whole = (folder + pattern.removeprefix("./")).replace("**/", "*")
                 splits.setdefault(str(split), []).extend(name for name in names if fnmatchcase(name, whole))
         return {split: files for split, files in splits.items() if files}
-    inside = [name for name in names if name.startswith(folder) and not name.endswith("dataset_infos.json")]
-    for name in inside:
-        if found := SPLIT_IN_NAME.search(name.lower()):
-            splits.setdefault(found[1], []).append(name)
-    return {split: _of_one_format(files) for split, files in (splits or {"train": inside}).items() if files}
+    inside = [name.removeprefix(folder) for name in names if name.startswith(folder)]
+    by_name = splits_by_name([name for name in inside if not NO_DATA.search(name)])
+    return {split: _of_one_format([folder + name for name in files]) for split, files in by_name.items() if files}
+
+
+def splits_by_name(names: list[str]) -> dict[str, list[str]]:
+    """As `datasets` finds them: by its own shards' names, or else by the folders', or else by the files'."""
+    splits: dict[str, list[str]] = {}
+    for shard in filter(None, map(SHARD.fullmatch, names)):
+        splits.setdefault(shard[1], []).append(shard[0])
+    for pattern in (IN_FOLDER, IN_FILE):
+        found = {split: [*filter(re.compile(pattern.format(words)).search, names)] for split, words in KEYWORDS.items()}
+        splits = splits or {split: files for split, files in found.items() if files}
+    return splits or {"train": names}
 
 
 def _of_one_format(names: list[str]) -> list[str]:

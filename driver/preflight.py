@@ -25,7 +25,7 @@ from tandem.layout import Layout
 from tandem.memory import Memory
 from tandem.models.chat import Chat
 from tandem.models.model_args import check_model_args
-from tandem.models.weights import check_weights, fingerprint
+from tandem.models.weights import check_weights, fingerprint, whole_digest
 from tandem.planning import plan_layout
 from tandem.plugins import UserCode
 from tandem.publish import check_vacant
@@ -112,21 +112,24 @@ def check(
     if description.unchecked:
         return checked
 
-    checked = check_against_run(checked, weights := None if config.random_weights else model.at_hand(weights=True))
+    weights = None if config.random_weights else model.at_hand(weights=True)
+    checked = check_against_run(checked, weights)
     if config.rollout.urls and runs_here and not checked.finished:
         key = request.secrets.get(SERVER_KEY) or os.environ.get(SERVER_KEY, "")
         checked = replace(checked, layout=attach(layout, config.rollout, key, description, weights))
     return checked
 
 
-def check_against_run(checked: Checked, weights: Path | None) -> Checked:
+def check_against_run(checked: Checked, weights: Path | None, *, every_byte: bool = False) -> Checked:
     """Holds the request against the weights, if they are there yet, and against what the run folder has."""
     config, learning = checked.request.config, checked.learning
     if config.random_weights:
         learning = learning | {"model": checked.description.key(config.run.seed)}
     elif weights:
         check_weights(weights, checked.description.architecture)
-        learning = learning | {"model": fingerprint(weights)}
+        learning = (
+            learning | {"model": fingerprint(weights)} | ({"weights": whole_digest(weights)} if every_byte else {})
+        )
     folder = RunFolder(config.run.dir)
     record, step = folder.record(), checkpoints.latest_step(folder.checkpoints)
     has_work = step > 0 or any(folder.rollouts.glob("*.parquet"))
@@ -136,7 +139,7 @@ def check_against_run(checked: Checked, weights: Path | None) -> Checked:
         return replace(checked, learning=learning)
     changed = changes.differences(changes.learning_of(record, config.public) if has_work else {}, learning)
 
-    if "model" in changed:
+    if changed.keys() & {"model", "weights"}:
         raise InputError(f"The run in {folder.path} trains another model than {config.model}. {ANOTHER_RUN}")
     if changed and not checked.request.resume:
         listing = "".join(f"\n  {change}" for change in changed.values())

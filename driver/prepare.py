@@ -18,7 +18,7 @@ from driver.stages import Stage, bytes_in
 from driver.torchrun import Torchrun
 from tandem import paths
 from tandem.errors import RunError
-from tandem.models.weights import fingerprint, weight_files
+from tandem.models.weights import fingerprint, weight_files, whole_digest
 from tandem.run import checkpoints
 from tandem.run.folder import RunFolder
 
@@ -41,8 +41,9 @@ def prepare(checked: Checked, stage: Stage, run_ranks: Torchrun = torchrun.here)
         folder = weights = variants.with_random_weights(checked.description, config.run.seed, stage)
     else:
         weights = download(checked.model, stage)
-        checked = check_against_run(checked, weights)
+        checked = check_against_run(checked, weights, every_byte=True)
         folder = variants.with_config(weights, checked.description) if config.override else weights
+        weights = folder if "tie_word_embeddings" in config.override else weights  # That changes what is converted.
     if config.eval.only:
         return Prepared(checked, folder)
     reference = None
@@ -86,8 +87,7 @@ def download(model: ModelSource, stage: Stage) -> Path:
 
 
 def _place_for(model: Path) -> tuple[Path, str]:
-    stamps = [path.stat().st_mtime_ns for path in weight_files(model)]  # for an edit that the fingerprint would miss
-    key = hashlib.sha256(f"{fingerprint(model)} {stamps}".encode()).hexdigest()[:16]
+    key = hashlib.sha256(f"{fingerprint(model)} {whole_digest(model)}".encode()).hexdigest()[:16]
     return paths.home() / "converted" / f"{key}_torch_dist", key
 
 

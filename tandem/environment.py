@@ -166,7 +166,8 @@ def check_variables(variables: Mapping[Any, Any]) -> dict[str, str]:
 
 def _redacted(text: str) -> str:
     """Malformed text for an error message, cut where its first value begins."""
-    return repr(re.split("[=:]", text)[0][:40] + "...")
+    name, *values = re.split("[=:]", text)
+    return repr(name[:40] + "..." * bool(values))
 
 
 def tool_environment(address: str = LOOPBACK) -> dict[str, str]:

@@ -32,6 +32,10 @@ class RunError(TandemError):
     """Something broke while the run was going."""
 
 
+class Diverged(RunError):
+    """The trainer's weights are ruined."""
+
+
 class BadBatch(RunError):
     """The trainer refused a batch. If it had taken no update on it yet, its weights are still those of a whole step."""
 

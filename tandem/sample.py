@@ -57,7 +57,7 @@ class Sample:
     """The text that the model saw, chat template included."""
     prompt_tokens: Tokens
     response: str
-    """Decoded for rewards and people, without special tokens, and never encoded again. Of several turns, the last."""
+    """Decoded for rewards and people, without its end token, and never encoded again. Of several turns, the last."""
     response_tokens: Tokens
     """What the server sampled, the stop token included, and whatever came between its turns."""
     logprobs: NDArray[np.float32]

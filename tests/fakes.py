@@ -76,7 +76,13 @@ def writable_hub():
     """One model repo that takes the real client's commits, large files by LFS. `refusing` is a status for all."""
 
     class Handler(hub({})):
-        refusing, created, blobs, commits, tags = None, {}, {}, [], {}
+        refusing, private, created, blobs, commits, tags = None, True, {}, {}, [], {}
+
+        def do_GET(self):
+            tags = [{"name": name, "ref": f"refs/tags/{name}", "targetCommit": COMMIT} for name in self.tags]
+            refs = {"branches": [], "converts": [], "tags": tags}
+            found = refs if "/refs" in self.path else {"id": "team/model", "private": self.private}
+            self.answer(self.refusing or 200, json.dumps(found).encode())
 
         def do_POST(self):
             path, body = urlsplit(self.path).path, self.rfile.read(int(self.headers.get("Content-Length") or 0))

@@ -130,6 +130,10 @@ class RankActor:
         with self._phase("computing log-probs", "Lower trainer.token_budget or data.max_tokens."):
             return self._trainer.measure(samples)
 
+    def has_diverged(self) -> bool:
+        with self._phase("checking the weights", "Lower trainer.token_budget."):
+            return self._trainer.has_diverged()
+
     def save(self, fence: Fence, position: Position, wait: bool) -> float | None:
         self.finish_saving(wait=True)
         fence.check()

@@ -14,7 +14,7 @@ from actors.seats import seat_ranks
 from actors.trainer.rank_actor import DeviceFault, RankActor
 from actors.waiting import Died, Late, Meanwhile, are_done, results
 from actors.weights.link import Checksums, Link, Sharding
-from tandem.errors import BadBatch, InputError, RunError
+from tandem.errors import BadBatch, Diverged, InputError, RunError
 from tandem.messages import say
 from tandem.plan import Plan
 from tandem.run import checkpoints
@@ -107,11 +107,25 @@ class Ranks:
         self.settle()
         return self._wait(self._all("measure", samples), "computing log-probs")[0]
 
+    def check_weights(self) -> None:
+        """Ruined ones are never saved, so they take the place of no good checkpoint."""
+        self.settle()
+        if not self._wait(self._all("has_diverged"), "checking the weights")[0]:
+            return
+        self._wait(self._all("finish_saving", True), f"saving step {self._saved_step}")
+        self.intact, start = False, f"the checkpoint of step {self._saved_step}" if self._saved_step else "the start"
+        raise Diverged(
+            f"The weights have diverged by step {self.step}, and were not saved. The likely cause is optimizer.lr, "
+            f"which is {self._plan.config.optimizer.lr:g}; `grad_norm` shows where it began. With a lower one and "
+            f"--resume, the run goes on from {start}."
+        )
+
     def save(self, *, wait: bool = False) -> None:
         """Unless told to wait, the ranks copy their state while the servers generate, and write it in a thread."""
         self.settle()
         what = f"saving step {self.step}"
         if self.step != self._saved_step:
+            self.check_weights()
             calls = self._all("save", self._fence, self.position, wait)
             if self._plan.config.checkpoint.hub_repo:
                 calls += self._export(self._plan.folder.upload(self.step))

@@ -42,6 +42,7 @@ from tandem.run.metrics import Metrics
 from tandem.sample import Sample
 
 BUCKET_ELEMENTS = 1 << 27
+PROBE_TOKENS, LARGEST_WEIGHT = 16, 1e6
 MICRO_BATCHES_A_STAGE, MIN_PIPELINED_TOKENS = 4, 2048
 """A pipeline idles while it fills and drains, so it gets so many micro-batches, unless they would be smaller."""
 
@@ -122,6 +123,17 @@ class Trainer:
         gaps = abs(self._logprobs(self.policy, flat, range(len(own))) - flat.served)
         means[list(own)] = [gaps[flat.of(number)].mean() for number in range(len(own))]
         return self._over_replicas(means).tolist() if samples else []
+
+    def has_diverged(self) -> bool:
+        """Whether its log-probs are no numbers. Weights can also be so large that a norm turns all into zeros."""
+        tokens = np.arange(PROBE_TOKENS, dtype=np.int32) % self.policy.architecture.vocab_size
+        probe = Sample(0, 0, "", tokens[:1], "", tokens[1:], np.zeros(len(tokens) - 1, np.float32), "stop", "")
+        sizes = torch.stack(
+            [torch.linalg.vector_norm(each.detach(), math.inf).float() for each in self.policy.parameters()]
+        )
+        too_large = (~(sizes < LARGEST_WEIGHT)).any().float()
+        dist.all_reduce(too_large)
+        return not math.isfinite(self.measure([probe])[0]) or bool(too_large)
 
     def gather(self, bucket: Bucket, out: Tensor | None = None) -> Tensor:
         """The bytes of these weights. `Parallelism.one_copy`, or all ranks, call it, as they do the next two."""

@@ -9,6 +9,7 @@ import yaml
 
 from driver.display.terminal import show
 from driver.preflight import Checked
+from tandem.config.hidden import HIDDEN
 from tandem.config.schema import Config
 from tandem.errors import InputError
 from tandem.messages import printable
@@ -28,6 +29,7 @@ def print_run(
     """For people, it is a settings file, with the rest as comments. It fails if a real run would."""
     if checked:
         config = config.with_changes("trainer", token_budget=checked.layout.token_budget)
+    env = env | {name: value for name, value in config.env.items() if HIDDEN.fullmatch(value)}
     if as_json:
         report: dict[str, object] = {"config": config.model_dump(mode="json"), "env": env}
         report |= {"entrypoint": entrypoint, "files": files}

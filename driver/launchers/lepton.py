@@ -26,6 +26,7 @@ from driver.launchers.order import Order
 from driver.launchers.service import Job, Launch, Launcher, Show, Standing, riding_out
 from driver.launchers.site import LeptonSite
 from driver.launchers.snapshot import Snapshot
+from tandem.config.hidden import needed
 from tandem.config.schema import ClusterConfig, Config
 from tandem.errors import STOPPED, InputError, RunError, TandemError, did_you_mean, reason_of
 from tandem.hardware import HARDWARE, Node
@@ -96,7 +97,7 @@ class LeptonLauncher(Launcher):
     def submit(self, order: Order, snapshot: Snapshot, secrets: Mapping[str, str]) -> Launch:
         with _asking("take the job"):
             client = APIClient()
-            job = self._job(order, snapshot, self._group_id(client), self._stored(client, secrets))
+            job = self._job(order, snapshot, self._group_id(client), self._stored(client, order, secrets))
             if self._is_mounted_here:
                 snapshot.write(Path(order.code).parent)
             job_id = client.job.create(job).metadata.id_
@@ -166,7 +167,7 @@ class LeptonLauncher(Launcher):
             )
         return groups[name]
 
-    def _stored(self, client: APIClient, secrets: Mapping[str, str]) -> list[str]:
+    def _stored(self, client: APIClient, order: Order, secrets: Mapping[str, str]) -> list[str]:
         """The names of those that the job can have from the store."""
         site = self._site
         there = {each.name for each in client.secret.list_all()} if secrets or site.secrets else set()
@@ -176,12 +177,23 @@ class LeptonLauncher(Launcher):
         if missing and site.upload_secrets:
             client.secret.create([SecretItem(name=name, value=secrets[name], visibility="private") for name in missing])
             return list(secrets)
+        if hidden := [key for name, key in _hidden_in(order).items() if name in missing]:
+            raise InputError(
+                f"The value of {hidden[0]} can only go through Lepton's store. Add --lepton.upload_secrets, or if it "
+                "is no secret, name it in the setting `public`."
+            )
         if missing:
             tell(
                 f"WARNING: The job won't have {', '.join(missing)}. Lepton's store has no secret of that name, and "
                 "--lepton.upload_secrets would put it there."
             )
         return [name for name in secrets if name in there]
+
+
+def _hidden_in(order: Order) -> dict[str, str]:
+    """The variables without which the job can't read its settings."""
+    flags = dict(word.removeprefix("--").partition("=")[::2] for word in order.arguments if word.startswith("--"))
+    return needed(json.loads(flags.pop("env", "{}")), flags) if order.run_dir else {}
 
 
 class LeptonJobHandle(Job):

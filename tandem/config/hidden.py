@@ -57,7 +57,7 @@ class Hider:
     def url(self, name: str) -> str:
         """A reward's name. Of a URL, the host stays, and the usual words of its path."""
         start = OPEN_PART.match(name)
-        if not start or not (rest := name[start.end() :]) or HIDDEN.fullmatch(rest):
+        if not start or not (rest := name[start.end() :]) or HIDDEN.search(name):
             return name
         return start[0] + self._hide(rest)
 

@@ -80,7 +80,7 @@ class Rows:
                 column = keys.label_key or ""
                 self._add_reply(row, known, has_reply)
             elif self._is_csv and self._labels_are_printed and is_printed(label):
-                row.label = from_text(label)
+                row.label = from_text(str(label))
         except KeyError:
             setting = "prompt_key" if column == keys.prompt_key else "label_key, which may be null"
             raise missing_column(self.spool.where(index), column, record, f"--data.{setting}") from None

@@ -14,6 +14,7 @@ from tandem.text import read_json
 ROPE_SECTIONS = ("rope_scaling", "rope_parameters")
 MAX_LAYERS = MAX_EXPERTS = 4096
 FP8_ADVICE = "Cast it first: python tools/fp8_cast_bf16.py --input-fp8-hf-path FOLDER --output-bf16-hf-path OUTPUT"
+SAVE_AGAIN = "If transformers reads the model, `python tools/save_again.py MODEL OUTPUT` writes it in the usual form."
 
 
 def read_architecture(folder: Path) -> Architecture:
@@ -67,7 +68,7 @@ def _read(config: Fields, rotary: Fields) -> Architecture:
         raise config.error(f"model_type {model_type!r} is not supported. Tandem trains {', '.join(FAMILIES)}")
     family = FAMILIES[model_type]
     if classes and classes != [family.class_name]:
-        raise config.error(f"architectures is {classes}, but Tandem trains {family.class_name}")
+        raise config.error(f"architectures is {classes}, but Tandem trains {family.class_name}. {SAVE_AGAIN[:-1]}")
     if quantization := config.get("quantization_config"):
         if isinstance(quantization, dict) and quantization.get("quant_method") == "fp8":
             raise config.error(f"the model is quantized to FP8, which can't be trained. {FP8_ADVICE}")

@@ -61,6 +61,8 @@ def rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """In one place, wherever the version of transformers that saved the config put them."""
     nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
     settings = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    if settings["rope_theta"] is None and isinstance(newer := config.get("rope_parameters"), dict):
+        settings["rope_theta"] = newer.get("rope_theta")
     settings |= nested if isinstance(nested, dict) else {"rope_type": nested}
     older_name = settings.pop("type", None)
     settings["rope_type"] = settings.get("rope_type") or older_name or "default"

@@ -1,18 +1,25 @@
-"""A Hugging Face model's files, known from their safetensors headers alone."""
+"""A Hugging Face model's files, read without torch."""
 
 import hashlib
 import json
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 
+from tandem import paths
 from tandem.errors import InputError
 from tandem.models.architecture import Architecture
-from tandem.models.config import FP8_ADVICE
+from tandem.models.config import FP8_ADVICE, SAVE_AGAIN
 from tandem.models.families.family import EMBEDDING, HEAD
 from tandem.models.table import Shape, tensor_shapes
+from tandem.publish import write_file
 from tandem.text import read_json
 
-OFFSETS = "data_offsets"
+OFFSETS, BLOCK = "data_offsets", 1 << 22
 INDEX = "model.safetensors.index.json"
 COMPANION_FILES = (
     *("generation_config.json", "tokenizer*", "*_tokens*.json", "vocab.json", "merges.txt", "tiktoken.model"),
@@ -62,16 +69,20 @@ def check_weights(folder: Path, model: Architecture) -> dict[str, StoredTensor]:
     stored, expected = stored_tensors(folder), tensor_shapes(model)
     for name, shape in expected.items():
         if name not in stored:
-            raise InputError(f"{folder} lacks the tensor {name}, which its config.json calls for.")
+            raise InputError(f"{folder} lacks the tensor {name}, which its config.json calls for. {SAVE_AGAIN}")
         if stored[name].shape != shape:
             raise InputError(f"{folder}: {name} has shape {stored[name].shape}, but by config.json it is {shape}.")
         if (dtype := stored[name].dtype) not in DTYPES:
             advice = FP8_ADVICE if dtype.startswith("F8") else "Train from bf16, fp16 or fp32 weights."
             raise InputError(f"{folder}: {name} is {dtype}, which can't be trained. {advice}")
+    if HEAD not in expected and HEAD in stored and not _are_equal(stored.pop(HEAD), stored[EMBEDDING]):
+        raise InputError(
+            f"{folder}: config.json ties {HEAD} to the embedding, but the two differ. To train both as they are, "
+            "which is how transformers reads them, add --override.tie_word_embeddings false."
+        )
     for name in sorted(stored.keys() - expected.keys()):
-        tied_copy = name == HEAD and _first_bytes(stored[HEAD]) == _first_bytes(stored[EMBEDDING])
-        if not (tied_copy or is_draft(name, model) or name.endswith("rotary_emb.inv_freq")):
-            raise InputError(f"{folder} holds the tensor {name}, for which its config.json has no place.")
+        if not (is_draft(name, model) or name.endswith("rotary_emb.inv_freq")):
+            raise InputError(f"{folder} holds the tensor {name}, for which its config.json has no place. {SAVE_AGAIN}")
     return stored
 
 
@@ -80,18 +91,50 @@ def is_draft(name: str, model: Architecture) -> bool:
 
 
 def fingerprint(folder: Path) -> str:
-    """Tells models apart, wherever they lie, from a sample of every tensor."""
+    """Tells most models apart at once, wherever they lie, from a sample of every tensor."""
     digest = hashlib.sha256(json.dumps(read_json(folder / "config.json"), sort_keys=True).encode())
     for name, tensor in sorted(stored_tensors(folder).items()):
         digest.update(name.encode() + _first_bytes(tensor))
     return digest.hexdigest()[:16]
 
 
+def whole_digest(folder: Path) -> str:
+    """Of every byte of every tensor, however they are sharded. They are read once for each version of the files."""
+    stats = [(str(path.resolve()), (stat := path.stat()).st_size, stat.st_ctime_ns) for path in weight_files(folder)]
+    kept = paths.home() / "converted" / f"{hashlib.sha256(repr(stats).encode()).hexdigest()[:16]}.digest"
+    with suppress(OSError):
+        return kept.read_text()
+    tensors = sorted(stored_tensors(folder).items())
+    with ThreadPoolExecutor(8) as threads:
+        sums = [
+            *threads.map(lambda each: reduce(lambda crc, part: zlib.crc32(part, crc), _blocks(each[1]), 0), tensors)
+        ]
+    digest = hashlib.sha256(repr(sums).encode()).hexdigest()[:16]
+    with suppress(OSError):
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        write_file(kept, digest)
+    return digest
+
+
+def _are_equal(one: StoredTensor, other: StoredTensor) -> bool:
+    if (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    return all(map(bytes.__eq__, _blocks(one), _blocks(other)))
+
+
+def _blocks(tensor: StoredTensor) -> Iterator[bytes]:
+    with tensor.file.open("rb") as file:
+        file.seek(tensor.start)
+        for at in range(tensor.start, tensor.end, BLOCK):
+            yield file.read(min(BLOCK, tensor.end - at))
+
+
 def _read_header(path: Path) -> dict[str, StoredTensor]:
     if not path.is_file():
         in_index = path.name != "model.safetensors"
-        advice = f"{INDEX} lists it. Download or copy it again" if in_index else "Tandem reads weights from safetensors"
-        raise InputError(f"{path} is missing. {advice}.")
+        if in_index:
+            raise InputError(f"{path} is missing. {INDEX} lists it. Download or copy it again.")
+        raise InputError(f"{path} is missing. Tandem reads weights from safetensors. {SAVE_AGAIN}")
     try:
         with path.open("rb") as file:
             data_start = 8 + int.from_bytes(file.read(8), "little")

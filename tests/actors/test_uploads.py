@@ -44,15 +44,26 @@ def test_models_arrive_in_order_after_an_outage(hub, tmp_path, capsys):
     assert "WARNING: The push to team/model failed" in capsys.readouterr().out
 
 
-def test_a_hub_that_stays_away_costs_only_the_oldest_and_the_next_job_sends_the_rest(hub, tmp_path, capsys):
+def test_a_hub_that_stays_away_costs_no_model(hub, tmp_path, capsys):
     hub.refusing = 401
     start(folder := RunFolder(tmp_path), range(1, 7)).finish(patient=True)
     said = capsys.readouterr().out
-    assert ("step-2 will not be pushed" in said, "step-6 has not reached" in said, "hf_madeup" in said) == (
-        True,
-        True,
-        False,
-    )
+    assert f"hf upload team/model {folder.upload(1)} . --private" in said
+    assert "hf_madeup" not in said
     hub.refusing = None
     start(folder, []).finish(patient=True)
-    assert list(hub.tags) == ["step-3", "step-4", "step-5", "step-6"]
+    assert list(hub.tags) == [f"step-{step}" for step in range(1, 7)]
+
+
+def test_a_tag_that_is_there_stays(hub, tmp_path):
+    hub.tags |= {"step-1": "an earlier run's", "step-1-2": "another's"}
+    start(RunFolder(tmp_path), [1]).finish(patient=True)
+    assert hub.tags == {"step-1": "an earlier run's", "step-1-2": "another's", "step-1-3": hub.commits[0]}
+
+
+def test_a_public_repo_gets_no_private_model(hub, tmp_path, capsys):
+    hub.private = False
+    start(folder := RunFolder(tmp_path), [1]).finish(patient=True)
+    said = capsys.readouterr().out
+    assert ("it is public" in said, "hf upload" in said, hub.commits) == (True, False, [])
+    assert folder.upload(1).is_dir()

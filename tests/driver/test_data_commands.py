@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import transformers
+from datasets.data_files import DataFilesDict, get_data_patterns
 
 from driver import dotenv_file
 from driver.hub_data import choose_files
@@ -135,3 +136,41 @@ def test_a_broken_dotenv_is_named_without_its_text(line, tandem, tmp_path):
     (tmp_path / ".env").write_text(f"A=1\n\n{line}\n")
     code, _, errors = tandem("experiments")
     assert (code, ".env, line 3" in errors, "hunter2" in errors) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "training.jsonl testing.jsonl",
+        "my_train_v2.csv dev.csv eval-1.csv contest.csv",
+        "train/a.jsonl train/test.jsonl valid_set/b.jsonl",
+        "data/train-00000-of-00001.parquet data/hard_test-00000-of-00001-ab.parquet test.jsonl",
+        "constraints.jsonl Train.jsonl config.json .old/train.jsonl",
+        "v1/train2.json v1/val.json",
+    ],
+)
+def test_splits_are_those_that_datasets_finds(names, tmp_path):
+    for name in (names := sorted(names.split())):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    theirs = DataFilesDict.from_patterns(get_data_patterns(str(tmp_path)), base_path=str(tmp_path))
+    for split, files in theirs.items():
+        ours = choose_files("a/b", names, [{}], [str(split)], True)
+        assert [str(tmp_path / name) for name in ours] == sorted(files)
+
+
+def test_score_hands_a_slime_hook_the_args_of_a_run(tandem, tmp_path):
+    (tmp_path / "r.py").write_text("def f(args, sample): return args.rollout_temperature + len(args.word)")
+    write_lines(tmp_path / "x.jsonl", [{"response": "1", "label": "1"}])
+    words = ["--reward.name", "r.py:f", "--rollout.temperature", 0.5, "--hook_args.word", "abc", "--json"]
+    assert lines(tandem("score", "x.jsonl", *words)[1])[0]["reward"] == 3.5
+
+
+def test_the_dry_run_says_how_rows_were_read(tandem, tmp_path, qwen):
+    write_lines(
+        tmp_path / "x.jsonl", [{"prompt": "<|im_end|>", "label": 1, "system": "S"}, {"prompt": "a", "label": 1}]
+    )
+    said = tandem("run", "--model", qwen, "--data.train", "x.jsonl", "--rollout.max_tokens", 8, "--dry-run")[2]
+    assert "a message spells <|im_end|>, which becomes that token" in said
+    assert "In 1 of 2 prompts" in said
+    assert "the column 'system' is a part of the conversation" in said

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from driver.display.settings import reference
@@ -22,7 +24,9 @@ def test_a_dry_run_starts_nothing_and_prints_only_json(user, qwen):
 def test_gpus_and_nvlink_come_from_nvidia_smi(link, nvls, said, user, qwen):
     path = f"{fakes.nvidia_smi(user.folder / 'bin', 'NVIDIA H100 80GB HBM3', 2, link)}:{user.env['PATH']}"
     env = {"PATH": path, "CUDA_VISIBLE_DEVICES": None}
-    report = user.dry_run("--model", qwen, **env)
+    result = user.tandem("run", "--model", qwen, "--dry-run", "--json", **env)
+    assert (result.returncode, "A real run would stop here" in result.stderr) == (2, True)  # This torch has no CUDA.
+    report = json.loads(result.stdout)
     assert (report["env"]["NCCL_NVLS_ENABLE"], report["layout"]["device"]) == (nvls, "cuda")
     found = succeeded(user.tandem("doctor", **env)).stdout
     assert "2 x NVIDIA H100 80GB HBM3, Hopper" in found

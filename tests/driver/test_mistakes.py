@@ -97,7 +97,10 @@ def test_when_the_hub_refuses_the_message_says_how_to_give_a_folder(status, user
 def test_when_the_hub_is_unreachable_too(user, closed_port):
     env = hub_env(user, f"http://127.0.0.1:{closed_port}")
     assert "--model /path/to/folder" in refused(user, "--model", "qwen", **env)
-    assert "The model was not checked" in succeeded(user.tandem("run", "--model", "qwen", "--dry-run", **env)).stderr
+    here = user.tandem("run", "--model", "qwen", "--dry-run", **env)
+    assert (here.returncode, "The model was not checked" in here.stderr) == (2, True)
+    elsewhere = succeeded(user.tandem("run", "--model", "qwen", "--dry-run", "--cluster.hardware", "H100", **env))
+    assert "On this machine: The model was not checked" in elsewhere.stderr
 
 
 def test_a_download_that_contradicts_its_script_is_refused_before_its_weights_are_fetched(user, qwen):

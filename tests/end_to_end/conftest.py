@@ -109,7 +109,7 @@ def regular(tmp_path_factory):
 @pytest.fixture(scope="session")
 def first_runs(regular, qwen):
     """Two runs that start together in an empty home, so that both want the conversion and the head."""
-    one = make_task(regular.folder, qwen, "one") | {"env.ODD": AWKWARD, "env.GLOB": "[1,1,1]"}
+    one = make_task(regular.folder, qwen, "one") | {"env.ODD": AWKWARD, "env.GLOB": "[1,1,1]", "public": "ODD,GLOB"}
     one |= {"extra-env-vars": f"REPORT_TO={regular.folder}/env.json JUDGE_API_KEY={TYPED_SECRET} NCCL_DEBUG=WARN"}
     two = make_task(regular.folder, qwen, "two") | {"trainer.dp": 2, "rollout.servers": 2, "eval.every": 4}
     two |= {"run.dir": regular.folder / f"two/{AWKWARD}", "run.deterministic": False, "trainer.token_budget": 100}

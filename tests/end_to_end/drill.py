@@ -21,6 +21,7 @@ class Drill:
         self.faults = self.task / "faults"
         self.faults.mkdir()
         self.settings = settings | {"env.FAULTS": self.faults, "env.PYTHONPATH": Path(__file__).parent / "faults"}
+        self.settings["public"] = "FAULTS"  # It is read as Python starts.
         self.command, self.env = ["tandem", "run"], {}
         self.driver, self._output = None, self.task / "output.txt"
 

@@ -80,7 +80,8 @@ def test_every_setting_is_in_the_request_and_no_secret(lepton, tandem, qwen, tmp
     }
     words = [*flags({f"lepton.{key}": value for key, value in site.items()}), "--cluster.nodes", 2, "--env.X", NASTY]
     command = ["run", "--model", "smollm2", "--random_weights", "--on", "lepton", *words]
-    code, _, errors = tandem(*command, "--detach")
+    assert "name it in the setting `public`" in tandem(*command, "--detach")[2]
+    code, _, errors = tandem(*(command := [*command, "--public", "X"]), "--detach")
     assert code == 0, errors
     job = submitted(lepton)
     spec, name = job["spec"], job["metadata"]["id"]

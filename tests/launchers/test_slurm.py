@@ -27,6 +27,7 @@ with open(f"rank-{dist.get_rank()}.json", "w") as file:
     json.dump(seen | {"env": dict(os.environ)}, file)
 if sys.argv[1:] == ["fail"]:
     sys.exit(3) if dist.get_rank() else time.sleep(600)
+dist.destroy_process_group()  # Otherwise gloo's threads may abort the process as it exits.
 """
 
 

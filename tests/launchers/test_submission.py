@@ -54,10 +54,10 @@ def test_flags_win_over_variables_and_those_over_the_file(tandem):
     assert {*wanted.split(), '--exclude="n[3-4]"', "--signal=B:USR1@600"} <= set(directives(report))
     assert "--exclusive" not in directives(report)
     order = Order.read(report["files"]["order.json"])
-    assert (order.port, order.env["NCCL_X"], report["env"]["X"], report["layout"]["num_ranks"]) == (
+    assert (order.port, order.env["NCCL_X"], report["env"]["X"][:8], report["layout"]["num_ranks"]) == (
         29555,
         NASTY,
-        NASTY,
+        "<hidden ",
         16,
     )
     assert "--nodes=9" not in report["files"]["job.sbatch"]
@@ -161,6 +161,7 @@ def test_what_an_import_finds_is_staged_and_this_machines_variables_stay(tandem,
         "flag",
         "--env.URL",
         "s3://bucket/a.yaml",
+        "--public=URL",
         "--dry-run",
         "--json",
     ]

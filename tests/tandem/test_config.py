@@ -1,10 +1,13 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tandem.config.load import parse
+from tandem.config.load import Request, parse
 from tandem.config.sglang import as_arguments
 from tandem.errors import InputError
+from tandem.run.changes import learning_of
 
 
 @pytest.fixture(autouse=True)
@@ -107,7 +110,19 @@ def test_yaml_as_windows_saves_it(encoding, tmp_path):
 
 def test_extra_variables_go_on_top_and_secrets_stay_out_of_the_config(tmp_path):
     (tmp_path / "x.yaml").write_text("model: qwen\nenv:\n  A: 1\n  B: true\n  C: yaml\n  HF_TOKEN: hunter2\n")
-    request = parse(["x.yaml", "--extra-env-vars", "C=extra MY_API_KEY=hunter3", "--env.C", "flag", "--env.D", "d"])
+    request = parse(
+        [
+            "x.yaml",
+            "--extra-env-vars",
+            "C=extra MY_API_KEY=hunter3",
+            "--env.C",
+            "flag",
+            "--env.D",
+            "d",
+            "--public",
+            "C,D",
+        ]
+    )
     assert request.config.env == {"A": "1", "B": "true", "C": "extra", "D": "d"}
     assert request.secrets == {"HF_TOKEN": "hunter2", "MY_API_KEY": "hunter3"}
     assert "hunter" not in repr(request) + "".join(request.arguments())
@@ -140,7 +155,43 @@ def test_the_jobs_arguments_give_the_same_config(key, value, lr, shuffle):
     typed += [f"--rollout.sglang.a={value}", "--rollout.tp=2,1", "--rollout.urls=http://a:1,http://[::1]:2"]
     typed += ["--reward.add.my-file.py:f=0.5", "--eval.sets.a-1=b/c:test@[:2]", "--data.prepare=a 'b c' {output}"]
     typed += ['--data.tools=[{"name": "a"}]', f"--data.template_options.a={value}"]
-    request = parse(["--model", "qwen", "--data.eval", "null", "--resume", *typed])
+    request = parse(["--model", "qwen", "--data.eval", "null", "--resume", "--public=A", *typed])
     assert (request.config.data.prompt_key, request.config.data.eval) == (key, None)
     again = parse(request.arguments())
     assert (again.config, again.resume) == (request.config, True)
+
+
+@pytest.mark.parametrize("text", ['""', '"null"', '"true"', '"[1]"', '" "', '"--x"', "null"])
+def test_text_reaches_the_job_as_it_was_written(text, tmp_path):
+    (tmp_path / "x.yaml").write_text(f"model: qwen\ndata:\n  system: {text}\n  prefill: {text}\n  label_key: {text}")
+    request = parse(["x.yaml"])
+    assert request.config.data.system == json.loads(text)
+    assert parse(request.arguments()).config == request.config
+
+
+def test_a_key_given_twice_is_said(tmp_path):
+    request = parse(["--model", "qwen", "--run.steps", "3", "--run.steps=5", "--run.seed", "1", "--run.seed", "1"])
+    assert (request.config.run.steps, request.notes) == (
+        5,
+        ("--run.steps is given more than once. Its last value holds.",),
+    )
+    (tmp_path / "x.yaml").write_text("model: qwen\nrun.steps: 3\nrun:\n  steps: 5")
+    with pytest.raises(InputError, match=r"`run.steps` is given twice"):
+        parse(["x.yaml"])
+    with pytest.raises(InputError, match="A is given twice"):
+        parse(["--model", "qwen", "--extra-env-vars", '{"A": 1, "A": 2}'])
+
+
+def test_what_format_1_recorded_in_the_open_counts_as_the_same_once_hidden():
+    url = "http://judge/score?key=abc"
+    config = parse(
+        ["--model=qwen", f"--reward.name={url}", "--hook_args.style=short", "--hook_args.api_key=new"]
+    ).config
+    recorded = {"reward.name": url, "reward.add": [], "hook_args": {"style": "short", "api_key": "old"}}
+    assert learning_of({"learning": recorded}, ()) == {
+        "reward.name": config.reward.name,
+        "reward.add": [],
+        "hook_args": {"style": config.hook_args["style"]},
+    }
+    with pytest.raises(InputError, match=r"hook_args.api_key, hook_args.style, reward.name was hidden"):
+        parse(Request(config).arguments())

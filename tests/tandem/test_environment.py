@@ -31,7 +31,7 @@ def test_variables_as_json():
 
 @pytest.mark.parametrize("text", ["[1]", "5", "A", '{"A": 1', 'A="x'])
 def test_other_text_is_an_error_that_names_it(text):
-    with pytest.raises(InputError, match=re.escape(text)):
+    with pytest.raises(InputError, match=re.escape(re.split("[=:]", text)[0])):
         parse_variables(text)
 
 

@@ -190,7 +190,7 @@ def test_a_script_that_contradicts_the_config_is_refused(changes, message, tmp_p
         (lambda tensors: tensors.pop("model.layers.1.self_attn.k_proj.bias"), "lacks the tensor .*k_proj.bias"),
         (lambda tensors: tensors.update({"score.weight": torch.ones(1)}), "holds the tensor score.weight"),
         (lambda tensors: tensors.update({"model.norm.weight": torch.ones(3)}), r"shape \(3,\)"),
-        (lambda tensors: tensors.update({"lm_head.weight": torch.ones(320, 64)}), "holds the tensor lm_head"),
+        (lambda tensors: tensors.update({"lm_head.weight": torch.ones(320, 64)}), "the two differ"),
         (lambda tensors: tensors.update({"model.norm.weight": torch.ones(64).to(torch.float8_e4m3fn)}), "fp8_cast"),
     ],
 )

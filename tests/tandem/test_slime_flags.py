@@ -150,8 +150,8 @@ def test_hooks_get_the_runs_settings_and_no_credential(tmp_path):
     assert args_for_hooks(request.config).items() >= {"max_turns": 3, "rollout_temperature": 0.5}.items()
     assert ("made-up-77" in " ".join(request.arguments()), request.secrets) == (False, {"HF_TOKEN": "made-up-77"})
     custom.write_text("search_api_key: made-up-77")
-    with pytest.raises(InputError, match="its search_api_key would be saved"):
-        request_for(more)
+    request = request_for(more)
+    assert ("made-up-77" in " ".join(request.arguments()), [*request.secrets.values()]) == (False, ['"made-up-77"'])
 
 
 def test_only_a_load_that_is_the_save_may_be_empty(tmp_path):

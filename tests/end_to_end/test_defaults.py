@@ -1,0 +1,133 @@
+"""What a run keeps, and keeps to itself, when nobody asks."""
+
+import json
+import secrets
+from http.server import BaseHTTPRequestHandler
+
+import pytest
+import transformers
+
+from tandem.run.checkpoints import saved_steps
+from tests import tiny, wandb_files
+from tests.commands import flags, read_lines, serving, succeeded, write_lines
+
+VARIABLES = [
+    "DB_PASS",
+    "JUDGE_AUTH",
+    "GITHUB_TOKEN_RO",
+    "DSN",
+    "COOKIE",
+    "X",
+    "MODE",
+    "HF_PASS",
+    "NCCL_SECRET",
+    "PGPW",
+    "license",
+    "WEBHOOK",
+]
+ARGUMENTS = ["api_key", "auth", "judge", "pw", "endpoint", "bearer", "headers", "note"]
+HOOK = """
+import json, os, pathlib
+
+async def reward(args, sample):
+    pathlib.Path(args.seen).write_text(json.dumps([vars(args), dict(os.environ)], default=str))
+    return sample.tokens[-1] % 2
+"""
+
+
+def test_a_planted_value_reaches_the_users_code_and_no_file_and_the_run_resumes(drill):
+    planted, asked = {name: secrets.token_hex(6) + "z" for name in (*VARIABLES, *ARGUMENTS, "path", "query")}, []
+
+    class Judge(BaseHTTPRequestHandler):
+        def do_POST(self):
+            asked.append(self.path)
+            self.send_response(503 if len(asked) == 1 else 200)
+            self.end_headers()
+            self.wfile.write(f"No {self.path} now".encode() if len(asked) == 1 else b"0.5")
+
+        def log_message(self, *_):
+            pass
+
+    (drill.task / "hook.py").write_text(HOOK)
+    drill.settings |= {f"env.{name}": planted[name] for name in VARIABLES}
+    drill.settings |= {f"hook_args.{name}": planted[name] for name in ARGUMENTS}
+    drill.settings |= {"hook_args.headers": json.dumps({"a": [planted["headers"]]}), "wandb.mode": "offline"}
+    drill.settings |= {"hook_args.seen": (seen := drill.task / "seen.json"), "run.steps": 1}
+    with serving(Judge) as url:
+        path = f"/v1/{planted['path']}/score?k={planted['query']}"
+        drill.settings |= {"reward.name": url + path, f"reward.add.{drill.task}/hook.py:reward": 1}
+        shown = [drill.run(), json.dumps(drill.user.dry_run(*flags(drill.settings)))]
+        drill.settings |= {"run.steps": 2, "wandb.mode": "disabled"}
+        shown.append(drill.run())
+        assert "Resuming after step 1" in shown[-1]
+        again = succeeded(drill.user.tandem("run", drill.dir / "config.yaml", "--dry-run"))
+    assert set(asked) == {path}
+    arguments, env = json.loads(seen.read_text())
+    assert {name: env[name] for name in VARIABLES}.items() <= planted.items()
+    assert [name for name in ARGUMENTS if planted[name] not in str(arguments[name])] == []
+
+    files = [*drill.dir.rglob("*"), *drill.user.home.glob("heads/*/ray/session_latest/logs/job-driver*")]
+    shown += [again.stdout, succeeded(drill.user.ray("job", "list")).stdout]
+    shown += [path.read_bytes().decode("latin-1") for path in files if path.is_file()]
+    assert [name for name, value in planted.items() if any(value in each for each in shown)] == []
+    assert str(drill.faults) not in (drill.dir / "report.html").read_text()  # Not even one that is public.
+
+
+def test_diverged_weights_are_named_and_the_good_checkpoint_serves(drill):
+    drill.settings |= {"checkpoint.keep": 1, "checkpoint.every": 1, "run.steps": 1}
+    drill.run()
+    drill.settings |= {"run.steps": 3, "optimizer.lr": 1e30}
+    said = drill.run("--resume", code=1)
+    assert "error: The weights have diverged by step 2" in said
+    assert "The likely cause is optimizer.lr, which is 1e+30" in said
+    assert saved_steps(drill.dir / "checkpoints") == [1]
+    drill.settings |= {"optimizer.lr": 1e-3}
+    assert "Resuming after step 1" in drill.run("--resume")
+    assert all(each.abs().max() < 10 for each in tiny.stored(drill.dir / "hf").values())
+
+
+def test_a_base_model_is_exported_with_the_template_and_the_end_that_it_learned(drill, tmp_path):
+    base = tiny.save_model(tmp_path / "base", eos_token_id=0)
+    tiny.edit_json(base / "tokenizer_config.json", eos_token="<|endoftext|>")
+    template = (base / "chat_template.jinja").rename(tmp_path / "chat.jinja")
+    talk = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]
+    settings = {"model": base, "run.dir": drill.dir, "run.steps": 1, "algorithm.name": "sft", "rollout.prompts": 2}
+    drill.settings = settings | {"data.train": write_lines(tmp_path / "talks.jsonl", [{"prompt": talk}] * 2)}
+    refusal = drill.run(code=2)
+    assert ("--data.template" in refusal, "chat_template false" in refusal) == (True, False)
+    drill.run("--data.template", template)
+    succeeded(drill.user.tandem("export", drill.dir, tmp_path / "again"))
+    for folder in (drill.dir / "hf", tmp_path / "again"):
+        assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == template.read_text()
+        assert transformers.GenerationConfig.from_pretrained(folder).eos_token_id == [tiny.END, 0]
+
+
+@pytest.mark.slow
+def test_a_late_row_that_the_template_refuses_costs_only_itself(drill, tmp_path):
+    template = tmp_path / "picky.jinja"
+    template.write_text("{% if messages[0].content == 'bad' %}{{ raise_exception('No.') }}{% endif %}" + tiny.CHATML)
+    rows = [{"prompt": "bad" if number == 1001 else "a", "label": "b"} for number in range(1010)]
+    drill.settings = {"model": drill.settings["model"], "run.dir": drill.dir, "run.steps": 2, "algorithm.name": "sft"}
+    drill.settings |= {"data.train": write_lines(tmp_path / "rows.jsonl", rows), "data.template": template}
+    drill.run("--data.shuffle=false", "--rollout.prompts=504")
+    assert "line 1002: the model's chat template refuses" in (drill.dir / "logs/session.log").read_text()
+    assert [line["dropped_prompts"] for line in read_lines(drill.dir / "metrics.jsonl")] == [0, 1]
+
+
+@pytest.mark.slow
+def test_a_key_alone_sends_no_text(drill):
+    class Down(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.send_error(503)
+
+        def log_message(self, *_):
+            pass
+
+    with serving(Down) as url:  # What it would have got is then kept in files.
+        drill.env = {"WANDB_MODE": None, "WANDB_BASE_URL": url, "WANDB_API_KEY": "0" * 40}
+        drill.env |= dict.fromkeys(("HTTP_PROXY", "http_proxy", "HTTPS_PROXY"))
+        drill.run("--data.system", "Our own words")
+    [folder] = drill.dir.glob("wandb/offline-run-*")
+    assert len([row for row in wandb_files.history(folder) if "reward" in row]) == 6
+    sent = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+    assert (b"Say train" in sent, b"Our own words" in sent) == (False, False)
