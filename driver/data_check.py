@@ -12,7 +12,7 @@ from tandem.data import columns
 from tandem.data.prompts import TRAIN, Prompt, Prompts, datasets_of
 from tandem.data.rows import Rows
 from tandem.data.source import Source
-from tandem.errors import InputError
+from tandem.errors import InputError, did_you_mean
 from tandem.models.architecture import Architecture
 from tandem.models.chat import Chat
 from tandem.models.template import TOOL_ROLES
@@ -31,6 +31,9 @@ class DataCheck:
         """With `may_skip`, what needs `data.prepare`, or a Hub that can't be reached, is only noted."""
         self._config, self._env, self._may_skip = config, env, may_skip
         self._datasets = datasets_of(config)
+        if unknown := [name for name in config.data.ignore if name.lower() not in columns.KNOWN]:
+            hint = did_you_mean(unknown[0], sorted(columns.KNOWN))
+            raise InputError(f"data.ignore: a column called {unknown[0]!r} is only metadata in any case.{hint}")
         self._rewards = [name for name, _ in config.reward.terms if config.generates and check_labels]
         self.files: dict[str, list[Path]] = {}
         self.rows: dict[str, Rows] = {}
@@ -118,8 +121,10 @@ def _read_template(name: str) -> str:
     else:
         try:
             text = template_of(ModelSource.of(name).fetch(weights=False))
-        except InputError as error:
-            raise InputError(f"data.template is no file here, and no model. {error}".replace("--model ", "")) from None
+        except HubError as error:
+            raise InputError(f"data.template: {str(error).splitlines()[0]}") from None
+        except InputError:
+            raise InputError(f"data.template: {name} is no file, no folder and no model's name or Hub id.") from None
     if not text or "messages" not in text:
         raise InputError(f"data.template: {name} has no chat template.")
     return text

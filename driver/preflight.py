@@ -16,7 +16,7 @@ from tandem.algorithms.presets import Algorithm
 from tandem.config.load import Request
 from tandem.config.schema import KEYS, LEARNING, CheckpointConfig, Config
 from tandem.config.slime import args_for_hooks
-from tandem.data.prompts import TRAIN
+from tandem.data.prompts import TRAIN, datasets_of
 from tandem.data.rows import Files
 from tandem.environment import SERVER_KEY
 from tandem.errors import InputError, naming_bad_paths
@@ -80,6 +80,7 @@ def check(
     nodes = find_nodes()
     description = describe(config, model, may_guess=dry_run)
     check_model_args(request.model_args, description.architecture, "MODEL_ARGS")
+    _check_context(config, description.architecture.context_length)
     planned = plan_layout(config, nodes, description.architecture)
     layout, advice = planned.layout, [*request.notes, *planned.advice]
     if layout.engine == "sglang" and description.folder:
@@ -180,6 +181,15 @@ def _check_other_checkpoints(config: Config, model: ModelSource) -> None:
         checkpoints.find(settings.reference, "checkpoint.reference")
     if target := settings.export_of(min(settings.every or config.run.steps, config.run.steps)):
         check_vacant(target, replace=True, inputs=[config.run.dir, *filter(None, [model.at_hand(weights=False)])])
+
+
+def _check_context(config: Config, length: int) -> None:
+    """Also where there is no tokenizer to render a prompt with."""
+    if longer := [each.response_tokens for each in datasets_of(config).values() if each.response_tokens >= length]:
+        raise InputError(
+            f"No prompt fits the model's context of {length} tokens with a response of {longer[0]}. Lower "
+            "rollout.max_tokens or eval.max_tokens, or lengthen the context by --override."
+        )
 
 
 def _data_advice(config: Config, data: DataCheck, layout: Layout) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Credentials reach a job in a private file. Ray shows a job's arguments and runtime env to anyone who asks."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,9 +35,8 @@ def store(path: Path, secrets: Mapping[str, str]) -> None:
     write_file(path, json.dumps(dict(secrets)), mode=0o600)
 
 
-def stored_for(run_dir: Path) -> dict[str, str]:
-    """What the run's last job from this machine got."""
-    return load({FILE_VARIABLE: str(file_for(run_dir))})
+def of_all_runs() -> Iterator[dict[str, str]]:
+    return (load({FILE_VARIABLE: str(path)}) for path in (paths.home() / "secrets").glob("*.json"))
 
 
 def pointer(path: Path, required: Iterable[str]) -> dict[str, str]:

@@ -34,6 +34,10 @@ def is_harmless(name: str, value: str) -> bool:
     return bool(SWITCH.fullmatch(value) or (OF_KNOWN_TOOLS.fullmatch(name) and not URL_WITH_MORE.search(value)))
 
 
+def in_place_of(value: str) -> str:
+    return f"<hidden {_digest(value)}>"
+
+
 def variable_of(digest: str) -> str:
     return f"TANDEM_SECRET_{digest.upper()}"
 
@@ -48,7 +52,7 @@ class Hider:
         shown = dict(given)
         for name, value in given.items():
             if not (name in self._public or is_harmless(name, value) or HIDDEN.fullmatch(value)):
-                shown[name], self.secrets[name] = f"<hidden {_digest(value)}>", value
+                shown[name], self.secrets[name] = in_place_of(value), value
         return shown
 
     def hook_args(self, given: Mapping[str, Any]) -> dict[str, Any]:

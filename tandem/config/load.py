@@ -22,7 +22,7 @@ from tandem.errors import InputError, did_you_mean, naming_bad_paths
 from tandem.models.scripts import find_script
 from tandem.paths import absolute, shipped
 from tandem.secrets import load as load_secrets
-from tandem.secrets import stored_for
+from tandem.secrets import of_all_runs
 
 Settings = dict[str, Any]
 """Values by dotted key, not yet validated."""
@@ -65,7 +65,6 @@ def parse(arguments: Sequence[str]) -> Request:
     settings: Settings = {}
     if source:
         settings = read_yaml(_find_experiment(source))
-    earlier_run = settings.get("run.dir")
     translated = slime.translate(theirs) if theirs else slime.Translation()
     settings |= translated.settings
     variables = dict(settings.pop("env", {})) | translated.variables
@@ -106,7 +105,7 @@ def parse(arguments: Sequence[str]) -> Request:
     secrets = {name: value for name, value in variables.items() if is_secret(name, value)}
     settings["env"] = {name: value for name, value in variables.items() if name not in secrets}
     config = _validate(_with_defaults(_with_wandb_variables(settings), source))
-    config, secrets = _with_values_hidden(config, secrets, earlier_run)
+    config, secrets = _with_values_hidden(config, secrets)
     return Request(config, resume, secrets, tuple(translated.model_args), (*translated.notes, *repeated))
 
 
@@ -244,8 +243,8 @@ def _repeated(arguments: Sequence[str]) -> list[str]:
     return [f"{names[flag]} is given more than once. Its last value holds." for flag in twice]
 
 
-def _with_values_hidden(config: Config, secrets: dict[str, str], earlier_run: Any) -> tuple[Config, dict[str, str]]:
-    """What came hidden already, in a job's flags or a run's config.yaml, is looked up among that one's secrets."""
+def _with_values_hidden(config: Config, secrets: dict[str, str]) -> tuple[Config, dict[str, str]]:
+    """What came hidden already, in a job's flags or a run's config.yaml, is looked up among the stored secrets."""
     hider, reward = hidden.Hider(config.public), config.reward
     changes = {"env": hider.variables(config.env), "hook_args": hider.hook_args(config.hook_args)}
     config = config.model_copy(update=changes).with_changes(
@@ -255,7 +254,13 @@ def _with_values_hidden(config: Config, secrets: dict[str, str], earlier_run: An
     others = {f"hook_args.{name}": value for name, value in config.hook_args.items()}
     needed = hidden.needed(config.env, others | {"reward.name": config.reward.name, "reward.add": config.reward.add})
     if missing := needed.keys() - secrets.keys():
-        known = {**os.environ, **(stored_for(Path(earlier_run)) if earlier_run else {}), **load_secrets(os.environ)}
+        earlier = {
+            name: value
+            for stored in of_all_runs()
+            for name, value in stored.items()
+            if name in missing and (name not in config.env or hidden.in_place_of(value) == config.env[name])
+        }
+        known = {**os.environ, **earlier, **load_secrets(os.environ)}
         if unknown := sorted(needed[name] for name in missing if name not in known):
             raise InputError(f"The value of {', '.join(unknown)} was hidden and is not at hand. Give it again.")
         secrets |= {name: known[name] for name in missing}

@@ -22,8 +22,9 @@ class Unsupported(Exception):
 
 def filled(record: Columns, ignored: tuple[str, ...]) -> Columns:
     """Of the known columns, those that this row has something in."""
-    named = {name.strip().lower(): value for name, value in record.items() if name not in ignored}
-    return {name: value for name, value in named.items() if name in KNOWN and not is_blank(value) and value != "[]"}
+    named = {name.strip().lower(): value for name, value in record.items()}
+    known = KNOWN.difference(map(str.lower, ignored)) if ignored else KNOWN
+    return {name: value for name, value in named.items() if name in known and not is_blank(value) and value != "[]"}
 
 
 def refuse_media(columns: Columns) -> None:
@@ -38,7 +39,7 @@ def refuse_for_sft(columns: Columns, label: Any, has_reply: bool) -> None:
     if name := next((name for name in MASKS if name in columns), None):
         raise Unsupported(name, 'weighs tokens, but SFT trains whole turns. Give a turn "weight": 0 to leave it out')
     if str(columns.get("kto_tag")).lower() == "false":
-        raise Unsupported("kto_tag", "marks the reply as a bad one, and SFT would learn it")
+        raise Unsupported("kto_tag", "marks the reply as a bad one, and SFT would learn it. Remove such rows")
     if str(label).lower() == "false" and has_reply:
         raise ValueError("marks the reply as a bad one, as for KTO. Remove such rows, or give --data.label_key null")
     if str(label).lower() in ("true", "false") and "completion" in columns:

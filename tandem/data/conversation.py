@@ -54,7 +54,14 @@ def as_message(given: Message) -> Message:
         message["content"] = message.pop("value", None)
     content, calls = message.get("content"), message.pop("tool_calls", None) or message.pop("function_call", None)
     if role in CALL_ROLES:
-        role, content, calls = "assistant", None, from_text(content) if isinstance(content, str) else content
+        role, content, calls = "assistant", None, content
+        if isinstance(calls, str):  # LLaMA-Factory has the thoughts before the JSON.
+            before, _, text = calls.rpartition("</think>")
+            message |= {THOUGHTS: before.partition("<think>")[2].strip()} if before else {}
+            try:
+                calls = from_text(text)
+            except ValueError as error:
+                raise ValueError(f"has a tool call that {error}") from None
     if isinstance(content, list):
         content = "".join(map(_text_of, content))
     if thoughts := message.get(THOUGHTS) or message.get("reasoning") or message.get("thinking"):

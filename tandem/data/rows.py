@@ -89,7 +89,7 @@ class Rows:
         except columns.Unsupported as error:
             name, reason = error.args
             raise InputError(
-                f"{self.spool.where(index)}: {name!r} {reason}. To train without it, give --data.ignore {name}."
+                f"{self.spool.where(index)}: {name!r} {reason}. --data.ignore {name} overlooks the column."
             ) from None
         return row
 
@@ -115,7 +115,8 @@ class Rows:
         if not has_reply and row.label is None:
             raise InputError(
                 f"{self.spool.where(row.index)}: there is no reply for SFT to learn. Give it as a message of the "
-                f"assistant's, or in the column {self._keys.label_key!r} (data.label_key)."
+                f"assistant's, or in the column {self._keys.label_key!r} (data.label_key). Plain text and pairs "
+                "of `chosen` and `rejected` are not trained on, nor is a message with nothing before it."
             )
 
     @cached_property

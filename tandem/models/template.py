@@ -118,6 +118,8 @@ def with_thoughts_in_text(message: Message) -> Message:
     if not message.get(THOUGHTS):
         return message
     text = f"<think>\n{message[THOUGHTS].strip()}\n</think>\n\n{message['content']}"
+    if "tool_calls" in message and not message["content"]:  # The template puts a line break before a call.
+        text = text.removesuffix("\n")
     return {name: value for name, value in message.items() if name != THOUGHTS} | {"content": text}
 
 

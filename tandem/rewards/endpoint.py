@@ -27,7 +27,7 @@ async def ask(url: str, sample: Sample) -> Any:
     headers = {"Authorization": f"Bearer {os.environ[REWARD_KEY]}"} if REWARD_KEY in os.environ else {}
     address = revealed(url, os.environ)
     rest = address.removeprefix(url.partition("<hidden")[0])
-    private = sorted(filter(None, {*re.split("[/?&=]", rest), *re.split("[/?&=]", unquote(rest))}), key=len)[::-1]
+    private = {*re.split("[/?&=]", f"{rest}/{unquote(rest)}"), os.environ.get(REWARD_KEY, "")}
     body = {name: getattr(sample, name) for name in SENT}
     async with aiohttp.ClientSession(headers=headers, trust_env=True, timeout=aiohttp.ClientTimeout()) as http:
         for attempt in range(TRIES):
@@ -36,15 +36,15 @@ async def ask(url: str, sample: Sample) -> Any:
                     text = await reply.text(errors="replace")
                 if reply.status == 200:
                     return json.loads(text)
-                problem, passing = f"answered {reply.status}: {text[:300]}", reply.status == 429 or reply.status >= 500
+                problem, passing = f"answered {reply.status}: {text}", reply.status == 429 or reply.status >= 500
             except aiohttp.ClientError as error:
                 problem, passing = f"can't be reached: {error}", True
             except ValueError:
-                problem, passing = f"answered with something other than JSON: {text[:300]}", False
-            for part in (each for each in private if len(each) > 3):  # The server or the client may quote the URL.
+                problem, passing = f"answered with something other than JSON: {text}", False
+            for part in sorted((each for each in private if len(each) > 3), key=len)[::-1]:  # It may quote them.
                 problem = problem.replace(part, "...")
             if not passing or attempt == TRIES - 1:
                 break
-            print(f"{url} {problem}. Trying again.", file=sys.stderr)
+            print(f"{url} {problem[:350]}. Trying again.", file=sys.stderr)
             await asyncio.sleep(0.1 * 3**attempt)
-    raise ConnectionError(f"{url} {problem}")
+    raise ConnectionError(f"{url} {problem[:350]}")

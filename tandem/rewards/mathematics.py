@@ -2,8 +2,10 @@
 
 import logging
 import re
+import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from tandem.rewards.answers import (
@@ -27,6 +29,16 @@ LAST_FORMULA = re.compile(r"(?<!\S)(\S{0,40}\\[A-Za-z]\S{0,40}?)\.?$")
 ALONE = re.compile(rf"(?:^|(?<=[=(\[,$-])|(?<=[a-z]{{2}} )|(?<=[=,] )){SCIENTIFIC.pattern}(?![\d^!])")
 WITH_E = re.compile(r"(?<![\w.^])(?:\d+\.\d+[eE][-+]?\d+|\d+[eE][-+]?\d\d+|\d+[eE]\d)\b")
 """Inside a formula. There 2e-3 is a difference."""
+WITH_SYMBOLS = re.compile(
+    rf"(?P<number>-?(?:{SCIENTIFIC.pattern}|[\d.]+[eE][-+]?\d+)) (?:[A-Z][a-z]?|[a-z]?[mgs]|mol|[keM]*eV)"
+    r"(?:[/\u00b7 ][A-Za-z]{1,3}|\^-?\d|[\u00b2\u00b3])*"
+)
+"""A unit, after a number in scientific notation."""
+POWERS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+IN_WORDS = re.compile(rf"({NUMBER.pattern}) ?({'|'.join(POWERS)})(?: [a-z]+)*")
+VULGAR = re.compile("[\u00bc-\u00be\u2150-\u215e]")
+MIXED = re.compile(r"(-)?(?:(\d+) )?(\d+)/(\d+)(?: [a-z]{4,})*")
+REPEATING = re.compile(r"(\d+)\.(\d{0,40})\\(?:overline|bar)\{(\d{1,40})\}")
 TWO_WORDS = re.compile(r"\b[A-Za-z]{2,} [A-Za-z]{2,}\b")
 
 
@@ -50,7 +62,7 @@ def warm_up() -> None:
 
 def _equal(label: str, response: str) -> bool:
     expected, given = (_bare(final_answer(text)) for text in (label, response))
-    if not given:
+    if not given or (given.startswith("not ") and not expected.startswith("not ")):
         return False
     if None not in (numbers := [as_number(each) for each in (expected, given)]):
         return numbers[0] == numbers[1]
@@ -74,7 +86,13 @@ def _verify_exactly(gold: list[Any], answer: list[Any]) -> bool:
             return parsed.xreplace({each: sympy.Rational(str(each)) for each in parsed.atoms(sympy.Float)})
 
     # Its own deadline would score 0 in silence, and can't interrupt one long integer operation.
-    return verify([*map(exact, gold)], [*map(exact, answer)], numeric_precision=200, timeout_seconds=None)
+    return verify(
+        [*map(exact, gold)],
+        [*map(exact, answer)],
+        numeric_precision=200,
+        allow_set_relation_comp=True,
+        timeout_seconds=None,
+    )
 
 
 def _verify_rounded(gold: list[Any], answer: list[Any]) -> bool:
@@ -110,6 +128,8 @@ def _parse(text: str, prose: re.Pattern[str]) -> list[Any]:
     answer = final_answer(text)
     if isinstance(number := as_number(_bare(answer)), Decimal) and abs(number.adjusted()) < 100:
         return parse(rf"\boxed{{{number:f}}}", parsing_timeout=None)
+    if (bare := _bare(answer)).count("\\frac") > answer.count("\\frac"):
+        return parse(rf"\boxed{{{bare}}}", parsing_timeout=None)
     answer = WITH_E.sub(lambda found: _written_out(found[0]), ALONE.sub(lambda found: _written_out(found[0]), answer))
     is_prose = boxed(after_thinking(text)) is None and prose.search(LATEX_WORDS.sub("", answer))
     in_prose = None
@@ -128,4 +148,16 @@ def _bare(answer: str) -> str:
     """Without what stands around a formula."""
     answer = re.sub(r"\\?\$|^\\[(\[]|\\[)\]]$", "", answer.strip("* ").removesuffix(".").strip("* ")).strip()
     answer = re.sub(r"(?<=\d)(?:\\,|\{,\}|,\\!)(?=\d{3})", ",", answer)
+    if found := WITH_SYMBOLS.fullmatch(answer):
+        return found["number"]
+    plain = VULGAR.sub(lambda found: " " + unicodedata.normalize("NFKC", found[0]).replace("\u2044", "/"), answer)
+    plain = " ".join(without_markup(plain).replace("\\ ", " ").split())
+    if found := IN_WORDS.fullmatch(plain):
+        return f"{Decimal(found[1].replace(',', '')).scaleb(POWERS[found[2]]):f}"
+    if found := MIXED.fullmatch(plain):
+        return rf"{found[1] or ''}{found[2] or ''}\frac{{{found[3]}}}{{{found[4]}}}"
+    if found := REPEATING.fullmatch(answer):
+        whole, once, again = found.groups()
+        value = Fraction(f"{whole}.{once}0") + Fraction(int(again), (10 ** len(again) - 1) * 10 ** len(once))
+        return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
     return number[1] if (number := WITH_UNIT.fullmatch(answer)) else answer

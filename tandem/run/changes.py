@@ -42,10 +42,6 @@ def learning_of(record: Mapping[str, Any], public: Collection[str]) -> dict[str,
     hider, found = Hider(public), dict(record.get("learning", {}))
     if "hook_args" in found:
         found["hook_args"] = hider.hook_args({k: v for k, v in found["hook_args"].items() if shapes_learning(k)})
-    if "reward.name" in found:
-        found["reward.name"] = hider.url(found["reward.name"])
-    if isinstance(found.get("reward.add"), list):
-        found["reward.add"] = [[hider.url(name), weight] for name, weight in found["reward.add"]]
     return found
 
 

@@ -174,3 +174,16 @@ def test_the_dry_run_says_how_rows_were_read(tandem, tmp_path, qwen):
     assert "a message spells <|im_end|>, which becomes that token" in said
     assert "In 1 of 2 prompts" in said
     assert "the column 'system' is a part of the conversation" in said
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["--data.ignore", "sytem"], "Did you mean system?"),
+        (["--data.template", "qwen3.jinj"], "qwen3.jinj is no file"),
+        (["--rollout.max_tokens", 100000, "--cluster.hardware", "H100"], "No prompt fits"),
+    ],
+)
+def test_mistakes_show_without_a_tokenizer(words, said, tandem):
+    code, _, errors = tandem("run", "--model", "qwen3-8B", "--random_weights", *words, "--dry-run")
+    assert (code, said in errors) == (2, True), errors

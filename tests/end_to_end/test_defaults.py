@@ -36,14 +36,17 @@ async def reward(args, sample):
 
 
 def test_a_planted_value_reaches_the_users_code_and_no_file_and_the_run_resumes(drill):
-    planted, asked = {name: secrets.token_hex(6) + "z" for name in (*VARIABLES, *ARGUMENTS, "path", "query")}, []
+    planted, asked = (
+        {name: secrets.token_hex(6) + "z" for name in (*VARIABLES, *ARGUMENTS, "path", "query", "bearer key")},
+        [],
+    )
 
     class Judge(BaseHTTPRequestHandler):
         def do_POST(self):
             asked.append(self.path)
             self.send_response(503 if len(asked) == 1 else 200)
             self.end_headers()
-            self.wfile.write(f"No {self.path} now".encode() if len(asked) == 1 else b"0.5")
+            self.wfile.write(f"No {self.path} for {self.headers}".encode() if len(asked) == 1 else b"0.5")
 
         def log_message(self, *_):
             pass
@@ -53,6 +56,7 @@ def test_a_planted_value_reaches_the_users_code_and_no_file_and_the_run_resumes(
     drill.settings |= {f"hook_args.{name}": planted[name] for name in ARGUMENTS}
     drill.settings |= {"hook_args.headers": json.dumps({"a": [planted["headers"]]}), "wandb.mode": "offline"}
     drill.settings |= {"hook_args.seen": (seen := drill.task / "seen.json"), "run.steps": 1}
+    drill.env = {"TANDEM_REWARD_KEY": planted["bearer key"]}
     with serving(Judge) as url:
         path = f"/v1/{planted['path']}/score?k={planted['query']}"
         drill.settings |= {"reward.name": url + path, f"reward.add.{drill.task}/hook.py:reward": 1}
@@ -60,7 +64,7 @@ def test_a_planted_value_reaches_the_users_code_and_no_file_and_the_run_resumes(
         drill.settings |= {"run.steps": 2, "wandb.mode": "disabled"}
         shown.append(drill.run())
         assert "Resuming after step 1" in shown[-1]
-        again = succeeded(drill.user.tandem("run", drill.dir / "config.yaml", "--dry-run"))
+        again = succeeded(drill.user.tandem("run", drill.dir / "config.yaml", "--run.dir=copy", "--dry-run"))
     assert set(asked) == {path}
     arguments, env = json.loads(seen.read_text())
     assert {name: env[name] for name in VARIABLES}.items() <= planted.items()

@@ -187,10 +187,8 @@ def test_what_format_1_recorded_in_the_open_counts_as_the_same_once_hidden():
     config = parse(
         ["--model=qwen", f"--reward.name={url}", "--hook_args.style=short", "--hook_args.api_key=new"]
     ).config
-    recorded = {"reward.name": url, "reward.add": [], "hook_args": {"style": "short", "api_key": "old"}}
+    recorded = {"hook_args": {"style": "short", "api_key": "old"}}
     assert learning_of({"learning": recorded}, ()) == {
-        "reward.name": config.reward.name,
-        "reward.add": [],
         "hook_args": {"style": config.hook_args["style"]},
     }
     with pytest.raises(InputError, match=r"hook_args.api_key, hook_args.style, reward.name was hidden"):

@@ -60,6 +60,17 @@ def test_a_number_equals_itself_in_any_notation_and_no_other(exponent):
         (r"\boxed{(0.333333, 1)}", r"(\frac13, 1)", 1),
         (r"\boxed{1.414214 \times 10^{-20}}", r"\sqrt{2} \cdot 10^{-20}", 1),
         (r"\boxed{1000001}", r"10^6", 0),
+        ("The answer is 3 x 10^8 m/s.", "3e8", 1),
+        ("The answer is 1.6 \u00d7 10\u207b\u00b9\u2079 C.", "1.6e-19", 1),
+        ("The answer is 2 1/2 cups.", "2.5", 1),
+        ("The answer is -2\u00bd.", "-2.5", 1),
+        ("The answer is \u00bd.", "0.5", 1),
+        ("The answer is $1.5 million.", "1500000", 1),
+        (r"\boxed{1.5 \text{ million}}", "1.5", 0),
+        ("The answer is not 5.", "5", 0),
+        (r"\boxed{0.1\overline{6}}", "1/6", 1),
+        (r"\boxed{x \le 3}", r"(-\infty,3]", 1),
+        (r"\boxed{x < 3}", r"(-\infty,3]", 0),
         (r"\boxed{2e-3x}", "2e - 3x", 1),
         ("The mass comes to 9.1e-31 in these units.", r"9.1 \times 10^{-31}", 1),
         (r"$\boxed{2}$ and $\boxed{5}$", "5, 2", 1),
@@ -79,7 +90,9 @@ PHRASES = [
     *("Answer: {0}\n\nThe other choice is wrong.", "\\boxed{{{1} = 3}}, so the answer is {0}", "<answer>{0}</answer>"),
     *("Answer: {0}, {1} is wrong.", "The correct option is {0}, I think.", "The answer is {1}. No: the answer is {0}."),
 ]
+PHRASES += ["Answer: {0}\nThe other answer is {1}.", "### Answer\n\n**{0}**", "Option {0} is correct."]
 NO_CHOICE = [
+    *("The answer is {0}, or maybe {1}.", "A. 1\nB. 2\nC. 3", "\\boxed{{c}}"),
     *("Answer: {0}, {1}", "Answer: {0} or {1}", "The answer is ({0}) and ({1}).", "Answer: {0}/{1}", "Answer: {0} {1}"),
     *("\\boxed{{{0}}} or \\boxed{{{1}}}", "\\boxed{{{0} = mc^2}}", "\\boxed{{{0}_2}}", "\\boxed{{{0} \\cup x}}"),
     *("({0}), ({1})", "\\boxed{{{0}(x)}}"),

@@ -60,6 +60,12 @@ SFT = {  # The row, its settings, the conversation that it means, and the turns 
         [S, *USED],
         [WRITTEN, "A"],
     ),
+    "ShareGPT, thoughts": (
+        {"conversations": shared(("human", "Q"), ("function_call", f"<think>\nT\n</think>\n\n{CALL}"))},
+        SHAREGPT,
+        [Q, says("assistant", f"<think>\nT\n</think>\n\n{WRITTEN}")],
+        [f"<think>\nT\n</think>\n\n{WRITTEN}"],
+    ),
     "ShareGPT, own system": (
         {"conversations": shared(("system", "S"), ("human", "Q"), ("gpt", "A")), "system": "Other"},
         SHAREGPT,
