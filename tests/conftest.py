@@ -86,7 +86,7 @@ def user(tmp_path):
     someone = User(tmp_path)
     yield someone
     if any(someone.home.glob("heads/*/head.json")):
-        someone.tandem("down")
+        someone.run("python", "-c", "from driver.cli import main; main(['down'])")  # It may not be installed.
 
 
 @pytest.hookimpl(wrapper=True)

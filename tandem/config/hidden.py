@@ -20,8 +20,10 @@ OF_KNOWN_TOOLS = re.compile(
     r"|PYTHON\w+|PATH|HOME|TMPDIR|LANG|TZ|MASTER_(ADDR|PORT)|no_proxy|NO_PROXY"
 )
 MAY_BE_SECRET = re.compile(
-    r"(^|_)(TOKEN|\w*KEY|PAT|PASS\w*|PW|AUTH\w*|CRED\w*|COOKIE|BEARER|PIN|DSN)(_|\d|$)|SECRET|PASSW", re.IGNORECASE
+    r"(^|_)(TOKEN|(?!PKEY)[A-Z]*KEY|PAT|PASS\w*|PW|AUTH\w*|CRED\w*|COOKIE|BEARER|PIN|DSN)(_|\d|$)|SECRET|PASSW",
+    re.IGNORECASE,
 )
+"""A name. InfiniBand's partition key, as in NCCL_IB_PKEY, is none."""
 SWITCH = re.compile(r"|-?\d{1,3}(\.\d{1,3})?|true|false|yes|no|on|off", re.IGNORECASE)
 URL_WITH_MORE = re.compile(r"://\S*[@?]")
 OPEN_PART = re.compile(r"https?://[^/?#]*(/(api|v\d|score|rewards?|grade|judge|verify|predict|evaluate)(?=[/?]|$))*/?")

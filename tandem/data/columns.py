@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from tandem.data.cells import as_object, from_text, is_blank
@@ -22,9 +23,14 @@ class Unsupported(Exception):
 
 def filled(record: Columns, ignored: tuple[str, ...]) -> Columns:
     """Of the known columns, those that this row has something in."""
-    named = {name.strip().lower(): value for name, value in record.items()}
-    known = KNOWN.difference(map(str.lower, ignored)) if ignored else KNOWN
-    return {name: value for name, value in named.items() if name in known and not is_blank(value) and value != "[]"}
+    found = ((name, record[column]) for name, column in _known_among(tuple(record), ignored))
+    return {name: value for name, value in found if not is_blank(value) and value != "[]"}
+
+
+@lru_cache(maxsize=256)
+def _known_among(columns: tuple[str, ...], ignored: tuple[str, ...]) -> list[tuple[str, str]]:
+    known = KNOWN.difference(map(str.lower, ignored))
+    return [(name, column) for column in columns if (name := column.strip().lower()) in known]
 
 
 def refuse_media(columns: Columns) -> None:

@@ -27,6 +27,8 @@ def as_prompt(value: Any, tools: Tools) -> str | Messages:
         return value
     if not is_conversation(value):
         raise ValueError(f"should be some text, or a list of messages with `role` and `content`, but is {value!r:.60}")
+    if isinstance(value, list) and all(map(_is_plain, value)):  # As most are, of perhaps millions.
+        return value
     messages: Messages = []
     for given in _in_turns(objects(value, "messages")):
         message = as_message(given)
@@ -44,7 +46,8 @@ def as_prompt(value: Any, tools: Tools) -> str | Messages:
 def is_conversation(value: Any) -> bool:
     if isinstance(value, str):
         return bool(WRITTEN_OUT.match(value))
-    return isinstance(value, list) and bool(value) and all(str(each).startswith("{") for each in value[:1])
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) or (isinstance(first, str) and first.startswith("{"))
 
 
 def as_message(given: Message) -> Message:
@@ -86,6 +89,11 @@ def is_taught(message: Message) -> bool:
     if odd := [f"`{name}` {value!r:.20}" for name, value in weights.items() if value not in (0, 1)]:
         raise ValueError(f"has a message with {odd[0]}, but a turn is trained or not: give 1 or 0")
     return all(weights.values())
+
+
+def _is_plain(given: Any) -> bool:
+    has_two = isinstance(given, dict) and len(given) == 2
+    return has_two and given.get("role") in ("system", "user", "assistant") and isinstance(given.get("content"), str)
 
 
 def _speaker(given: Message) -> str:

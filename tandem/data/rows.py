@@ -59,7 +59,7 @@ class Rows:
         keys, others = self._keys, dict(record)
         column = keys.prompt_key
         try:
-            given, label, tools = take(others, column), None, list[dict[str, Any]]()
+            given, label, tools = take(others, column), None, []
             if column := keys.label_key or "":
                 label = take(others, column, None) if self._supervised else take(others, column)
             known = columns.filled(others, keys.ignore) if others else {}

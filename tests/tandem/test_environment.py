@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tandem import secrets
+from tandem.config.hidden import is_harmless
 from tandem.config.load import parse
 from tandem.environment import is_secret, job_environment, parse_variables
 from tandem.errors import InputError
@@ -113,3 +114,15 @@ def test_colocated_runs_get_no_expandable_segments_and_both_ends_of_a_broadcast_
 def test_what_describes_one_node_is_not_sent_to_the_others():
     env = environment(shell={"NCCL_HOSTID": "node-0", "NCCL_TOPO_FILE": "/node-0.xml", "NCCL_DEBUG": "INFO"})
     assert env.keys() & {"NCCL_HOSTID", "NCCL_TOPO_FILE", "NCCL_DEBUG"} == {"NCCL_DEBUG"}
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "harmless"),
+    [
+        *[("NCCL_IB_PKEY", "0x8001", True), ("CUDA_HOME", "/opt/cuda", True), ("RETRIES", "12", True)],
+        *[("HF_APIKEY", "abc", False), ("MODE", "abc", False), ("DOOR", "1234", False), ("DB_PASS", "12", False)],
+        ("HF_ENDPOINT", "https://mirror/?key=abc", False),
+    ],
+)
+def test_only_switches_and_the_settings_of_known_tools_are_harmless(name, value, harmless):
+    assert is_harmless(name, value) == harmless
