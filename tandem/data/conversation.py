@@ -16,16 +16,16 @@ CALL_ROLES = ("function_call", "tool_call")
 """Of a message that is nothing but calls, as JSON."""
 THOUGHTS = "reasoning_content"
 WEIGHTS = ("weight", "step_loss_mask", "loss", "loss_scale")
-WRITTEN_OUT = re.compile(
-    rf"""\s*\[\s*["']?\{{\s*\\?["'](role|content|from|value|human|assistant|tool_calls|{THOUGHTS}|{"|".join(WEIGHTS)})\\?["']"""
-)
+WRITTEN_OUT = re.compile(r"""\s*\[\s*["']?\{(?=[^}]*?["'](role|content|from|human)\\?["']\s*:)""", re.DOTALL)
+"""Messages in a cell."""
+HAS_A_REPLY = re.compile(r"""["'](role|from)\\?["']\s*:\s*\\?["'](assistant|gpt)\\?["']""")
 
 
 def as_prompt(value: Any, tools: Tools) -> str | Messages:
     """Raises ValueError with the end of a sentence."""
     if isinstance(value, str) and value.strip() and not WRITTEN_OUT.match(value):
         return value
-    if not is_conversation(value):
+    if not (_is_a_list_of_objects(value) or (isinstance(value, str) and value.strip())):
         raise ValueError(f"should be some text, or a list of messages with `role` and `content`, but is {value!r:.60}")
     if isinstance(value, list) and all(map(_is_plain, value)):  # As most are, of perhaps millions.
         return value
@@ -43,9 +43,14 @@ def as_prompt(value: Any, tools: Tools) -> str | Messages:
     return messages
 
 
-def is_conversation(value: Any) -> bool:
-    if isinstance(value, str):
-        return bool(WRITTEN_OUT.match(value))
+def is_completion(label: Any) -> bool:
+    """Messages, and not the text of a reply, which may be JSON too."""
+    if isinstance(label, str):
+        return bool(WRITTEN_OUT.match(label) and HAS_A_REPLY.search(label))
+    return _is_a_list_of_objects(label)
+
+
+def _is_a_list_of_objects(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) or (isinstance(first, str) and first.startswith("{"))
 

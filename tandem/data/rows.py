@@ -9,7 +9,7 @@ from typing import Any
 from tandem.config.task import DataConfig
 from tandem.data import columns
 from tandem.data.cells import as_object, from_text, is_blank, is_printed
-from tandem.data.conversation import as_prompt, is_conversation, is_taught
+from tandem.data.conversation import as_prompt, is_completion, is_taught
 from tandem.data.records import is_csv
 from tandem.data.schemas import Tools, as_tools
 from tandem.data.source import Source
@@ -99,12 +99,11 @@ class Rows:
         messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
         is_whole = messages[-1]["role"] == "assistant"
         columns.refuse_for_sft(known, label, is_whole)
-        if is_conversation(label):  # TRL's completion, which alone is trained.
+        if is_completion(label):  # TRL's completion, which alone is trained.
             completion = as_prompt(label, row.tools)
             assert isinstance(completion, list)
-            row.prompt = [
-                each | {"weight": 0} if each["role"] == "assistant" else each for each in messages
-            ] + completion
+            context = [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages]
+            row.prompt = context + completion
             has_reply = any([*map(is_taught, completion)])
         elif not is_blank(label) and not is_whole:
             if isinstance(label, dict | list):

@@ -102,11 +102,8 @@ def _formula(answer: str) -> str:
     for word, power in (("million", "6"), ("billion", "9"), ("trillion", "{12}")):
         text = text.replace(word, f"*10^{power}")
     text = re.sub(r"\\(?:text|math)(?:bf|rm|it)?\{([^{}]*)\}", r"\1", UNITS.sub("", _braced(text)))
-    text = (
-        re.sub(r"\\frac\{(-?\d+)\}\{(\d+)\}", r" \1/\2", text)
-        if re.fullmatch(r"(?:[-\d\s,()\[\]{}]|\\frac)+", text)
-        else text
-    )
+    if re.fullmatch(r"(?:[-\d\s,()\[\]{}]|\\frac)+", text):
+        text = re.sub(r"\\frac\{(-?\d+)\}\{(\d+)\}", r" \1/\2", text)
     text = re.sub(r"(?<=\d) +(?=\d)", "+", re.sub(r"^\{(.*)\}$", r"\1", text.strip()))
     return re.sub(r"(\\[a-z]+)? +", lambda found: f"{found[1]} " if found[1] else "", text.lower()).strip()
 

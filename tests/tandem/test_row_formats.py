@@ -45,6 +45,13 @@ USED = [Q, says("assistant", WRITTEN), RESULT, A]
 SFT = {  # The row, its settings, the conversation that it means, and the turns that its tool trains on.
     "TRL messages": ({"messages": [S, Q, A, Q2, A2]}, MESSAGES, [S, Q, A, Q2, A2], ["A", "A2"]),
     "TRL completion": ({"prompt": [Q, A, Q2], "completion": [A2]}, COMPLETION, [Q, A, Q2, A2], ["A2"]),
+    "a reply in JSON": (
+        {"prompt": '[{"value": 1}]', "completion": '[{"from": "Rome"}]'},
+        COMPLETION,
+        [says("user", '[{"value": 1}]'), says("assistant", '[{"from": "Rome"}]')],
+        ['[{"from": "Rome"}]'],
+    ),
+    "TRL, in cells": ({"prompt": repr([Q]), "completion": json.dumps([A])}, COMPLETION, [Q, A], ["A"]),
     "TRL tools": ({"messages": [Q, OPENAI, RESULT, A]}, MESSAGES, USED, [WRITTEN, "A"]),
     "Alpaca": (
         {"instruction": "Q2", "input": "I", "output": "A2", "system": "S", "history": [["Q", "A"]]},
@@ -110,6 +117,14 @@ def test_sft_trains_on_what_the_rows_own_tool_would(tmp_path, qwen, name):
     runs = groupby(zip(ours.mask, ours.tokens.tolist(), strict=True), lambda pair: pair[0])
     found = [theirs.decode([token for _, token in run]) for is_trained, run in runs if is_trained]
     assert found == [f"{each}<|im_end|>" for each in trained]
+
+
+def test_trls_text_is_joined_without_a_template(tmp_path, qwen):
+    row = {"prompt": "The sky is", "completion": " blue."}
+    ours = prompts_of([row], tmp_path, qwen, response_tokens=0, chat_template=False, **COMPLETION)[0]
+    theirs = transformers.AutoTokenizer.from_pretrained(qwen)
+    assert ours.tokens.tolist() == theirs.encode(f"The sky is blue.{theirs.eos_token}")
+    assert theirs.decode(ours.tokens[ours.mask]) == f" blue.{theirs.eos_token}"
 
 
 def test_tools_and_template_options_are_found_where_each_tool_has_them(tmp_path, qwen):
