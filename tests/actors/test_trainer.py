@@ -70,6 +70,13 @@ def test_the_gradient_is_that_of_plain_transformers(name, options, models, monke
     assert metrics["trained_samples"] == (8 if options.get("skip", True) else 12)
 
 
+@pytest.mark.parametrize(("lr", "diverged"), [(1e-3, False), (1e8, True), (1e30, True)])
+def test_a_trainer_knows_when_its_weights_have_diverged(qwen, lr, diverged):
+    trainer = make_trainer(qwen, lr=lr)
+    trainer.train(make_batch(tiny.load(qwen)), 1)
+    assert trainer.has_diverged() == diverged
+
+
 def test_the_gap_is_the_mean_absolute_difference(qwen):
     batch = make_batch(tiny.load(qwen))
     off = [dataclasses.replace(each, logprobs=each.logprobs + (-1) ** n * 0.25) for n, each in enumerate(batch)]

@@ -94,6 +94,7 @@ def test_scaling_that_transformers_would_read_with_another_base_is_refused(saved
 @pytest.mark.parametrize("flag", ["--ref-load", "--load"])
 def test_slimes_flags_take_a_hugging_face_folder(flag, saved, qwen, tandem):
     words = ["--hf-checkpoint", qwen, flag, saved[0], "--save", "run", "--num-rollout", 2, "--rollout-batch-size", 2]
+    words += ["--colocate", "--actor-num-gpus-per-node", 1]
     code, output, errors = tandem(
         "run", *words, "--rollout-max-response-len", 8, "--n-samples-per-prompt", 2, "--dry-run", "--json"
     )

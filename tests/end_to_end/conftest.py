@@ -89,6 +89,7 @@ class FirstRuns:
     one_rank: Run
     two_ranks: Run
     command_lines: set
+    conversions: list
 
 
 @pytest.fixture(scope="session")
@@ -123,7 +124,7 @@ def first_runs(regular, qwen):
             next(driver for driver in drivers if driver.poll() is None).wait(1)
     outputs = [succeeded(finish(driver)) for driver in drivers]
     runs = [Run(settings, done.stdout + done.stderr) for settings, done in zip((one, two), outputs, strict=True)]
-    return FirstRuns(*runs, command_lines)
+    return FirstRuns(*runs, command_lines, [path for path in (regular.home / "converted").iterdir() if path.is_dir()])
 
 
 @pytest.fixture(scope="session")
@@ -132,7 +133,9 @@ def unbroken(first_runs):
 
 
 @pytest.fixture
-def make_drill(regular, qwen):
+def make_drill(regular, qwen, request):
+    if any("first_runs" in item.fixturenames for item in request.session.items):
+        request.getfixturevalue("first_runs")  # They must find the home empty.
     drills = []
 
     def make(user=regular):

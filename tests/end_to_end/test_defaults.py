@@ -77,6 +77,7 @@ def test_a_planted_value_reaches_the_users_code_and_no_file_and_the_run_resumes(
     assert str(drill.faults) not in (drill.dir / "report.html").read_text()  # Not even one that is public.
 
 
+@pytest.mark.slow
 def test_diverged_weights_are_named_and_the_good_checkpoint_serves(drill):
     drill.settings |= {"checkpoint.keep": 1, "checkpoint.every": 1, "run.steps": 1}
     drill.run()
@@ -90,6 +91,7 @@ def test_diverged_weights_are_named_and_the_good_checkpoint_serves(drill):
     assert all(each.abs().max() < 10 for each in tiny.stored(drill.dir / "hf").values())
 
 
+@pytest.mark.slow
 def test_a_base_model_is_exported_with_the_template_and_the_end_that_it_learned(drill, tmp_path):
     base = tiny.save_model(tmp_path / "base", eos_token_id=0)
     tiny.edit_json(base / "tokenizer_config.json", eos_token="<|endoftext|>")

@@ -47,7 +47,7 @@ def test_a_finished_run_frees_its_processes(run):
 
 
 def test_two_runs_that_start_together_share_one_conversion_and_one_head_on_free_ports(first_runs, regular):
-    assert len([path for path in (regular.home / "converted").iterdir() if path.is_dir()]) == 1
+    assert len(first_runs.conversions) == 1
     head = regular.head()
     assert not {head["port"], head["dashboard_port"]} & {6379, 8265}
     assert all(f":{head['dashboard_port']}" in each.output for each in (first_runs.one_rank, first_runs.two_ranks))
