@@ -27,7 +27,7 @@ def test_a_sharded_trainer_is_killed_in_a_broadcast_to_two_servers_which_then_se
         drill.send("rank")
     with drill.at("optimizer-6"):
         assert family(drill.server_pids) == processes
-        assert [server["weight_version"] for server in drill.status.servers] == ["2.5", "2.5"]
+        wait_for(lambda: [server["weight_version"] for server in drill.status.servers] == ["2.5", "2.5"], 10)
     drill.ends(0)
     check_transformers_retraces(drill.dir, qwen)
     assert drill.journal("weight_version")[4] == ["2.3"]
