@@ -167,7 +167,7 @@ def test_the_requests_command_finishes_a_run_on_two_workers(lepton, tandem, visi
     model = shutil.copytree(qwen, tmp_path / "mnt/model")
     settings = make_task(tmp_path, model) | {"trainer.dp": 2, "run.steps": 2, "cluster.gpus_per_node": 0}
     settings |= {"env.NASTY": NASTY, "env.REPORT_TO": tmp_path / "env.json", "cluster.nodes": 2}
-    code, _, errors = tandem("run", *flags(settings), "--on", "lepton", "--detach")
+    code, _, errors = tandem("run", *flags(settings), "--public", "NASTY,REPORT_TO", "--on", "lepton", "--detach")
     assert code == 0, errors
     shutil.rmtree(tmp_path / "task")  # The nodes have only the request, and the mount.
 
