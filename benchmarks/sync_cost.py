@@ -8,8 +8,10 @@ import re
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -28,6 +30,8 @@ from tandem.parallelism import Parallelism
 
 PATIENCE = timedelta(minutes=20)
 MIB = 2**20
+
+Measure = Callable[[Pair], Sequence[float]]
 
 
 def receive_bare(port: int, num_bytes: int, rounds: int) -> None:
@@ -81,6 +85,26 @@ def extra_mib(pair: Pair) -> list[float]:
     return [peak(pid) - then for pid, then in zip(pids, before, strict=True)]
 
 
+def measure(how: Measure, launch: Launch, bucket_mib: int) -> Sequence[float]:
+    compute = device.choose("cpu", "float32")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    start_megatron(compute, Parallelism())
+    trainer = make_trainer(launch.model, compute)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Pair(trainer, launch, dict(os.environ), Path(scratch), bucket_mib * MIB) as pair,
+    ):
+        pair.link("gloo")
+        return how(pair)
+
+
+def in_new_process(tunables: str, how: Measure, launch: Launch, bucket_mib: int) -> Sequence[float]:
+    """glibc reads its settings as a process starts. The server inherits them."""
+    os.environ["GLIBC_TUNABLES"] = tunables
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, how, launch, bucket_mib).result()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sglang-python", help="without it, only the embedded engine is measured")
@@ -90,10 +114,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     os.environ.update(torch_network(LOOPBACK) | python_path(os.environ))
-    model, compute = ModelSource.of("smollm2").fetch(weights=True), device.choose("cpu", "float32")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    start_megatron(compute, Parallelism())
-    trainer = make_trainer(model, compute)
+    model = ModelSource.of("smollm2").fetch(weights=True)
     print(
         "| Server | Bucket, MiB | Sync, s | Bare broadcast, s | Ratio | Extra MiB: trainer | server |",
         "|---" * 7 + "|",
@@ -105,16 +126,8 @@ def main() -> None:
         )
         for size in arguments.bucket_mib:
             # Time with a run's allocator settings, and memory without: they would keep a freed buffer resident.
-            with tempfile.TemporaryDirectory() as scratch:
-                with Pair(
-                    trainer, launch, os.environ | {"GLIBC_TUNABLES": MALLOC_TUNING}, Path(scratch), size * MIB
-                ) as pair:
-                    pair.link("gloo")
-                    ours, bare = compare_time(pair, arguments.rounds)
-                untuned = {"GLIBC_TUNABLES": f"glibc.malloc.mmap_threshold={128 << 10}"}
-                with Pair(trainer, launch, os.environ | untuned, Path(scratch), size * MIB) as pair:
-                    pair.link("gloo")
-                    here, there = extra_mib(pair)
+            ours, bare = in_new_process(MALLOC_TUNING, partial(compare_time, rounds=arguments.rounds), launch, size)
+            here, there = in_new_process(f"glibc.malloc.mmap_threshold={128 << 10}", extra_mib, launch, size)
             print(
                 f"| {engine} | {size} | {ours:.3f} | {bare:.3f} | {ours / bare:.2f} | {here:.0f} | {there:.0f} |",
                 flush=True,

@@ -22,6 +22,7 @@ from tandem.parallelism import Parallelism
 
 def start_megatron(compute: Compute, parallel: Parallelism) -> None:
     """Call it once torch.distributed is initialized."""
+    torch.set_num_threads(torch.get_num_threads())  # Fixes MKL's threads as a sync does, so the bits stay the same.
     if not compute.on_gpu:
         from actors.trainer import cpu_adapter
 

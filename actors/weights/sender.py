@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -21,6 +22,17 @@ from tandem.models.table import tensor_shapes
 
 Source = Callable[[Bucket, Tensor | None], Tensor]
 """Gives the bytes of a bucket's tensors, end to end, in the second argument if there is one."""
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """For a CPU's copies. A server copies at the same time, and torch's threads spin while one of them lacks a core."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 class Sender:
@@ -50,6 +62,7 @@ class Sender:
             return str(error)
         return None
 
+    @_one_thread()
     def broadcast(self) -> str | None:
         """A bucket is gathered while the one before is under way, so two are alive at most."""
         problem = None
