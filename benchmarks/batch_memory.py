@@ -12,7 +12,7 @@ from actors import device
 from actors.doctor.specimen import make_batch
 from actors.trainer.model import start_megatron
 from actors.trainer.trainer import StepSettings, Trainer
-from benchmarks.timed import print_table
+from benchmarks.timed import MALLOC_RELEASING, print_table
 from tandem.algorithms.presets import Algorithm
 from tandem.config.schema import OptimizerConfig
 from tandem.environment import tool_environment
@@ -47,9 +47,8 @@ def measure() -> None:
 
 
 if __name__ == "__main__":
-    tunables = f"glibc.malloc.mmap_threshold={128 << 10}"  # With it, what is freed goes back to the system.
-    if os.environ.get("GLIBC_TUNABLES") == tunables:
+    if os.environ.get("GLIBC_TUNABLES") == MALLOC_RELEASING:
         measure()
     else:
-        env = tool_environment() | {"GLIBC_TUNABLES": tunables, "PYTHONWARNINGS": "ignore"}
+        env = tool_environment() | {"GLIBC_TUNABLES": MALLOC_RELEASING, "PYTHONWARNINGS": "ignore"}
         subprocess.run([sys.executable, "-m", "benchmarks.batch_memory"], env=env, check=True)

@@ -24,6 +24,7 @@ from actors.doctor.specimen import make_trainer
 from actors.rendezvous import host_store, join_store
 from actors.rollout.process import Launch
 from actors.trainer.model import start_megatron
+from benchmarks.timed import MALLOC_RELEASING
 from driver.hub import ModelSource
 from tandem.environment import LOOPBACK, MALLOC_TUNING, python_path, torch_network
 from tandem.parallelism import Parallelism
@@ -127,7 +128,7 @@ def main() -> None:
         for size in arguments.bucket_mib:
             # Time with a run's allocator settings, and memory without: they would keep a freed buffer resident.
             ours, bare = in_new_process(MALLOC_TUNING, partial(compare_time, rounds=arguments.rounds), launch, size)
-            here, there = in_new_process(f"glibc.malloc.mmap_threshold={128 << 10}", extra_mib, launch, size)
+            here, there = in_new_process(MALLOC_RELEASING, extra_mib, launch, size)
             print(
                 f"| {engine} | {size} | {ours:.3f} | {bare:.3f} | {ours / bare:.2f} | {here:.0f} | {there:.0f} |",
                 flush=True,

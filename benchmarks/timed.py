@@ -18,6 +18,9 @@ from tandem.hardware import num_cores
 from tandem.paths import tail
 from tandem.run import metrics
 
+MALLOC_RELEASING = f"glibc.malloc.mmap_threshold={128 << 10}"
+"""For measuring memory. With it, what is freed goes back to the system."""
+
 Lines = list[dict[str, Any]]
 
 

@@ -14,6 +14,7 @@ from actors import device
 from actors.doctor.specimen import make_batch
 from actors.trainer.model import start_megatron
 from actors.trainer.trainer import StepSettings, Trainer
+from benchmarks.timed import MALLOC_RELEASING
 from tandem.algorithms.presets import Algorithm
 from tandem.config.schema import OptimizerConfig
 from tandem.environment import LOOPBACK, tool_environment
@@ -67,9 +68,8 @@ def measure(number: int) -> None:
 
 def main() -> None:
     print("| Model | dtype | Layout | Estimate, GiB | Measured | Ratio |", "|---" * 6 + "|", sep="\n", flush=True)
-    # With this threshold, what is freed goes back to the system.
     env = tool_environment() | {
-        "GLIBC_TUNABLES": f"glibc.malloc.mmap_threshold={128 << 10}",
+        "GLIBC_TUNABLES": MALLOC_RELEASING,
         "PYTHONWARNINGS": "ignore",
     }
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--local-addr={LOOPBACK}"]
