@@ -7,7 +7,7 @@ export SGLANG_VENV
 
 # The GPU targets install nothing, and without a .venv they take whichever Python has the dependencies.
 GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
-GPU_TESTS := tests/gpu tests/actors/test_scheduler.py tests/actors/test_contract.py
+GPU_TESTS := tests/gpu tests/actors/engine/test_scheduler.py tests/actors/servers/test_contract.py
 
 .PHONY: setup setup-gpu run test test-gpu test-pretend-gpu test-services test-newest test-full lint soak
 .PHONY: benchmark benchmark-gpu benchmark-learning benchmark-scale benchmark-memory benchmark-restart benchmark-sync benchmark-models benchmark-data
@@ -51,7 +51,7 @@ test-gpu:
 # The same on the CPU, and with its counts, every layout and the GPU benchmark's rehearsal.
 test-pretend-gpu: setup
 	TESTS_DEVICE=cuda $(BIN)/python -m tests.pretend_gpu $(BIN)/pytest -m 'not services' $(GPU_TESTS) \
-	  $(addprefix tests/actors/test_,trainer.py checkpoint.py layouts.py) $(ARGS)
+	  $(addprefix tests/actors/trainer/test_,trainer.py checkpoint.py layouts.py) $(ARGS)
 
 # Real SGLang, Slurm, W&B and Chromium. It needs root, and the Debian packages in .ci/run.
 test-services: setup $(SGLANG_VENV)/.installed
@@ -59,7 +59,8 @@ test-services: setup $(SGLANG_VENV)/.installed
 
 # The trainer on Python 3.12 with megatron-core 0.21. It needs micromamba.
 test-newest: $(NEWEST_VENV)/.installed
-	$(NEWEST_VENV)/bin/python -m pytest $(addprefix tests/actors/test_,trainer.py checkpoint.py convert.py layouts.py)
+	$(NEWEST_VENV)/bin/python -m pytest tests/actors/weights/test_convert.py \
+	  $(addprefix tests/actors/trainer/test_,trainer.py checkpoint.py layouts.py)
 
 test-full: setup $(SGLANG_VENV)/.installed test-newest test-pretend-gpu
 	$(BIN)/pytest $(ARGS)

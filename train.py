@@ -2,13 +2,13 @@
 
 import sys
 
-from actors.job import Job
-from actors.supervisor import supervise
+from actors.controller.attempt import Attempt
+from actors.controller.supervisor import supervise
 from driver.entry import enter_job
 from tandem.run.metrics import Stopwatch
 
 
-def train(job: Job) -> None:
+def train(job: Attempt) -> None:
     """Goes on from the trainer's checkpoint. It is called again with a new trainer if this one dies."""
     config, trainer = job.config, job.trainer
 

@@ -8,17 +8,17 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from actors import device
-from actors.doctor.specimen import make_batch
-from actors.trainer.model import start_megatron
+from actors.compute import device
+from actors.doctor.fixtures import make_batch
+from actors.trainer.model.gpt import start_megatron
 from actors.trainer.trainer import StepSettings, Trainer
 from benchmarks.timed import MALLOC_RELEASING, print_table
 from tandem.algorithms.presets import Algorithm
 from tandem.config.schema import OptimizerConfig
-from tandem.environment import tool_environment
 from tandem.models.config import architecture_of
 from tandem.models.scripts import find_script
-from tandem.parallelism import Parallelism
+from tandem.planner.parallelism import Parallelism
+from tandem.system.environment import tool_environment
 
 BUDGET, LENGTH, GROUPS = 800, 90, 2
 """The small batch fills its micro-batches too. Otherwise the two would differ by how full those are."""

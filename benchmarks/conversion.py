@@ -13,9 +13,9 @@ from pathlib import Path
 
 from actors.weights.convert import to_hugging_face, to_torch_dist
 from actors.weights.random_model import write_random_model
-from tandem.environment import LOOPBACK, tool_environment, torch_network
 from tandem.models.scripts import find_script
-from tandem.paths import shipped
+from tandem.system.environment import LOOPBACK, tool_environment, torch_network
+from tandem.system.paths import shipped
 
 GIB = 2**30
 SMALL = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 128}

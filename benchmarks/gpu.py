@@ -17,27 +17,27 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from actors import device
-from actors.device import Compute
-from actors.doctor.specimen import make_sample, random_tokens
+from actors.compute import device
+from actors.compute.device import Compute
+from actors.doctor.fixtures import make_sample, random_tokens
 from actors.engine.decoder import Decoder
 from actors.engine.protocol import SamplingParams
 from actors.engine.scheduler import Generation, Scheduler
-from actors.trainer.model import start_megatron
+from actors.trainer.model.gpt import start_megatron
 from actors.trainer.trainer import StepSettings, Trainer
+from driver.settings.load import parse
 from tandem.algorithms.presets import Algorithm
-from tandem.config.load import parse
 from tandem.config.schema import OptimizerConfig
-from tandem.environment import LOOPBACK, torch_network
-from tandem.errors import as_command
-from tandem.hardware import this_node
-from tandem.memory import gib
 from tandem.models.config import architecture_of
 from tandem.models.flops import causal_pairs, forward_flops
 from tandem.models.scripts import find_script
-from tandem.parallelism import Parallelism
-from tandem.planning import plan_layout
+from tandem.planner.memory import gib
+from tandem.planner.parallelism import Parallelism
+from tandem.planner.planning import plan_layout
 from tandem.sample import Sample
+from tandem.system.environment import LOOPBACK, torch_network
+from tandem.system.errors import as_command
+from tandem.system.hardware import this_node
 
 TINY = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 32}
 TINY |= {"vocab_size": 320, "max_position_embeddings": 1024, "num_attention_heads": 8, "num_key_value_heads": 2}

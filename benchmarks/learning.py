@@ -10,10 +10,10 @@ from benchmarks import timed
 from benchmarks.shapes import EVAL_EVERY, GOAL, SHAPES, write_prompts
 from benchmarks.subject import scratch_home
 from benchmarks.timed import Lines, Timed, print_table
-from driver import head
-from driver.hub import ModelSource
-from driver.prepare import converted
-from driver.stages import quietly
+from driver.cluster import head
+from driver.display.stages import quietly
+from driver.prepare.conversion import converted
+from driver.prepare.hub import ModelSource
 
 MOST_STEPS = 40
 STALE_STEPS = (12, 24)

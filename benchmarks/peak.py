@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import psutil
 
-from driver import head
+from driver.cluster import head
 
 
 class PeakMemory:

@@ -8,7 +8,7 @@ import sys
 import time
 
 from benchmarks.subject import Subject, scratch_home
-from driver import head
+from driver.cluster import head
 from tandem.run import metrics
 from tandem.run.status import Status
 

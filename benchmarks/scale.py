@@ -11,11 +11,12 @@ from benchmarks.simulation.servers import Workload
 from benchmarks.simulation.stage import simulate
 from benchmarks.subject import scratch_home
 from benchmarks.timed import Lines, print_table
-from driver import head, variants
-from driver.description import describe
-from driver.hub import ModelSource
-from driver.stages import quietly
-from tandem.config.load import parse
+from driver.cluster import head
+from driver.display.stages import quietly
+from driver.prepare import derived_models
+from driver.prepare.description import describe
+from driver.prepare.hub import ModelSource
+from driver.settings.load import parse
 from tandem.run.journal import read_batch
 
 LONGEST, NUM_SERVERS, STALENESS = 16_000, 64, 2
@@ -35,7 +36,7 @@ class Scale:
         self._scratch, self._workload = scratch, workload
         source = ModelSource(str(ModelSource.of("smollm2").fetch(weights=False)))  # for its real tokenizer
         config = parse([f"--model={source.name}", *(f"--override.{key}={n}" for key, n in SHRUNK.items())]).config
-        self._model = variants.with_random_weights(describe(config, source, may_guess=False), 0, quietly)
+        self._model = derived_models.with_random_weights(describe(config, source, may_guess=False), 0, quietly)
         self._env = os.environ | head.ensure().client_env()
 
     def ahead(self) -> None:
@@ -47,7 +48,7 @@ class Scale:
             name = f"ahead-{staleness}"
             lines = self._run(name, workload, trainer_seconds, settings | {"rollout.max_staleness": staleness})
             batches = (read_batch(self._scratch / name / "rollouts", line["step"]) for line in lines)
-            longest = [max(each.num_own for each in batch) * workload.token_seconds for batch in batches]
+            longest = [max(each.num_trained for each in batch) * workload.token_seconds for batch in batches]
             ideal, counted = ideal_ends(longest, trainer_seconds, staleness), lines[first:last]
             tokens = sum(line["packed_tokens"] for line in counted)
             rates.append(tokens / (lines[last - 1]["time"] - lines[first - 1]["time"]))

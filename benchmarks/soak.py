@@ -12,8 +12,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks.subject import Subject, scratch_home
-from driver import head, runs
-from driver.hub import ModelSource
+from driver.cluster import head
+from driver.commands import runs
+from driver.prepare.hub import ModelSource
 from tandem.run import metrics
 from tandem.sample import Sample
 

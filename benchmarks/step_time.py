@@ -6,16 +6,16 @@ import statistics
 import sys
 from pathlib import Path
 
-from actors import device
-from actors.trainer.balance import plan_micro_batches
-from actors.trainer.packing import pack
+from actors.compute import device
 from benchmarks import timed
 from benchmarks.shapes import SHAPES, write_prompts
 from benchmarks.subject import scratch_home
 from benchmarks.timed import Timed, print_table
-from driver import head
-from driver.hub import ModelSource
-from tandem.config.load import model_name
+from driver.cluster import head
+from driver.prepare.hub import ModelSource
+from driver.settings.load import model_name
+from tandem.batch.balance import plan_micro_batches
+from tandem.batch.packing import pack
 from tandem.models.config import read_architecture
 from tandem.run.journal import read_batch
 

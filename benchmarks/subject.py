@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from driver import head
-from tandem.paths import tail
+from driver.cluster import head
 from tandem.run.folder import RunFolder
 from tandem.run.status import Status, status_of
+from tandem.system.paths import tail
 
 PATIENCE_SECONDS = 600
 

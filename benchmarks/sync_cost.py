@@ -18,16 +18,16 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from actors import device
+from actors.cluster.rendezvous import host_store, join_store
+from actors.compute import device
+from actors.doctor.fixtures import make_trainer
 from actors.doctor.pair import Pair
-from actors.doctor.specimen import make_trainer
-from actors.rendezvous import host_store, join_store
-from actors.rollout.process import Launch
-from actors.trainer.model import start_megatron
+from actors.servers.process import ServerSpec
+from actors.trainer.model.gpt import start_megatron
 from benchmarks.timed import MALLOC_RELEASING
-from driver.hub import ModelSource
-from tandem.environment import LOOPBACK, MALLOC_TUNING, python_path, torch_network
-from tandem.parallelism import Parallelism
+from driver.prepare.hub import ModelSource
+from tandem.planner.parallelism import Parallelism
+from tandem.system.environment import LOOPBACK, MALLOC_TUNING, python_path, torch_network
 
 PATIENCE = timedelta(minutes=20)
 MIB = 2**20
@@ -86,7 +86,7 @@ def extra_mib(pair: Pair) -> list[float]:
     return [peak(pid) - then for pid, then in zip(pids, before, strict=True)]
 
 
-def measure(how: Measure, launch: Launch, bucket_mib: int) -> Sequence[float]:
+def measure(how: Measure, launch: ServerSpec, bucket_mib: int) -> Sequence[float]:
     compute = device.choose("cpu", "float32")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     start_megatron(compute, Parallelism())
@@ -99,7 +99,7 @@ def measure(how: Measure, launch: Launch, bucket_mib: int) -> Sequence[float]:
         return how(pair)
 
 
-def in_new_process(tunables: str, how: Measure, launch: Launch, bucket_mib: int) -> Sequence[float]:
+def in_new_process(tunables: str, how: Measure, launch: ServerSpec, bucket_mib: int) -> Sequence[float]:
     """glibc reads its settings as a process starts. The server inherits them."""
     os.environ["GLIBC_TUNABLES"] = tunables
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -122,7 +122,7 @@ def main() -> None:
         sep="\n",
     )
     for engine in ["embedded", "sglang"] if arguments.sglang_python else ["embedded"]:
-        launch = Launch(
+        launch = ServerSpec(
             engine, model, "cpu", "float32", python=arguments.sglang_python, options=arguments.sglang_options
         )
         for size in arguments.bucket_mib:

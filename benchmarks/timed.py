@@ -13,10 +13,10 @@ from typing import Any
 import psutil
 
 from benchmarks.peak import PeakMemory
-from tandem.environment import MALLOC_TUNING
-from tandem.hardware import num_cores
-from tandem.paths import tail
 from tandem.run import metrics
+from tandem.system.environment import MALLOC_TUNING
+from tandem.system.hardware import num_cores
+from tandem.system.paths import tail
 
 MALLOC_RELEASING = f"glibc.malloc.mmap_threshold={128 << 10}"
 """For measuring memory. With it, what is freed goes back to the system."""

@@ -10,19 +10,19 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from actors import device
-from actors.doctor.specimen import make_batch
-from actors.trainer.model import start_megatron
+from actors.compute import device
+from actors.doctor.fixtures import make_batch
+from actors.trainer.model.gpt import start_megatron
 from actors.trainer.trainer import StepSettings, Trainer
 from benchmarks.timed import MALLOC_RELEASING
 from tandem.algorithms.presets import Algorithm
 from tandem.config.schema import OptimizerConfig
-from tandem.environment import LOOPBACK, tool_environment
-from tandem.memory import rank_memory
 from tandem.models.architecture import Architecture
 from tandem.models.config import architecture_of
 from tandem.models.scripts import find_script
-from tandem.parallelism import Parallelism
+from tandem.planner.memory import rank_memory
+from tandem.planner.parallelism import Parallelism
+from tandem.system.environment import LOOPBACK, tool_environment
 
 GIB = 2**30
 DENSE, SPARSE = ("qwen3-0.6B", {"num_hidden_layers": 8}), ("qwen3-30B-A3B", {"num_hidden_layers": 2, "num_experts": 16})

@@ -13,7 +13,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from actors import cpu_matmul
+from actors.compute import cpu_matmul
 from benchmarks.shapes import EVAL_EVERY, GOAL, LEARNING_RATE, SAMPLES_PER_PROMPT, SHAPES
 from tandem.rewards.builtin import first_number
 from tandem.run import metrics

@@ -7,11 +7,11 @@ from importlib import import_module
 from typing import Any
 
 _MODULES = {
-    "scripting.train": "ExecuteTrainConfig execute_train get_default_wandb_args create_run_id",
-    "scripting.files": "convert_checkpoint fp8_cast_bf16 hf_download_dataset rsync_simple save_to_temp_file",
-    "scripting.machine": """NUM_GPUS_OF_HARDWARE GENERATION_HARDWARE check_has_nvlink exec_command get_bool_env_var
+    "slime_api.train": "ExecuteTrainConfig execute_train get_default_wandb_args create_run_id",
+    "slime_api.files": "convert_checkpoint fp8_cast_bf16 hf_download_dataset rsync_simple save_to_temp_file",
+    "slime_api.machine": """NUM_GPUS_OF_HARDWARE GENERATION_HARDWARE check_has_nvlink exec_command get_bool_env_var
         get_env_enable_infinite_run""",
-    "scripting.options": "dataclass_cli",
+    "slime_api.options": "dataclass_cli",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 __all__ = list(_HOMES)

@@ -7,19 +7,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from driver import preflight, shipping, torchrun
-from driver.nodes import join_cluster, probe_nodes, torchrun_across
-from driver.prepare import prepare
-from driver.ray_node import USER_HOME
-from driver.stages import as_lines
-from tandem import secrets, storage
-from tandem.config.load import parse
-from tandem.environment import job_environment
-from tandem.errors import TandemError, full_disk
-from tandem.hardware import Node
-from tandem.messages import say
+from driver.cluster import torchrun
+from driver.cluster.job_environment import job_environment
+from driver.cluster.nodes import join_cluster, probe_nodes, torchrun_across
+from driver.cluster.ray_node import USER_HOME
+from driver.display.stages import as_lines
+from driver.preflight import checks
+from driver.prepare.conversion import prepare
+from driver.settings.load import parse
+from driver.staging import shipping
 from tandem.plan import Plan
+from tandem.run import secrets
 from tandem.run.folder import RunFolder
+from tandem.system import storage
+from tandem.system.errors import TandemError, full_disk
+from tandem.system.hardware import Node
+from tandem.system.messages import say
 
 
 @contextmanager
@@ -54,7 +57,7 @@ def _plan(arguments: Sequence[str]) -> Plan:
     credentials = secrets.load(os.environ) | request.secrets
     os.environ.update(config.env | credentials)
 
-    checked = preflight.check(request, _nodes)
+    checked = checks.check(request, _nodes)
     if checked.finished:
         say("\n".join(checked.notes))
         sys.exit(0)

@@ -10,23 +10,28 @@ from pathlib import Path
 
 import psutil
 
-from driver import cluster, dotenv_file, head, job, preflight, ray_node, shipping
-from driver.display import dry
+from driver.cluster import connection, head, job, ray_node
+from driver.cluster.job_environment import job_environment
 from driver.display.terminal import job_progress, show, stage
 from driver.launchers.site import split_site_flags
 from driver.launchers.submit import Destination, launch_run
-from driver.preflight import Checked
-from driver.prepare import prepare
-from tandem import paths, secrets
-from tandem.config.load import Request, parse
+from driver.preflight import checks
+from driver.preflight.checks import Checked
+from driver.preflight.dry_run import print_run
+from driver.prepare.conversion import prepare
+from driver.settings import dotenv_file
+from driver.settings.load import Request, parse
+from driver.staging import shipping
 from tandem.config.schema import ClusterConfig, RunConfig
-from tandem.environment import STARTED_AT, forwarded, job_environment
-from tandem.errors import STOPPED, InputError
-from tandem.hardware import Node, this_node
-from tandem.layout import trusted_nodes
-from tandem.messages import what_survives
+from tandem.planner.layout import trusted_nodes
+from tandem.run import secrets
 from tandem.run.folder import RunFolder
 from tandem.run.status import status_of
+from tandem.system import paths
+from tandem.system.environment import STARTED_AT, forwarded
+from tandem.system.errors import STOPPED, InputError
+from tandem.system.hardware import Node, this_node
+from tandem.system.messages import what_survives
 
 
 def execute(
@@ -49,12 +54,12 @@ def execute(
     request = parse(arguments)
     config = request.config
     os.environ.update({name: value for name, value in (config.env | request.secrets).items() if name.startswith("HF_")})
-    foreign = cluster.foreign_address(config.cluster.address)
+    foreign = connection.foreign_address(config.cluster.address)
     checked = _check(request, foreign, dry_run)
     entrypoint, env = _job_for(request, checked, foreign)
 
     if dry_run:
-        dry.print_run(checked.request.config if checked else config, checked, entrypoint, env, {}, as_json=as_json)
+        print_run(checked.request.config if checked else config, checked, entrypoint, env, {}, as_json=as_json)
         return 0
     if checked and checked.finished:
         show("\n".join(checked.notes))
@@ -84,7 +89,7 @@ def _check(request: Request, foreign: str | None, dry_run: bool) -> Checked | No
         show(f"{unseen} is not on this machine, so only the job can check the run.")
         return None
     find_nodes = partial(_find_nodes, request.config.cluster, foreign, dry_run)
-    return preflight.check(request, find_nodes, dry_run=dry_run, runs_here=not foreign)
+    return checks.check(request, find_nodes, dry_run=dry_run, runs_here=not foreign)
 
 
 def _job_for(request: Request, checked: Checked | None, foreign: str | None) -> tuple[list[str], dict[str, str]]:
@@ -99,16 +104,16 @@ def _job_for(request: Request, checked: Checked | None, foreign: str | None) -> 
     return [sys.executable, str(paths.shipped("train.py")), *request.arguments()], env
 
 
-def _make_ready(checked: Checked | None, run: RunConfig, foreign: str | None) -> cluster.Cluster:
+def _make_ready(checked: Checked | None, run: RunConfig, foreign: str | None) -> connection.Cluster:
     if not foreign and not head.running():
         head.clear_remains()  # The job of a dead head may linger, and pass for a live one.
     RunFolder(run.dir).check_no_job()
     if foreign:  # Its nodes may not share this machine's disks, so there the job prepares the model.
-        return cluster.connect_to_foreign(foreign)
+        return connection.connect_to_foreign(foreign)
     if checked and checked.request.config.cluster.nodes == 1:  # Otherwise the job does it, on all of them.
         prepare(checked, stage)
     with stage("Checking the Ray head" if head.running() else "Starting a Ray head"):
-        return cluster.connect_to_head(head.ensure())
+        return connection.connect_to_head(head.ensure())
 
 
 def _store_secrets(request: Request) -> None:
@@ -122,9 +127,9 @@ def _find_nodes(settings: ClusterConfig, foreign: str | None, dry_run: bool) -> 
     if dry_run and settings.hardware:
         return trusted_nodes(settings)
     if foreign:
-        return cluster.connect_to_foreign(foreign).nodes()
+        return connection.connect_to_foreign(foreign).nodes()
     if settings.nodes > 1 and (ours := head.running()):  # Other nodes may have joined it.
-        return cluster.connect_to_head(ours).nodes()
+        return connection.connect_to_head(ours).nodes()
     return [this_node()]
 
 
@@ -144,7 +149,7 @@ def _homes(*, foreign: bool) -> dict[str, str]:
     return {"TANDEM_HOME": str(paths.home())} if os.environ.get("TANDEM_HOME") else {}
 
 
-def _follow(target: cluster.Cluster, name: str, run: RunConfig) -> int:
+def _follow(target: connection.Cluster, name: str, run: RunConfig) -> int:
     folder, signals = RunFolder(run.dir), []
 
     def stop_job(number: int, _: object) -> None:
@@ -172,6 +177,6 @@ def _follow(target: cluster.Cluster, name: str, run: RunConfig) -> int:
 
 
 if __name__ == "__main__":
-    from driver.cli import main
+    from driver.commands.main import main
 
     main(["run", *sys.argv[1:]])

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tandem.chat.export import Chat
 from tandem.config.schema import Config
-from tandem.layout import Layout
 from tandem.models.architecture import Architecture
-from tandem.models.chat import Chat
+from tandem.planner.layout import Layout
 from tandem.plugins import UserCode
 from tandem.run.folder import RunFolder
 

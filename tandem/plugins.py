@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from tandem.config.hidden import revealed
-from tandem.errors import InputError, MissingPackage, did_you_mean
+from tandem.system.errors import InputError, MissingPackage, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def users_traceback(error: BaseException) -> str:
     """Without the frames that called the user's function."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    ours = ("/asyncio/", "/actors/rollout/", "/tandem/rewards/worker.py", "/tandem/slime/")
+    ours = ("/asyncio/", "/actors/rollout/", "/actors/servers/", "/tandem/rewards/worker.py", "/tandem/slime/")
     frames = [each for each in traceback.extract_tb(error.__traceback__) if not any(map(each.filename.count, ours))]
     return "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)])[-8000:]
 

@@ -84,10 +84,10 @@ class Sample:
         return [(0, self.weight_version), *self.later_versions]
 
     @property
-    def own(self) -> NDArray[np.bool_] | slice:
+    def trained(self) -> NDArray[np.bool_] | slice:
         """Picks the model's own tokens from an array over the response."""
         return slice(None) if self.mask is None else self.mask
 
     @property
-    def num_own(self) -> int:
+    def num_trained(self) -> int:
         return len(self.response_tokens) if self.mask is None else int(self.mask.sum())

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tandem.environment import LOOPBACK, torch_network
+from tandem.system.environment import LOOPBACK, torch_network
 from tests.device import DEVICE
 
 ROOT = Path(__file__).parent.parent

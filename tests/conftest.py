@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from actors import device
-from tandem.environment import LOOPBACK, torch_network
-from tandem.parallelism import Parallelism
+from actors.compute import device
+from tandem.planner.parallelism import Parallelism
+from tandem.system.environment import LOOPBACK, torch_network
 from tests import tiny
 from tests.commands import User
 from tests.device import DEVICE, PRETENDING
@@ -52,7 +52,7 @@ def compute():
 @pytest.fixture(scope="session")
 def megatron(compute):
     """This process as the only rank."""
-    from actors.trainer.model import start_megatron
+    from actors.trainer.model.gpt import start_megatron
 
     dist.init_process_group(compute.backend, store=dist.HashStore(), rank=0, world_size=1)
     start_megatron(compute, Parallelism())
@@ -86,7 +86,7 @@ def user(tmp_path):
     someone = User(tmp_path)
     yield someone
     if any(someone.home.glob("heads/*/head.json")):
-        someone.run("python", "-c", "from driver.cli import main; main(['down'])")  # It may not be installed.
+        someone.run("python", "-c", "from driver.commands.main import main; main(['down'])")  # It may not be installed.
 
 
 @pytest.hookimpl(wrapper=True)

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from tandem.chat.tokenizer import Tokenizer
 from tandem.config.schema import DataConfig
 from tandem.data.prompts import Dataset, Prompts
 from tandem.models.config import read_architecture
-from tandem.models.tokenizer import Tokenizer
 from tests.commands import write_lines
 
 

@@ -9,13 +9,13 @@ import numpy as np
 import requests
 import torch
 
-from actors.rollout.client import Sampling, ServerClient
-from actors.rollout.process import Launch, ServerProcess
-from actors.weights.link import buckets_of
-from actors.weights.sender import Sender
-from tandem.environment import LOOPBACK, torch_network
+from actors.servers.client import Sampling, ServerClient
+from actors.servers.process import ServerProcess, ServerSpec
+from actors.weights.buckets import buckets_of
+from actors.weights.transfer.sender import Sender
 from tandem.models.config import read_architecture
-from tandem.paths import tail
+from tandem.system.environment import LOOPBACK, torch_network
+from tandem.system.paths import tail
 from tests import sglang, tiny
 from tests.commands import ROOT, shell_env, wait_for
 from tests.device import DEVICE
@@ -107,7 +107,7 @@ def running(engine, model, folder, size=1, num_nodes=1, probe="health", **option
 
     try:
         for node, log in enumerate(logs := [folder / f"server-{node}.log" for node in range(num_nodes)]):
-            launch = Launch(engine, model, DEVICE, "float32", size, num_nodes, node, **theirs)
+            launch = ServerSpec(engine, model, DEVICE, "float32", size, num_nodes, node, **theirs)
             parts.append(ServerProcess(launch, LOOPBACK, log, env, parts[0].info if parts else None))
         server = Server(parts[0], launch)
         wait_for(answers, 400)

@@ -9,8 +9,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from tandem.chat.tokenizer import CHATML
 from tandem.models.families.deepseek_v3 import AS_PUBLISHED
-from tandem.models.tokenizer import CHATML
 from tandem.sample import Sample
 
 VOCABULARY = 320

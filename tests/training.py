@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from actors import device
-from actors.doctor.specimen import load_model
+from actors.compute import device
+from actors.doctor.fixtures import load_model
 from actors.trainer.trainer import StepSettings, Trainer
 from tandem.algorithms.presets import Algorithm
 from tandem.config.schema import AlgorithmConfig, OptimizerConfig
 from tandem.models.config import read_architecture
-from tandem.parallelism import Parallelism
+from tandem.planner.parallelism import Parallelism
 from tests import tiny
 from tests.device import DEVICE
 

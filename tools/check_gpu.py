@@ -8,8 +8,8 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from tandem.environment import LOOPBACK, ON_GPUS, python_path, torch_network, without_expandable_segments
-from tandem.errors import as_command
+from tandem.system.environment import LOOPBACK, ON_GPUS, python_path, torch_network, without_expandable_segments
+from tandem.system.errors import as_command
 
 
 def main() -> int:

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from actors import device
-from tandem.hardware import this_node
+from actors.compute import device
+from tandem.system.hardware import this_node
 
 REPEATS = 5
 

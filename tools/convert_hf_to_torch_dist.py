@@ -7,8 +7,8 @@ The model's shape comes from its config.json. MODEL_ARGS, if given, are held aga
 
 import argparse
 
-from tandem.errors import as_command
-from tandem.paths import absolute
+from tandem.system.errors import as_command
+from tandem.system.paths import absolute
 
 
 def main() -> None:

@@ -2,8 +2,8 @@
 
 import argparse
 
-from tandem.errors import as_command
-from tandem.paths import absolute
+from tandem.system.errors import as_command
+from tandem.system.paths import absolute
 
 
 def main() -> None:

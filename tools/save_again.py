@@ -4,9 +4,9 @@ import argparse
 import json
 from pathlib import Path
 
-from tandem.errors import InputError, as_command
-from tandem.paths import absolute
-from tandem.publish import check_vacant, publishing
+from tandem.system.errors import InputError, as_command
+from tandem.system.paths import absolute
+from tandem.system.publish import check_vacant, publishing
 
 
 def main() -> None:

@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from actors import device
-from actors.doctor import serving, specimen, training
+from actors.compute import device
+from actors.doctor import fixtures, serving, training
 from actors.doctor.pair import Pair
 from actors.doctor.report import Report
-from actors.rollout.process import Launch
-from actors.trainer.model import start_megatron
+from actors.servers.process import ServerSpec
+from actors.trainer.model.gpt import start_megatron
 from tandem.models.config import read_architecture
-from tandem.parallelism import Parallelism
+from tandem.planner.parallelism import Parallelism
 
 BUCKET_BYTES = 256 << 20
 
@@ -32,19 +32,19 @@ def examine(kind: str, scratch: Path, sglang: str | None, options: dict[str, Any
     transformers.logging.disable_progress_bar()
     dist.init_process_group(compute.backend, store=dist.HashStore(), rank=0, world_size=1)
     start_megatron(compute, Parallelism())
-    folder = specimen.save_model(scratch / "model", specimen.QWEN_HALF_B if half.on_gpu else specimen.TINY)
+    folder = fixtures.save_model(scratch / "model", fixtures.QWEN_HALF_B if half.on_gpu else fixtures.TINY)
 
     report.check("attention kernel", training.attention, read_architecture(folder), half)
     report.check("trainer in bfloat16", training.gradient, folder, half)
-    for family, sizes in specimen.SPARSE.items():
-        sparse = specimen.save_model(scratch / family, sizes, family)
+    for family, sizes in fixtures.SPARSE.items():
+        sparse = fixtures.save_model(scratch / family, sizes, family)
         report.check(f"{family} in bfloat16", training.gradient, sparse, half)
-    trainer = specimen.make_trainer(folder, compute)
+    trainer = fixtures.make_trainer(folder, compute)
     report.check("trainer speed", training.speed, trainer, length)
     report.check("trainer memory", training.memory, trainer, compute)
 
     for engine in ["embedded", "sglang"] if sglang else ["embedded"]:
-        launch = Launch(engine, folder, kind, dtype, colocated=True, python=sglang, options=options)
+        launch = ServerSpec(engine, folder, kind, dtype, colocated=True, python=sglang, options=options)
         trainer.offload.sleep()
         with report.trying(f"{engine} start"), Pair(trainer, launch, os.environ, scratch, BUCKET_BYTES) as pair:
             report.check(f"{engine} memory", serving.memory, pair, compute)
@@ -56,7 +56,7 @@ def examine(kind: str, scratch: Path, sglang: str | None, options: dict[str, Any
             report.line("skipped", f"{engine} sync by NCCL", "it needs two GPUs")
             continue
         env = os.environ | {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[1]}
-        launch = Launch(engine, folder, kind, dtype, python=sglang, options=options)
+        launch = ServerSpec(engine, folder, kind, dtype, python=sglang, options=options)
         with report.trying(f"{engine} start"), Pair(trainer, launch, env, scratch, BUCKET_BYTES) as pair:
             report.check(f"{engine} sync by NCCL", serving.sync, pair, "broadcast", "nccl", limit)
     if not sglang:

@@ -10,21 +10,21 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from actors.rollout.client import ServerClient, ServerError
-from actors.rollout.fleet import Action
-from actors.rollout.process import Launch, ServerProcess
+from actors.servers.client import ServerClient, ServerError
+from actors.servers.fleet import Action
+from actors.servers.process import ServerProcess, ServerSpec
 from actors.trainer.trainer import Trainer
-from actors.weights.sender import Sender
-from tandem.environment import LOOPBACK
-from tandem.errors import RunError
+from actors.weights.transfer.sender import Sender
 from tandem.models.config import read_architecture
+from tandem.system.environment import LOOPBACK
+from tandem.system.errors import RunError
 
 PATIENCE_SECONDS = 900
 
 
 class Pair:
     def __init__(
-        self, trainer: Trainer, launch: Launch, env: Mapping[str, str], scratch: Path, bucket_bytes: int
+        self, trainer: Trainer, launch: ServerSpec, env: Mapping[str, str], scratch: Path, bucket_bytes: int
     ) -> None:
         self.trainer, self._launch, self._scratch = trainer, launch, scratch
         self.model = read_architecture(launch.model)

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import torch
 
-from actors.device import Compute
-from tandem.errors import RunError, TandemError
-from tandem.messages import printable
+from actors.compute.device import Compute
+from tandem.system.errors import RunError, TandemError
+from tandem.system.messages import printable
 
 
 class Report:

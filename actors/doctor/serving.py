@@ -3,11 +3,11 @@
 import dataclasses
 import time
 
-from actors.device import Compute
+from actors.compute.device import Compute
+from actors.doctor.fixtures import GROUP_SIZE, make_batch, make_sample, random_tokens
 from actors.doctor.pair import Pair
 from actors.doctor.report import expect, free_gib
-from actors.doctor.specimen import GROUP_SIZE, make_batch, make_sample, random_tokens
-from actors.rollout.client import Sampling, ServerClient
+from actors.servers.client import Sampling, ServerClient
 from tandem.models.served import misnamed
 
 

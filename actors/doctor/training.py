@@ -13,13 +13,13 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from actors.device import Compute
+from actors.compute.device import Compute
+from actors.doctor.fixtures import GROUP_SIZE, make_batch, make_sample, make_trainer, random_tokens
 from actors.doctor.report import expect, free_gib
-from actors.doctor.specimen import GROUP_SIZE, make_batch, make_sample, make_trainer, random_tokens
 from actors.engine.decoder import by_stored_name
-from actors.trainer.attention.kernels import LONG, Kernels
-from actors.trainer.packing import Family, pack, padded
+from actors.trainer.model.attention.kernels import LONG, Kernels
 from actors.trainer.trainer import Trainer
+from tandem.batch.packing import PrefixGroup, pack, padded
 from tandem.models.architecture import Architecture
 from tandem.sample import Sample
 
@@ -84,7 +84,7 @@ def _attention_errors(
     samples = [
         make_sample(random_tokens(prompt, 0), np.full(size + 1, n, np.int32)) for n, size in enumerate(responses)
     ]
-    packed = pack([Family(samples, [0] * len(samples))])
+    packed = pack([PrefixGroup(samples, [0] * len(samples))])
     size, packed = len(packed.tokens), padded(packed, kernels.multiple(packed.mask, cp=1))
     torch.manual_seed(0)
     heads = model.num_heads, model.num_kv_heads, model.num_kv_heads

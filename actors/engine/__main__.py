@@ -8,10 +8,10 @@ import sys
 import threading
 from pathlib import Path
 
-from actors.quick_start import quick_imports
-from tandem.environment import LOOPBACK, SERVER_KEY
-from tandem.errors import TandemError
-from tandem.server_memory import OWN_FRACTION
+from actors.compute.quick_imports import quick_imports
+from tandem.planner.server_memory import OWN_FRACTION
+from tandem.system.environment import LOOPBACK, SERVER_KEY
+from tandem.system.errors import TandemError
 
 
 async def serve(arguments: argparse.Namespace, listener: socket.socket, key: str) -> None:
@@ -19,16 +19,16 @@ async def serve(arguments: argparse.Namespace, listener: socket.socket, key: str
     with quick_imports(on_cpu=arguments.device == "cpu"):
         from aiohttp import web
 
-        from actors import device
+        from actors.compute import device
         from actors.engine.decoder import Decoder
-        from actors.engine.server import Server
+        from actors.engine.server import EngineServer
 
         def load() -> Decoder:
             compute = device.choose(arguments.device, arguments.dtype)
             print(f"Loading {arguments.model_path}: {compute}.", flush=True)
             return Decoder(arguments.model_path, compute, arguments.max_total_tokens, arguments.mem_fraction_static)
 
-        server = Server(load, key)
+        server = EngineServer(load, key)
     runner = web.AppRunner(server.application(), access_log=None, handler_cancellation=True)
     await runner.setup()
     await web.SockSite(runner, listener, backlog=1024).start()

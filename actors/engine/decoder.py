@@ -10,8 +10,8 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from actors.cpu_matmul import linear
-from actors.device import Compute
+from actors.compute.cpu_matmul import linear
+from actors.compute.device import Compute
 from actors.engine.cache import Attend, Cache
 from actors.engine.dense import Dense
 from actors.engine.packed_cache import PackedCache
@@ -19,8 +19,8 @@ from actors.engine.padded_cache import PaddedCache
 from tandem.models.config import read_architecture
 from tandem.models.families import FAMILIES
 from tandem.models.table import rules_by_part
-from tandem.server_memory import OWN_FRACTION, token_bytes
-from tandem.text import read_json
+from tandem.planner.server_memory import OWN_FRACTION, token_bytes
+from tandem.system.text import read_json
 
 CPU_CACHE_BYTES = 1 << 30
 

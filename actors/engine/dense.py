@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
-from actors.cpu_matmul import linear
+from actors.compute.cpu_matmul import linear
+from actors.compute.rotary import rotated
 from actors.engine.cache import Attend
-from actors.rotary import rotated
 from tandem.models.architecture import Architecture
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from actors.device import Compute
+from actors.compute.device import Compute
 from actors.engine.cache import Extent, Forward, Store
 from actors.engine.graphs import Graphs
 from tandem.models.architecture import Architecture

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from actors.device import Compute
+from actors.compute.device import Compute
 from actors.engine.cache import Extent, Forward, Store
 from tandem.models.architecture import Architecture
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actors.device import Compute
+from actors.compute.device import Compute
 from actors.engine.protocol import SamplingParams
 
 LAST_DRAW = 1 - 2**-23

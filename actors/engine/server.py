@@ -17,8 +17,8 @@ from actors.engine.protocol import Refusal
 from actors.engine.scheduler import MAX_RUNNING, Scheduler
 from actors.engine.updates import Updates
 from actors.engine.wire import Wire
+from tandem.chat.tokenizer import Tokenizer
 from tandem.models.families import FAMILIES
-from tandem.models.tokenizer import Tokenizer
 
 Body = TypeVar("Body", bound=pydantic.BaseModel)
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -26,7 +26,7 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 MAX_REQUEST_BYTES = 256 << 20
 
 
-class Server:
+class EngineServer:
     def __init__(self, load: Callable[[], Decoder], key: str) -> None:
         # The same thread loads the model. A second one would keep OpenMP threads of its own, and with more of those
         # than cores, they all sleep between two operators. Each thread also has its own idea of the current GPU.

@@ -6,19 +6,19 @@ from pathlib import Path
 
 import torch
 
+from actors.cluster.rendezvous import join_store
 from actors.engine import protocol
 from actors.engine.decoder import Decoder
 from actors.engine.protocol import Refusal
-from actors.rendezvous import join_store
-from actors.weights import flat
-from actors.weights.broadcast import BroadcastGroup
-from actors.weights.checksums import served_checksums
 from actors.weights.files import read_tensor
-from actors.weights.handles import open_handle
-from actors.weights.link import JOIN_SECONDS, Sharding
-from tandem.errors import InputError
+from actors.weights.transfer import flat
+from actors.weights.transfer.broadcast import BroadcastGroup
+from actors.weights.transfer.checksums import served_checksums
+from actors.weights.transfer.handles import open_handle
+from actors.weights.transfer.link import JOIN_SECONDS, Sharding
 from tandem.models.served import served_tensors
 from tandem.models.weights import check_weights
+from tandem.system.errors import InputError
 
 TIMEOUT = timedelta(minutes=10)
 
@@ -65,7 +65,7 @@ class Updates:
             raise Refusal("names, dtypes and shapes differ in length.")
         group, misfits = self._group(request.group_name), []
         entries = list(
-            map(flat.Entry, request.names, request.shapes, (getattr(torch, each) for each in request.dtypes))
+            map(flat.FlatTensor, request.names, request.shapes, (getattr(torch, each) for each in request.dtypes))
         )
         for together in [entries] if request.load_format else [[each] for each in entries]:
             try:

@@ -7,8 +7,8 @@ from typing import Any
 
 from actors.engine.protocol import Generate, Refusal, SamplingParams
 from actors.engine.scheduler import Generation
+from tandem.chat.tokenizer import Tokenizer
 from tandem.models.architecture import Architecture
-from tandem.models.tokenizer import Tokenizer
 
 
 class Wire:

@@ -7,12 +7,12 @@ from statistics import fmean
 
 from tandem.algorithms.advantages import is_informative
 from tandem.algorithms.presets import Algorithm
+from tandem.batch.statistics import count_tokens, summarize
 from tandem.data.prompts import Prompts
-from tandem.messages import count
 from tandem.run.checkpoints import Position
-from tandem.run.figures import count_tokens, summarize
 from tandem.run.metrics import Metrics
 from tandem.sample import Sample
+from tandem.system.messages import count
 
 FLAT_BATCHES = 3
 """One batch without a difference in any group may be chance."""

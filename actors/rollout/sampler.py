@@ -14,24 +14,24 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from actors.rollout.client import Sampling
-from actors.rollout.fleet import Fleet, Home
+from actors.servers.client import Sampling
+from actors.servers.fleet import Fleet, Home
 from tandem.agents.talk import OutOfTokens, Talk
 from tandem.algorithms.advantages import KEPT
 from tandem.data.order import sample_seed
 from tandem.data.prompts import Prompt, Prompts
-from tandem.errors import RunError
 from tandem.plugins import users_traceback
 from tandem.rewards.pool import RewardPool, Scored
 from tandem.run import trace
 from tandem.sample import Reply, Sample, Tokens
+from tandem.system.errors import RunError
 
 T = TypeVar("T")
 Filter = Callable[[list[Sample]], Any]
 
 
 @dataclass(frozen=True)
-class Order:
+class GroupRequest:
     """One group to generate."""
 
     group: int
@@ -50,7 +50,7 @@ class Agent:
     seconds: float
 
 
-class Interrupted(BaseException):
+class ServersFailed(BaseException):
     """Carries the servers' failure out through an agent that would catch it."""
 
 
@@ -66,7 +66,7 @@ class Sampler:
         """Of `prompts`, only the model and its template count."""
         self._fleet, self.rewards, self._prompts, self._agent, self._keeps = fleet, rewards, prompts, agent, keeps
 
-    async def groups(self, steps: range, orders: Sequence[Order], sampling: Sampling) -> list[Scored]:
+    async def groups(self, steps: range, orders: Sequence[GroupRequest], sampling: Sampling) -> list[Scored]:
         """From the weights of any of `steps`. Without an agent, they all go to a server in one request."""
         if self._agent:
             scored = await gather(self._with_agent(steps, order, sampling) for order in orders)
@@ -92,7 +92,7 @@ class Sampler:
             raise RunError(f"algorithm.filter failed on row {samples[0].row}:\n{users_traceback(error)}") from None
         return [each._replace(sample=replace(each.sample, parts=each.sample.parts | kept)) for each in group]
 
-    def sample(self, order: Order, reply: Reply) -> Sample:
+    def sample(self, order: GroupRequest, reply: Reply) -> Sample:
         return Sample(
             group=order.group,
             row=order.prompt.row.index,
@@ -129,7 +129,7 @@ class Sampler:
             replies[at] = reply
         return replies
 
-    async def _with_agent(self, steps: range, order: Order, sampling: Sampling) -> list[Scored]:
+    async def _with_agent(self, steps: range, order: GroupRequest, sampling: Sampling) -> list[Scored]:
         home = Home()
         talks = await gather(self._talk(steps, order, number, sampling, home) for number in range(order.size))
         unscored = [at for at, each in enumerate(talks) if not each.failure and each.sample.reward is None]
@@ -137,7 +137,7 @@ class Sampler:
             talks[at] = scored
         return _with_one_prompt(talks)
 
-    async def _talk(self, steps: range, order: Order, number: int, sampling: Sampling, home: Home) -> Scored:
+    async def _talk(self, steps: range, order: GroupRequest, number: int, sampling: Sampling, home: Home) -> Scored:
         assert self._agent
         seconds, turns = self._agent.seconds, itertools.count()
         deadline = asyncio.timeout(seconds)
@@ -148,7 +148,7 @@ class Sampler:
                 seed, limited = order.seed(number, next(turns)), replace(sampling, max_tokens=max_tokens)
                 return (await self._generate(steps, [context], [seed], limited, home))[0]
             except RunError as error:
-                raise Interrupted(error) from None
+                raise ServersFailed(error) from None
             finally:
                 with suppress(RuntimeError):  # The agent has ended, and left this call behind.
                     deadline.reschedule(asyncio.get_running_loop().time() + seconds)
@@ -163,10 +163,10 @@ class Sampler:
                     raise ValueError(f"The agent's reward is {sample.reward}.")
                 sample = replace(sample, parts={"accuracy": float(sample.reward >= 1)})
             json.dumps([sample.label, sample.metadata, sample.messages], ensure_ascii=False).encode()
-            if not sample.num_own:
+            if not sample.num_trained:
                 return Scored(replace(sample, reward=None), "The agent never asked for a turn.")
             return Scored(sample)
-        except Interrupted as carrier:
+        except ServersFailed as carrier:
             raise carrier.args[0] from None
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
@@ -184,7 +184,7 @@ async def _lead(agent: Agent, talk: Talk) -> object:
     except OutOfTokens:
         pass
     except BaseExceptionGroup as errors:
-        if ours := errors.subgroup(Interrupted):
+        if ours := errors.subgroup(ServersFailed):
             first: BaseException = ours
             while isinstance(first, BaseExceptionGroup):
                 first = first.exceptions[0]

@@ -8,21 +8,21 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from actors.rollout.client import Sampling
-from actors.rollout.filling import Filler, insist_on_a_reward
-from actors.rollout.fleet import Fleet, NeedsWeights
-from actors.rollout.place import Version
-from actors.rollout.sampler import Order, Sampler, gather
+from actors.rollout.dynamic_sampling import DynamicSampler, insist_on_a_reward
+from actors.rollout.sampler import GroupRequest, Sampler, gather
+from actors.servers.client import Sampling
+from actors.servers.fleet import Fleet, NeedsWeights
+from actors.servers.monitor import Version
 from tandem.algorithms.presets import Algorithm
 from tandem.config.schema import RolloutConfig
 from tandem.data.order import Draw, fitting
 from tandem.data.prompts import Prompt, Prompts
-from tandem.errors import RunError
 from tandem.rewards.pool import Scored
 from tandem.run import trace
 from tandem.run.checkpoints import Position
 from tandem.run.journal import Journal
 from tandem.sample import Sample
+from tandem.system.errors import RunError
 
 EVAL_SAMPLES_PER_REQUEST = 32
 EVAL_EPOCH = -1
@@ -81,7 +81,7 @@ class Session:
         self, task: Task, fleet: Fleet, sampler: Sampler, journal: Journal, tell: Callable[[str], None]
     ) -> None:
         self._task, self.fleet, self._sampler, self.journal, self._tell = task, fleet, sampler, journal, tell
-        self._filler = Filler(task.rollout.prompts, task.algorithm)
+        self._filler = DynamicSampler(task.rollout.prompts, task.algorithm)
         self._batches: dict[int, Work] = {}
         self._evaluation: Work | None = None
         self._last_written = -1
@@ -137,7 +137,7 @@ class Session:
         """A short sample from each server."""
         train = self._task.train
         assert train
-        order = Order(0, next(fitting(train.prompts, 0, seed=0, shuffle=False))[1])
+        order = GroupRequest(0, next(fitting(train.prompts, 0, seed=0, shuffle=False))[1])
         short = replace(train.sampling, max_tokens=min(PROBE_TOKENS, train.sampling.max_tokens))
         replies = await self.fleet.probe(
             ids, version, lambda client: client.generate([order.prompt.tokens], [0], short)
@@ -229,7 +229,7 @@ class Session:
             first = (await asyncio.shield(earlier.task))[-1].group + 1
         saved = await asyncio.to_thread(self.journal.read_groups, step)
 
-        async def make(order: Order) -> list[Scored]:
+        async def make(order: GroupRequest) -> list[Scored]:
             if order.group in saved:
                 return list(map(Scored, saved[order.group]))
             group = await self._sampler.filtered(await self._sampler.groups(steps, [order], train.sampling))
@@ -240,7 +240,7 @@ class Session:
 
         with trace.span("batch", step=step):
             samples = await self._filler.fill(
-                partial(make, Order(draw.group, prompt, train.samples, (task.seed, draw.epoch)))
+                partial(make, GroupRequest(draw.group, prompt, train.samples, (task.seed, draw.epoch)))
                 for draw, prompt in self._draws(first)
             )
         if earlier:  # The journal has no gaps.
@@ -254,7 +254,7 @@ class Session:
         asked = self._task.held_out[name]
         seeds = (self._task.seed, EVAL_EPOCH) if asked.sampling.temperature else None
         prompts = await asyncio.to_thread(asked.prompts.all_that_fit)
-        orders = [Order(number, prompt, asked.samples, seeds) for number, prompt in enumerate(prompts)]
+        orders = [GroupRequest(number, prompt, asked.samples, seeds) for number, prompt in enumerate(prompts)]
         size = max(1, EVAL_SAMPLES_PER_REQUEST // asked.samples)
         requests = (orders[at : at + size] for at in range(0, len(orders), size))
         parts = await gather(

@@ -5,31 +5,31 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any
 
-from actors.node import enter_node
+from actors.cluster.node import enter_node
 from actors.rollout import conversations
-from actors.rollout.client import Sampling, ServerInfo
-from actors.rollout.fleet import Action, Fleet
-from actors.rollout.place import Limits, Owner, State, Stranger, Version
 from actors.rollout.review import Reviewer
 from actors.rollout.sampler import Agent, Sampler
 from actors.rollout.session import Questions, Session, Target, Task
-from actors.trainer.shares import Dealer
+from actors.servers.client import Sampling, ServerInfo
+from actors.servers.fleet import Action, Fleet
+from actors.servers.monitor import ExternalOwner, Owner, ServerLimits, State, Version
 from tandem.algorithms.presets import Algorithm
+from tandem.batch.shards import BatchSharder
+from tandem.batch.statistics import pass_at_k, staleness, summarize
+from tandem.chat.tokenizer import Tokenizer
 from tandem.data.prompts import TRAIN, Prompts, open_prompts
-from tandem.environment import SERVER_KEY
-from tandem.errors import RunError
-from tandem.models.tokenizer import Tokenizer
 from tandem.plan import Plan
 from tandem.plugins import LOADERS
 from tandem.rewards.pool import RewardPool
 from tandem.run import checkpoints, trace
 from tandem.run.checkpoints import Position
 from tandem.run.fence import Fence
-from tandem.run.figures import pass_at_k, staleness, summarize
+from tandem.run.heartbeat import Facts, Heartbeat
 from tandem.run.journal import Journal
 from tandem.run.metrics import Metrics
-from tandem.run.pulse import Facts, Pulse
 from tandem.sample import Sample
+from tandem.system.environment import SERVER_KEY
+from tandem.system.errors import RunError
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class SessionActor:
     async def start(self, plan: Plan, keepers: list[list[Any]], fence: Fence) -> None:
         enter_node(plan, "session")
         self._plan, config = plan, plan.config
-        Pulse(plan.folder.pulse("session"), self._facts)
+        Heartbeat(plan.folder.heartbeat("session"), self._facts)
         if config.run.profile:
             trace.begin()
         self._algorithm = Algorithm.of(config.algorithm, config.rollout.max_tokens)
@@ -78,8 +78,8 @@ class SessionActor:
         at_once = (
             1 if config.run.deterministic and plan.layout.device == "cpu" else rollout.concurrency * rollout.samples
         )
-        limits = Limits(at_once, config.run.hang_seconds, rollout.timeout_seconds)
-        owners: list[Owner] = [Stranger(ServerInfo(url, os.environ.get(SERVER_KEY, ""))) for url in rollout.urls]
+        limits = ServerLimits(at_once, config.run.hang_seconds, rollout.timeout_seconds)
+        owners: list[Owner] = [ExternalOwner(ServerInfo(url, os.environ.get(SERVER_KEY, ""))) for url in rollout.urls]
         self._fleet = Fleet(owners or [Keepers(each, plan) for each in keepers], limits, self._tell)
         sampler = Sampler(self._fleet, rewards, next(iter(self._prompts.values())), agent, own.get("algorithm.filter"))
         self._session = Session(self._task(), self._fleet, sampler, Journal(fence), self._tell)
@@ -107,7 +107,7 @@ class SessionActor:
         if config.rollout.max_staleness:
             metrics |= staleness(drawn, after.step)
         with trace.span("deal"):
-            shares = await asyncio.to_thread(Dealer.of(self._plan).deal, samples)
+            shares = await asyncio.to_thread(BatchSharder.of(self._plan).deal, samples)
         return (drawn[-1].group + 1, metrics), *shares
 
     async def busy_seconds(self) -> float:

@@ -10,22 +10,22 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from actors.trainer.model import Policy
-from actors.trainer.optimizer import MASTER, Optimizer, Share
+from actors.trainer.model.gpt import Model
+from actors.trainer.optimizer import MASTER, Optimizer, OptimizerShard
 from actors.weights import torch_dist
 from actors.weights.mapping import Box, Held
-from actors.weights.torch_dist import OPTIMIZER, Place, Stored, Written
-from tandem import storage
-from tandem.errors import full_disk
+from actors.weights.torch_dist import OPTIMIZER, Stored, TensorKey, Written
 from tandem.run import checkpoints
+from tandem.system import storage
+from tandem.system.errors import full_disk
 
-NUM_UPDATES = Place(f"{OPTIMIZER}num_updates", (), (1,))
+NUM_UPDATES = TensorKey(f"{OPTIMIZER}num_updates", (), (1,))
 
 
 class Saving:
     """A checkpoint that a thread is writing. With `copy`, training may go on meanwhile. All ranks make each call."""
 
-    def __init__(self, folder: Path, policy: Policy, optimizer: Optimizer, *, copy: bool) -> None:
+    def __init__(self, folder: Path, policy: Model, optimizer: Optimizer, *, copy: bool) -> None:
         self.folder, self._started, self.seconds = folder, time.monotonic(), 0.0
         self._device = next(policy.parameters()).device
         boxes = list(_own_boxes(policy, optimizer))
@@ -58,7 +58,7 @@ class Saving:
         if storage.needs_commits():
             self.written()
 
-    def _write(self, boxes: list[tuple[Place, Box]], rank: int) -> tuple[list[Written], dict[str, str]]:
+    def _write(self, boxes: list[tuple[TensorKey, Box]], rank: int) -> tuple[list[Written], dict[str, str]]:
         self.folder.mkdir(parents=True, exist_ok=True)
         written = torch_dist.write_boxes(self.folder, rank, boxes)
         sums = checkpoints.checksums(self.folder.glob(f"__{rank}_*"))
@@ -68,12 +68,12 @@ class Saving:
 
 
 @torch.no_grad()
-def load(path: Path, policy: Policy, optimizer: Optimizer, *, with_optimizer: bool) -> bool:
+def load(path: Path, policy: Model, optimizer: Optimizer, *, with_optimizer: bool) -> bool:
     """Into a new trainer, of either dtype. Returns whether the optimizer went on, which needs one that we saved."""
     stored = Stored(path, policy.architecture)
     with_optimizer = with_optimizer and stored.has(NUM_UPDATES)
 
-    def finest(place: Place) -> Place:
+    def finest(place: TensorKey) -> TensorKey:
         return _state(place, MASTER) if with_optimizer and stored.has(_state(place, MASTER)) else place
 
     for rule, held in policy.held.items():
@@ -95,18 +95,18 @@ def load(path: Path, policy: Policy, optimizer: Optimizer, *, with_optimizer: bo
     return with_optimizer
 
 
-def _state(place: Place, name: str) -> Place:
+def _state(place: TensorKey, name: str) -> TensorKey:
     return place.under(f"{OPTIMIZER}state.{name}.")
 
 
-def _own_boxes(policy: Policy, optimizer: Optimizer) -> Iterator[tuple[Place, Box]]:
+def _own_boxes(policy: Model, optimizer: Optimizer) -> Iterator[tuple[TensorKey, Box]]:
     """Replicas share the writing. Each takes the weights for which it has the optimizer's state, or its turn's."""
     shares = optimizer.shares()
     for number, (rule, held) in enumerate(policy.held.items()):
         share = shares.get(held.parameter)
         if not (optimizer.distributed and held.parameter.requires_grad):
             replicas = _replicas_of(held)
-            whole = share or Share(0, held.parameter.numel(), {})
+            whole = share or OptimizerShard(0, held.parameter.numel(), {})
             share = whole if number % replicas.size() == replicas.rank() else None
         if share and policy.is_original(held):
             place = torch_dist.places(policy.architecture, rule)[0]

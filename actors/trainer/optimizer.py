@@ -8,16 +8,16 @@ from megatron.core import optimizer as megatron_optimizer
 from megatron.core.distributed import DistributedDataParallel
 from torch import Tensor
 
-from actors.device import Compute
+from actors.compute.device import Compute
 from actors.trainer.adam import MOMENTS, Adam
 from tandem.config.schema import OptimizerConfig
-from tandem.parallelism import Parallelism
+from tandem.planner.parallelism import Parallelism
 
 MASTER = "fp32_param"
 
 
 @dataclass(frozen=True)
-class Share:
+class OptimizerShard:
     """What a rank keeps for a parameter's elements from `start` to `end`: the moments, and any master weights."""
 
     start: int
@@ -70,7 +70,7 @@ class Optimizer:
             self.num_updates += 1
         return grad_norm
 
-    def shares(self) -> dict[Tensor, Share]:
+    def shares(self) -> dict[Tensor, OptimizerShard]:
         """By the model's parameter. A distributed optimizer has none for most."""
         found = {}
         for part in self._parts:
@@ -84,7 +84,7 @@ class Optimizer:
                 if master in state:
                     tensors = {name: state[master][name] for name in MOMENTS}
                     tensors |= {MASTER: master} if self._has_masters else {}
-                    found[parameter] = Share(start, start + master.numel(), tensors)
+                    found[parameter] = OptimizerShard(start, start + master.numel(), tensors)
         return found
 
     def state(self) -> list[Tensor]:

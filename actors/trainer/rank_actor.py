@@ -7,22 +7,22 @@ from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
-from actors.node import enter_node, share_cores
-from actors.quick_start import quick_imports
-from actors.seats import Seat
-from actors.trainer.shares import Share
-from actors.weights.link import Link
-from tandem import storage
+from actors.cluster.gpu_assignment import GpuAssignment
+from actors.cluster.node import enter_node, share_cores
+from actors.compute.quick_imports import quick_imports
+from actors.weights.transfer.link import Link
 from tandem.algorithms.presets import Algorithm
-from tandem.errors import BadBatch, RunError, WrongWeights
+from tandem.batch.shards import Shard
 from tandem.plan import Plan
-from tandem.processes import wait_for_exit
-from tandem.publish import check_vacant
-from tandem.run import checkpoints, pulse
+from tandem.run import checkpoints, heartbeat
 from tandem.run.checkpoints import Position
 from tandem.run.fence import Fence
 from tandem.run.metrics import Metrics
 from tandem.sample import Sample
+from tandem.system import storage
+from tandem.system.errors import BadBatch, RunError, WrongWeights
+from tandem.system.processes import wait_for_exit
+from tandem.system.publish import check_vacant
 
 EXIT_SECONDS = 120
 
@@ -36,18 +36,18 @@ class RankActor:
         self._plan, self._rank, self._attempt = plan, rank, attempt
         self._timeout = timedelta(seconds=plan.config.trainer.timeout_seconds)
 
-    def enter(self, seat: Seat) -> None:
+    def enter(self, seat: GpuAssignment) -> None:
         """Returns once the ranks of earlier attempts have left this machine, and so its GPUs."""
         plan = self._plan
         self._address, _ = enter_node(plan, f"trainer-{self._rank}", seat)
         share_cores(plan, plan.layout.num_ranks)
-        found = filter(None, map(pulse.local_process, plan.folder.live.glob("trainer-*")))
+        found = filter(None, map(heartbeat.local_process, plan.folder.live.glob("trainer-*")))
         if left := wait_for_exit(
             [process for process, facts in found if facts["attempt"] < self._attempt], EXIT_SECONDS
         ):
             raise RunError(f"The last trainer's process {left.pop().pid} is still there after {EXIT_SECONDS} seconds.")
         facts = {"attempt": self._attempt, "gpus": 0 if plan.layout.colocated else len(seat.gpus)}
-        pulse.Pulse(plan.folder.pulse(f"trainer-{self._rank}"), lambda: facts)
+        heartbeat.Heartbeat(plan.folder.heartbeat(f"trainer-{self._rank}"), lambda: facts)
 
     def damage(self, path: Path) -> str | None:
         return checkpoints.damage(path, slice(self._rank, None, self._plan.layout.num_ranks))
@@ -55,7 +55,7 @@ class RankActor:
     def host(self) -> tuple[str, int]:
         """Opens the store at which the ranks meet. Called on rank 0, before `start`."""
         with quick_imports(on_cpu=self._plan.layout.device == "cpu"):
-            from actors.rendezvous import host_store
+            from actors.cluster.rendezvous import host_store
 
         self._store = host_store(self._address, self._plan.layout.num_ranks, self._timeout)
         return self._address, self._store.port
@@ -65,12 +65,12 @@ class RankActor:
         with quick_imports(on_cpu=self._plan.layout.device == "cpu"):
             import torch.distributed as dist
 
-            from actors import device
-            from actors.rendezvous import join_store
+            from actors.cluster.rendezvous import join_store
+            from actors.compute import device
             from actors.trainer.checkpoint import Saving
-            from actors.trainer.model import start_megatron
+            from actors.trainer.model.gpt import start_megatron
             from actors.trainer.trainer import StepSettings, Trainer
-            from actors.weights.sender import Sender
+            from actors.weights.transfer.sender import Sender
 
         plan, config, layout = self._plan, self._plan.config, self._plan.layout
         self._saving: tuple[Saving, Fence, Position] | None = None
@@ -104,7 +104,7 @@ class RankActor:
         self._sender = Sender(plan.architecture, gather, compute.device, layout.dtype, layout.bucket_bytes, leads=leads)
         return 3 * (time.monotonic() - started)
 
-    def train(self, share: Share, step: int) -> Metrics:
+    def train(self, share: Shard, step: int) -> Metrics:
         plan = self._plan
         if step in plan.config.trainer.skip_steps:
             return {"skipped": 1}

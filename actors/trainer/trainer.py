@@ -16,30 +16,30 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from actors.device import Compute
+from actors.compute.device import Compute
+from actors.compute.fusion import main_grad
 from actors.trainer import checkpoint
-from actors.trainer.balance import plan_micro_batches
-from actors.trainer.fusion import main_grad
 from actors.trainer.gather import Gather
-from actors.trainer.lesson import SUMS, Flat, Lesson
-from actors.trainer.model import Policy
+from actors.trainer.model.gpt import Model
 from actors.trainer.offload import Offload
 from actors.trainer.optimizer import Optimizer
-from actors.trainer.packing import Family, Pack, pack, padded, placeholder, share_of
 from actors.trainer.reference import Reference
-from actors.trainer.shares import Dealer, Share
-from actors.weights import flat as flat_buckets
-from actors.weights.link import Bucket, make_buckets
+from actors.trainer.update_batch import SUMS, Flat, UpdateBatch
+from actors.weights.buckets import Bucket, make_buckets
+from actors.weights.transfer import flat as flat_buckets
 from tandem.algorithms.advantages import Floats, token_advantages
 from tandem.algorithms.presets import Algorithm
 from tandem.algorithms.schedule import learning_rate
+from tandem.batch.balance import plan_micro_batches
+from tandem.batch.packing import MicroBatch, PrefixGroup, pack, padded, placeholder, share_of
+from tandem.batch.shards import BatchSharder, Shard
 from tandem.config.schema import OptimizerConfig
-from tandem.errors import BadBatch, WrongWeights
 from tandem.models.architecture import Architecture
 from tandem.models.table import EXPERT_BIAS, tensor_shapes
-from tandem.parallelism import Parallelism
+from tandem.planner.parallelism import Parallelism
 from tandem.run.metrics import Metrics
 from tandem.sample import Sample
+from tandem.system.errors import BadBatch, WrongWeights
 
 BUCKET_ELEMENTS = 1 << 27
 PROBE_TOKENS, LARGEST_WEIGHT = 16, 1e6
@@ -57,7 +57,7 @@ class StepSettings:
 
 
 class Trainer:
-    """Needs `start_megatron` first. All ranks make the same calls with the same arguments, or their own Share."""
+    """Needs `start_megatron` first. All ranks make the same calls with the same arguments, or their own Shard."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Trainer:
         self._compute, self._parallel, self._settings = compute, parallel, step
         self._schedule, self._on_progress = optimizer, on_progress
         self.reference = Reference(model, compute, parallel) if step.algorithm.kl else None
-        self.policy = Policy(model, compute, parallel)
+        self.policy = Model(model, compute, parallel)
         config = self.policy.config
         config.finalize_model_grads_func = finalize_model_grads
         sharing = DistributedDataParallelConfig(
@@ -85,12 +85,12 @@ class Trainer:
         self.optimizer = Optimizer(self._ddp, optimizer, compute, parallel)
         self.offload = Offload(self._ddp, self.optimizer, compute.device)
         self._replica = parallel_state.get_data_parallel_rank()
-        self._dealer = Dealer(step.algorithm, optimizer.updates, step.skip_zero_advantage, model, parallel)
+        self._dealer = BatchSharder(step.algorithm, optimizer.updates, step.skip_zero_advantage, model, parallel)
         self._flops = 0
 
-    def train(self, batch: Share | Sequence[Sample], step: int, max_gap: float | None = None) -> Metrics:
+    def train(self, batch: Shard | Sequence[Sample], step: int, max_gap: float | None = None) -> Metrics:
         """One step, on this replica's share of a batch. With a `logprob_gap` over `max_gap`, nothing is learned."""
-        share = batch if isinstance(batch, Share) else self._dealer.deal(batch)[self._replica]
+        share = batch if isinstance(batch, Shard) else self._dealer.deal(batch)[self._replica]
         algorithm, flat, self._flops = self._settings.algorithm, Flat(share.samples()), 0
         everything = range(len(share.own))
         old = reference = drift = None
@@ -109,7 +109,9 @@ class Trainer:
         self.offload.wake()
         results = []
         for number in range(share.updates.max() + 1):
-            lesson = Lesson(algorithm, self._compute, flat, advantages, weights, old if number else None, reference)
+            lesson = UpdateBatch(
+                algorithm, self._compute, flat, advantages, weights, old if number else None, reference
+            )
             first_group = share.scores.groups[share.updates == number][0]
             spare = [each for each in everything if flat.samples[each].group == first_group]
             own = [each for each in chosen if updates[each] == number]
@@ -161,7 +163,7 @@ class Trainer:
             yield from flat_buckets.views(gathered, flat_buckets.entries(bucket, dtype)).items()
 
     def _update(
-        self, lesson: Lesson, chosen: list[int], spare: list[int], step: int, number: int, max_gap: float | None
+        self, lesson: UpdateBatch, chosen: list[int], spare: list[int], step: int, number: int, max_gap: float | None
     ) -> Metrics:
         # With nothing to learn, the gradient is zero and Adam still steps. The spare group shows the log-prob gap.
         num_chosen = int(self._over_replicas(np.array([len(chosen)]))[0])
@@ -169,7 +171,7 @@ class Trainer:
         self.optimizer.megatron.zero_grad()
         sums = torch.zeros(len(SUMS), dtype=torch.float64, device=self._compute.device)
 
-        def learn(current: Pack, output: Tensor) -> Tensor:
+        def learn(current: MicroBatch, output: Tensor) -> Tensor:
             loss, own = lesson.loss(current, output[0], output[1] if len(output) > 1 else None)
             sums.add_(own)
             return loss
@@ -189,11 +191,11 @@ class Trainer:
         counts = {"trained_samples": num_chosen, "computed_tokens": int(self._over_replicas(np.array([num_fed]))[0])}
         return means | {"loss": totals["loss"], "grad_norm": grad_norm, "lr": lr, **counts}
 
-    def _logprobs(self, model: Policy, flat: Flat, numbers: Sequence[int]) -> Floats:
+    def _logprobs(self, model: Model, flat: Flat, numbers: Sequence[int]) -> Floats:
         """Of these samples' tokens, in their places and on every rank of this replica."""
         found = torch.zeros(len(flat.served), device=self._compute.device)
 
-        def keep(current: Pack, output: Tensor) -> Tensor:
+        def keep(current: MicroBatch, output: Tensor) -> Tensor:
             found[self._compute.upload(current.places)] = output[0]
             return found.new_zeros(())
 
@@ -208,7 +210,7 @@ class Trainer:
         model: torch.nn.Module,
         flat: Flat,
         numbers: Sequence[int],
-        loss_of: Callable[[Pack, Tensor], Tensor],
+        loss_of: Callable[[MicroBatch, Tensor], Tensor],
         *,
         forward_only: bool,
     ) -> int:
@@ -218,12 +220,12 @@ class Trainer:
         settings = self._settings
         with_entropy = bool(settings.algorithm.entropy) and model is self._ddp
 
-        def finish(current: Pack, output: Tensor) -> tuple[Tensor, Tensor, None]:
+        def finish(current: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, None]:
             # Megatron divides the gradient by the count, unless that is 0. The weights already hold our denominator.
             return loss_of(current, output), output.new_zeros((), dtype=torch.int), None
 
         def forward(
-            source: Iterator[list[Family]], model: torch.nn.Module
+            source: Iterator[list[PrefixGroup]], model: torch.nn.Module
         ) -> tuple[Tensor, Callable[[Tensor], object]]:
             self._on_progress()
             whole = pack(families) if (families := next(source)) else placeholder()
@@ -257,7 +259,7 @@ class Trainer:
         dist.all_reduce(tensor, op, parallel_state.get_data_parallel_group())
         return tensor.cpu().numpy()
 
-    def _plan(self, flat: Flat, numbers: Sequence[int]) -> list[list[Family]]:
+    def _plan(self, flat: Flat, numbers: Sequence[int]) -> list[list[PrefixGroup]]:
         """Its micro-batches, or none if no replica has a sample."""
         parallel, model = self._parallel, self.policy.architecture
         samples, starts = [flat.samples[number] for number in numbers], [int(flat.starts[n]) for n in numbers]
@@ -277,7 +279,7 @@ class Trainer:
             plan = finer if len(finer) == wanted else plan + [[]] * (wanted - len(plan))
         return plan
 
-    def _own_part(self, whole: Pack) -> Pack:
+    def _own_part(self, whole: MicroBatch) -> MicroBatch:
         """Padded, and cut down to this context-parallel rank's tokens."""
         parallel = self._parallel
         multiple = (2 * parallel.cp if parallel.cp > 1 else 1) * (parallel.tp if parallel.sequence_parallel else 1)

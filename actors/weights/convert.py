@@ -14,16 +14,16 @@ import torch.distributed as dist
 from actors.weights import torch_dist
 from actors.weights.files import TORCH_DTYPES, read_tensor, write_model
 from actors.weights.mapping import Box, join, split
-from tandem import publish
-from tandem.errors import InputError
-from tandem.models.chat import Chat
+from tandem.chat.export import Chat
 from tandem.models.config import read_architecture
 from tandem.models.model_args import check_model_args
 from tandem.models.table import Rule, rules
 from tandem.models.weights import check_weights
-from tandem.progress import with_progress
 from tandem.run import checkpoints
 from tandem.run.folder import RunFolder
+from tandem.system import publish
+from tandem.system.errors import InputError
+from tandem.system.progress import with_progress
 
 PATIENCE = timedelta(hours=4)
 """For the slowest rank."""
@@ -42,7 +42,7 @@ def to_torch_dist(source: Path, target: Path, model_args: Sequence[str]) -> None
     for rule, place in places.items():
         dtypes[place.key] |= {TORCH_DTYPES[stored[name].dtype] for name in rule.parts}
 
-    def boxes(own: list[Rule]) -> Iterator[tuple[torch_dist.Place, Box]]:
+    def boxes(own: list[Rule]) -> Iterator[tuple[torch_dist.TensorKey, Box]]:
         for rule in with_progress("Converting", own, lambda each: each.size, show=rank == 0):
             first, *others = dtypes[places[rule].key]  # A key has one dtype, and float32 holds any mix without loss.
             dtype = torch.float32 if others else first

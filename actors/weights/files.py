@@ -11,14 +11,14 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from actors.weights.link import Bucket, make_buckets
-from tandem.errors import InputError
+from actors.weights.buckets import Bucket, make_buckets
+from tandem.chat.export import Chat
 from tandem.models.architecture import Architecture
-from tandem.models.chat import Chat
 from tandem.models.table import tensor_shapes
 from tandem.models.weights import INDEX, StoredTensor, companions, is_draft, stored_tensors, weight_files
-from tandem.publish import publishing
-from tandem.text import read_json
+from tandem.system.errors import InputError
+from tandem.system.publish import publishing
+from tandem.system.text import read_json
 
 SHARD_ELEMENTS = 1 << 29
 TORCH_DTYPES = {

@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from actors.weights.buckets import make_buckets
 from actors.weights.files import SHARD_ELEMENTS, read_tensor, write_folder
-from actors.weights.link import make_buckets
-from tandem.errors import InputError
 from tandem.models.weights import StoredTensor, stored_tensors
-from tandem.progress import with_progress
-from tandem.publish import check_vacant
-from tandem.text import read_json
+from tandem.system.errors import InputError
+from tandem.system.progress import with_progress
+from tandem.system.publish import check_vacant
+from tandem.system.text import read_json
 
 SCALE = "_scale_inv"
 USUAL_BLOCK = [128, 128]

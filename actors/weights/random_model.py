@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from actors.weights.buckets import make_buckets
 from actors.weights.files import SHARD_ELEMENTS, write_model
-from actors.weights.link import make_buckets
-from tandem.hardware import num_cores
 from tandem.models.config import read_architecture
 from tandem.models.table import tensor_dtype, tensor_shapes
-from tandem.progress import with_progress
-from tandem.publish import check_vacant
+from tandem.system.hardware import num_cores
+from tandem.system.progress import with_progress
+from tandem.system.publish import check_vacant
 
 DEVIATION = 0.02
 

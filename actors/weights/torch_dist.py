@@ -29,9 +29,9 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.checkpoint.utils import _create_file_view
 
 from actors.weights.mapping import Box, copy_overlap
-from tandem.errors import InputError
 from tandem.models.architecture import Architecture
 from tandem.models.table import VOCABULARY_MULTIPLE, Rule, Shape, rules
+from tandem.system.errors import InputError
 
 BACKENDS = {
     "sharded_backend": "torch_dist",
@@ -43,42 +43,42 @@ OPTIMIZER = "optimizer."
 
 
 @dataclass(frozen=True)
-class Place:
+class TensorKey:
     """Where a tensor is stored. A key may stack those of all layers and experts, and `index` then picks one."""
 
     key: str
     index: Shape
     stacked_shape: Shape
 
-    def under(self, prefix: str) -> "Place":
+    def under(self, prefix: str) -> "TensorKey":
         return replace(self, key=prefix + self.key)
 
 
 @dataclass(frozen=True)
 class Written:
-    place: Place
+    place: TensorKey
     dtype: torch.dtype
     chunk: ChunkStorageMetadata
     where: _StorageInfo
 
 
-def places(model: Architecture, rule: Rule) -> list[Place]:
+def places(model: Architecture, rule: Rule) -> list[TensorKey]:
     """Where Megatron puts the tensor, and then where it does with other flags or kernels."""
     if rule.layer is None:
-        return [Place(rule.name, (), rule.shape)]
+        return [TensorKey(rule.name, (), rule.shape)]
     index: Shape = ()
     shape = rule.shape
     if model.experts and rule.expert is not None:
         index, shape = (rule.expert,), (model.experts.number, *shape)
-    apart = [Place(f"decoder.layers.{rule.layer}.{name}", index, shape) for name in rule.spellings]
+    apart = [TensorKey(f"decoder.layers.{rule.layer}.{name}", index, shape) for name in rule.spellings]
     stacked = [
-        Place(f"decoder.layers.{name}", (rule.layer, *index), (model.num_layers, *shape)) for name in rule.spellings
+        TensorKey(f"decoder.layers.{name}", (rule.layer, *index), (model.num_layers, *shape)) for name in rule.spellings
     ]
     alike = not model.experts or len(model.experts.layers) == model.num_layers
     return stacked + apart if alike else apart
 
 
-def write_boxes(folder: Path, rank: int, boxes: Iterable[tuple[Place, Box]]) -> list[Written]:
+def write_boxes(folder: Path, rank: int, boxes: Iterable[tuple[TensorKey, Box]]) -> list[Written]:
     """One rank's file. Each element of a key must be in one box of one rank."""
     name, written = f"__{rank}_0.distcp", []
     with (folder / name).open("wb") as file:
@@ -132,10 +132,10 @@ class Stored:
         if unused := sorted(key for key in self._tensors.keys() - used if not _is_beside_weights(key)):
             raise self._error(f"is of another model: this one has no {unused[0]}")
 
-    def has(self, place: Place) -> bool:
+    def has(self, place: TensorKey) -> bool:
         return place.key in self._tensors
 
-    def dtype(self, place: Place) -> torch.dtype:
+    def dtype(self, place: TensorKey) -> torch.dtype:
         return self._tensors[place.key].properties.dtype
 
     def whole(self, rule: Rule) -> Tensor:
@@ -143,7 +143,7 @@ class Stored:
         self.fill(self.places[rule], [Box.whole(tensor)])
         return tensor
 
-    def fill(self, place: Place, boxes: Sequence[Box]) -> None:
+    def fill(self, place: TensorKey, boxes: Sequence[Box]) -> None:
         """Reads only the chunks that the boxes touch."""
         depth, num_missing = len(place.index), sum(box.tensor.numel() for box in boxes)
         for chunk in self._chunks_at(place):
@@ -155,7 +155,7 @@ class Stored:
         if num_missing:
             raise self._error(f"is damaged: it lacks a part of {place.key}")
 
-    def _find(self, model: Architecture, rule: Rule) -> Place:
+    def _find(self, model: Architecture, rule: Rule) -> TensorKey:
         candidates = places(model, rule)
         place = next(filter(self.has, candidates), candidates[0])
         found, wanted = tuple(self._tensors[place.key].size) if self.has(place) else (), place.stacked_shape
@@ -164,7 +164,7 @@ class Stored:
             raise self._error(f"is of another model: its {place.key} is {found or 'missing'}, and this one's {wanted}")
         return place
 
-    def _chunks_at(self, place: Place) -> list[ChunkStorageMetadata]:
+    def _chunks_at(self, place: TensorKey) -> list[ChunkStorageMetadata]:
         """From an index, since a search through a stack's chunks for each layer would take quadratic time."""
         if place.key not in self._chunks:
             self._chunks[place.key] = by_index = defaultdict[Shape, list[ChunkStorageMetadata]](list)

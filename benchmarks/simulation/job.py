@@ -11,13 +11,13 @@ from typing import cast
 import psutil
 import ray
 
-from actors.supervisor import supervise
-from actors.trainer.balance import plan_micro_batches
-from actors.trainer.packing import pack
-from actors.trainer.ranks import Ranks
+from actors.controller.supervisor import supervise
+from actors.controller.trainer_group import TrainerGroup
 from driver.entry import enter_job
+from tandem.batch.balance import plan_micro_batches
+from tandem.batch.packing import pack
 from tandem.plan import Plan
-from tandem.run import pulse
+from tandem.run import heartbeat
 from tandem.run.checkpoints import Position
 from tandem.run.metrics import Metrics
 from tandem.sample import Sample
@@ -67,7 +67,7 @@ class SimulatedRanks:
     choose_checkpoint = load = settle = tend = save = export = end = _nothing
 
     def _session(self) -> psutil.Process:
-        found = pulse.local_process(self._plan.folder.pulse("session"))
+        found = heartbeat.local_process(self._plan.folder.heartbeat("session"))
         assert found
         return found[0]
 
@@ -79,4 +79,4 @@ class SimulatedRanks:
 
 if __name__ == "__main__":
     with enter_job(sys.argv[2:]) as plan:
-        supervise(plan, train, cast(type[Ranks], SimulatedRanks))
+        supervise(plan, train, cast(type[TrainerGroup], SimulatedRanks))

@@ -17,9 +17,9 @@ from typing import Any
 import orjson
 from aiohttp import web
 
-from tandem.environment import LOOPBACK
 from tandem.models.config import read_architecture
 from tandem.models.served import served_tensors
+from tandem.system.environment import LOOPBACK
 
 MARK, FIRST_DIGIT, BASE, HEAD = 0, 3, 256, 3
 

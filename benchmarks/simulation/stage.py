@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.simulation.servers import Workload
-from tandem.environment import SERVER_KEY, python_path
-from tandem.paths import tail
 from tandem.run import metrics
+from tandem.system.environment import SERVER_KEY, python_path
+from tandem.system.paths import tail
 
 
 def simulate(

@@ -1,7 +1,7 @@
 """A run's status, for people."""
 
-from tandem.messages import count
 from tandem.run.status import Status
+from tandem.system.messages import count
 
 
 def describe(status: Status) -> str:

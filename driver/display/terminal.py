@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from driver.stages import Share, as_lines, watching
-from tandem.messages import STAGE, STEP, printable
+from driver.display.stages import Share, as_lines, watching
+from tandem.system.messages import STAGE, STEP, printable
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 STYLES = {"error: ": "red", "WARNING: ": "yellow", "Finished.": "green"}

@@ -11,8 +11,8 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
-from tandem.environment import LOOPBACK
-from tandem.errors import RunError
+from tandem.system.environment import LOOPBACK
+from tandem.system.errors import RunError
 
 POLL_SECONDS = 0.25
 Meanwhile = Callable[[], object]
@@ -20,7 +20,7 @@ Meanwhile = Callable[[], object]
 
 
 @dataclass(frozen=True)
-class Place:
+class NodeRank:
     rank: int
     hosts: Sequence[str]
 
@@ -28,10 +28,10 @@ class Place:
         return f"{self.hosts[rank]} (node {rank})"
 
 
-class Crew:
+class RendezvousServer:
     """The first node's end. Each node learns its own address from the connection, so none has to probe for it."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: NodeRank) -> None:
         self._place = place
         self._lines: dict[int, Connection] = {}
         self.addresses = {0: LOOPBACK}
@@ -84,10 +84,10 @@ class Crew:
             self._lines[rank] = line
 
 
-class Member:
+class RendezvousClient:
     """Another node's end."""
 
-    def __init__(self, place: Place, port: int, key: bytes, seconds: float, meanwhile: Meanwhile) -> None:
+    def __init__(self, place: NodeRank, port: int, key: bytes, seconds: float, meanwhile: Meanwhile) -> None:
         self._first, deadline = place.describe(0), time.monotonic() + seconds
         while True:
             try:  # The first node's name may not even resolve yet.

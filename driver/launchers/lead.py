@@ -8,20 +8,19 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from driver import cluster, head, ray_node, torchrun
+from driver.cluster import connection, head, ray_node, torchrun
+from driver.cluster.torchrun import Meeting
 from driver.display.terminal import show
-from driver.launchers import packages
-from driver.launchers.crew import POLL_SECONDS, Crew, Place
-from driver.launchers.mailbox import Mailbox
-from driver.launchers.order import GO_ON, Order
-from driver.torchrun import Meeting
-from tandem import secrets
-from tandem.environment import torch_network
-from tandem.errors import STOPPED, RunError, TandemError
-from tandem.hardware import this_node
-from tandem.messages import count
-from tandem.run import batch_files, checkpoints
+from driver.launchers.crew import POLL_SECONDS, NodeRank, RendezvousServer
+from driver.launchers.mailbox import ControlDir
+from driver.launchers.order import GO_ON, JobSpec
+from driver.staging import packages
+from tandem.run import batch_files, checkpoints, secrets
 from tandem.run.folder import RunFolder
+from tandem.system.environment import torch_network
+from tandem.system.errors import STOPPED, RunError, TandemError
+from tandem.system.hardware import this_node
+from tandem.system.messages import count
 
 MAX_IDLE_ALLOCATIONS = 3
 PARTING_SECONDS = 1800
@@ -34,8 +33,10 @@ class Leave(Exception):
         self.exit_code = exit_code
 
 
-class Lead:
-    def __init__(self, order: Order, place: Place, crew: Crew, mailbox: Mailbox, signals: list[int]) -> None:
+class HeadNode:
+    def __init__(
+        self, order: JobSpec, place: NodeRank, crew: RendezvousServer, mailbox: ControlDir, signals: list[int]
+    ) -> None:
         self._order, self._place, self._crew, self._mailbox, self._signals = order, place, crew, mailbox, signals
         self._deadline = time.monotonic() + (order.seconds or float("inf"))
         self._scripts: dict[str, int] = {}
@@ -102,7 +103,7 @@ class Lead:
     def _wait_for_ray(self, ours: head.Head) -> None:
         deadline, addresses = time.monotonic() + self._order.join_seconds, self._crew.addresses
         while len(addresses) > 1:
-            joined = {node.address for node in cluster.connect_to_head(ours).nodes()}
+            joined = {node.address for node in connection.connect_to_head(ours).nodes()}
             if not (missing := [rank for rank, address in addresses.items() if address not in joined]):
                 return
             if time.monotonic() > deadline:
@@ -174,16 +175,16 @@ class Lead:
             raise Leave("Ray's head has ended", GO_ON if goes_on else 1)
 
 
-def start_script(order: Order, meeting: Meeting) -> subprocess.Popen[bytes]:
+def start_script(order: JobSpec, meeting: Meeting) -> subprocess.Popen[bytes]:
     command = torchrun.command(order.arguments, order.ranks_per_node or this_node().gpus or 1, meeting)
     return subprocess.Popen(command, env=torch_network(meeting.address) | _environment(order), cwd=order.workdir)
 
 
-def _environment(order: Order) -> dict[str, str]:
+def _environment(order: JobSpec) -> dict[str, str]:
     """With the order's code, which after a mend is not the code of this process."""
     env = os.environ | order.env
     libraries = [order.code, *[str(packages.folder_for(order.pip))] * bool(order.pip), order.env.get("PYTHONPATH")]
     env["PYTHONPATH"] = os.pathsep.join(filter(None, libraries))
-    if (file := Mailbox.of(order.name).secrets).exists():
+    if (file := ControlDir.of(order.name).secrets).exists():
         env |= secrets.load(pointer := secrets.pointer(file, [])) | pointer
     return env

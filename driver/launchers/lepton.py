@@ -22,15 +22,15 @@ from leptonai.api.v2.utils import WorkspaceError
 from requests import RequestException
 
 from driver.display.terminal import show as tell
-from driver.launchers.order import Order
-from driver.launchers.service import Job, Launch, Launcher, Show, Standing, riding_out
+from driver.launchers.order import JobSpec
+from driver.launchers.service import JobHandle, Launch, Launcher, Show, Standing, riding_out
 from driver.launchers.site import LeptonSite
-from driver.launchers.snapshot import Snapshot
+from driver.staging.snapshot import Snapshot
 from tandem.config.hidden import needed
 from tandem.config.schema import ClusterConfig, Config
-from tandem.errors import STOPPED, InputError, RunError, TandemError, did_you_mean, reason_of
-from tandem.hardware import HARDWARE, Node
-from tandem.messages import STEP
+from tandem.system.errors import STOPPED, InputError, RunError, TandemError, did_you_mean, reason_of
+from tandem.system.hardware import HARDWARE, Node
+from tandem.system.messages import STEP
 
 MAX_ARCHIVE_BYTES, MAX_STAGED_BYTES = 600_000, 32 << 20
 """Kubernetes stores a job in at most 1.5 MB. No text shrinks enough to fit from more than the second."""
@@ -83,10 +83,10 @@ class LeptonLauncher(Launcher):
         gpus = int(found[1] or 1) if found else 0 if shape.startswith("cpu.") else cluster.gpus_per_node or usual
         return Node("", 64, gpus, kind)
 
-    def adapt(self, order: Order, config: Config | None) -> Order:
+    def adapt(self, order: JobSpec, config: Config | None) -> JobSpec:
         return replace(order, env={"HF_HOME": str(self._storage / "huggingface")} | order.env)
 
-    def files(self, order: Order, snapshot: Snapshot, secrets: Mapping[str, str]) -> dict[str, str]:
+    def files(self, order: JobSpec, snapshot: Snapshot, secrets: Mapping[str, str]) -> dict[str, str]:
         """The node group's id, and which secrets the store has, are only known at submission."""
         group = self._site.node_group and f"<the id of {self._site.node_group}>"
         request = self._job(order, snapshot, group, list(secrets)).model_dump(
@@ -94,7 +94,7 @@ class LeptonLauncher(Launcher):
         )
         return {"job.json": json.dumps(request, indent=2)}
 
-    def submit(self, order: Order, snapshot: Snapshot, secrets: Mapping[str, str]) -> Launch:
+    def submit(self, order: JobSpec, snapshot: Snapshot, secrets: Mapping[str, str]) -> Launch:
         with _asking("take the job"):
             client = APIClient()
             job = self._job(order, snapshot, self._group_id(client), self._stored(client, order, secrets))
@@ -112,7 +112,7 @@ class LeptonLauncher(Launcher):
         """As in a dev pod. A job has been there, or this is only a folder of the same name."""
         return (self.home / "launches").is_dir()
 
-    def _job(self, order: Order, snapshot: Snapshot, group_id: str | None, secrets: list[str]) -> LeptonJob:
+    def _job(self, order: JobSpec, snapshot: Snapshot, group_id: str | None, secrets: list[str]) -> LeptonJob:
         site = self._site
         queue = QueueConfig(can_preempt=site.can_preempt, can_be_preempted=site.can_be_preempted)
         if site.priority or site.can_preempt or site.can_be_preempted:
@@ -167,7 +167,7 @@ class LeptonLauncher(Launcher):
             )
         return groups[name]
 
-    def _stored(self, client: APIClient, order: Order, secrets: Mapping[str, str]) -> list[str]:
+    def _stored(self, client: APIClient, order: JobSpec, secrets: Mapping[str, str]) -> list[str]:
         """The names of those that the job can have from the store."""
         site = self._site
         there = {each.name for each in client.secret.list_all()} if secrets or site.secrets else set()
@@ -190,13 +190,13 @@ class LeptonLauncher(Launcher):
         return [name for name in secrets if name in there]
 
 
-def _hidden_in(order: Order) -> dict[str, str]:
+def _hidden_in(order: JobSpec) -> dict[str, str]:
     """The variables without which the job can't read its settings."""
     flags = dict(word.removeprefix("--").partition("=")[::2] for word in order.arguments if word.startswith("--"))
     return needed(json.loads(flags.pop("env", "{}")), flags) if order.run_dir else {}
 
 
-class LeptonJobHandle(Job):
+class LeptonJobHandle(JobHandle):
     def standing(self) -> Standing:
         words = self._state()
         state, steps = STATES.get(words, "starting"), list[re.Match[str]]()

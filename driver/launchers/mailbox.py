@@ -6,17 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from driver.launchers.order import Order
-from tandem import paths
-from tandem.publish import write_file
+from driver.launchers.order import JobSpec
+from tandem.system import paths
+from tandem.system.publish import write_file
 
 
 @dataclass(frozen=True)
-class Mailbox:
+class ControlDir:
     path: Path
 
     @classmethod
-    def of(cls, job_name: str) -> "Mailbox":
+    def of(cls, job_name: str) -> "ControlDir":
         return cls(paths.home() / "launches" / job_name)
 
     @property
@@ -65,10 +65,10 @@ class Mailbox:
         if not self.key.exists():
             write_file(self.key, secrets.token_hex(32), mode=0o600)
 
-    def report(self, order: Order, exit_code: int) -> None:
+    def report(self, order: JobSpec, exit_code: int) -> None:
         write_file(self.path / f"outcome-{order.id}", json.dumps(exit_code))
 
-    def forget(self, order: Order) -> None:
+    def forget(self, order: JobSpec) -> None:
         """A requeued job carries out the same order again."""
         (self.path / f"outcome-{order.id}").unlink(missing_ok=True)
 
@@ -88,7 +88,7 @@ class Mailbox:
     def open_inbox(self) -> None:
         self._inbox.mkdir(exist_ok=True)
 
-    def deliver(self, order: Order) -> bool:
+    def deliver(self, order: JobSpec) -> bool:
         """False if the nodes have stopped waiting."""
         with suppress(FileNotFoundError):
             write_file(self._inbox / "order.json", order.text(indent=2), drafts=self.path)
@@ -98,12 +98,12 @@ class Mailbox:
     def has_mail(self) -> bool:
         return any(self._inbox.glob("order.json"))
 
-    def close_inbox(self) -> Order | None:
+    def close_inbox(self) -> JobSpec | None:
         """One rename decides whether a delivery came in time. That order is then the job's, also after a requeue."""
         with suppress(FileNotFoundError):
             closed = self._inbox.rename(self.path / f".inbox-{secrets.token_hex(4)}")
             try:
-                return Order.read((closed / "order.json").replace(self.order).read_text())
+                return JobSpec.read((closed / "order.json").replace(self.order).read_text())
             finally:
                 closed.rmdir()
         return None

@@ -15,14 +15,14 @@ import modal
 
 from driver.launchers.modal_node import BOARD, VOLUMES
 from driver.launchers.node import KEY
-from driver.launchers.order import Order
-from driver.launchers.service import Job, Launch, Launcher, Show, Standing, riding_out
+from driver.launchers.order import JobSpec
+from driver.launchers.service import JobHandle, Launch, Launcher, Show, Standing, riding_out
 from driver.launchers.site import ModalSite
-from driver.launchers.snapshot import Snapshot
-from tandem import paths
+from driver.staging.snapshot import Snapshot
 from tandem.config.schema import ClusterConfig, Config
-from tandem.errors import STOPPED, InputError, RunError, did_you_mean, reason_of
-from tandem.hardware import Node
+from tandem.system import paths
+from tandem.system.errors import STOPPED, InputError, RunError, did_you_mean, reason_of
+from tandem.system.hardware import Node
 
 GPU_GIB = {"T4": 15, "L4": 22, "A10": 22, "A10G": 22, "L40S": 44, "A100": 39, "A100-40GB": 39, "A100-80GB": 79}
 GPU_GIB |= {"RTX-PRO-6000": 95, "H100": 79, "H100!": 79, "H200": 140, "B200": 179, "B200+": 179, "B300": 268}
@@ -49,7 +49,7 @@ class ModalLauncher(Launcher):
     def staged_at(self, snapshot: Snapshot) -> Path:
         return Path(self._site.root, "staged", snapshot.key())
 
-    def adapt(self, order: Order, config: Config | None) -> Order:
+    def adapt(self, order: JobSpec, config: Config | None) -> JobSpec:
         if config and order.nodes > 1 and config.rollout.sync == "disk":
             raise InputError("rollout.sync can't be disk on several Modal nodes: they don't see each other's writes.")
         if order.run_dir and not Path(order.run_dir).is_relative_to(self.runs):
@@ -64,10 +64,10 @@ class ModalLauncher(Launcher):
             goes_on=order.saves,
         )
 
-    def files(self, order: Order, snapshot: Snapshot, secrets: Mapping[str, str]) -> dict[str, str]:
+    def files(self, order: JobSpec, snapshot: Snapshot, secrets: Mapping[str, str]) -> dict[str, str]:
         return {"app.json": json.dumps(self.describe(order, secrets), indent=2), "order.json": order.text(indent=2)}
 
-    def describe(self, order: Order, secrets: Mapping[str, str]) -> dict[str, Any]:
+    def describe(self, order: JobSpec, secrets: Mapping[str, str]) -> dict[str, Any]:
         """All that `build` makes an app of."""
         site = self._site
         pins = re.findall(r"(?m)^[^#\s]+", paths.shipped("image/requirements.txt").read_text())
@@ -93,7 +93,7 @@ class ModalLauncher(Launcher):
             "secret_variables": sorted(secrets),
         }
 
-    def build(self, order: Order, snapshot: Snapshot, secrets: Mapping[str, str]) -> tuple[modal.App, modal.Function]:
+    def build(self, order: JobSpec, snapshot: Snapshot, secrets: Mapping[str, str]) -> tuple[modal.App, modal.Function]:
         """Needs no account."""
         app = self.describe(order, secrets)
         staged, code, names = paths.home() / "staged" / f"{snapshot.key()}-upload", order.code, app["volumes"]
@@ -125,7 +125,7 @@ class ModalLauncher(Launcher):
         )(modal.clustered(**app["cluster"])(node) if app["cluster"] else node)
         return built, function
 
-    def submit(self, order: Order, snapshot: Snapshot, secrets: Mapping[str, str]) -> Launch:
+    def submit(self, order: JobSpec, snapshot: Snapshot, secrets: Mapping[str, str]) -> Launch:
         with _asking("take the job"):
             app, function = self.build(order, snapshot, secrets)
             with modal.enable_output(), app.run(detach=True):
@@ -165,7 +165,7 @@ def _gpu(site: ModalSite, cluster: ClusterConfig) -> tuple[str, int]:
     return kind, count
 
 
-class ModalJob(Job):
+class ModalJob(JobHandle):
     def standing(self) -> Standing:
         with _asking("say how the job stands"):
             board = modal.Dict.from_name(BOARD, create_if_missing=True)

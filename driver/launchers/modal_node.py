@@ -17,11 +17,11 @@ from pathlib import Path
 import modal
 
 from driver.launchers import node
-from driver.launchers.order import GO_ON, Order
-from tandem import storage
-from tandem.errors import TandemError
+from driver.launchers.order import GO_ON, JobSpec
 from tandem.run.folder import RunFolder
 from tandem.run.status import status_of
+from tandem.system import storage
+from tandem.system.errors import TandemError
 
 VOLUMES = ("models", "data", "runs", "checkpoints")
 """Checkpoints have their own, since publishing one needs a reload, which the run's open logs would block."""
@@ -46,7 +46,7 @@ def run_node(order_text: str, volume_names: Mapping[str, str]) -> int:
 
 
 def _run(order_text: str, volume_names: Mapping[str, str]) -> tuple[int, int]:
-    order, rank, env = Order.read(order_text), 0, dict(os.environ)
+    order, rank, env = JobSpec.read(order_text), 0, dict(os.environ)
     volumes = Volumes(volume_names)
     if order.nodes > 1:
         cluster = modal.Cluster.from_context()
@@ -76,7 +76,7 @@ def _link_checkpoints(run_dir: Path, root: Path) -> None:
         link.symlink_to(elsewhere)
 
 
-def _attend(process: subprocess.Popen[bytes], order: Order, volumes: "Volumes") -> int:
+def _attend(process: subprocess.Popen[bytes], order: JobSpec, volumes: "Volumes") -> int:
     """Posts the run's status, passes on `tandem stop`, and on one node commits each checkpoint."""
     board, saved = modal.Dict.from_name(BOARD, create_if_missing=True), 0
     while True:
@@ -119,7 +119,7 @@ class Volumes:
 
     @contextmanager
     def serving(self) -> Iterator[str]:
-        """Yields the socket at which `tandem.storage` asks."""
+        """Yields the socket at which `tandem.system.storage` asks."""
         act = self.act
 
         class Handler(socketserver.StreamRequestHandler):

@@ -14,17 +14,17 @@ from pathlib import Path
 
 import psutil
 
-from driver import ray_node
+from driver.cluster import ray_node
+from driver.cluster.torchrun import Meeting
 from driver.display.terminal import show
-from driver.launchers import packages
-from driver.launchers.crew import POLL_SECONDS, Crew, Member, Place
-from driver.launchers.lead import Lead, start_script
-from driver.launchers.mailbox import Mailbox
-from driver.launchers.order import Order
-from driver.torchrun import Meeting
-from tandem import paths
-from tandem.errors import STOPPED, RunError, TandemError
-from tandem.processes import kill
+from driver.launchers.crew import POLL_SECONDS, NodeRank, RendezvousClient, RendezvousServer
+from driver.launchers.lead import HeadNode, start_script
+from driver.launchers.mailbox import ControlDir
+from driver.launchers.order import JobSpec
+from driver.staging import packages
+from tandem.system import paths
+from tandem.system.errors import STOPPED, RunError, TandemError
+from tandem.system.processes import kill
 
 KEY, RANK, HOSTS = "TANDEM_NODE_KEY", "TANDEM_NODE_RANK", "TANDEM_NODE_HOSTS"
 PR_SET_CHILD_SUBREAPER = 36
@@ -33,8 +33,8 @@ PARTING_SECONDS = 600
 
 def main(given: str) -> int:
     """`given` is the order, or its file."""
-    order = Order.read(given if given.startswith("{") else Path(given).read_text())
-    if order.service == "lepton" and Mailbox(Path(order.env["TANDEM_HOME"], "launches", order.name)).failed.exists():
+    order = JobSpec.read(given if given.startswith("{") else Path(given).read_text())
+    if order.service == "lepton" and ControlDir(Path(order.env["TANDEM_HOME"], "launches", order.name)).failed.exists():
         show("error: The run has failed, and Lepton's retry would only fail again.")
         return 1
     signals: list[int] = []
@@ -51,24 +51,24 @@ def main(given: str) -> int:
             return error.exit_code
 
 
-def place_of(order: Order) -> Place:
+def place_of(order: JobSpec) -> NodeRank:
     env = os.environ
     try:
         if order.nodes == 1:
-            return Place(0, [socket.gethostname()])
+            return NodeRank(0, [socket.gethostname()])
         if order.service == "slurm":
-            return Place(int(env["SLURM_PROCID"]), env["SLURM_JOB_HOSTNAMES"].split()[: order.nodes])
+            return NodeRank(int(env["SLURM_PROCID"]), env["SLURM_JOB_HOSTNAMES"].split()[: order.nodes])
         if order.service == "lepton":
             prefix = env.get("LEPTON_JOB_SERVICE_PREFIX") or env["LEPTON_JOB_NAME"]
             hosts = [f"{prefix}-{rank}.{env['LEPTON_SUBDOMAIN']}" for rank in range(order.nodes)]
-            return Place(int(env["LEPTON_JOB_WORKER_INDEX"]), hosts)
-        return Place(int(env[RANK]), env[HOSTS].split())
+            return NodeRank(int(env["LEPTON_JOB_WORKER_INDEX"]), hosts)
+        return NodeRank(int(env[RANK]), env[HOSTS].split())
     except KeyError as error:
         raise RunError(f"{order.service} did not set {error.args[0]}, so this node can't find the others.") from None
 
 
 @contextmanager
-def _own_node(order: Order) -> Iterator[None]:
+def _own_node(order: JobSpec) -> Iterator[None]:
     """With a folder on its own disk. However the block ends, no process that it started is left."""
     with suppress(AttributeError):  # Orphans become our children, where we and Slurm can find them.
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -87,10 +87,10 @@ def _own_node(order: Order) -> Iterator[None]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _lead(order: Order, place: Place, signals: list[int]) -> int:
-    mailbox, crew = Mailbox.of(order.name), Crew(place)
+def _lead(order: JobSpec, place: NodeRank, signals: list[int]) -> int:
+    mailbox, crew = ControlDir.of(order.name), RendezvousServer(place)
     mailbox.create()
-    lead, exit_code = Lead(order, place, crew, mailbox, signals), 1
+    lead, exit_code = HeadNode(order, place, crew, mailbox, signals), 1
     try:
         exit_code = lead.work(os.environ.get(KEY, "").encode() or mailbox.key.read_bytes())
     finally:
@@ -98,14 +98,14 @@ def _lead(order: Order, place: Place, signals: list[int]) -> int:
     return exit_code
 
 
-def _follow(order: Order, place: Place, signals: list[int]) -> int:
+def _follow(order: JobSpec, place: NodeRank, signals: list[int]) -> int:
     def check() -> None:
         if signals:
             sys.exit(STOPPED)
 
     packages.install_apt(order.apt)
     key = os.environ.get(KEY, "").encode() or _shared_key(order, place)
-    member = Member(place, order.port, key, order.join_seconds, check)
+    member = RendezvousClient(place, order.port, key, order.join_seconds, check)
     ray, script, deadline = None, None, float("inf")
     while "leave" not in (message := member.hear()):
         if "ray" in message:
@@ -126,8 +126,8 @@ def _follow(order: Order, place: Place, signals: list[int]) -> int:
     return message["leave"]
 
 
-def _shared_key(order: Order, place: Place) -> bytes:
-    file, deadline = Mailbox.of(order.name).key, time.monotonic() + order.join_seconds
+def _shared_key(order: JobSpec, place: NodeRank) -> bytes:
+    file, deadline = ControlDir.of(order.name).key, time.monotonic() + order.join_seconds
     while not file.exists():
         if time.monotonic() > deadline:
             raise RunError(

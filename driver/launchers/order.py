@@ -15,7 +15,7 @@ def new_tag() -> str:
 
 
 @dataclass(frozen=True)
-class Order:
+class JobSpec:
     service: str
     name: str
     """The job's."""
@@ -48,7 +48,7 @@ class Order:
         return json.dumps(asdict(self), indent=indent).replace("$", "\\u0024")
 
     @classmethod
-    def read(cls, text: str) -> "Order":
+    def read(cls, text: str) -> "JobSpec":
         return cls(**json.loads(text))
 
 

@@ -10,16 +10,16 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tandem import paths
-from tandem.errors import InputError, RunError
-from tandem.publish import write_file
 from tandem.run.folder import RunFolder
+from tandem.system import paths
+from tandem.system.errors import InputError, RunError
+from tandem.system.publish import write_file
 
 if TYPE_CHECKING:
-    from driver.launchers.order import Order
-    from driver.launchers.snapshot import Snapshot
+    from driver.launchers.order import JobSpec
+    from driver.staging.snapshot import Snapshot
     from tandem.config.schema import Config
-    from tandem.hardware import Node
+    from tandem.system.hardware import Node
 
 Show = Callable[[str], None]
 
@@ -49,7 +49,7 @@ class Launch:
         _file(run_dir).parent.mkdir(parents=True, exist_ok=True)
         write_file(_file(run_dir), json.dumps(asdict(self)))
 
-    def job(self) -> "Job":
+    def job(self) -> "JobHandle":
         return module_of(self.service).JOB(self)
 
 
@@ -64,7 +64,7 @@ class Standing:
     """Fields of the run's status, where its folder is out of sight."""
 
 
-class Job(ABC):
+class JobHandle(ABC):
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
 
@@ -102,17 +102,19 @@ class Launcher(ABC):
         return self.home / "staged" / snapshot.key()
 
     @abstractmethod
-    def adapt(self, order: "Order", config: "Config | None") -> "Order":
+    def adapt(self, order: "JobSpec", config: "Config | None") -> "JobSpec":
         """Adds what this service needs, and refuses what it can't do. A script has no config."""
 
     @abstractmethod
-    def files(self, order: "Order", snapshot: "Snapshot", secrets: Mapping[str, str]) -> dict[str, str]:
+    def files(self, order: "JobSpec", snapshot: "Snapshot", secrets: Mapping[str, str]) -> dict[str, str]:
         """What `submit` would hand in, by name."""
 
     @abstractmethod
-    def submit(self, order: "Order", snapshot: "Snapshot", secrets: Mapping[str, str]) -> Launch: ...
+    def submit(self, order: "JobSpec", snapshot: "Snapshot", secrets: Mapping[str, str]) -> Launch: ...
 
-    def attach(self, launch: Launch, order: "Order", snapshot: "Snapshot", secrets: Mapping[str, str]) -> Launch | None:
+    def attach(
+        self, launch: Launch, order: "JobSpec", snapshot: "Snapshot", secrets: Mapping[str, str]
+    ) -> Launch | None:
         """Hands the order to a job whose nodes are waiting for one."""
         return None
 

@@ -10,13 +10,13 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from tandem import paths
+from driver.settings.load import describe_problem
 from tandem.config.documents import read_document
-from tandem.config.hidden import MAY_BE_SECRET, is_harmless
 from tandem.config.kinds import Folder, Interpreter, Section, from_json, words_of
-from tandem.config.load import describe_problem
-from tandem.environment import URL_WITH_LOGIN, check_variables, is_secret
-from tandem.errors import InputError, did_you_mean
+from tandem.system import paths
+from tandem.system.environment import URL_WITH_LOGIN, check_variables, is_secret
+from tandem.system.errors import InputError, did_you_mean
+from tandem.system.hidden_values import MAY_BE_SECRET, is_harmless
 
 SLURM_VARIABLES = {
     "PARTITION": "partition",

@@ -10,20 +10,22 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from driver.launchers import packages, slurm_script
-from driver.launchers.mailbox import Mailbox
-from driver.launchers.order import Order
-from driver.launchers.relocation import paths_in
+from driver.launchers import slurm_script
+from driver.launchers.mailbox import ControlDir
+from driver.launchers.order import JobSpec
 from driver.launchers.service import Launch, Launcher
 from driver.launchers.site import SlurmSite
 from driver.launchers.slurm_job import SlurmJob, ask_slurm
-from driver.launchers.snapshot import Snapshot
-from tandem import paths, secrets
+from driver.staging import packages
+from driver.staging.relocation import paths_in
+from driver.staging.snapshot import Snapshot
 from tandem.config.schema import ClusterConfig, Config
-from tandem.environment import is_secret
-from tandem.errors import InputError, TandemError
-from tandem.hardware import HARDWARE, Node
-from tandem.publish import write_file
+from tandem.run import secrets
+from tandem.system import paths
+from tandem.system.environment import is_secret
+from tandem.system.errors import InputError, TandemError
+from tandem.system.hardware import HARDWARE, Node
+from tandem.system.publish import write_file
 
 OF_ONE_STEP = ("SLURM_STEP", "SLURM_CPU_BIND", "SLURM_MEM_BIND", "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_DISTRIBUTION")
 """An enclosing srun's variables, which would narrow ours."""
@@ -46,7 +48,7 @@ class SlurmLauncher(Launcher):
     def node(self) -> Node:
         return Node("", self._site.cpus or max(8 * self._gpus, 64), self._gpus, self._cluster.hardware)
 
-    def adapt(self, order: Order, config: Config | None) -> Order:
+    def adapt(self, order: JobSpec, config: Config | None) -> JobSpec:
         site = self._site
         is_brief = not order.saves or re.search(
             r"(?i)(?<![a-z])debug(?![a-z])", f"{site.partition} {site.qos} {order.name}"
@@ -63,7 +65,7 @@ class SlurmLauncher(Launcher):
             seconds=self._seconds_left() if self._held else None,
         )
 
-    def files(self, order: Order, snapshot: Snapshot, secrets: Mapping[str, str]) -> dict[str, str]:
+    def files(self, order: JobSpec, snapshot: Snapshot, secrets: Mapping[str, str]) -> dict[str, str]:
         if self._held:
             script = slurm_script.step_script(order, self._srun(order))
         else:
@@ -71,8 +73,8 @@ class SlurmLauncher(Launcher):
             script = slurm_script.batch_script(order, self._options(order), self._srun(order), self._grace, requeues)
         return {"job.sbatch": script, "order.json": order.text(indent=2)}
 
-    def submit(self, order: Order, snapshot: Snapshot, secrets: Mapping[str, str]) -> Launch:
-        files, mailbox = self.files(order, snapshot, secrets), Mailbox.of(order.name)
+    def submit(self, order: JobSpec, snapshot: Snapshot, secrets: Mapping[str, str]) -> Launch:
+        files, mailbox = self.files(order, snapshot, secrets), ControlDir.of(order.name)
         self._prepare(order, snapshot, secrets)
         self._logs.mkdir(parents=True, exist_ok=True)  # Slurm fails a job whose log has no folder.
         for name, text in files.items():
@@ -98,8 +100,8 @@ class SlurmLauncher(Launcher):
             "slurm", job_id, order.name, order.id, order.run_dir, details | {"log": str(log), "_held": bool(self._held)}
         )
 
-    def attach(self, launch: Launch, order: Order, snapshot: Snapshot, secrets: Mapping[str, str]) -> Launch | None:
-        mailbox, job = Mailbox.of(launch.name), SlurmJob(launch)
+    def attach(self, launch: Launch, order: JobSpec, snapshot: Snapshot, secrets: Mapping[str, str]) -> Launch | None:
+        mailbox, job = ControlDir.of(launch.name), SlurmJob(launch)
         if not (mailbox.waiting and job.standing().alive):
             return None
         if changed := sorted(set(self._nodes(order)) ^ set(launch.details["_nodes"])):
@@ -107,7 +109,7 @@ class SlurmLauncher(Launcher):
                 f"Slurm job {launch.id} is waiting for this run, but was started with other settings "
                 f"({', '.join(changed)}). Take those back, or first end it with `tandem stop`."
             )
-        first = Order.read(mailbox.order.read_text())
+        first = JobSpec.read(mailbox.order.read_text())
         order = replace(order, name=first.name, port=first.port, goes_on=first.goes_on)
         self._prepare(order, snapshot, secrets)
         read_from = job.log.stat().st_size
@@ -122,11 +124,11 @@ class SlurmLauncher(Launcher):
             return {"allocation": "the one that you hold"}
         return {"GPUs a node": self._gpus, "partition": site.partition, "account": site.account, "time": site.time}
 
-    def _prepare(self, order: Order, snapshot: Snapshot, credentials: Mapping[str, str]) -> None:
+    def _prepare(self, order: JobSpec, snapshot: Snapshot, credentials: Mapping[str, str]) -> None:
         snapshot.write(Path(order.code).parent)
         if not (self._site.image or self._site.python):  # The nodes may not reach an index.
             packages.install_pip(order.pip)
-        (mailbox := Mailbox.of(order.name)).create()
+        (mailbox := ControlDir.of(order.name)).create()
         secrets.store(mailbox.secrets, credentials)
 
     @cached_property
@@ -157,12 +159,12 @@ class SlurmLauncher(Launcher):
             return left - min(self._site.grace_minutes * 60, left / 4)
         return None
 
-    def _nodes(self, order: Order) -> list[str]:
+    def _nodes(self, order: JobSpec) -> list[str]:
         """What a job that has started can't change."""
         keys = ("gpus", "cpus", "memory", "image", "mounts", "python", "apt", "env")
         return [f"cluster.nodes {order.nodes}", *(f"slurm.{key} {getattr(self._site, key)}" for key in keys)]
 
-    def _options(self, order: Order) -> list[str]:
+    def _options(self, order: JobSpec) -> list[str]:
         site = self._site
         values = {
             "job-name": order.name,
@@ -187,7 +189,7 @@ class SlurmLauncher(Launcher):
     def _cpus(self) -> int | None:
         return self._site.cpus or (None if self._site.exclusive else max(2, 8 * self._gpus))
 
-    def _srun(self, order: Order) -> list[str]:
+    def _srun(self, order: JobSpec) -> list[str]:
         site = self._site
         # A node that never starts would hold the step for ever, so it has five minutes more than the others.
         words = ["srun", f"--nodes={order.nodes}", f"--ntasks={order.nodes}", "--ntasks-per-node=1", "--wait=300"]
@@ -204,9 +206,9 @@ class SlurmLauncher(Launcher):
                 *["--container-remap-root", "--container-writable"] * bool(site.apt),
             ]
         python = site.python or ("python" if site.image else sys.executable)
-        return [*words, python, *slurm_script.NODE, str(Mailbox.of(order.name).order)]
+        return [*words, python, *slurm_script.NODE, str(ControlDir.of(order.name).order)]
 
-    def _mounts(self, order: Order) -> list[str]:
+    def _mounts(self, order: JobSpec) -> list[str]:
         named = {self.home, _hub_home(), paths.absolute("."), *self._named}
         folders = {next(each for each in (path, *path.parents) if each.is_dir()) for path in named} - {Path("/")}
         outermost = sorted(each for each in folders if not folders.intersection(each.parents))

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from driver.display.tail import tail_lines
-from driver.launchers.mailbox import Mailbox
-from driver.launchers.service import Job, Launch, Show, Standing
-from tandem.errors import STOPPED, InputError, RunError
+from driver.launchers.mailbox import ControlDir
+from driver.launchers.service import JobHandle, Launch, Show, Standing
+from tandem.system.errors import STOPPED, InputError, RunError
 
 ASK_SECONDS = 5
 """Between two questions to the controller, which all users share."""
@@ -30,10 +30,10 @@ def ask_slurm(*command: str, env: Mapping[str, str] | None = None) -> str:
     return done.stdout
 
 
-class SlurmJob(Job):
+class SlurmJob(JobHandle):
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
-        self._mailbox, self.log = Mailbox.of(launch.name), Path(launch.details["log"])
+        self._mailbox, self.log = ControlDir.of(launch.name), Path(launch.details["log"])
 
     def standing(self) -> Standing:
         try:

@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from driver.launchers.mailbox import Mailbox
-from driver.launchers.order import Order
-from tandem.errors import InputError
+from driver.launchers.mailbox import ControlDir
+from driver.launchers.order import JobSpec
+from tandem.system.errors import InputError
 
 NODE = ["-P", "-m", "driver.launchers.node"]
 
@@ -36,21 +36,21 @@ exit "$status"
 """
 
 
-def batch_script(order: Order, options: Sequence[str], srun: Sequence[str], grace: int, max_requeues: int) -> str:
-    time_is_up = _word(Mailbox.of(order.name).time_is_up)
+def batch_script(order: JobSpec, options: Sequence[str], srun: Sequence[str], grace: int, max_requeues: int) -> str:
+    time_is_up = _word(ControlDir.of(order.name).time_is_up)
     body = BATCH.format(
         time_is_up=time_is_up,
         last_moment=max(grace // 2, grace - 90),
         max_requeues=max_requeues,
         srun=" ".join(map(_word, srun)),
-        unfinished=_word(Mailbox.of(order.name).unfinished),
+        unfinished=_word(ControlDir.of(order.name).unfinished),
     )
     return "\n".join(["#!/bin/bash", *map(_directive, options), "", _preamble(order), body])
 
 
-def step_script(order: Order, srun: Sequence[str]) -> str:
+def step_script(order: JobSpec, srun: Sequence[str]) -> str:
     """For an allocation that the user holds."""
-    ended = _word(Mailbox.of(order.name).ended)
+    ended = _word(ControlDir.of(order.name).ended)
     return f"#!/bin/bash\n{_preamble(order)}\n{' '.join(map(_word, srun))}\ntouch {ended}\n"
 
 
@@ -58,7 +58,7 @@ def log_pattern(folder: Path) -> str:
     return f"{str(folder).replace('%', '%%')}/%x-%j.log"
 
 
-def _preamble(order: Order) -> str:
+def _preamble(order: JobSpec) -> str:
     return (
         f"export PYTHONPATH={_word(order.code)}\n"
         'SLURM_JOB_HOSTNAMES=$(scontrol show hostnames "$SLURM_JOB_NODELIST") || exit\n'

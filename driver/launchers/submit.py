@@ -8,25 +8,27 @@ from dataclasses import dataclass, replace
 from itertools import filterfalse
 from pathlib import Path
 
-from driver import dotenv_file, preflight
-from driver.data_check import matching, names_something
-from driver.display import dry
+from driver.cluster.job_environment import job_environment
 from driver.display.terminal import job_progress, show, stage
-from driver.launchers import code_source
-from driver.launchers.order import Order, job_name, new_tag, port_for
-from driver.launchers.relocation import paths_in, relocated
+from driver.launchers.order import JobSpec, job_name, new_tag, port_for
 from driver.launchers.service import Launch, Launcher, module_of
 from driver.launchers.site import load_site
-from driver.launchers.snapshot import CODE, Snapshot, holds_tandem
-from driver.prepare import download
-from tandem import paths, secrets
-from tandem.config.load import Request, parse
+from driver.preflight import checks, dry_run
+from driver.preflight.data import matching, names_something
+from driver.prepare.conversion import download
+from driver.settings import dotenv_file
+from driver.settings.load import Request, parse
+from driver.staging import code_source
+from driver.staging.relocation import paths_in, relocated
+from driver.staging.snapshot import CODE, Snapshot, holds_tandem
 from tandem.config.schema import ClusterConfig, Config
-from tandem.environment import REWARD_KEY, SERVER_KEY, forwarded, job_environment
-from tandem.errors import STOPPED, InputError, MissingPackage, naming_bad_paths
-from tandem.messages import count
-from tandem.processes import user_name
+from tandem.run import secrets
 from tandem.run.folder import RunFolder
+from tandem.system import paths
+from tandem.system.environment import REWARD_KEY, SERVER_KEY, forwarded
+from tandem.system.errors import STOPPED, InputError, MissingPackage, naming_bad_paths
+from tandem.system.messages import count
+from tandem.system.processes import user_name
 
 OF_THIS_MACHINE = re.compile(r"_OFFLINE$|_IFNAME$|_IB_")
 OUR_SECRETS = ("HF_TOKEN", "WANDB_API_KEY", REWARD_KEY, SERVER_KEY)
@@ -96,7 +98,7 @@ class _Submission:
             env = job_environment(config, checked.layout, None, [], order.env) if checked else config.env
             env = order.env | {name: value for name, value in env.items() if name != "PYTHONPATH"}
             files = self._launcher.files(order, self._snapshot, credentials)
-            dry.print_run(
+            dry_run.print_run(
                 there, checked, ["python", "-m", "driver.execute", *order.arguments], env, files, as_json=to.as_json
             )
             return 0
@@ -132,8 +134,8 @@ class _Submission:
         if self._to.as_json:
             print(json.dumps({"env": order.env, "entrypoint": order.arguments, "files": files}, indent=2))
         else:
-            dry.print_files(files)
-        show(dry.LAST_WORD)
+            dry_run.print_files(files)
+        show(dry_run.LAST_WORD)
         return 0
 
     def _open(self, cluster: ClusterConfig) -> None:
@@ -153,7 +155,7 @@ class _Submission:
             if not self._is_lasting(entry):
                 self._snapshot.add_code(entry)
 
-    def _check(self, request: Request) -> preflight.Checked | None:
+    def _check(self, request: Request) -> checks.Checked | None:
         """None if this machine lacks what it takes. The job checks again in any case."""
         config, launcher, site = request.config, self._launcher, self._site
         os.environ.update({name: value for name, value in (config.env | request.secrets).items() if name[:3] == "HF_"})
@@ -168,7 +170,7 @@ class _Submission:
             request = replace(request, config=_with(config, self._run_dir_there(config), start))
         try:
             nodes = [launcher.node()] * config.cluster.nodes
-            return preflight.check(request, lambda: nodes, dry_run=self._to.dry_run, runs_here=False)
+            return checks.check(request, lambda: nodes, dry_run=self._to.dry_run, runs_here=False)
         except MissingPackage as error:
             if not (site.pip or getattr(site, "image", None) or getattr(site, "python", None)):
                 raise
@@ -213,7 +215,7 @@ class _Submission:
             f"checkpoint.load has to be on {self._to.service.title()}'s storage, in {self._launcher.runs}."
         )
 
-    def _order(self, name: str, arguments: list[str], workdir: Path) -> Order:
+    def _order(self, name: str, arguments: list[str], workdir: Path) -> JobSpec:
         site, launcher = self._site, self._launcher
         name = job_name(self._cluster.nodes, site.group, site.name or name, new_tag(), launcher.longest_name)
         from_file = dotenv_file.read()
@@ -226,7 +228,7 @@ class _Submission:
         base = launcher.staged_at(self._snapshot)
         entries = [str(self._placed(base, entry)) for entry in self._libraries]
         libraries = {"PYTHONPATH": os.pathsep.join(entries)} if entries else {}
-        return Order(
+        return JobSpec(
             service=self._to.service,
             name=name,
             nodes=self._cluster.nodes,
@@ -251,7 +253,7 @@ class _Submission:
         chosen = logged_in | from_file | {name: value for name, value in shell.items() if name in OUR_SECRETS}
         return {name: value for name, value in chosen.items() if not name.startswith(("MODAL_", "LEPTON_"))}
 
-    def _attach(self, run_dir: Path, order: Order, credentials: Mapping[str, str]) -> Launch | None:
+    def _attach(self, run_dir: Path, order: JobSpec, credentials: Mapping[str, str]) -> Launch | None:
         earlier, folder = Launch.of(run_dir), RunFolder(run_dir)
         if earlier and earlier.service == order.service:
             if attached := self._launcher.attach(earlier, order, self._snapshot, credentials):
@@ -265,7 +267,7 @@ class _Submission:
         folder.check_no_job()
         return None
 
-    def _submit(self, order: Order, credentials: Mapping[str, str]) -> Launch:
+    def _submit(self, order: JobSpec, credentials: Mapping[str, str]) -> Launch:
         launch = self._launcher.submit(order, self._snapshot, credentials)
         rows = {"nodes": order.nodes, **self._launcher.summary(), "run folder": order.run_dir}
         rows |= {"code": f"{Path(order.code).parent}{f', from commit {self._code.name}' if self._code else ''}"}

@@ -65,7 +65,9 @@ class Scores:
     @classmethod
     def of(cls, samples: Sequence[Sample], algorithm: Algorithm) -> "Scores":
         rewards = np.array([shaped_reward(sample, algorithm) for sample in samples], np.float64)
-        return cls(np.array([each.group for each in samples]), rewards, np.array([each.num_own for each in samples]))
+        return cls(
+            np.array([each.group for each in samples]), rewards, np.array([each.num_trained for each in samples])
+        )
 
 
 def sample_advantages(scores: Scores, algorithm: Algorithm) -> NDArray[np.float64]:
@@ -116,7 +118,7 @@ def _against_groups(scores: Scores, algorithm: Algorithm) -> NDArray[np.float64]
 
 def token_weights(samples: Sequence[Sample], algorithm: Algorithm) -> list[float]:
     """What each of a sample's tokens counts in an update's loss. With these, gradients are simply summed."""
-    lengths = [sample.num_own * (algorithm.supervised or sample.reward is not None) for sample in samples]
+    lengths = [sample.num_trained * (algorithm.supervised or sample.reward is not None) for sample in samples]
     num_samples, num_tokens = sum(map(bool, lengths)), sum(lengths)
     fixed = {"token": num_tokens, "fixed": num_samples * algorithm.max_tokens}.get(algorithm.average)
     return [1 / (fixed or num_samples * length) if length else 0.0 for length in lengths]

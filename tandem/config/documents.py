@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from tandem.errors import InputError
-from tandem.text import read_text
+from tandem.system.errors import InputError
+from tandem.system.text import read_text
 
 
 def read_document(path: Path, example: str = "`model: qwen`") -> dict[Any, Any]:

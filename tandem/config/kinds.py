@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from tandem.data.source import Source
-from tandem.hardware import HARDWARE
-from tandem.paths import absolute
+from tandem.config.data_source import Source
+from tandem.system.hardware import HARDWARE
+from tandem.system.paths import absolute
 
 LEARNING = "learning"
 """Marks a key that changes what is learned. A run resumes with another value of it only under `--resume`."""

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tandem.errors import did_you_mean
 from tandem.models.model_args import MODEL_FLAGS
+from tandem.system.errors import did_you_mean
 
 Given = dict[str, list[str]]
 """Each flag, without its dashes, and the words after it."""

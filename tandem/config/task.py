@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
+from tandem.config.data_source import BUILTIN_TRAIN
 from tandem.config.kinds import LEARNING, Command, DataSource, Function, Section, Template, from_json, listed
-from tandem.data.source import BUILTIN_TRAIN
 
 Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from tandem.chat.messages import THOUGHTS, is_taught
 from tandem.data.cells import as_object, from_text
 from tandem.data.schemas import Tools, admits_null, objects, parameters_of
 from tandem.sample import Message, Messages
@@ -14,8 +15,6 @@ ROLES |= {"human": "user", "developer": "system"} | dict.fromkeys(("gpt", "model
 ROLES |= dict.fromkeys(("observation", "observations", "function", "tool_response", "function_response"), "tool")
 CALL_ROLES = ("function_call", "tool_call")
 """Of a message that is nothing but calls, as JSON."""
-THOUGHTS = "reasoning_content"
-WEIGHTS = ("weight", "step_loss_mask", "loss", "loss_scale")
 WRITTEN_OUT = re.compile(r"""\s*\[\s*["']?\{(?=[^}]*?["'](role|content|from|human)\\?["']\s*:)""", re.DOTALL)
 """Messages in a cell."""
 HAS_A_REPLY = re.compile(r"""["'](role|from)\\?["']\s*:\s*\\?["'](assistant|gpt)\\?["']""")
@@ -84,16 +83,6 @@ def as_message(given: Message) -> Message:
     if calls:
         message["tool_calls"] = list(map(_call, objects([calls] if isinstance(calls, dict) else calls, "tool_calls")))
     return message
-
-
-def is_taught(message: Message) -> bool:
-    """Whether SFT trains on it."""
-    if message["role"] != "assistant":
-        return False
-    weights = {name: message[name] for name in WEIGHTS if name in message}
-    if odd := [f"`{name}` {value!r:.20}" for name, value in weights.items() if value not in (0, 1)]:
-        raise ValueError(f"has a message with {odd[0]}, but a turn is trained or not: give 1 or 0")
-    return all(weights.values())
 
 
 def _is_plain(given: Any) -> bool:

@@ -7,16 +7,16 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from tandem.chat.template import ChatTemplate
+from tandem.chat.tokenizer import Tokenizer
+from tandem.chat.turns import render_conversation
 from tandem.config.schema import Config
 from tandem.config.task import DataConfig
 from tandem.data.rows import Files, Row, Rows
-from tandem.errors import InputError
-from tandem.messages import say
 from tandem.models.architecture import Architecture
-from tandem.models.template import ChatTemplate
-from tandem.models.tokenizer import Tokenizer
-from tandem.models.turns import render_conversation
 from tandem.sample import Messages, Tokens
+from tandem.system.errors import InputError
+from tandem.system.messages import say
 
 TRAIN = "<train>"
 """Among the names of evaluation sets, the training data's."""

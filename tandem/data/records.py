@@ -10,8 +10,8 @@ from pathlib import Path
 from pydantic_core import to_json
 
 from tandem.data import tables
-from tandem.errors import InputError
-from tandem.text import read_lines
+from tandem.system.errors import InputError
+from tandem.system.text import read_lines
 
 MAX_BYTES = 4 << 30
 MAX_ROW_BYTES = 16 << 20

@@ -6,17 +6,18 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+from tandem.chat.messages import is_taught
+from tandem.config.data_source import Source
 from tandem.config.task import DataConfig
 from tandem.data import columns
 from tandem.data.cells import as_object, from_text, is_blank, is_printed
-from tandem.data.conversation import as_prompt, is_completion, is_taught
+from tandem.data.conversation import as_prompt, is_completion
 from tandem.data.records import is_csv
 from tandem.data.schemas import Tools, as_tools
-from tandem.data.source import Source
 from tandem.data.spool import Spool
 from tandem.data.tables import plain
-from tandem.errors import InputError
 from tandem.sample import Messages
+from tandem.system.errors import InputError
 
 Files = Mapping[str, Sequence[Path]]
 """Those of each source."""

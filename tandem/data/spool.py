@@ -19,13 +19,13 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from tandem import paths
+from tandem.config.data_source import Source
 from tandem.data import arithmetic, lookup
 from tandem.data.records import FORMATS, MAX_BYTES, MAX_ROW_BYTES, Records, is_parquet, read_records, too_large
-from tandem.data.source import Source
-from tandem.errors import InputError
-from tandem.publish import writing
-from tandem.run.changes import code_digest
+from tandem.system import paths
+from tandem.system.code_digest import code_digest
+from tandem.system.errors import InputError
+from tandem.system.publish import writing
 
 MAX_ROWS = 20_000_000
 WORTH_KEEPING = 50_000

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tandem.data.schemas import admits_null
-from tandem.errors import InputError
+from tandem.system.errors import InputError
 
 DELIMITERS = ",;\t|"
 LINES_ABOVE_HEADER = 20

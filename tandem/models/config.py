@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tandem.errors import InputError, did_you_mean
 from tandem.models import rope
 from tandem.models.architecture import Architecture
 from tandem.models.families import FAMILIES
 from tandem.models.fields import Fields
-from tandem.text import read_json
+from tandem.system.errors import InputError, did_you_mean
+from tandem.system.text import read_json
 
 ROPE_SECTIONS = ("rope_scaling", "rope_parameters")
 MAX_LAYERS = MAX_EXPERTS = 4096

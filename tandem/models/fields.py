@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tandem.errors import InputError
+from tandem.system.errors import InputError
 
 
 class Fields:

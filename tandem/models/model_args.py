@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tandem.errors import InputError, did_you_mean
 from tandem.models.architecture import Architecture
 from tandem.models.config import MAX_LAYERS
 from tandem.models.families import FAMILIES
 from tandem.models.families.deepseek_v3 import AS_PUBLISHED
+from tandem.system.errors import InputError, did_you_mean
 
 Truth = str | float | bool | list[int] | None
 

@@ -5,9 +5,9 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
-from tandem.errors import InputError
 from tandem.models.model_args import config_of
-from tandem.paths import shipped
+from tandem.system.errors import InputError
+from tandem.system.paths import shipped
 
 ALIASES = {"qwen": "qwen2.5-0.5B", "smollm2": "smollm2-135M"}
 

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
 
-from tandem import paths
-from tandem.errors import InputError
 from tandem.models.architecture import Architecture
 from tandem.models.config import FP8_ADVICE, SAVE_AGAIN
 from tandem.models.families.family import EMBEDDING, HEAD
 from tandem.models.table import Shape, tensor_shapes
-from tandem.publish import write_file
-from tandem.text import read_json
+from tandem.system import paths
+from tandem.system.errors import InputError
+from tandem.system.publish import write_file
+from tandem.system.text import read_json
 
 OFFSETS, BLOCK = "data_offsets", 1 << 22
 INDEX = "model.safetensors.index.json"

@@ -11,11 +11,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from string import Template
 
-from tandem.errors import reason_of
-from tandem.messages import say
 from tandem.report.summary import summarize
 from tandem.run.fence import Deposed, Fence
 from tandem.run.folder import RunFolder
+from tandem.system.errors import reason_of
+from tandem.system.messages import say
 
 REFRESH_SECONDS = 30
 MAX_SHARE = 0.01

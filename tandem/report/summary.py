@@ -11,10 +11,11 @@ from typing import Any
 
 from tandem.config.documents import read_document
 from tandem.config.hidden import Hider
-from tandem.errors import InputError
-from tandem.run import batch_files, excerpts, metrics
+from tandem.report import excerpts
+from tandem.run import batch_files, metrics
 from tandem.run.folder import RunFolder
 from tandem.run.status import status_of
+from tandem.system.errors import InputError
 
 Line = dict[str, Any]
 

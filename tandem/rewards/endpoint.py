@@ -9,8 +9,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from tandem.config.hidden import revealed
-from tandem.environment import REWARD_KEY
 from tandem.sample import Sample
+from tandem.system.environment import REWARD_KEY
 
 SENT = ("prompt", "response", "label", "metadata", "messages", "finish_reason")
 TRIES = 5

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import psutil
 
 from tandem.config.task import RewardConfig
-from tandem.environment import python_path
-from tandem.errors import InputError, MissingPackage
-from tandem.hardware import num_cores
 from tandem.plugins import UserCode
 from tandem.rewards.builtin import REWARDS
 from tandem.rewards.worker import Score
 from tandem.sample import Sample
+from tandem.system.environment import python_path
+from tandem.system.errors import InputError, MissingPackage
+from tandem.system.hardware import num_cores
 
 IMPORT_SECONDS = 300
 GRACE_SECONDS = 1

@@ -11,11 +11,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from tandem.errors import InputError, MissingPackage, did_you_mean
 from tandem.plugins import LOADERS, Plugin, UserCode, load_plugin, users_traceback
 from tandem.rewards import endpoint, mathematics
 from tandem.rewards.builtin import REWARDS
 from tandem.sample import Sample
+from tandem.system.errors import InputError, MissingPackage, did_you_mean
 
 Loop = asyncio.AbstractEventLoop
 Score = dict[str, Any]

@@ -1,27 +1,15 @@
 """What differs between a run's last attempt and the one that is asked for, and what will be done about it."""
 
-import hashlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from tandem import paths
-from tandem.config.hidden import MAY_BE_SECRET, Hider
+from tandem.config.hidden import Hider
 from tandem.config.schema import KEYS, LEARNING, SERVING, Config
 from tandem.config.slime_flags import DEFAULTS
+from tandem.system.code_digest import CODE, code_digest
+from tandem.system.hidden_values import MAY_BE_SECRET
 
-CODE = {
-    "trainer": ("actors/trainer", "actors/weights", "tandem/algorithms", "tandem/models"),
-    "server": ("actors/engine",),
-    "session": ("actors/rollout", "tandem/agents", "tandem/data", "tandem/rewards", "tandem/slime"),
-}
 TRAINER_SECTIONS = ("algorithm.", "optimizer.", "trainer.")
-
-
-def code_digest(part: str) -> str:
-    digest = hashlib.sha256()
-    for file in sorted(file for folder in CODE[part] for file in (paths.CODE_ROOT / folder).rglob("[!.]*.py")):
-        digest.update(file.read_bytes())
-    return digest.hexdigest()[:16]
 
 
 def setup_of(config: Config) -> dict[str, Any]:

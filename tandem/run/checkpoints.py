@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from tandem.errors import InputError
-from tandem.publish import write_file
 from tandem.run.fence import Fence
+from tandem.system.errors import InputError
+from tandem.system.publish import write_file
 
 TRACKER = "latest_checkpointed_iteration.txt"
 MANIFEST = "tandem.json"

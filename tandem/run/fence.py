@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tandem import publish
-from tandem.errors import RunError
+from tandem.system import publish
+from tandem.system.errors import RunError
 
 
 class Deposed(RunError):

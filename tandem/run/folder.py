@@ -13,10 +13,10 @@ from typing import Any
 import yaml
 
 from tandem.config.schema import Config
-from tandem.errors import InputError
-from tandem.run import metrics, pulse
+from tandem.run import heartbeat, metrics
 from tandem.run.fence import Fence
-from tandem.text import read_json
+from tandem.system.errors import InputError
+from tandem.system.text import read_json
 
 FORMAT = 1
 ANOTHER_RUN = "To start another run, give another --run.dir, or none and --run.tag NAME."
@@ -88,7 +88,7 @@ class RunFolder:
     def profile(self, step: int, *, of_rank: bool = False) -> Path:
         return self.path / "profiles" / f"{'.rank-' * of_rank}step-{step}.json"
 
-    def pulse(self, process: str) -> Path:
+    def heartbeat(self, process: str) -> Path:
         return self.live / f"{process}.json"
 
     def record(self) -> dict[str, Any]:
@@ -104,7 +104,7 @@ class RunFolder:
         return record
 
     def check_no_job(self) -> None:
-        if job := pulse.beating(self.pulse("job")):
+        if job := heartbeat.beating(self.heartbeat("job")):
             raise InputError(
                 f"Another job is training {self.path}: process {job['pid']} on {job['host']}. Watch it with `tandem "
                 f"logs -f {self.quoted}`, or end it with `tandem stop {self.quoted}`. {ANOTHER_RUN}"

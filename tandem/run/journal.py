@@ -10,10 +10,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tandem.errors import RunError
 from tandem.run.batch_files import last_step, path_of, steps_in
 from tandem.run.fence import Fence
 from tandem.sample import Sample
+from tandem.system.errors import RunError
 
 SCHEMA = pa.schema(
     {

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tandem import paths
-from tandem.errors import InputError
-from tandem.publish import write_file
-from tandem.run import checkpoints, pulse
+from tandem.run import checkpoints, heartbeat
 from tandem.run.batch_files import last_step
 from tandem.run.folder import RunFolder
+from tandem.system import paths
+from tandem.system.errors import InputError
+from tandem.system.publish import write_file
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Status:
 def status_of(folder: RunFolder) -> Status:
     if not (record := folder.record()):
         raise InputError(f"{folder.path} holds no Tandem run. `tandem status` lists the runs that are on a cluster.")
-    job, session, warden = (pulse.read(folder.pulse(name)) or {} for name in ("job", "session", "warden"))
+    job, session, warden = (heartbeat.read(folder.heartbeat(name)) or {} for name in ("job", "session", "warden"))
     ranks, servers = _numbered(folder, "trainer"), _numbered(folder, "server")
     state, error = record["state"], record.get("error")
     if state in ("starting", "running") and not job:
@@ -84,6 +84,6 @@ def registered() -> list[RunFolder]:
     return sorted((folder for folder in folders if folder.record_file.exists()), key=lambda folder: folder.path)
 
 
-def _numbered(folder: RunFolder, kind: str) -> list[pulse.Facts]:
+def _numbered(folder: RunFolder, kind: str) -> list[heartbeat.Facts]:
     files = sorted(folder.live.glob(f"{kind}-*"), key=lambda path: (len(path.name), path.name))
-    return list(filter(None, map(pulse.read, files)))
+    return list(filter(None, map(heartbeat.read, files)))

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from driver import cli
+from driver.commands import main
 from tests.commands import shell_env
 
 
@@ -14,7 +14,7 @@ def tandem(tmp_path, monkeypatch, capsys):
 
     def run(*arguments):
         with pytest.raises(SystemExit) as ended:
-            cli.main(list(map(str, arguments)))
+            main.main(list(map(str, arguments)))
         return ended.value.code, *capsys.readouterr()
 
     return run

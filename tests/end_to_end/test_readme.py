@@ -21,7 +21,7 @@ def test_the_readmes_commands(user):
     (user.folder / ".venv").symlink_to(Path(sys.executable).parent.parent)
     script = "\n".join(re.findall(r"```sh\n(.*?)```", PAGES[0].read_text(), re.DOTALL))
     shorter = """make() {
-        case $1 in run) ARGS='--run.steps 2' ;; test) ARGS='--collect-only tests/tandem/test_config.py' ;; esac
+        case $1 in run) ARGS='--run.steps 2' ;; test) ARGS='--collect-only tests/driver/settings/test_config.py' ;; esac
         ARGS=$ARGS command make --old-file=.venv/.installed "$@"
     }"""
     succeeded(user.run("bash", "-exc", f"{shorter}\n{script}"))

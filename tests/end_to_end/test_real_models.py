@@ -15,8 +15,8 @@ from tandem.data.lookup import lookup_rows
 from tandem.run.journal import read_batch
 from tests import fakes, sglang, tiny
 from tests.commands import flags, read_lines, serving, shell_env, steps_of, succeeded
-from tests.driver.test_mistakes import hub_env
-from tests.tandem.test_models import QWEN_HALF_B
+from tests.driver.preflight.test_mistakes import hub_env
+from tests.tandem.models.test_models import QWEN_HALF_B
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def smollm2():
     """Fetched by a process that may use the network, as this one may not."""
-    code = "from driver.hub import ModelSource; print(ModelSource.of('smollm2').fetch(weights=True))"
+    code = "from driver.prepare.hub import ModelSource; print(ModelSource.of('smollm2').fetch(weights=True))"
     env = shell_env(HF_HUB_OFFLINE=os.environ.get("HF_HUB_OFFLINE"))
     return subprocess.check_output([sys.executable, "-c", code], env=env, text=True).strip()
 

@@ -4,13 +4,13 @@ import functools
 
 import pytest
 
-from actors import device
-from actors.doctor import specimen
+from actors.compute import device
+from actors.doctor import fixtures
 
 COMMON = {"head_dim": 32, "max_position_embeddings": 1024}
 """With so short a context, no kernel is timed."""
-SIZES = {"qwen3": specimen.TINY | COMMON, "qwen3_moe": specimen.SPARSE["qwen3_moe"] | COMMON}
-SIZES["deepseek_v3"] = specimen.SPARSE["deepseek_v3"] | {"max_position_embeddings": 1024}
+SIZES = {"qwen3": fixtures.TINY | COMMON, "qwen3_moe": fixtures.SPARSE["qwen3_moe"] | COMMON}
+SIZES["deepseek_v3"] = fixtures.SPARSE["deepseek_v3"] | {"max_position_embeddings": 1024}
 
 
 @pytest.fixture(scope="session")
@@ -24,6 +24,6 @@ def specimens(tmp_path_factory):
 
     @functools.cache
     def save(family, **changes):
-        return specimen.save_model(tmp_path_factory.mktemp(family), SIZES[family] | changes, family)
+        return fixtures.save_model(tmp_path_factory.mktemp(family), SIZES[family] | changes, family)
 
     return save

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from actors.doctor.specimen import make_sample, random_tokens
+from actors.doctor.fixtures import make_sample, random_tokens
 from tests.device import PRETENDING
 
 

@@ -10,17 +10,17 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from actors import device
+from actors.compute import device
 from actors.doctor.pair import Pair
-from actors.rollout.client import ServerClient
-from actors.rollout.process import Launch
+from actors.servers.client import ServerClient
+from actors.servers.process import ServerSpec
 from actors.trainer import trainer as trainer_module
-from actors.trainer.model import start_megatron
-from actors.trainer.packing import Family, pack, padded
-from actors.weights.broadcast import BroadcastGroup
-from actors.weights.link import Sharding
-from actors.weights.sender import Sender
-from tandem.parallelism import Parallelism
+from actors.trainer.model.gpt import start_megatron
+from actors.weights.transfer.broadcast import BroadcastGroup
+from actors.weights.transfer.link import Sharding
+from actors.weights.transfer.sender import Sender
+from tandem.batch.packing import PrefixGroup, pack, padded
+from tandem.planner.parallelism import Parallelism
 from tests.commands import shell_env
 from tests.gpu.counting import group
 from tests.pretend_gpu.placement import State, counting
@@ -43,7 +43,7 @@ def train(trainer):
         trainer.train(samples, 2)
     with trainer._ddp.no_sync():
         with counting() as forward:
-            scores = trainer.policy(padded(pack([Family(samples, [0] * 4)]), 256), 1.0)
+            scores = trainer.policy(padded(pack([PrefixGroup(samples, [0] * 4)]), 256), 1.0)
         with counting() as backward:
             scores.sum().backward()
     return {
@@ -58,7 +58,7 @@ def lead_sync(trainer, folder):
     trainer.gather = noting(lambda *_: order.append("gather"), trainer.gather)
     BroadcastGroup._broadcast = noting(lambda *_: order.append("send"), BroadcastGroup._broadcast)
     BroadcastGroup.flush = noting(lambda self: self._under_way and order.append("flush"), BroadcastGroup.flush)
-    launch = Launch("embedded", folder, "cuda", "bfloat16")
+    launch = ServerSpec("embedded", folder, "cuda", "bfloat16")
     with (
         tempfile.TemporaryDirectory() as scratch,
         Pair(trainer, launch, shell_env(), Path(scratch), BUCKET_BYTES) as pair,

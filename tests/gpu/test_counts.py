@@ -9,11 +9,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from actors.doctor import specimen, training
+from actors.doctor import fixtures, training
 from actors.engine.decoder import Decoder
 from actors.engine.scheduler import Scheduler
-from actors.weights.broadcast import BroadcastGroup
-from tests.actors.test_scheduler import wanted
+from actors.weights.transfer.broadcast import BroadcastGroup
+from tests.actors.engine.test_scheduler import wanted
 from tests.commands import ROOT, User, succeeded
 from tests.gpu.counting import group
 from tests.training import make_trainer
@@ -68,7 +68,7 @@ def two_ranks(specimens, tmp_path_factory):
 
 
 def test_with_expert_parallelism_a_layer_waits_once_for_the_sizes_of_its_exchange(two_ranks):
-    assert two_ranks["waits of a forward pass"] == specimen.TINY["num_hidden_layers"]
+    assert two_ranks["waits of a forward pass"] == fixtures.TINY["num_hidden_layers"]
     assert two_ranks["waits of a backward pass"] == 0
 
 
@@ -123,7 +123,7 @@ def test_the_pretend_gpu_counts_waits_and_replays_no_python(counting):
 
 
 def test_transformers_has_the_same_gradient_on_the_pretend_gpu_as_on_the_cpu(specimens):
-    batch = specimen.make_batch(1, 12)
+    batch = fixtures.make_batch(1, 12)
     on_gpu, on_cpu = (
         training.gradient_by_transformers(specimens("qwen3_moe"), batch, torch.device(each), torch.float32)
         for each in ("cuda", "cpu")

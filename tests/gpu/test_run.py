@@ -4,7 +4,7 @@ import sys
 import psutil
 import pytest
 
-from tandem.environment import python_path
+from tandem.system.environment import python_path
 from tests import tiny
 from tests.commands import finish, flags, steps_of, succeeded, wait_for
 from tests.end_to_end.conftest import make_task

@@ -5,16 +5,16 @@ import numpy as np
 import pytest
 import torch
 
-from actors.doctor import serving, specimen
+from actors.doctor import fixtures, serving
 from actors.doctor.pair import Pair
 from actors.engine import packed_cache
 from actors.engine.decoder import Decoder
 from actors.engine.scheduler import Scheduler
-from actors.rollout.client import ServerClient
-from actors.rollout.process import Launch
-from tandem.environment import python_path
+from actors.servers.client import ServerClient
+from actors.servers.process import ServerSpec
+from tandem.system.environment import python_path
 from tests import tiny
-from tests.actors.test_scheduler import drain, wanted
+from tests.actors.engine.test_scheduler import drain, wanted
 from tests.gpu.counting import allocated
 
 pytestmark = pytest.mark.gpu
@@ -76,8 +76,11 @@ def test_after_sleeping_the_graphs_use_the_new_weights(specimens, half):
 
 
 def test_a_colocated_server_wakes_with_the_trainers_weights_by_every_way(specimens, half, megatron, tmp_path):
-    trainer = specimen.make_trainer(folder := specimens("qwen3_moe"), half, lr=1e-2)
-    launch, env = Launch("embedded", folder, "cuda", "bfloat16", colocated=True), os.environ | python_path(os.environ)
+    trainer = fixtures.make_trainer(folder := specimens("qwen3_moe"), half, lr=1e-2)
+    launch, env = (
+        ServerSpec("embedded", folder, "cuda", "bfloat16", colocated=True),
+        os.environ | python_path(os.environ),
+    )
     with Pair(trainer, launch, env, tmp_path, 50_000) as pair:
         for mode in ("handles", "disk", "broadcast"):
             pair.ask(ServerClient.sleep)

@@ -4,14 +4,14 @@ import math
 import pytest
 import torch
 
-from actors import device
-from actors.doctor import specimen, training
-from actors.trainer.attention import kernels
-from actors.trainer.packing import Family, pack, padded
-from tandem.errors import RunError
-from tandem.memory import fullest_rank
+from actors.compute import device
+from actors.doctor import fixtures, training
+from actors.trainer.model.attention import kernels
+from tandem.batch.packing import PrefixGroup, pack, padded
 from tandem.models.config import read_architecture
-from tandem.parallelism import Parallelism
+from tandem.planner.memory import fullest_rank
+from tandem.planner.parallelism import Parallelism
+from tandem.system.errors import RunError
 from tests.gpu.counting import allocated, group, num_compilations, without_waiting
 from tests.training import make_trainer, save, weights
 
@@ -27,7 +27,7 @@ def test_each_tensors_gradient_is_that_of_transformers(family, dtype, specimens)
 
 
 def test_the_doctor_fails_when_a_routers_weights_are_halved(specimens, half):
-    trainer = specimen.make_trainer(specimens("qwen3_moe"), half, lr=0)
+    trainer = fixtures.make_trainer(specimens("qwen3_moe"), half, lr=0)
     trainer.policy.decoder.layers[0].mlp.router.weight.data /= 2
     with pytest.raises(RunError, match="is off transformers' float32 gradient"):
         training.gradient(specimens("qwen3_moe"), half, trainer)
@@ -53,10 +53,10 @@ def test_a_kernel_that_refuses_the_heads_is_left_out(specimens, half):
 def test_the_host_never_waits_within_a_micro_batch(family, specimens):
     trainer, samples = make_trainer(specimens(family), **BF16), group(20, 4, 30)
     trainer.train(samples, 1)
-    packed = padded(pack([Family(samples, [0] * len(samples))]), 256)
+    packed = padded(pack([PrefixGroup(samples, [0] * len(samples))]), 256)
     with without_waiting():
         (scores := trainer.policy(packed, 1.0)).sum().backward()
-    assert scores.mean().item() == pytest.approx(-math.log(specimen.TINY["vocab_size"]), abs=0.1)
+    assert scores.mean().item() == pytest.approx(-math.log(fixtures.TINY["vocab_size"]), abs=0.1)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])

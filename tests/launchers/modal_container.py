@@ -18,7 +18,7 @@ import modal
 import modal._cluster
 import psutil
 
-from driver import cli
+from driver.commands import main
 from driver.launchers import modal as launcher
 from driver.launchers import node, submit
 from driver.launchers.modal_node import VOLUMES
@@ -98,4 +98,4 @@ def run_here(self, order, snapshot, secrets):
 
 
 launcher.ModalLauncher.submit, submit.new_tag = run_here, lambda: "abc123"
-cli.main([*arguments, "--on=modal", f"--modal.root={root}", f"--cluster.nodes={size}"])
+main.main([*arguments, "--on=modal", f"--modal.root={root}", f"--cluster.nodes={size}"])

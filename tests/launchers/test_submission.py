@@ -15,15 +15,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from driver.launchers import packages, slurm_script
-from driver.launchers.crew import Crew, Member, Place
-from driver.launchers.mailbox import Mailbox
-from driver.launchers.order import Order
+from driver.cluster.ray_node import free_ports
+from driver.launchers import slurm_script
+from driver.launchers.crew import NodeRank, RendezvousClient, RendezvousServer
+from driver.launchers.mailbox import ControlDir
+from driver.launchers.order import JobSpec
 from driver.launchers.slurm import seconds_of
-from driver.launchers.snapshot import Snapshot
-from driver.ray_node import free_ports
-from driver.scratch import scratch_beside
-from tandem.errors import InputError, RunError
+from driver.prepare.scratch import scratch_beside
+from driver.staging import packages
+from driver.staging.snapshot import Snapshot
+from tandem.system.errors import InputError, RunError
 from tests import fakes
 from tests.commands import ROOT, serving
 from tests.end_to_end.conftest import SECRETS
@@ -53,7 +54,7 @@ def test_flags_win_over_variables_and_those_over_the_file(tandem):
     wanted = "--partition=b --account=lab --time=4:00:00 --mem=3G --nodes=4 --gres=gpu:8 --cpus-per-task=12 --requeue"
     assert {*wanted.split(), '--exclude="n[3-4]"', "--signal=B:USR1@600"} <= set(directives(report))
     assert "--exclusive" not in directives(report)
-    order = Order.read(report["files"]["order.json"])
+    order = JobSpec.read(report["files"]["order.json"])
     assert (order.port, order.env["NCCL_X"], report["env"]["X"][:8], report["layout"]["num_ranks"]) == (
         29555,
         NASTY,
@@ -112,15 +113,15 @@ def test_mistakes_are_named(words, said, tandem):
 @given(st.text())
 def test_no_value_adds_a_line_to_a_script(value):
     def lines(text):
-        order = Order("slurm", "name", 1, 1, 1, [value], f"/{text}", "/", {"A": value})
+        order = JobSpec("slurm", "name", 1, 1, 1, [value], f"/{text}", "/", {"A": value})
         return slurm_script.batch_script(order, [f"--comment=x{text}"], ["srun", text], 60, 1).count("\n")
 
     try:
         assert lines(value) == lines("plain")
     except InputError as error:
         assert repr(value)[1:-1] in str(error) or "can't" in str(error)
-    order = Order("slurm", "name", 1, 1, 1, [value], "/", "/", {"A": value})
-    assert (Order.read(order.text()), "$" in order.text()) == (order, False)
+    order = JobSpec("slurm", "name", 1, 1, 1, [value], "/", "/", {"A": value})
+    assert (JobSpec.read(order.text()), "$" in order.text()) == (order, False)
 
 
 def test_times_are_read_as_slurm_reads_them():
@@ -219,7 +220,8 @@ def test_pip_adds_only_what_is_missing(tandem, tmp_path):
 
 
 def test_what_a_killed_process_half_prepared_is_thrown_away(tmp_path):
-    code = "import os, sys, pathlib, driver.scratch as s\nwith s.scratch_beside(pathlib.Path(sys.argv[1])): os._exit(0)"
+    code = "import os, sys, pathlib, driver.prepare.scratch as s\n"
+    code += "with s.scratch_beside(pathlib.Path(sys.argv[1])): os._exit(0)"
     with scratch_beside(tmp_path / "a") as live:
         subprocess.run([sys.executable, "-c", code, tmp_path / "b"], check=True, cwd=ROOT)
         assert len(list(tmp_path.iterdir())) == 2
@@ -228,10 +230,10 @@ def test_what_a_killed_process_half_prepared_is_thrown_away(tmp_path):
 
 
 def test_an_order_is_either_taken_or_refused(tmp_path):
-    mailbox, order = Mailbox(tmp_path), Order("slurm", "name", 1, 1, 1, [], "/", "/", {})
+    mailbox, order = ControlDir(tmp_path), JobSpec("slurm", "name", 1, 1, 1, [], "/", "/", {})
     assert not mailbox.deliver(order)
     mailbox.open_inbox()
-    assert (mailbox.deliver(order), mailbox.close_inbox(), Order.read(mailbox.order.read_text())) == (
+    assert (mailbox.deliver(order), mailbox.close_inbox(), JobSpec.read(mailbox.order.read_text())) == (
         True,
         order,
         order,
@@ -243,12 +245,14 @@ def test_an_order_is_either_taken_or_refused(tmp_path):
 def test_only_a_node_with_the_key_joins_and_a_silent_one_holds_up_nobody():
     hosts, [port], listening = ["127.0.0.1", "second"], free_ports([0]), threading.Event()
     with ThreadPoolExecutor() as threads:
-        gathering = threads.submit((crew := Crew(Place(0, hosts))).gather, port, b"key", 30, listening.set)
+        gathering = threads.submit(
+            (crew := RendezvousServer(NodeRank(0, hosts))).gather, port, b"key", 30, listening.set
+        )
         listening.wait(10)
         with socket.create_connection(("127.0.0.1", port)):
             with pytest.raises(RunError, match="could not join"):
-                Member(Place(1, hosts), port, b"other", 0, list)
-            member = Member(Place(1, hosts), port, b"key", 10, list)
+                RendezvousClient(NodeRank(1, hosts), port, b"other", 0, list)
+            member = RendezvousClient(NodeRank(1, hosts), port, b"key", 10, list)
             gathering.result()
     crew.tell(leave=3)
     assert member.hear() == {"leave": 3}

@@ -24,16 +24,16 @@ sys.stdin.read()
 def place(model, arguments, number):
     import ray
 
-    from actors.placement import Names
-    from actors.reservation import reserve
-    from actors.rollout.serving import Rollout
-    from actors.rollout.warden import free_servers
-    from actors.trainer.ranks import Ranks
-    from driver.nodes import probe_nodes
-    from tandem.config.load import parse
+    from actors.cluster.idle_reaper import free_servers
+    from actors.cluster.placement import ActorNames
+    from actors.cluster.reservation import reserve
+    from actors.controller.rollout_client import RolloutClient
+    from actors.controller.trainer_group import TrainerGroup
+    from driver.cluster.nodes import probe_nodes
+    from driver.settings.load import parse
     from tandem.models.config import read_architecture
     from tandem.plan import Plan
-    from tandem.planning import plan_layout
+    from tandem.planner.planning import plan_layout
     from tandem.run.folder import RunWriter
 
     config = parse([f"--model={model}", f"--run.dir=run-{number}", "--rollout.python=./stand-in", *arguments]).config
@@ -49,8 +49,8 @@ def place(model, arguments, number):
     plan.folder.live.mkdir()
 
     trainer_room, server_room = reserve(plan, lambda: None)
-    Rollout(plan, writer.fence).start_servers(server_room)
-    ranks = Ranks(plan, trainer_room, writer.fence, attempt=1)
+    RolloutClient(plan, writer.fence).start_servers(server_room)
+    ranks = TrainerGroup(plan, trainer_room, writer.fence, attempt=1)
     ranks.settle()
 
     def rank(number):
@@ -66,7 +66,7 @@ def place(model, arguments, number):
     ]
     found = {"ranks": list(map(rank, range(layout.num_ranks))), "servers": servers, "colocated": layout.colocated}
     ranks.end()
-    free_servers(Names.of(plan))
+    free_servers(ActorNames.of(plan))
     ray.util.remove_placement_group(trainer_room.group)
     return found
 

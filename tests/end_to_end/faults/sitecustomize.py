@@ -60,7 +60,7 @@ def trainer(module):
             rows = {each.group: each.row for each in read_batch(journal, step)}
             note("trained.log", " ".join(map(str, [step, *map(rows.get, dict.fromkeys(share.scores.groups))])))
 
-    @before(module.Policy, "forward")
+    @before(module.Model, "forward")
     def _(self, pack, *_):
         gate(f"forward-{step}")
         if (limit := FOLDER / f"memory-{step}").exists() and len(pack.tokens) > int(limit.read_text()):
@@ -78,7 +78,7 @@ def trainer(module):
         for draft in run_dir().glob("checkpoints/.writer-*/iter_*"):  # Its tensors are written by now.
             gate(f"checkpoint-{int(draft.name[5:])}")
 
-    from actors.weights.broadcast import BroadcastGroup
+    from actors.weights.transfer.broadcast import BroadcastGroup
 
     @before(BroadcastGroup, "send")
     def _(self, tensor):

@@ -1,0 +1,75 @@
+"""Frees what a run has left on the cluster, when it has finished or when no trainer comes back for it."""
+
+import threading
+import time
+from contextlib import suppress
+
+import ray
+
+from actors.cluster import placement
+from actors.cluster.placement import ActorNames, end_actor, end_actors, find_group, try_to_own
+from tandem.config.schema import RunConfig
+from tandem.plan import Plan
+from tandem.run.folder import RunFolder
+from tandem.run.heartbeat import Heartbeat
+
+POLL_SECONDS = 1
+
+
+class IdleReaper:
+    """A detached actor that starts before anything else is reserved, so that no kill can leave GPUs unwatched."""
+
+    def __init__(self, names: ActorNames, run: RunConfig) -> None:
+        self._last_owned = time.monotonic()
+        self._pulse: Heartbeat | None = None
+        self.follow(run)
+        threading.Thread(target=self._watch, args=(names,), daemon=True).start()
+
+    def follow(self, run: RunConfig) -> None:
+        self._folder = RunFolder(run.dir)
+        self._patience = run.idle_minutes * 60 if run.on_failure == "keep" else 0
+        with suppress(OSError):  # It has to keep watch on a full disk too.
+            older, self._pulse = self._pulse, Heartbeat(self._folder.heartbeat("warden"), self._facts)
+            if older:
+                older.close()
+
+    def _seconds_left(self) -> float:
+        return self._patience - (time.monotonic() - self._last_owned)
+
+    def _facts(self) -> dict[str, int]:
+        return {"idle_seconds_left": max(0, round(self._seconds_left() / 10) * 10)}
+
+    def _watch(self, names: ActorNames) -> None:
+        while True:
+            time.sleep(POLL_SECONDS)
+            with suppress(Exception):  # Whatever failed, it looks again: nobody else will.
+                if find_group(names.owner):
+                    self._last_owned = time.monotonic()
+                # It owns the run while it frees it, so that a job which starts just now waits.
+                elif self._abandoned() and (claim := try_to_own(names)):
+                    try:
+                        free_run(names)
+                    finally:
+                        ray.util.remove_placement_group(claim)
+
+    def _abandoned(self) -> bool:
+        return self._seconds_left() <= 0 or self._folder.stop_request.exists() or not self._folder.record_file.exists()
+
+
+def post_warden(plan: Plan) -> None:
+    names, run = ActorNames.of(plan), plan.config.run
+    lasting = {"name": names.warden, "lifetime": "detached", "get_if_exists": True, "max_restarts": -1}
+    ray.remote(IdleReaper).options(**lasting, **placement.options(plan)).remote(names, run).follow.remote(run)
+
+
+def free_servers(names: ActorNames) -> None:
+    """Each server goes with its keeper."""
+    end_actors(names.keepers)
+    if group := find_group(names.servers):
+        ray.util.remove_placement_group(group)
+
+
+def free_run(names: ActorNames) -> None:
+    end_actor(names.session)
+    free_servers(names)
+    end_actor(names.warden)

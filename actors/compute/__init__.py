@@ -1,0 +1,1 @@
+"""The device, dtype and kernels that the trainer and the embedded engine share."""

@@ -1,0 +1,76 @@
+"""Parts of the model with a backward pass by hand. They keep less, and pass over memory less often, than autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from actors.compute.fusion import fused
+from actors.compute.rotary import rotated
+
+_rotated = fused(rotated)
+
+
+class Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotated(heads, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _rotated(gradient, cos, sin, direction=-1), None, None
+
+
+class SwiGLU(torch.autograd.Function):
+    """`weights`, if there are any, are a float32 column that scales each row."""
+
+    @staticmethod
+    def forward(ctx: Any, both: Tensor, weights: Tensor | None) -> Tensor:
+        ctx.save_for_backward(both, weights)
+        return _swiglu(both, weights)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
+        return _swiglu_backward(gradient, *ctx.saved_tensors)
+
+
+@fused
+def _swiglu(both: Tensor, weights: Tensor | None) -> Tensor:
+    gate, up = both.chunk(2, dim=-1)
+    result = silu(gate).mul_(up)
+    return result if weights is None else result.mul_(weights)
+
+
+@fused
+def _swiglu_backward(gradient: Tensor, both: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    gate, up = both.chunk(2, dim=-1)
+    of_gate, of_up = torch.ops.aten.silu_backward(gradient, gate).mul_(up), silu(gate).mul_(gradient)
+    if weights is None:
+        return torch.cat([of_gate, of_up], dim=-1), None
+    of_weights = (of_up.float() * up).sum(dim=-1, keepdim=True)
+    return torch.cat([of_gate, of_up], dim=-1).mul_(weights), of_weights
+
+
+class RMSNorm(torch.autograd.Function):
+    """For float32 on a CPU, where torch has a fused kernel only for layer norm."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        scale = (
+            torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        )
+        ctx.save_for_backward(hidden, weight, scale)
+        return (hidden * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        hidden, weight, scale = ctx.saved_tensors
+        gradient, mean, scale = gradient.contiguous(), torch.zeros_like(scale), scale.contiguous()
+        of_hidden, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            gradient, hidden, weight.shape, mean, scale, weight, None, [True, True, False]
+        )
+        # With a mean of 0, layer norm's gradient differs only in having the part that flows through the mean taken off.
+        return of_hidden.add_(scale * (gradient @ weight)[..., None], alpha=1 / len(weight)), of_weight, None

@@ -1,0 +1,191 @@
+"""One attempt at a run: a fresh trainer, joined to the rollout. It records what happens."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from types import TracebackType
+from typing import TypeVar
+
+from actors.cluster.placement import Reservation
+from actors.controller import evaluation
+from actors.controller.rollout_client import Batch, RolloutClient
+from actors.controller.stopping import Stop, Stopper
+from actors.controller.trainer_group import TrainerGroup
+from actors.controller.weight_sync import WeightSync
+from actors.monitor.step_logger import StepLogger
+from actors.monitor.step_timer import StepTimer, rates
+from actors.servers.fleet import NeedsWeights
+from actors.servers.monitor import Version
+from tandem.plan import Plan
+from tandem.run import batch_files, changes
+from tandem.run.folder import RunWriter
+from tandem.run.metrics import Metrics, Stopwatch
+from tandem.system.errors import Diverged, RunError, WrongWeights
+from tandem.system.messages import count, say
+
+T = TypeVar("T")
+
+
+class Attempt:
+    """However its block ends, a trainer that can still save does, and the ranks are ended."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        writer: RunWriter,
+        stopper: Stopper,
+        rollout: RolloutClient,
+        room: Reservation,
+        ranks: type[TrainerGroup],
+    ) -> None:
+        self.config, self._plan = plan.config, plan
+        self._writer, self._stopper, self._rollout = writer, stopper, rollout
+        self._attempt = writer.begin_attempt()
+        self._commentary = StepLogger(plan.config, plan.max_logprob_gap)
+        say(f"Attempt {self._attempt}: starting the trainer{' and the servers' * plan.config.generates}...")
+        self.trainer = ranks(plan, room, writer.fence, self._attempt)
+        self._sync = WeightSync(plan, self.trainer, rollout, self._meanwhile)
+        self._pace, self._longest_update = StepTimer(plan, rollout, writer.fence), 0.0
+
+    def __enter__(self) -> "Attempt":
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        try:
+            if isinstance(error, Stop):
+                say(f"Stopping, because {error}.")
+                self._save_before_leaving()
+            elif isinstance(error, RunError) and self._writer.fence.held:
+                try:
+                    self._save_before_leaving()
+                except Diverged as cause:  # That is what made the servers or the batch fail.
+                    raise cause from None
+                except (RunError, OSError):  # The first error is the one to show.
+                    pass
+        finally:
+            self.trainer.end()
+
+    def start(self) -> None:
+        plan, writer = self._plan, self._writer
+        self.trainer.choose_checkpoint(self._stopper.check)
+        if not plan.layout.colocated:
+            self.trainer.load()
+        step = self.trainer.step
+        last_valid = changes.last_valid_batch(writer.record, plan.learning, step, self.config.public)
+        self._rollout.start_session(last_valid, self._stopper.check)
+        since = writer.record.get("learning_since", 0) if last_valid is None else step
+        writer.save_config(plan.config)
+        writer.update(learning=plan.learning, learning_since=since, setup=changes.setup_of(plan.config), step=step)
+        ahead = min(batch_files.last_step(plan.folder.rollouts), self.config.run.steps) - step
+        if step or ahead > 0:
+            say(f"Resuming after step {step}, with {count(max(0, ahead), 'step')} to retrain from the journal.")
+        if plan.layout.colocated:  # The servers finish their batch first, and make room.
+            self._rollout.call("sleep", meanwhile=self._stopper.check)
+            self.trainer.load()
+        self.trainer.settle(self._stopper.check)
+        writer.update(state="running", model_folder=str(plan.model_folder), chat=asdict(plan.chat))
+
+    @property
+    def replaying(self) -> bool:
+        """The newest batch that these weights could begin is journalled or under way, so the servers have had them."""
+        step = self.trainer.step + 1 + self.config.rollout.max_staleness
+        return step <= self.config.run.steps and self._rollout.call("has_begun", step, meanwhile=self._meanwhile)
+
+    def due(self, every: int) -> bool:
+        """Every so many steps, and at the last one."""
+        step = self.trainer.step
+        return step == self.config.run.steps or (every > 0 and step % every == 0)
+
+    def next_batch(self) -> Batch:
+        self._check_stop()
+        self._pace.begin_step()
+        return self._with_weights(lambda: self._rollout.batch(self.trainer.position, self._meanwhile))
+
+    def train_on(self, batch: Batch) -> Metrics:
+        self._check_stop()
+        started = time.monotonic()
+        if self._plan.layout.colocated:
+            self._rollout.call("sleep", meanwhile=self.trainer.tend)
+        try:
+            learned = self.trainer.train(batch.shares, batch.next_group)
+        except WrongWeights:
+            self._rollout.call("discard", self.trainer.step + 1)
+            raise
+        self._longest_update = max(self._longest_update, time.monotonic() - started)
+        return learned
+
+    def sync_weights(self) -> None:
+        if self.config.generates and not self.replaying:
+            self._push()
+
+    def evaluate(self) -> None:
+        step = self.trainer.step
+        if not self.config.eval_sets or (self.config.generates and self.replaying):
+            return
+        started = time.monotonic()
+        say(f"Evaluating step {step}...")
+        if self.config.generates:
+            by_set = self._with_weights(lambda: self._rollout.call("evaluate", step, meanwhile=self._meanwhile))
+        else:
+            by_set = {name: self._held_out_loss(name) for name in self.config.eval_sets}
+        evaluation.record(self._plan, self._writer, step, by_set, time.monotonic() - started)
+
+    @contextmanager
+    def recording(self, values: Metrics, timed: Stopwatch) -> Iterator[None]:
+        """Writes the step's line after the block, also if that is cut short: the step may be saved all the same."""
+        try:
+            yield
+            values = values | self._pace.server_idle()
+        finally:
+            values = values | timed.read()
+            self._record_step(values | rates(values))
+        self._pace.write_trace(self.trainer.step)
+
+    def export(self) -> None:
+        say("Writing the model...")
+        self.trainer.export()
+
+    def _record_step(self, values: Metrics) -> None:
+        step = self.trainer.step
+        self._writer.add_metrics({"step": step, **values})
+        self._writer.update(step=step)
+        say("\n".join(self._commentary.on_step(step, values)))
+        evaluation.report_failures(self._plan, values)
+
+    def _held_out_loss(self, name: str) -> Metrics:
+        samples, values = self._rollout.call("held_out", name, meanwhile=self._meanwhile)
+        return {
+            "loss": statistics.fmean(self.trainer.measure(samples), [each.num_trained for each in samples])
+        } | values
+
+    def _with_weights(self, ask: Callable[[], T]) -> T:
+        """A server that was replaced in the meantime gets its weights without waiting for the next step."""
+        while True:
+            try:
+                return ask()
+            except NeedsWeights:
+                if self.trainer.intact:
+                    self.trainer.check_weights()
+                self._push()
+
+    def _push(self) -> None:
+        self._writer.fence.check()
+        if self._plan.layout.colocated:
+            self.trainer.sleep()
+        self._sync.push(Version(self._attempt, self.trainer.step))
+
+    def _meanwhile(self) -> None:
+        self.trainer.tend()
+        self._check_stop()
+
+    def _check_stop(self) -> None:
+        self._stopper.check(seconds_needed=1.5 * (self._longest_update + self.trainer.save_seconds))
+
+    def _save_before_leaving(self) -> None:
+        if self.trainer.intact:
+            self.trainer.save(wait=True)
+            if self.trainer.step:
+                self._writer.update(step=self.trainer.step)
+                say(f"The checkpoint of step {self.trainer.step} is saved.")

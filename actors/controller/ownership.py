@@ -1,0 +1,51 @@
+"""One job owns a run: on its cluster by a name that Ray gives out once, and everywhere by the folder's fence."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import ray
+from ray.util.placement_group import PlacementGroup
+
+from actors.cluster.placement import ActorNames, find_group, try_to_own
+from tandem.plan import Plan
+from tandem.run import status
+from tandem.run.fence import Fence
+from tandem.run.folder import RunWriter
+from tandem.run.heartbeat import Heartbeat
+from tandem.system.messages import copy_to
+from tandem.system.processes import user_name
+
+CLAIM_SECONDS = 10
+"""How long Ray may take to notice that the last job was killed. A holder that shows no life by then is frozen."""
+
+
+@contextmanager
+def owning(plan: Plan) -> Iterator[RunWriter]:
+    folder = plan.folder
+    with ExitStack() as held:
+        held.callback(ray.util.remove_placement_group, _claim(plan))
+        writer = RunWriter(folder)
+        held.callback(writer.fence.release)
+        writer.update(state="starting", steps=plan.config.run.steps, user=user_name())
+        for each in (folder.logs, folder.live, folder.rollouts):
+            each.mkdir(exist_ok=True)
+        copy_to(folder.logs / "job.log")
+        for request in (folder.stop_request, folder.pause_request):
+            request.unlink(missing_ok=True)
+        held.callback(Heartbeat(folder.heartbeat("job")).close)
+        Fence.take(folder.checkpoints).release()  # A deposed job's ranks may be saving.
+        status.register(folder)
+        yield writer
+
+
+def _claim(plan: Plan) -> PlacementGroup:
+    names, deadline = ActorNames.of(plan), time.monotonic() + CLAIM_SECONDS
+    while True:
+        if claim := try_to_own(names):
+            return claim
+        plan.folder.check_no_job()
+        if time.monotonic() > deadline and (frozen := find_group(names.owner)):
+            ray.util.remove_placement_group(frozen)
+            deadline = time.monotonic() + CLAIM_SECONDS
+        time.sleep(0.1)

@@ -1,0 +1,95 @@
+"""Runs attempts until one finishes, the job is stopped, or trying again is no use."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+import ray
+
+from actors.cluster import placement
+from actors.cluster.idle_reaper import free_run, post_warden
+from actors.cluster.placement import ActorNames
+from actors.cluster.reservation import reserve
+from actors.controller.attempt import Attempt
+from actors.controller.evaluation import evaluate_alone
+from actors.controller.ownership import owning
+from actors.controller.rollout_client import RolloutClient
+from actors.controller.stopping import Stop, Stopper
+from actors.controller.trainer_group import TrainerGroup, TrainerLost
+from actors.monitor.hub_uploads import Uploader
+from actors.monitor.step_logger import farewell
+from actors.monitor.wandb_process import tracking
+from tandem.plan import Plan
+from tandem.report.page import reporting
+from tandem.run.fence import Fence
+from tandem.run.folder import RunWriter
+from tandem.system import paths
+from tandem.system.errors import RunError, full_disk
+from tandem.system.messages import OWNED, count, say, what_survives
+
+
+def supervise(plan: Plan, train: Callable[[Attempt], None], ranks: type[TrainerGroup] = TrainerGroup) -> None:
+    """`ranks` lets a simulation stand in for the trainer."""
+    with owning(plan) as writer:
+        stopper, uploader = Stopper(plan, writer.fence), Uploader(plan.config.checkpoint, plan.folder)
+        with tracking(plan, writer), reporting(plan.folder, writer.fence):
+            try:
+                placement.show_to_other_nodes(plan.folder.path, plan.model_folder, paths.home())
+                post_warden(plan)
+                _attempts(plan, writer, stopper, train, ranks)
+            except Stop as stop:
+                say(_leave(plan, writer, state="stopped", free=stop.frees_servers))
+                writer.note_end(f"Stopped, because {stop}.")
+                uploader.finish(patient=False)
+                sys.exit(stop.exit_code)
+            except Exception as error:
+                writer.fence.check()  # If another job has the run now, nothing is ours to record or to free.
+                summary = str(full_disk(error) or error).partition("\n")[0]
+                error.add_note(_leave(plan, writer, state="failed", error=summary))
+                writer.note_end(summary)
+                raise
+            _leave(plan, writer, state="finished", free=True)
+            writer.note_end("Finished.")
+        uploader.finish(patient=True)
+        say(farewell(plan))
+
+
+def _attempts(
+    plan: Plan, writer: RunWriter, stopper: Stopper, train: Callable[[Attempt], None], ranks: type[TrainerGroup]
+) -> None:
+    rollout, most = RolloutClient(plan, writer.fence), plan.config.run.max_restarts
+    say(f"{OWNED} Its logs are in {plan.folder.logs}.")
+    rollout.drop_unfit_servers(stopper.check)
+    trainer_room, server_room = reserve(plan, stopper.check)
+    try:
+        rollout.start_servers(server_room)
+        if plan.config.eval.only:
+            return evaluate_alone(plan, writer, rollout, stopper.check)
+        for restarts in range(most + 1):
+            try:
+                with Attempt(plan, writer, stopper, rollout, trainer_room, ranks) as job:
+                    job.start()
+                    return train(job)
+            except TrainerLost as error:
+                writer.fence.check()
+                if restarts == most:
+                    raise RunError(f"{error}\nIt is not replaced: run.max_restarts is {most}.") from None
+                writer.note_end(str(error).partition("\n")[0])
+                say(f"{error}\nReplacing the trainer: {count(most - restarts - 1, 'more restart')} left.")
+    finally:
+        if trainer_room is not server_room:
+            ray.util.remove_placement_group(trainer_room.group)
+
+
+def _leave(plan: Plan, writer: RunWriter, *, state: str, error: str | None = None, free: bool = False) -> str:
+    """Returns what to tell a user who wants to go on."""
+    names, run = ActorNames.of(plan), plan.config.run
+    is_up = placement.actors_named(names.keepers) or placement.find_actor(names.session)
+    keep = not free and run.on_failure == "keep" and bool(is_up) and plan.config.generates and not plan.config.eval.only
+    with suppress(OSError):  # A full disk may be why we are here.
+        if not keep:
+            free_run(names)
+            Fence.take(plan.folder.rollouts).release()
+    with suppress(OSError):
+        writer.update(state=state, error=error)
+    return what_survives(plan.folder.quoted, run.idle_minutes if keep else None)

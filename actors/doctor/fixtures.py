@@ -1,0 +1,104 @@
+"""A model with random weights, a trainer for it, and batches."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+
+from actors.compute.device import Compute
+from actors.trainer.trainer import StepSettings, Trainer
+from actors.weights.files import read_tensor
+from actors.weights.mapping import Box, copy_overlap, join
+from tandem.algorithms.presets import Algorithm
+from tandem.config.schema import OptimizerConfig
+from tandem.models.config import read_architecture
+from tandem.models.weights import stored_tensors
+from tandem.planner.parallelism import Parallelism
+from tandem.sample import Sample, Tokens
+
+SIZES = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+)
+QWEN_HALF_B = dict(zip(SIZES, (24, 896, 4864, 14, 2, 151936), strict=True))
+TINY = dict(zip(SIZES, (2, 64, 96, 4, 2, 320), strict=True))
+SPARSE = {
+    "qwen3_moe": TINY | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 32},
+    "deepseek_v3": TINY
+    | {"n_routed_experts": 16, "moe_intermediate_size": 32, "first_k_dense_replace": 1, "num_key_value_heads": 4}
+    | {"q_lora_rank": 32, "kv_lora_rank": 32},
+}
+GROUP_SIZE = 8
+ROUTER_LOGITS = 3
+"""Their standard deviation."""
+
+
+def save_model(folder: Path, sizes: dict[str, Any], family: str = "qwen2") -> Path:
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, tie_word_embeddings=True, eos_token_id=0, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, weight in model.named_parameters():
+        if name.endswith("mlp.gate.weight"):  # As drawn, a router would weigh all experts alike, and hide its faults.
+            torch.nn.init.normal_(weight, std=ROUTER_LOGITS / weight.shape[1] ** 0.5)
+    model.save_pretrained(folder)
+    words = ["<|endoftext|>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({word: number for number, word in enumerate(words)}, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=words[0]).save_pretrained(folder)
+    return folder
+
+
+def make_trainer(folder: Path, compute: Compute, lr: float = 1e-4) -> Trainer:
+    settings = StepSettings(Algorithm(), temperature=1, token_budget=4096, skip_zero_advantage=True, total_steps=1)
+    trainer = Trainer(
+        read_architecture(folder), compute, Parallelism(), OptimizerConfig(lr=lr, clip_grad=1e9), settings
+    )
+    load_model(trainer, folder)
+    return trainer
+
+
+def load_model(trainer: Trainer, folder: Path) -> None:
+    """Straight from the Hugging Face files."""
+    stored, frozen = stored_tensors(folder), trainer.reference.policy.held if trainer.reference else {}
+    for rule, held in (*trainer.policy.held.items(), *frozen.items()):
+        whole = join(rule, [read_tensor(stored[name]) for name in rule.parts])
+        for box in held.boxes():
+            copy_overlap(Box.whole(whole), box)
+    trainer.optimizer.megatron.reload_model_params()
+
+
+def random_tokens(length: int, seed: int) -> Tokens:
+    return np.random.default_rng(seed).integers(1, TINY["vocab_size"], length, dtype=np.int32)
+
+
+def make_sample(prompt: Tokens, response: Tokens, group: int = 0, reward: float = 0) -> Sample:
+    logprobs = np.zeros(len(response), np.float32)
+    return Sample(
+        group=group,
+        row=group,
+        prompt="",
+        prompt_tokens=prompt,
+        response="",
+        response_tokens=response,
+        logprobs=logprobs,
+        finish_reason="length",
+        weight_version="",
+        reward=reward,
+    )
+
+
+def make_batch(num_groups: int, length: int) -> list[Sample]:
+    """Of uneven lengths. Rewards alternate between 0 and 1."""
+    return [
+        make_sample(
+            random_tokens(length + group, group), random_tokens(length - n, 1000 * (group + 1) + n), group, n % 2
+        )
+        for group in range(num_groups)
+        for n in range(GROUP_SIZE)
+    ]

@@ -1,0 +1,73 @@
+"""What the user reads of each step, and at the end."""
+
+import statistics
+import time
+from collections import deque
+
+from tandem.config.schema import Config
+from tandem.plan import Plan
+from tandem.run import metrics
+from tandem.run.metrics import Metrics
+from tandem.system.messages import duration
+
+SHOWN = {"reward": "reward {:.3f}", "grad_norm": "grad norm {:.3g}", "logprob_gap": "log-prob gap {:.1e}"}
+PACE_STEPS, GAP_STEPS, GAP_GROWTH = 20, 5, 3
+
+
+class StepLogger:
+    def __init__(self, config: Config, max_gap: float) -> None:
+        self._config, self._max_gap = config, max_gap
+        self._ends = deque[float](maxlen=PACE_STEPS + 1)
+        self._gaps, self._usual_gap = deque[float](maxlen=GAP_STEPS), 0.0
+
+    def on_step(self, step: int, values: Metrics) -> list[str]:
+        shown = [f"step {step}/{self._config.run.steps}"]
+        shown += [f"loss {values['loss']:.3f}"] if "loss" in values and not self._config.generates else []
+        shown += [form.format(values[key]) for key, form in SHOWN.items() if key in values]
+        shown += ["skipped (trainer.skip_steps)"] * ("skipped" in values)
+        shown += [f"{values['step_seconds']:.1f} s", f"{values['tokens_per_second']:,.0f} tokens/s"]
+        if num_left := self._config.run.steps - step:
+            shown.append(f"{duration(num_left * self._pace(values['step_seconds']))} left")
+        return ["  ".join(shown), *self._on_gap(values.get("logprob_gap"))]
+
+    def _pace(self, seconds: float) -> float:
+        """From end to end, so that evaluations and checkpoints count."""
+        self._ends.append(time.monotonic())
+        return (self._ends[-1] - self._ends[0]) / (len(self._ends) - 1) if len(self._ends) > 1 else seconds
+
+    def _on_gap(self, gap: float | None) -> list[str]:
+        self._gaps.extend([] if gap is None else [gap])
+        if len(self._gaps) < GAP_STEPS or "gap" in self._config.run.mute:
+            return []
+        now = statistics.median(self._gaps)
+        usual = self._usual_gap = self._usual_gap or now
+        if now <= max(GAP_GROWTH * usual, self._max_gap / 10):
+            return []
+        self._usual_gap = now
+        if self._config.rollout.max_staleness:
+            cause = (
+                "The weights move far within rollout.max_staleness steps: lower that or optimizer.lr, with --resume."
+            )
+        else:
+            remedy = "a lower optimizer.lr" if self._config.algorithm.tis else "--algorithm.tis 2"
+            cause = (
+                "Trainer and servers round differently, and a model that grows sharper magnifies that, often before a "
+                f"collapse. Try {remedy}, with --resume."
+            )
+        return [f"WARNING: The log-prob gap has grown from {usual:.1e} to {now:.1e}. {cause}"]
+
+
+def farewell(plan: Plan) -> str:
+    folder = plan.folder
+    if plan.config.eval.only:
+        return f"Finished. The figures are in {folder.metrics}, and the responses in {folder.rollouts}/_eval."
+    lines, gains = metrics.read(folder.metrics), []
+    what, form = ("accuracy", ".1%") if plan.config.generates else ("loss", ".3f")
+    for name in plan.config.eval_sets:
+        if values := [line[key] for line in lines if (key := metrics.eval_key(name, what)) in line]:
+            subject = f"On {name}, {what}" if name else f"Held-out {what}"
+            gains.append(f"{subject} went from {values[0]:{form}} to {values[-1]:{form}}.")
+    what = "reward" if plan.config.generates else "loss"
+    if not gains and len(values := [line[what] for line in lines if what in line]) > 1:
+        gains.append(f"On the training batches, the {what} went from {values[0]:.3f} to {values[-1]:.3f}.")
+    return f"{' '.join(['Finished.', *gains])}\nThe model is in {folder.hf}, and the report is {folder.report}."

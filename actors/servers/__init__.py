@@ -1,0 +1,1 @@
+"""The inference servers: their processes, their health, and the client that talks to them."""

@@ -1,0 +1,279 @@
+"""The one client for SGLang's protocol, and so for the embedded engine too."""
+
+import asyncio
+import gc
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import numpy as np
+import orjson
+
+from actors.weights.buckets import Bucket
+from actors.weights.transfer.link import GROUP_NAME, JOIN_SECONDS, Checksums, Link, Sharding
+from tandem.models.architecture import Architecture
+from tandem.models.served import spot_checked
+from tandem.models.table import tensor_dtype
+from tandem.sample import Reply, Tokens
+from tandem.system.errors import RunError
+from tandem.system.paths import tail
+
+NUDGE_SECONDS = 3
+CPU_MLP_MULTIPLE = 32
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    url: str
+    key: str = field(repr=False)
+    pid: int | None = None
+    log: Path | None = None
+    meeting_point: str | None = None
+    """Of its parts, if it spans nodes."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float
+    top_p: float = 1.0
+    top_k: int | None = None
+    seeded: bool = True
+    """Whether seeds are worth their cost. SGLang then draws float64 noise over the vocabulary for each token."""
+    stop_tokens: tuple[int, ...] = ()
+    """Beside the model's own."""
+    ignore_eos: bool = False
+
+
+@dataclass(frozen=True)
+class ServedWeights:
+    """A server's tensors."""
+
+    names: set[str]
+    sharding: Sharding
+    checksums: Checksums
+    """Of some, on each rank. Empty if the server is known to rearrange them."""
+
+    def differs_from(self, expected: Mapping[Sharding, Checksums]) -> str | None:
+        for rank, held in enumerate(self.checksums):
+            for name, checksum in expected[self.sharding][rank].items():
+                if held[name] != checksum:
+                    return f"has other values in {name}"
+        return None
+
+
+class ServerError(RunError):
+    """The server's fault and not the request's, so another server may answer it."""
+
+
+class Unready(ServerError):
+    """It answered, with status 503."""
+
+
+class ServerClient:
+    def __init__(self, server: ServerInfo, timeout_seconds: float, hang_seconds: float) -> None:
+        """Generating may take `timeout_seconds`, and any other request `hang_seconds`."""
+        self.server = server
+        self._facts: dict[str, Any] = {}
+        self._reading = asyncio.Lock()
+        self._timeout_seconds, self._hang_seconds = timeout_seconds, hang_seconds
+        # aiohttp ignores HTTP_PROXY unless told otherwise. SGLang closes idle connections after 5 seconds.
+        self._http = aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {server.key}", "Content-Type": "application/json"},
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+        )
+
+    @property
+    def size(self) -> int:
+        return self._facts.get("tp_size", 1)
+
+    @property
+    def max_length(self) -> int | None:
+        """Of a prompt with its response. A small KV cache makes it less than the model's context."""
+        return self._facts.get("max_req_len")
+
+    async def describe(self) -> None:
+        self._facts = orjson.loads(await self._send("server_info", None, self._hang_seconds))
+
+    async def generate(self, prompts: Sequence[Tokens], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
+        """One request, so that equal prompts reach the server together and are computed once."""
+        if self.max_length and (longest := max(map(len, prompts)) + sampling.max_tokens) > self.max_length:
+            raise RunError(
+                f"The server at {self.server.url} has room for {self.max_length} tokens a request, but a prompt and "
+                f"its response may come to {longest}. Give it more context or memory, or lower data.max_tokens."
+            )
+        shared: dict[str, Any] = {"max_new_tokens": sampling.max_tokens, "temperature": sampling.temperature}
+        shared |= {"top_p": sampling.top_p, "top_k": sampling.top_k or -1}
+        shared |= {"stop_token_ids": sampling.stop_tokens} if sampling.stop_tokens else {}
+        shared |= {"ignore_eos": True} if sampling.ignore_eos else {}
+        # A deterministic SGLang gives one seed to all that have none, and a group's samples would be equal.
+        seeded = sampling.seeded or self._facts.get("enable_deterministic_inference")
+        params = [shared | {"sampling_seed": seed} if seeded else shared for seed in seeds]
+        body = {"input_ids": list(prompts), "sampling_params": params, "return_logprob": True}
+        content = await self._send("generate", body, self._timeout_seconds)
+        gc.disable()  # Each token is a list for a moment, and collecting among them would take ten times the parsing.
+        try:
+            return [self._read(each["meta_info"]) for each in orjson.loads(content)]
+        finally:
+            gc.enable()
+
+    async def check_health(self) -> None:
+        await self._send_nudging("health", None, nudge="health")
+
+    async def ping(self) -> None:
+        await self._send("model_info", None, self._hang_seconds)
+
+    async def leave_link(self) -> None:
+        """Clears what a dead trainer or a broken push may have left open."""
+        await self._post("end_weight_update", may_refuse=True)
+        if (self._facts.get("dp_size") or 1) == 1:  # A data-parallel SGLang has no group, and answers 500.
+            await self._post("destroy_weights_update_group", may_refuse=True, group_name=GROUP_NAME)
+
+    async def join(self, link: Link, first_rank: int) -> None:
+        """Joins a trainer's broadcast group."""
+        await self.leave_link()
+        body = {"master_address": link.address, "master_port": link.port, "world_size": link.size}
+        body |= {"rank_offset": first_rank, "group_name": GROUP_NAME, "backend": link.backend}
+        await self._send("init_weights_update_group", body, self._hang_seconds + 2 * JOIN_SECONDS)
+
+    async def sleep(self) -> None:
+        """The pause keeps every request away from memory that is gone, a health check's too."""
+        await self._pause()
+        await self._post("end_weight_update", may_refuse=True)
+        await self._when_idle("release_memory_occupation")
+
+    async def begin_update(self, may_be_asleep: bool) -> None:
+        await self._pause()
+        if may_be_asleep:
+            await self._post("resume_memory_occupation")
+        await self._post("begin_weight_update")
+
+    async def receive_broadcast(self, buckets: Sequence[Bucket], dtype: str) -> None:
+        """Runs while the trainer sends."""
+        for bucket in buckets:
+            tensors: dict[str, Any] = {"names": list(bucket), "shapes": list(bucket.values())}
+            tensors["dtypes"] = [tensor_dtype(name, dtype) for name in bucket]
+            options = {"group_name": GROUP_NAME, "load_format": "flattened_bucket", "flush_cache": False}
+            await self._send("update_weights_from_distributed", tensors | options, self._hang_seconds)
+
+    async def take_handles(self, handles: Sequence[str]) -> None:
+        """One for each of its ranks."""
+        body = {"serialized_named_tensors": handles, "load_format": "flattened_bucket", "flush_cache": False}
+        await self._send("update_weights_from_tensor", body, self._hang_seconds)
+
+    async def load_folder(self, folder: Path) -> None:
+        body = {"model_path": str(folder), "load_format": "auto", "flush_cache": False}
+        await self._send("update_weights_from_disk", body, self._timeout_seconds)
+
+    async def end_update(self, version: str) -> None:
+        """The version is set last, so mixed weights never bear it."""
+        await self._post("end_weight_update")
+        await self._when_idle("flush_cache")
+        await self._post("update_weight_version", new_version=version)
+        await self._post("continue_generation")
+
+    async def adopt(self, version: str, folder: Path | None) -> None:
+        """Gives a version to the weights that it has, or to those of a folder."""
+        if folder is None:
+            return await self._post("update_weight_version", new_version=version)
+        await self.begin_update(may_be_asleep=False)
+        await self.load_folder(folder)
+        return await self.end_update(version)
+
+    async def holding(self, model: Architecture) -> ServedWeights:
+        async def ask(**body: object) -> list[dict[str, Any]]:
+            return orjson.loads(await self._send("weights_checker", body, self._timeout_seconds))["ranks"]
+
+        ranks, checked = await ask(action="checksum"), spot_checked(model)
+        names = {name for rank in ranks for name in rank["checksums"]}
+        sharding = Sharding(self.size, CPU_MLP_MULTIPLE if self._is_sglang_on_cpu else 1)
+        if len(ranks) != self.size or not names.issuperset(checked) or self._rearranges(model):
+            return ServedWeights(names, sharding, [])
+        raw = await ask(action="raw_checksum", names=checked)
+        return ServedWeights(names, sharding, [rank["checksums"] for rank in raw])
+
+    async def close(self) -> None:
+        await self._http.close()
+
+    def failure(self, what: str, kind: type[RunError] = ServerError, log_lines: int = 10) -> RunError:
+        log = f"\nThe end of {self.server.log}:\n{tail(self.server.log, log_lines)}" if self.server.log else ""
+        return kind(f"The server at {self.server.url} {what}.{log}")
+
+    @property
+    def _is_sglang_on_cpu(self) -> bool:
+        """The embedded engine gives no `version`."""
+        return self._facts.get("device") == "cpu" and "version" in self._facts
+
+    def _rearranges(self, model: Architecture) -> bool:
+        facts = self._facts
+        for_cpu = self._is_sglang_on_cpu and (model.num_kv_heads % self.size or facts.get("dtype") != "float32")
+        shares_attention = (facts.get("attn_dp_size") or 1) > 1
+        return bool(for_cpu or shares_attention or facts.get("quantization"))
+
+    def _read(self, meta_info: dict[str, Any]) -> Reply:
+        entries = meta_info.get("output_token_logprobs") or []
+        logprobs = np.fromiter(map(itemgetter(0), entries), np.float32, len(entries))  # JSON's null becomes NaN
+        if not np.isfinite(logprobs).all():
+            raise self.failure("gave log-probs that are not numbers, so its weights are broken")
+        tokens = np.fromiter(map(itemgetter(1), entries), np.int32, len(entries))
+        return Reply(
+            tokens, logprobs, meta_info["finish_reason"]["type"] if entries else "abort", meta_info["weight_version"]
+        )
+
+    async def _pause(self) -> None:
+        await self._send_nudging("pause_generation", {}, nudge="server_info")
+
+    async def _send_nudging(self, endpoint: str, body: object, nudge: str) -> None:
+        """SGLang can lose a health check that arrives as its last batch ends, and a pause then waits for that check.
+
+        Any reply of its scheduler frees both, so a request that lingers is followed by one that brings such a reply.
+        """
+        request = asyncio.create_task(self._send(endpoint, body, self._hang_seconds))
+        try:
+            await asyncio.wait([request], timeout=NUDGE_SECONDS)
+            if not request.done():
+                with suppress(RunError):
+                    await self._send(nudge, None, NUDGE_SECONDS)
+            await request
+        finally:
+            request.cancel()
+
+    async def _when_idle(self, endpoint: str) -> None:
+        """Requests that the pause has aborted may take a moment to leave."""
+        deadline = time.monotonic() + self._hang_seconds
+        while True:
+            try:
+                return await self._post(endpoint)
+            except RunError as error:
+                if isinstance(error, ServerError) or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(0.1)
+
+    async def _post(self, endpoint: str, *, may_refuse: bool = False, **body: Any) -> None:
+        await self._send(endpoint, body, self._hang_seconds, may_refuse=may_refuse)
+
+    async def _send(self, endpoint: str, body: object, seconds: float, *, may_refuse: bool = False) -> bytes:
+        if self._http.closed:
+            raise self.failure("was taken out")
+        method, data = (
+            ("GET", None) if body is None else ("POST", orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY))
+        )
+        url, timeout = f"{self.server.url}/{endpoint}", aiohttp.ClientTimeout(total=seconds)
+        # Replies that come together wait in the network, and not in our memory.
+        turn = self._reading if endpoint == "generate" else nullcontext()
+        try:
+            async with self._http.request(method, url, data=data, timeout=timeout) as response, turn:
+                content = await response.read()
+        except TimeoutError:
+            raise self.failure(f"gave no answer to /{endpoint} in {seconds:g} seconds") from None
+        except aiohttp.ClientError as error:
+            raise self.failure(f"was lost during /{endpoint}: {error}") from None
+        if response.status != 200 and not (may_refuse and response.status == 400):
+            what = f"answered /{endpoint} with {response.status}: {content[:500].decode(errors='replace')}"
+            raise self.failure(what, {400: RunError, 503: Unready}.get(response.status, ServerError))
+        return content

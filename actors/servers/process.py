@@ -1,0 +1,135 @@
+"""Starts and ends the process of one server, or of its part on one node."""
+
+import json
+import math
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from actors.servers.client import ServerInfo
+from tandem.config.sglang import as_arguments
+from tandem.models.config import read_architecture
+from tandem.planner.server_memory import COLOCATED_FRACTION
+from tandem.system.environment import LOOPBACK, SERVER_KEY
+from tandem.system.processes import wait_for_exit
+
+EXIT_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class ServerSpec:
+    engine: str
+    model: Path
+    device: str
+    dtype: str
+    size: int = 1
+    num_nodes: int = 1
+    node_rank: int = 0
+    colocated: bool = False
+    python: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    hang_seconds: float = 60
+    peers: tuple[str, ...] = ()
+    """The addresses of all its nodes."""
+
+
+class ServerProcess:
+    """It returns at once, and the server answers when it has loaded its model."""
+
+    def __init__(
+        self, launch: ServerSpec, address: str, log: Path, env: Mapping[str, str], leader: ServerInfo | None = None
+    ) -> None:
+        """A part on a further node gets the first part's info as `leader`, and goes by that."""
+        self._held, self._address = ExitStack(), address
+        key, port, meeting_point = leader.key if leader else secrets.token_hex(24), self._hold_port(), None
+        env, descriptors = {**env, SERVER_KEY: key}, []
+        if launch.engine == "sglang":
+            if launch.num_nodes > 1:
+                meeting_point = leader.meeting_point if leader else f"{address}:{self._hold_port().getsockname()[1]}"
+            command = _sglang_command(launch, address, port.getsockname()[1], meeting_point)
+            env = self._sglang_defaults(launch) | env
+            if env.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":  # That is for Megatron, and would queue SGLang's streams.
+                del env["CUDA_DEVICE_MAX_CONNECTIONS"]
+            env["PATH"] = os.pathsep.join([str(Path(command[0]).parent), env.get("PATH", os.defpath)])  # for its ninja
+        else:
+            port.listen(1024)  # Requests queue here while it loads.
+            descriptors = [port.fileno()]
+            command = [sys.executable, "-P", "-m", "actors.engine", f"--model-path={launch.model}"]
+            command += [f"--device={launch.device}", f"--dtype={launch.dtype}", f"--socket-fd={port.fileno()}"]
+            command += [f"--mem-fraction-static={COLOCATED_FRACTION}"] * launch.colocated
+        with log.open("ab") as output:
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=output, stderr=output, pass_fds=descriptors, env=env
+            )
+        self.pid, self._children = self._process.pid, set[psutil.Process]()
+        self.info = leader or ServerInfo(f"http://{address}:{port.getsockname()[1]}", key, self.pid, log, meeting_point)
+        if descriptors:
+            port.close()  # Or a dead server's port would go on taking connections.
+
+    def exit_code(self) -> int | None:
+        """Each look also notes its children: SGLang doesn't wait for them when it crashes."""
+        if (code := self._process.poll()) is None:
+            with suppress(psutil.Error):
+                self._children.update(psutil.Process(self.pid).children(recursive=True))
+        return code
+
+    def end(self) -> None:
+        """Its GPUs' memory is free when this returns."""
+        self.exit_code()
+        self._process.kill()
+        for child in self._children:
+            with suppress(psutil.Error):
+                child.kill()
+        self._process.communicate(timeout=EXIT_SECONDS)
+        wait_for_exit(self._children, EXIT_SECONDS)
+        self._held.close()
+
+    def _hold_port(self) -> socket.socket:
+        """The kernel gives a bound port to nobody who asks for a free one. While we don't listen, SGLang may."""
+        held = self._held.enter_context(socket.socket())
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind((self._address, 0))
+        return held
+
+    def _sglang_defaults(self, launch: ServerSpec) -> dict[str, str]:
+        # Left alone, it finds its address by a route to a public one.
+        env = {"SGLANG_HOST_IP": self._address, "SGLANG_HEALTH_CHECK_TIMEOUT": str(math.ceil(launch.hang_seconds))}
+        if launch.num_nodes == 1:  # Its ranks would otherwise meet at a port that is open on every interface.
+            folder = self._held.enter_context(tempfile.TemporaryDirectory(prefix="tandem-sglang-"))
+            env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/store"
+        # With data-parallel attention its parts unpickle what reaches them over TCP, so only they may connect.
+        peers = dict.fromkeys([LOOPBACK, self._address, *launch.peers])
+        env |= {"SGLANG_ZMQ_ALLOWED_PEERS": ",".join(peers), "SGLANG_ZMQ_SOURCE_IP": self._address}
+        if launch.colocated and launch.device == "cuda":  # Or its graphs' memory would stay while it sleeps.
+            env["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"
+        return env | ({"SGLANG_USE_CPU_ENGINE": "1"} if launch.device == "cpu" else {})
+
+
+def _sglang_command(launch: ServerSpec, address: str, port: int, meeting_point: str | None) -> list[str]:
+    # Our first pause could abort its warm-up request, and that ends the server. Our probe warms it up instead.
+    options: dict[str, Any] = {"skip_server_warmup": True, "log_level_http": "warning"}
+    if launch.colocated and launch.device == "cuda":
+        options |= {"enable_memory_saver": True, "mem_fraction_static": COLOCATED_FRACTION}
+    if launch.device == "cpu":
+        options["sleep_on_idle"] = True  # Or it would spin on a core that the trainer needs.
+    options |= launch.options
+    if correction := read_architecture(launch.model).rope.sglang_correction:
+        given = options.get("json_model_override_args") or {}
+        given = json.loads(given) if isinstance(given, str) else given
+        options["json_model_override_args"] = {"rope_scaling": correction} | given
+    options |= {"model_path": launch.model, "device": launch.device, "dtype": launch.dtype, "tp_size": launch.size}
+    options |= {"host": address, "port": port}
+    if meeting_point:
+        options |= {"nnodes": launch.num_nodes, "node_rank": launch.node_rank, "dist_init_addr": meeting_point}
+    script = Path(__file__).with_name("start_sglang.py")
+    return [launch.python or sys.executable, "-P", str(script), *as_arguments(options)]

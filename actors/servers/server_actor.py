@@ -1,0 +1,92 @@
+"""A keeper owns one server process and nothing else, so that no edit of the user's ever has to replace it."""
+
+import os
+import signal
+from typing import Any
+
+import ray
+
+from actors.cluster.gpu_assignment import GpuAssignment
+from actors.cluster.node import enter_node, share_cores
+from actors.servers.client import ServerInfo
+from actors.servers.process import ServerProcess, ServerSpec
+from tandem.plan import Plan
+from tandem.run.heartbeat import Heartbeat
+from tandem.system.code_digest import code_digest
+from tandem.system.paths import CODE_ROOT
+
+
+def serving_settings(plan: Plan) -> dict[str, Any]:
+    """Servers that were started with other values than these are replaced."""
+    layout, rollout = plan.layout, plan.config.rollout
+    # A launcher stages Tandem in another folder after each edit.
+    libraries = [entry for entry in plan.env.get("PYTHONPATH", "").split(os.pathsep) if entry != str(CODE_ROOT)]
+    return {
+        "model": (plan.model_folder, plan.learning["model"]),
+        "number": layout.num_servers,
+        "placement": (layout.device, layout.server_sizes, layout.server_bundles, layout.colocated, plan.one_node),
+        "dtype": layout.dtype,
+        "engine": (layout.engine, code_digest("server") if layout.engine == "embedded" else rollout.python),
+        "options": rollout.sglang,
+        "environment": plan.env | {"PYTHONPATH": libraries},
+    }
+
+
+class ServerActor:
+    """A server that spans nodes has a keeper on each. The first one's is the server's info."""
+
+    def __init__(
+        self, index: int, node_rank: int, seat: GpuAssignment, nodes: list[str], settings: dict[str, Any]
+    ) -> None:
+        """`nodes` are Ray's ids for those of all the server's parts."""
+        self._index, self._node_rank, self._seat, self._settings = index, node_rank, seat, settings
+        self._nodes = nodes
+        self._process: ServerProcess | None = None
+        self._pulse: Heartbeat | None = None
+
+    def settings(self) -> dict[str, Any]:
+        return self._settings
+
+    def start(self, plan: Plan, leader: ServerInfo | None = None) -> ServerInfo:
+        """Unless it is running."""
+        if self._process and (self._process.exit_code() is not None or leader not in (None, self._process.info)):
+            self.stop(self._process.info)
+        self._process = self._process or self._launch(plan, leader)
+        if not leader:
+            info, older = self._process.info, self._pulse
+            gpus = plan.layout.server_sizes[self._index] if self._seat.gpus else 0
+            self._pulse = Heartbeat(
+                plan.folder.heartbeat(f"server-{self._index}"), lambda: {"url": info.url, "gpus": gpus}, info.pid
+            )
+            if older:
+                older.close()
+        return self._process.info
+
+    def stop(self, info: ServerInfo) -> None:
+        if self._process and self._process.info == info:
+            self._process.end()
+            self._process = None
+
+    def exit_code(self, info: ServerInfo) -> int | None:
+        return self._process.exit_code() if self._process and self._process.info == info else -signal.SIGKILL
+
+    def _launch(self, plan: Plan, leader: ServerInfo | None) -> ServerProcess:
+        layout, rollout, size = plan.layout, plan.config.rollout, plan.layout.server_sizes[self._index]
+        name = f"server-{self._index}{f'-node-{self._node_rank}' if leader else ''}"
+        address, log = enter_node(plan, name, self._seat)
+        share_cores(plan, sum(layout.server_sizes))
+        launch = ServerSpec(
+            layout.engine,
+            plan.model_folder,
+            layout.device,
+            layout.dtype,
+            size=size,
+            num_nodes=len(layout.parts(size)),
+            node_rank=self._node_rank,
+            colocated=layout.colocated,
+            python=rollout.python,
+            options=rollout.sglang,
+            hang_seconds=plan.config.run.hang_seconds,
+            peers=tuple(node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] in self._nodes),
+        )
+        return ServerProcess(launch, address, log, os.environ, leader)

@@ -1,0 +1,1 @@
+"""Megatron's GPT model, with our attention, experts and log-probs."""

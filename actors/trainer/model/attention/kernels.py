@@ -1,0 +1,99 @@
+"""Chooses the kernel for each pack."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from actors.compute.device import Compute
+from actors.trainer.model.attention import flex
+from actors.trainer.model.attention.flex import FlexKernel
+from actors.trainer.model.attention.tiled import TiledKernel
+from tandem.batch.packing import Mask
+from tandem.models.architecture import Architecture
+
+Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Query, key and value are contiguous [tokens, heads, head size]. The output has the query's heads and value's size."""
+
+CAUSAL = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
+FLEX = "FlexAttention"
+LONG, TIMED = 2048, 8192
+"""A lone sequence is worth a kernel of its own from the first length on. The kernels are timed at the second."""
+LONG_MULTIPLE = 512
+"""cuDNN makes a plan for each length, so a long sequence is padded to one of few."""
+
+
+class Kernels:
+    """On a GPU it times those for one long sequence, which also compiles FlexAttention."""
+
+    def __init__(self, model: Architecture, compute: Compute, tp: int = 1) -> None:
+        self._scale, self._compute, self._for_long = model.attention_scale, compute, FLEX
+        self.description = FLEX if compute.on_gpu else "tiled SDPA"
+        if compute.on_gpu and compute.dtype != torch.float32 and model.context_length >= LONG:
+            heads, kv_heads = model.num_heads // tp, model.num_kv_heads // tp
+            shapes = (heads, model.head_size), (kv_heads, model.head_size), (kv_heads, model.value_size)
+            length = min(TIMED, model.context_length // LONG_MULTIPLE * LONG_MULTIPLE)
+            seconds = _timed(compute, shapes, self._scale, length)
+            self._for_long = min(seconds, key=seconds.__getitem__)
+            times = (
+                f"{name} {f'{1000 * each:.2f} ms' if each < math.inf else 'unusable'}" for name, each in seconds.items()
+            )
+            self.description += f", and {self._for_long} for one long sequence ({length:,} tokens: {', '.join(times)})"
+
+    def multiple(self, mask: Mask, cp: int) -> int:
+        """What a pack's size must be a multiple of. It doesn't follow the timing, since all ranks must pad alike."""
+        if not self._compute.on_gpu:
+            return 1
+        return LONG_MULTIPLE if cp == 1 and _is_long_sequence(mask) else flex.MULTIPLE * cp
+
+    def for_mask(self, mask: Mask) -> Kernel:
+        if not self._compute.on_gpu:
+            return TiledKernel(mask, self._scale, self._compute.dtype)
+        return _on_gpu(self._for_long if _is_long_sequence(mask) else FLEX, mask, self._scale, self._compute)
+
+
+def _is_long_sequence(mask: Mask) -> bool:
+    return len(mask.ends) >= LONG and mask.is_causal
+
+
+def _on_gpu(name: str, mask: Mask, scale: float, compute: Compute) -> Kernel:
+    return FlexKernel(mask, scale, compute) if name == FLEX else partial(_causal, CAUSAL[name], scale)
+
+
+def _causal(backend: SDPBackend, scale: float, *inputs: Tensor) -> Tensor:
+    query, key, value = (each[None].transpose(1, 2) for each in inputs)
+    with sdpa_kernel(backend):
+        output = torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, is_causal=True, scale=scale, enable_gqa=True
+        )
+    return output.squeeze(0).transpose(0, 1)
+
+
+@cache
+def _timed(compute: Compute, shapes: tuple[tuple[int, int], ...], scale: float, length: int) -> dict[str, float]:
+    """The seconds of each kernel's forward and backward pass. They are infinite if it doesn't take these heads."""
+    options = {"dtype": compute.dtype, "device": compute.device}
+    inputs = [torch.randn(length, *shape, **options).requires_grad_() for shape in shapes]  # type: ignore[call-overload]
+
+    def once(kernel: Kernel) -> float:
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        output = kernel(*inputs)
+        torch.autograd.grad(output, inputs, output.detach())
+        torch.cuda.synchronize()
+        return time.perf_counter() - started
+
+    seconds = {}
+    for name in (*CAUSAL, FLEX):
+        kernel = _on_gpu(name, Mask.causal(length), scale, compute)
+        try:
+            seconds[name] = min(once(kernel) for _ in range(5))
+        except RuntimeError:
+            if name == FLEX:  # Every other pack needs it.
+                raise
+            seconds[name] = math.inf
+    return seconds

@@ -1,0 +1,109 @@
+"""The CPU's kernel: fused attention on tiles of the mask, whose results are merged by their log-sum-exp."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from tandem.batch.packing import Indices, Mask
+
+MAX_MASKED = 128
+"""Short sequences share a tile of up to this many tokens, since a call costs more than masking among so few."""
+
+
+@dataclass(frozen=True)
+class _Tile:
+    queries: slice
+    keys: slice
+    causal: bool = False
+    """From the top left."""
+    bias: Tensor | None = None
+
+
+class TiledKernel:
+    def __init__(self, mask: Mask, scale: float, dtype: torch.dtype) -> None:
+        self._tiles, self._scale = list(_tiles(mask, dtype)), scale
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        # Latent attention's values are narrower than its keys, and the fused kernel takes one size.
+        size = max(key.shape[-1], value.shape[-1])
+        wide = (
+            each if each.shape[-1] == size else pad(each, (0, size - each.shape[-1])) for each in (query, key, value)
+        )
+        output = _Attention.apply(*(each.transpose(0, 1)[None] for each in wide), self._tiles, self._scale)
+        return output.squeeze(0).transpose(0, 1)[..., : value.shape[-1]]
+
+
+class _Attention(torch.autograd.Function):
+    """Tensors are [1, heads, tokens, head size]. Given the merged results, a tile's backward pass gives its share."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: list[_Tile], scale: float) -> Tensor:
+        output = torch.zeros_like(query, dtype=torch.float32)
+        lse = torch.full_like(output[..., 0], -torch.inf)
+        for tile in tiles:
+            inputs = query[:, :, tile.queries], key[:, :, tile.keys], value[:, :, tile.keys]
+            part, part_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                *inputs, is_causal=tile.causal, attn_mask=tile.bias, scale=scale
+            )
+            lse[:, :, tile.queries] = merged = torch.logaddexp(lse[:, :, tile.queries], part_lse)
+            output[:, :, tile.queries].lerp_(part.float(), (part_lse - merged).exp_()[..., None])
+        ctx.tiles, ctx.scale, output = tiles, scale, output.to(query.dtype)
+        ctx.save_for_backward(query, key, value, output, lse)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, output, lse = ctx.saved_tensors
+        totals = [torch.zeros_like(each, dtype=torch.float32) for each in inputs]
+        for tile in ctx.tiles:
+            spans = tile.queries, tile.keys, tile.keys
+            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                gradient[:, :, tile.queries],
+                *(each[:, :, span] for each, span in zip(inputs, spans, strict=True)),
+                *(each[:, :, tile.queries] for each in (output, lse)),
+                dropout_p=0.0,
+                is_causal=tile.causal,
+                attn_mask=tile.bias,
+                scale=ctx.scale,
+            )
+            for total, span, part in zip(totals, spans, parts, strict=True):
+                total[:, :, span].add_(part)
+        return *(each.to(output.dtype) for each in totals), None, None
+
+
+def _tiles(mask: Mask, dtype: torch.dtype) -> Iterator[_Tile]:
+    """They hold each pair of a query and a key that it sees once."""
+    for first, last in _runs(mask.ends):
+        ends, offset = mask.ends[first:last], 0
+        for piece in mask.queries:
+            start, stop = max(first, piece.start), min(int(ends.max()), piece.stop)
+            queries = slice(offset + start - piece.start, offset + stop - piece.start)
+            offset += len(piece)
+            if start >= stop:
+                continue
+            if ends.min() < ends.max():
+                at = np.arange(start, stop)[:, None]
+                bias = np.where((np.arange(first, last) <= at) & (at < ends), 0, -np.inf)
+                yield _Tile(queries, slice(first, last), bias=torch.from_numpy(bias).to(dtype))
+                continue
+            if first < start:
+                yield _Tile(queries, slice(first, min(start, last)))
+            if start < last:
+                yield _Tile(queries, slice(start, min(stop, last)), causal=True)
+
+
+def _runs(ends: Indices) -> Iterator[tuple[int, int]]:
+    """Of keys that have the same end, or that only a few queries see."""
+    first = reach = 0
+    for start, _ in pairwise([0, *(np.flatnonzero(np.diff(ends)) + 1).tolist(), len(ends)]):
+        if start and max(reach, ends[start]) - first > MAX_MASKED:
+            yield first, start
+            first, reach = start, 0
+        reach = max(reach, ends[start])
+    yield first, len(ends)

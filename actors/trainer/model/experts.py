@@ -1,0 +1,215 @@
+"""A mixture of experts: stacked weights and grouped products, so the number of kernels is the same for any number."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, all_to_all
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from torch import Tensor
+from torch.nn.functional import grouped_mm
+
+from actors.compute.device import Compute
+from actors.compute.functions import SwiGLU
+from actors.compute.fusion import add_product, already_added, float32_product, fused, main_grad
+from tandem.models.architecture import Experts
+
+
+class MixtureOfExperts(torch.nn.Module):
+    """Takes the place of Megatron's MoELayer, which without TransformerEngine runs its experts one by one."""
+
+    def __init__(self, config: TransformerConfig, experts: Experts, compute: Compute, **_: Any) -> None:
+        super().__init__()
+        self._group, self._compute = parallel_state.get_expert_model_parallel_group(), compute
+        num_own, hidden = experts.number // self._group.size(), config.hidden_size
+        self.numbers = range(self._group.rank() * num_own, (self._group.rank() + 1) * num_own)
+        """Of this rank's experts."""
+        self.router = Router(experts, hidden, compute)
+        self.linear_fc1 = GroupedLinear(num_own, hidden, 2 * experts.ffn_size, compute)
+        self.linear_fc2 = GroupedLinear(num_own, experts.ffn_size, hidden, compute)
+        self.shared_experts = _shared_mlp(config, experts.shared_size) if experts.shared_size else None
+        self._all_numbers = torch.arange(experts.number, device=compute.device)
+
+    def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
+        tokens = hidden.flatten(0, -2)
+        weights, chosen = self.router(tokens)
+        routes = _Routes(chosen, self._all_numbers)
+        # An exchange needs its sizes on the host. They set out now, so that the GPU has work while they travel.
+        exchange = self._begin_exchange(routes.ends) if self._group.size() > 1 else None
+        rows, weights = routes.spread(tokens), weights.flatten().gather(0, routes.order)[:, None]
+        shared = self.shared_experts(hidden)[0] if self.shared_experts else None
+        rows = exchange(rows, weights) if exchange else self._experts(rows, weights, routes.ends)
+        output = routes.collect(rows).view_as(hidden)
+        return output if shared is None else output + shared, None
+
+    def _experts(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        """The router's weights go in before the second product, whose result then need not be kept."""
+        return self.linear_fc2(SwiGLU.apply(self.linear_fc1(rows, ends), weights), ends)
+
+    def _begin_exchange(self, ends: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        """Gives `_experts` for rows whose experts are on any rank."""
+        group, num_own = self._group, len(self.numbers)
+        sent = ends.diff(prepend=ends.new_zeros(1))
+        received = torch.empty_like(sent)  # [ranks x own experts]
+        dist.all_to_all_single(received, sent, group=group)
+        sizes = self._compute.download(torch.stack([sent, received]).view(2, -1, num_own).sum(dim=2))
+
+        def exchange(rows: Tensor, weights: Tensor) -> Tensor:
+            to_each, from_each = sizes().tolist()
+            rows, weights = (all_to_all(group, each, from_each, to_each) for each in (rows, weights))
+            chosen = (self._all_numbers % num_own).repeat_interleave(received, output_size=len(rows))
+            routes = _Routes(chosen[:, None], self._all_numbers[:num_own])
+            rows = routes.spread(rows)
+            rows = self._experts(rows, routes.spread(weights), routes.ends)
+            return all_to_all(group, routes.collect(rows), to_each, from_each)
+
+        return exchange
+
+
+class Router(torch.nn.Module):
+    """Megatron's rates a group by its best `topk // group_topk` experts, not two, and always normalizes a sigmoid.
+
+    There is no auxiliary loss, and the bias stays as it was loaded.
+    """
+
+    def __init__(self, experts: Experts, hidden_size: int, compute: Compute) -> None:
+        super().__init__()
+        self._experts, self.weight = experts, _parameter(compute, experts.number, hidden_size)
+        self.expert_bias: Tensor | None
+        self.register_buffer("expert_bias", torch.zeros(experts.number) if experts.biased else None)
+
+    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Each [tokens, experts a token]: the weights, and the experts' numbers."""
+        experts, logits = self._experts, _Float32Linear.apply(tokens, self.weight)
+        scores = logits.softmax(-1) if experts.score == "softmax" else logits.sigmoid()
+        merits = scores.detach() if self.expert_bias is None else scores.detach() + self.expert_bias
+        if experts.groups_per_token < experts.num_groups:
+            groups = merits.unflatten(1, (experts.num_groups, -1))
+            worst = groups.topk(2).values.sum(-1).topk(experts.num_groups - experts.groups_per_token, largest=False)
+            merits = groups.scatter(1, worst.indices[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
+        chosen = merits.topk(experts.per_token, sorted=False).indices
+        weights = scores.gather(1, chosen)
+        if experts.normalized:
+            weights = _Normalize.apply(weights)
+        return weights if experts.scale == 1 else weights * experts.scale, chosen
+
+
+class GroupedLinear(torch.nn.Module):
+    def __init__(self, number: int, inputs: int, outputs: int, compute: Compute) -> None:
+        super().__init__()
+        self.weight = _parameter(compute, number, outputs, inputs)
+
+    def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
+        """Expert n takes the rows from `ends[n - 1]` to `ends[n]`."""
+        return _GroupedProduct.apply(rows, self.weight, ends)
+
+
+class _Routes:
+    """Between tokens and rows: a row is a token at one of its experts, and rows are in the order of the experts."""
+
+    def __init__(self, chosen: Tensor, numbers: Tensor) -> None:
+        in_order, self.order = chosen.flatten().sort(stable=True)
+        self.ends = torch.searchsorted(in_order, numbers, right=True, out_int32=True)
+        self.token_of_row, self.rows_of_token = self.order // chosen.shape[1], self.order.argsort().view_as(chosen)
+
+    def spread(self, tokens: Tensor) -> Tensor:
+        return _Route.apply(tokens, self, True)
+
+    def collect(self, rows: Tensor) -> Tensor:
+        """Adds up each token's rows."""
+        return _Route.apply(rows, self, False)
+
+
+class _Route(torch.autograd.Function):
+    """Each direction is the other's gradient. Both only read by index, where autograd's would add by atomics."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, routes: _Routes, spreading: bool) -> Tensor:
+        ctx.back = routes, not spreading
+        return values.index_select(0, routes.token_of_row) if spreading else _sum_of(values, routes.rows_of_token)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Route.apply(gradient, *ctx.back), None, None
+
+
+@fused
+def _sum_of(rows: Tensor, indices: Tensor) -> Tensor:
+    return rows[indices].sum(dim=1)
+
+
+class _GroupedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        ctx.weight = weight  # A saved tensor would come back without its main_grad.
+        ctx.save_for_backward(rows, ends)
+        return grouped_mm(rows, weight.mT, offs=ends) if len(rows) else rows.new_empty(0, weight.shape[1])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        (rows, ends), weight, gradient = ctx.saved_tensors, ctx.weight, gradient.contiguous()
+        if not len(rows):
+            return torch.empty_like(rows), already_added(weight), None
+        _add_where_used(main_grad(weight), grouped_mm(gradient.T, rows, offs=ends), ends)
+        return grouped_mm(gradient, weight, offs=ends), already_added(weight), None
+
+
+@fused
+def _add_where_used(total: Tensor, gradient: Tensor, ends: Tensor) -> None:
+    """On Blackwell, torch leaves the gradient of an expert that got no row as it found that memory."""
+    used = ends > torch.nn.functional.pad(ends[:-1], (1, 0))
+    total.add_(gradient.where(used[:, None, None], 0))
+
+
+class _Float32Linear(torch.autograd.Function):
+    """Rounding its result would change which experts are chosen."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, weight: Tensor) -> Tensor:
+        ctx.weight = weight
+        ctx.save_for_backward(tokens)
+        return float32_product(tokens, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        [tokens] = ctx.saved_tensors
+        gradient = gradient.to(tokens.dtype)
+        add_product(main_grad(ctx.weight), gradient.T, tokens)
+        return gradient @ ctx.weight, already_added(ctx.weight)
+
+
+class _Normalize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(weights)
+        return _normalized(weights)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return _normalized_backward(gradient, *ctx.saved_tensors)
+
+
+@fused
+def _normalized(weights: Tensor) -> Tensor:
+    return weights / (weights.sum(-1, keepdim=True) + 1e-20)
+
+
+@fused
+def _normalized_backward(gradient: Tensor, weights: Tensor) -> Tensor:
+    total = weights.sum(-1, keepdim=True) + 1e-20
+    return (gradient - (gradient * weights).sum(-1, keepdim=True) / total) / total
+
+
+def _parameter(compute: Compute, *shape: int) -> torch.nn.Parameter:
+    return torch.nn.Parameter(torch.empty(shape, dtype=compute.dtype, device=compute.device))
+
+
+def _shared_mlp(config: TransformerConfig, size: int) -> torch.nn.Module:
+    config = copy.copy(config)
+    config.ffn_hidden_size = size
+    linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+    return MLP(config, linears, ffn_hidden_size=size, tp_group=parallel_state.get_tensor_model_parallel_group())

@@ -1,0 +1,137 @@
+"""Megatron's GPTModel, built from a Hugging Face config and run on packs."""
+
+import re
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from torch import Tensor
+
+from actors.compute.device import Compute
+from actors.trainer.model import specs
+from actors.trainer.model.attention.kernels import Kernels
+from actors.trainer.model.attention.layers import PackParams
+from actors.trainer.model.experts import MixtureOfExperts
+from actors.trainer.model.logprobs import OutputHead
+from actors.trainer.patches import workarounds
+from actors.weights.mapping import Held
+from tandem.batch.packing import MicroBatch
+from tandem.models.architecture import Architecture
+from tandem.models.table import Rule, padded_vocabulary, rules
+from tandem.planner.parallelism import Parallelism
+
+
+def start_megatron(compute: Compute, parallel: Parallelism) -> None:
+    """Call it once torch.distributed is initialized."""
+    torch.set_num_threads(torch.get_num_threads())  # Fixes MKL's threads as a sync does, so the bits stay the same.
+    if not compute.on_gpu:
+        from actors.trainer.patches import cpu_adapter
+
+        cpu_adapter.install()
+        cpu_adapter.share_lone_groups()
+    workarounds.norm_at_once()
+    workarounds.fuse_without_apex()
+    workarounds.accept_our_experts()
+    workarounds.admit_missing_transformer_engine()
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=parallel.tp,
+        pipeline_model_parallel_size=parallel.pp,
+        context_parallel_size=parallel.cp,
+        expert_model_parallel_size=parallel.ep,
+        expert_tensor_parallel_size=1,
+    )
+    tensor_parallel.model_parallel_cuda_manual_seed(0)  # Nothing is random, but its layers ask for a generator.
+
+
+class Model(GPTModel):
+    """Its weights are zero: load a checkpoint."""
+
+    def __init__(self, model: Architecture, compute: Compute, parallel: Parallelism) -> None:
+        config = specs.transformer_config(model, compute, parallel)
+        stages = parallel.stages(model.num_layers)
+        super().__init__(
+            config,
+            specs.block_spec(config, model, compute, stages[parallel_state.get_pipeline_model_parallel_rank()]),
+            vocab_size=padded_vocabulary(model, parallel.tp),
+            max_sequence_length=model.context_length,
+            pre_process=parallel_state.is_pipeline_first_stage(),
+            post_process=parallel_state.is_pipeline_last_stage(),
+            share_embeddings_and_output_weights=model.tied_embeddings,
+            position_embedding_type="none",  # `forward` gives the layers their angles.
+        )
+        self.architecture, self.parallel, self._compute, self._stages = model, parallel, compute, stages
+        self.to(compute.device)
+        self.kernels = Kernels(model, compute, parallel.tp)
+        self._frequencies = _frequencies(model).to(compute.device)
+        self.held = {held.rule: held for held in self._hold()}
+
+    def forward(self, pack: MicroBatch, temperature: float, with_entropy: bool = False) -> Tensor:
+        """Float32 [1 or 2, trained]: log-probs, and entropies. An earlier stage returns what the next one takes."""
+        model, compute = self.architecture, self._compute
+        # GPTModel.forward would ignore the positions, and compute logits for every token.
+        angles = torch.outer(compute.upload(pack.positions).float(), self._frequencies).repeat(1, 2)[:, None, None]
+        magnitude = model.rope.magnitude if model.latent else 1  # Otherwise it is in the attention's scale.
+        cos, sin = ((each * magnitude).to(compute.dtype) for each in (angles.cos(), angles.sin()))
+        hidden = self.embedding(compute.upload(pack.tokens)[None], position_ids=None) if self.pre_process else None
+        hidden = self.decoder(
+            hidden_states=hidden,
+            attention_mask=None,
+            packed_seq_params=PackParams(qkv_format="sbhd", kernel=self.kernels.for_mask(pack.mask), turns=(cos, sin)),
+        )
+        if not self.post_process:
+            return hidden
+        # Either way, the backward pass adds up what each rank's share of the vocabulary contributes.
+        if self.parallel.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
+        else:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
+        weight = self.shared_embedding_or_output_weight() if model.tied_embeddings else self.output_layer.weight
+        head = OutputHead(weight, model.vocab_size, model.tied_embeddings and self.pre_process, compute)
+        return head(hidden.squeeze(1), pack.predictors, pack.targets, temperature, with_entropy)
+
+    def stage_of(self, rule: Rule) -> int:
+        if rule.layer is None:
+            return 0 if rule.name.startswith("embedding") else len(self._stages) - 1
+        return next(stage for stage, layers in enumerate(self._stages) if rule.layer in layers)
+
+    def is_original(self, held: Held) -> bool:
+        """Not the last stage's copy of a tied embedding, nor a copy of what tensor-parallel rank 0 has."""
+        own = held.num_shards > 1 or held.rule.expert is not None or not parallel_state.get_tensor_model_parallel_rank()
+        return own and self.stage_of(held.rule) == parallel_state.get_pipeline_model_parallel_rank()
+
+    def _hold(self) -> list[Held]:
+        """Finds each tensor's rule, and tells Megatron how it is shared, which it only notes as it initializes one."""
+        table = {(each.layer, each.expert, name): each for each in rules(self.architecture) for name in each.spellings}
+        table.setdefault((None, None, "output_layer.weight"), rules(self.architecture)[0])
+        biases = [each for each in self.named_buffers() if each[0].endswith("expert_bias")]
+        found = []
+        for name, tensor in (*self.named_parameters(), *biases):
+            own = {index: table[address] for index, address in self._addresses(name).items()}
+            rule = next(iter(own.values()))
+            sharded = self.parallel.tp > 1 and rule.split is not None
+            shard, number = (parallel_state.get_tensor_model_parallel_rank(), self.parallel.tp) if sharded else (0, 1)
+            found += [Held(each, tensor, shard, number, index) for index, each in own.items()]
+            is_unique = sharded or rule.expert is not None
+            vars(tensor).update(
+                tensor_model_parallel=is_unique,  # Or the gradient's norm would be that of one shard.
+                sequence_parallel=self.parallel.sequence_parallel and not is_unique,
+                allreduce=rule.expert is None,  # Or without EP, an expert's copies on TP ranks would drift apart.
+            )
+            tensor.detach().zero_()
+        return found
+
+    def _addresses(self, name: str) -> dict[int | None, tuple[int | None, int | None, str]]:
+        """The model's numbers of the layer and the expert, and the name within, by place in a stack of experts."""
+        if not (in_layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", name)):
+            return {None: (None, None, name)}
+        layer, name = self.decoder.layers[int(in_layer[1])], in_layer[2]
+        if not (isinstance(layer.mlp, MixtureOfExperts) and name.startswith("mlp.linear_")):
+            return {None: (layer.layer_number - 1, None, name)}
+        stored = name.replace("mlp.", "mlp.experts.experts.")
+        return {index: (layer.layer_number - 1, number, stored) for index, number in enumerate(layer.mlp.numbers)}
+
+
+def _frequencies(model: Architecture) -> Tensor:
+    """In float32 as the servers compute them: at a late position, the last bit shows in the angle."""
+    size = model.latent.rope_size if model.latent else model.head_size
+    return 1 / model.rope.base ** (torch.arange(0, size, 2) / size) * torch.tensor(model.rope.slowing(size)).float()

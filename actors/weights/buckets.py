@@ -1,0 +1,26 @@
+"""Divides a model's tensors into buckets of bounded size, for a weight sync or for the files of a model."""
+
+import math
+
+from tandem.models.architecture import Architecture
+from tandem.models.served import travels_with_last
+from tandem.models.table import Shape, tensor_shapes
+
+Bucket = dict[str, Shape]
+
+
+def buckets_of(model: Architecture, dtype: str, num_bytes: int) -> list[Bucket]:
+    return make_buckets(tensor_shapes(model), num_bytes // (4 if dtype == "float32" else 2))
+
+
+def make_buckets(shapes: dict[str, Shape], limit: int) -> list[Bucket]:
+    """In order. A server holds one bucket at a time beside its model; a larger tensor travels alone."""
+    buckets: list[Bucket] = []
+    size = 0
+    for name, shape in shapes.items():
+        size += math.prod(shape)
+        if not buckets or (size > limit and not travels_with_last(name)):
+            buckets.append({})
+            size = math.prod(shape)
+        buckets[-1][name] = shape
+    return buckets

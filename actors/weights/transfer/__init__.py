@@ -1,0 +1,1 @@
+"""Sends weights to the servers: by broadcast, by memory handles, or through the disk."""

@@ -1,0 +1,1 @@
+"""The `tandem` command, with a file for each verb."""

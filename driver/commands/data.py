@@ -1,0 +1,64 @@
+"""`tandem data`: what the model will see of a file."""
+
+import json
+import os
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+from driver.preflight.data import DataCheck
+from driver.prepare.description import describe
+from driver.prepare.hub import ModelSource
+from driver.settings.load import experiments, parse
+from tandem.data.prompts import TRAIN, Prompt, Prompts
+from tandem.system.errors import InputError, naming_bad_paths
+from tandem.system.messages import count, printable
+
+
+@naming_bad_paths()
+def show_data(source: str, arguments: Sequence[str], *, as_json: bool, num_shown: int) -> None:
+    is_settings = source.lower().endswith((".yaml", ".yml")) or (source in experiments() and not Path(source).exists())
+    request = parse(
+        [source if is_settings else f"--data.train={source}", *arguments, "--data.eval=null", "--eval.sets={}"]
+    )
+    config, env = request.config, {**os.environ, **request.config.env, **request.secrets}
+    model = describe(config, ModelSource.of(config.model), may_guess=False)
+    if not model.folder:
+        raise InputError("`tandem data` needs the model's own tokenizer, so leave out --random_weights.")
+    check = DataCheck(config, env, may_skip=False, check_labels=False)
+    check.read("builtin", "file", "hub", "prepared")
+    prompts = check.prompts(model.folder, model.architecture)[TRAIN]
+    lengths = []
+    for number, prompt in enumerate(prompts):
+        lengths.append(len(prompt.tokens))
+        if as_json:
+            print(json.dumps(_as_json(prompt, prompts)))
+        elif number < num_shown:
+            print(printable(_as_text(prompt, prompts)))
+    if not as_json:
+        least, median, most = np.percentile(lengths, [0, 50, 100])
+        print(f"{count(len(lengths), 'row')}, of {least:.0f} to {most:.0f} tokens, with a median of {median:.0f}.")
+        print(f"Dropped for being {prompts.rule}: {sum(length > prompts.limit for length in lengths)}.")
+
+
+def _as_json(prompt: Prompt, prompts: Prompts) -> dict[str, object]:
+    row = prompt.row
+    label = row.label if isinstance(row.label, str | None) else json.dumps(row.label, ensure_ascii=False)
+    line = {"row": row.index, "tokens": prompt.tokens.tolist(), "label": label, "text": prompt.text}
+    line |= {"metadata": row.metadata, "dropped": not prompts.fits(prompt)}
+    return line if prompt.mask is None else line | {"mask": prompt.mask.astype(int).tolist()}
+
+
+def _as_text(prompt: Prompt, prompts: Prompts) -> str:
+    row, dropped = prompt.row, ", DROPPED" * (not prompts.fits(prompt))
+    lines = [f"--- {prompts.rows.where(row)}: {count(len(prompt.tokens), 'token')}{dropped}", prompt.text]
+    if prompt.mask is None:
+        lines.append(f"--- label: {row.label!r:.500}" + f"\n--- metadata: {row.metadata!r:.500}" * bool(row.metadata))
+    else:
+        for trained, run in groupby(zip(prompt.mask, prompt.tokens.tolist(), strict=True), lambda each: each[0]):
+            tokens = [token for _, token in run]
+            text = prompts.text_of(tokens)
+            lines += [f"--- trained, {count(len(tokens), 'token')} with the end: {text!r}"] * bool(trained)
+    return "\n".join([*lines, ""])

@@ -1,0 +1,30 @@
+"""`tandem export`: finds a checkpoint and its model's files, and runs the converter."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from driver.prepare.hub import ModelSource
+from driver.settings.load import model_name
+from tandem.run import checkpoints
+from tandem.run.folder import RunFolder
+from tandem.system import paths
+from tandem.system.environment import tool_environment
+from tandem.system.errors import InputError, naming_bad_paths
+from tandem.system.paths import absolute
+
+
+@naming_bad_paths()
+def export(source: Path, output: Path, model: str | None, *, force: bool) -> int:
+    checkpoint = checkpoints.find(absolute(source), "tandem export")
+    if model:
+        origin = ModelSource.of(model_name(model)).fetch(weights=False)
+    else:
+        run = RunFolder(checkpoint.parent.parent)
+        known = [Path(folder) for folder in (run.record().get("model_folder"), run.hf) if folder]
+        if not (found := [folder for folder in known if (folder / "config.json").exists()]):
+            raise InputError(f"The config and tokenizer for {checkpoint} are not at hand. Name its model with --model.")
+        origin = found[0]
+    tool = [sys.executable, "-P", str(paths.shipped("tools/convert_torch_dist_to_hf.py")), *["--force"] * force]
+    folders = [f"--input-dir={checkpoint}", f"--output-dir={output}", f"--origin-hf-dir={origin}"]
+    return subprocess.run([*tool, *folders], env=tool_environment()).returncode

@@ -1,0 +1,226 @@
+"""Everything that can be known to be wrong before anything starts. The quickest checks come first."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from driver.preflight import software
+from driver.preflight.data import DataCheck
+from driver.preflight.servers import attach
+from driver.prepare.description import Description, describe
+from driver.prepare.hub import ModelSource
+from driver.settings.load import Request
+from driver.settings.slime import args_for_hooks
+from tandem.algorithms.presets import Algorithm
+from tandem.chat.export import Chat
+from tandem.config.schema import KEYS, LEARNING, CheckpointConfig, Config
+from tandem.data.prompts import TRAIN, datasets_of
+from tandem.data.rows import Files
+from tandem.models.model_args import check_model_args
+from tandem.models.weights import check_weights, fingerprint, whole_digest
+from tandem.planner.layout import Layout
+from tandem.planner.memory import Memory
+from tandem.planner.planning import plan_layout
+from tandem.plugins import UserCode
+from tandem.rewards.pool import check_plugins
+from tandem.run import changes, checkpoints
+from tandem.run.folder import ANOTHER_RUN, RunFolder
+from tandem.system.environment import SERVER_KEY
+from tandem.system.errors import InputError, naming_bad_paths
+from tandem.system.hardware import Node
+from tandem.system.publish import check_vacant
+
+TRUNCATION = (
+    "With rollout.top_p or top_k, tokens are sampled from a cut distribution and trained under the whole one, so the "
+    "gradient is biased: a token's error grows with the probability that was cut. docs/servers.md has the formula."
+)
+
+
+@dataclass(frozen=True)
+class Checked:
+    request: Request
+    model: ModelSource
+    description: Description
+    nodes: Sequence[Node]
+    layout: Layout
+    memory: Memory
+    learning: dict[str, Any]
+    """It has the model only once the weights are at hand."""
+    data_files: Files
+    user_code: UserCode
+    advice: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    """On what becomes of the run that the folder holds."""
+    finished: bool = False
+    """The run folder already holds what is asked for."""
+    chat: Chat = field(default_factory=Chat)
+    stops: tuple[str, ...] = ()
+    """What a dry run has found that would stop a real run."""
+
+
+@naming_bad_paths()
+def check(
+    request: Request, find_nodes: Callable[[], Sequence[Node]], *, dry_run: bool = False, runs_here: bool = True
+) -> Checked:
+    """A machine that only submits need not be able to write the run folder: the job checks again."""
+    config = request.config
+    folder = RunFolder(config.run.dir)
+    if runs_here:
+        folder.check_usable()
+    model, origin = ModelSource.of(config.model), _origin(config.checkpoint, folder)
+    env = {**os.environ, **config.env, **request.secrets}
+    data = DataCheck(config, env, may_skip=dry_run or not runs_here)
+    data.read("builtin", "file")
+    plugins, code = list[str](), UserCode(config.run.workdir, args=args_for_hooks(config))
+    if config.generates:
+        plugins, code = check_plugins(config.reward, config.session_plugins, code, env)
+    nodes = find_nodes()
+    description = describe(config, model, may_guess=dry_run)
+    check_model_args(request.model_args, description.architecture, "MODEL_ARGS")
+    _check_context(config, description.architecture.context_length)
+    planned = plan_layout(config, nodes, description.architecture)
+    layout, advice = planned.layout, [*request.notes, *planned.advice]
+    if layout.engine == "sglang" and description.folder:
+        software.check_remote_code(description.folder, config.rollout.sglang)
+    stops: list[str] = []
+    if runs_here and not config.cluster.autoscale:
+        stops, notes = software.review(layout, config.rollout)
+        if stops and not dry_run:  # That may be made on another machine than the run, so it shows the plan first.
+            raise InputError("\n".join(stops))
+        advice += notes
+    if config.generates and not config.eval.only:
+        advice.append(Algorithm.of(config.algorithm, config.rollout.max_tokens).describe())
+        advice += [TRUNCATION] * bool(config.rollout.top_p < 1 or config.rollout.top_k)
+    data.read("hub", "prepared")
+    if config.run.epochs and (rows := data.rows.get(TRAIN)):
+        config = config.with_changes("run", steps=max(1, int(config.run.epochs * len(rows) / config.rollout.prompts)))
+        request = replace(request, config=config)
+    _check_other_checkpoints(config, model)
+    if description.folder:
+        data.render(description.folder, description.architecture)
+    advice += _data_advice(config, data, layout)
+    learning = _learning(config, data, plugins) | {"checkpoint.load": origin}
+    checked = Checked(
+        request, model, description, nodes, layout, planned.memory, learning, data.files, code, (*advice, *data.notes)
+    )
+    stops += [*data.stops, *filter(None, [description.unchecked])]
+    if config.cluster.hardware or not runs_here:  # The run is meant for other machines, which may have what it takes.
+        checked, stops = replace(checked, advice=(*checked.advice, *(f"On this machine: {each}" for each in stops))), []
+    checked = replace(checked, chat=data.chat, stops=tuple(stops))
+    if description.unchecked:
+        return checked
+
+    weights = None if config.random_weights else model.at_hand(weights=True)
+    checked = check_against_run(checked, weights)
+    if config.rollout.urls and runs_here and not checked.finished:
+        key = request.secrets.get(SERVER_KEY) or os.environ.get(SERVER_KEY, "")
+        checked = replace(checked, layout=attach(layout, config.rollout, key, description, weights))
+    return checked
+
+
+def check_against_run(checked: Checked, weights: Path | None, *, every_byte: bool = False) -> Checked:
+    """Holds the request against the weights, if they are there yet, and against what the run folder has."""
+    config, learning = checked.request.config, checked.learning
+    if config.random_weights:
+        learning = learning | {"model": checked.description.key(config.run.seed)}
+    elif weights:
+        check_weights(weights, checked.description.architecture)
+        learning = (
+            learning | {"model": fingerprint(weights)} | ({"weights": whole_digest(weights)} if every_byte else {})
+        )
+    folder = RunFolder(config.run.dir)
+    record, step = folder.record(), checkpoints.latest_step(folder.checkpoints)
+    has_work = step > 0 or any(folder.rollouts.glob("*.parquet"))
+    if config.eval.only:
+        if has_work:
+            raise InputError(f"{folder.path} holds a training run. An evaluation needs a run.dir of its own.")
+        return replace(checked, learning=learning)
+    changed = changes.differences(changes.learning_of(record, config.public) if has_work else {}, learning)
+
+    if changed.keys() & {"model", "weights"}:
+        raise InputError(f"The run in {folder.path} trains another model than {config.model}. {ANOTHER_RUN}")
+    if changed and not checked.request.resume:
+        listing = "".join(f"\n  {change}" for change in changed.values())
+        raise InputError(
+            f"These settings change what the run in {folder.path} learns:{listing}\n"
+            f"{ANOTHER_RUN} To go on from step {step} with them, add --resume."
+        )
+    if step > config.run.steps:
+        raise InputError(
+            f"The run in {folder.path} is at step {step}, past run.steps {config.run.steps}. {ANOTHER_RUN}"
+        )
+    notes = tuple(f"Changed {change}. It holds from step {step + 1} on." for change in changed.values())
+    notes += tuple(changes.explain_setup(record.get("setup", {}), config))
+    finished = record.get("state") == "finished" and step == config.run.steps and folder.hf.is_dir()
+    finished &= not (config.checkpoint.hub_repo and any(folder.uploads.glob("step-*")))  # A job sends those.
+    if finished:
+        notes = (f"The run has finished its {step} steps, and its model is in {folder.hf}. Raise run.steps to go on.",)
+    return replace(checked, learning=learning, notes=notes, finished=finished)
+
+
+def _origin(settings: CheckpointConfig, folder: RunFolder) -> str | None:
+    """Which checkpoint the run starts, or started, from. Once the run has one of its own, that one may be gone."""
+    asked, loaded = settings.load, "" if settings.load_optimizer else " without its optimizer"
+    if not checkpoints.latest_step(folder.checkpoints):
+        return f"{checkpoints.find(asked)}{loaded}" if asked else None
+    recorded = folder.record().get("learning", {}).get("checkpoint.load")
+    if asked and not Path((recorded or "").removesuffix(loaded)).is_relative_to(asked):
+        raise InputError(
+            f"checkpoint.load starts a new run, but {folder.path} holds one that did not start from {asked}. "
+            f"{ANOTHER_RUN}"
+        )
+    return recorded
+
+
+def _check_other_checkpoints(config: Config, model: ModelSource) -> None:
+    settings = config.checkpoint
+    if settings.reference and config.algorithm.kl:
+        checkpoints.find(settings.reference, "checkpoint.reference")
+    if target := settings.export_of(min(settings.every or config.run.steps, config.run.steps)):
+        check_vacant(target, replace=True, inputs=[config.run.dir, *filter(None, [model.at_hand(weights=False)])])
+
+
+def _check_context(config: Config, length: int) -> None:
+    """Also where there is no tokenizer to render a prompt with."""
+    if longer := [each.response_tokens for each in datasets_of(config).values() if each.response_tokens >= length]:
+        raise InputError(
+            f"No prompt fits the model's context of {length} tokens with a response of {longer[0]}. Lower "
+            "rollout.max_tokens or eval.max_tokens, or lengthen the context by --override."
+        )
+
+
+def _data_advice(config: Config, data: DataCheck, layout: Layout) -> Iterator[str]:
+    if rows := data.rows.get(TRAIN):
+        epochs = config.run.steps * config.rollout.prompts / len(rows)
+        yield f"The run's steps take at least {epochs:.3g} epochs of {len(rows):,} rows."
+    if layout.device == "cuda" and not config.data.max_tokens and data.longest > layout.token_budget / 2:
+        yield (
+            f"WARNING: A row has {data.longest:,} tokens, and the trainer's memory is planned for short ones. Set "
+            "data.max_tokens to the most that you want, and the layout makes room for that."
+        )
+
+
+def _learning(config: Config, data: DataCheck, plugins: list[str]) -> dict[str, Any]:
+    """Data and plug-ins count by their contents, so moving a file changes nothing and editing one does."""
+    settings = {key: value for key, value in config.flat().items() if LEARNING in KEYS[key].metadata}
+    if config.optimizer.schedule != "constant" or config.optimizer.warmup_share:
+        settings["optimizer.decay_steps"] = config.optimizer.decay_steps or config.run.steps
+    settings["hook_args"] = {name: each for name, each in config.hook_args.items() if changes.shapes_learning(name)}
+    if data.chat.template:
+        settings["data.template"] = f"digest {hashlib.sha256(data.chat.template.encode()).hexdigest()[:16]}"
+    del settings["data.train"]
+    if TRAIN in data.rows:
+        settings["data.train"] = data.rows[TRAIN].spool.identity
+    if plugins:
+        settings["reward.name"], *others = plugins
+        settings |= {key: others.pop() for key in reversed(config.session_plugins)}
+        settings["reward.add"] = [list(each) for each in zip(others, config.reward.add.values(), strict=True)]
+    algorithm = Algorithm.of(config.algorithm, config.rollout.max_tokens)
+    # The trainer's settings leave the next batch valid, unless they change how one is made.
+    made = "groups that differ" if algorithm.dynamic_sampling else "all groups"
+    if algorithm.supervised or config.algorithm.filter:
+        made = "conversations" if algorithm.supervised else f"groups that {settings['algorithm.filter']} keeps"
+    return settings | {"batches": made}

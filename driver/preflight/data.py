@@ -1,0 +1,168 @@
+"""Finds a run's data files, and checks their rows."""
+
+import glob
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from driver.prepare import data_command, hub_data
+from driver.prepare.hub import HubError, ModelSource
+from tandem.chat.export import Chat
+from tandem.chat.template import TOOL_ROLES
+from tandem.chat.tokenizer import Tokenizer, template_of
+from tandem.config.data_source import Source
+from tandem.config.schema import Config
+from tandem.data import columns
+from tandem.data.prompts import TRAIN, Prompt, Prompts, datasets_of
+from tandem.data.rows import Rows
+from tandem.models.architecture import Architecture
+from tandem.rewards import slime
+from tandem.rewards.builtin import LABEL_CHECKS
+from tandem.system.errors import InputError, did_you_mean
+from tandem.system.text import read_text
+
+ROWS_TO_RENDER, TOKENS_TO_RENDER = 1000, 200_000
+"""Enough to show a template, a tokenizer or a limit that can't work, in well under a second."""
+MAX_HELD_OUT = 100_000
+
+
+class DataCheck:
+    def __init__(self, config: Config, env: Mapping[str, str], *, may_skip: bool, check_labels: bool = True) -> None:
+        """With `may_skip`, what needs `data.prepare`, or a Hub that can't be reached, is only noted."""
+        self._config, self._env, self._may_skip = config, env, may_skip
+        self._datasets = datasets_of(config)
+        if unknown := [name for name in config.data.ignore if name.lower() not in columns.KNOWN]:
+            hint = did_you_mean(unknown[0], sorted(columns.KNOWN))
+            raise InputError(f"data.ignore: a column called {unknown[0]!r} is only metadata in any case.{hint}")
+        self._rewards = [name for name, _ in config.reward.terms if config.generates and check_labels]
+        self.files: dict[str, list[Path]] = {}
+        self.rows: dict[str, Rows] = {}
+        self.notes: list[str] = []
+        self.stops: list[str] = []
+        """What was only noted, and would stop a real run."""
+        self.chat = Chat(_read_template(config.data.template) if config.data.template else None)
+        self.longest = 0
+        """Of the training rows that were rendered, and fit."""
+
+    def read(self, *kinds: str) -> None:
+        """Every row of the sources of these kinds."""
+        for name, dataset in self._datasets.items():
+            source = Source.parse(dataset.source)
+            if source.kind not in kinds or (files := self._find(source, name)) is None:
+                continue
+            self.files[dataset.source] = files
+            self.rows[name] = rows = dataset.read(self.files)
+            if name != TRAIN and len(rows) > MAX_HELD_OUT:
+                raise InputError(f"{source} has over {MAX_HELD_OUT:,} rows to evaluate on. Add a slice, as @[:1000].")
+            if rows.spool.passed != (checks := repr((dataset.data, bool(dataset.response_tokens), self._rewards))):
+                check_rows(rows, self._rewards)
+                rows.spool.keep(checks)
+
+    def prompts(self, model_folder: Path, model: Architecture) -> dict[str, Prompts]:
+        tokenizer = Tokenizer(model_folder, self.chat.template)
+        found = {name: Prompts(rows, self._datasets[name], tokenizer, model) for name, rows in self.rows.items()}
+        if self.chat.template and any(each.template.own_end is None for each in found.values()):
+            raise InputError(
+                f"data.template: {self._config.data.template} ends a reply with no special token that {model_folder} "
+                "has, so the model could not learn to stop. Take a template of its own family."
+            )
+        return found
+
+    def render(self, model_folder: Path, model: Architecture) -> None:
+        """The first rows of each source."""
+        for name, prompts in self.prompts(model_folder, model).items():
+            fitting: list[int] = []
+            noted: Counter[str] = Counter()
+            num_rows = num_tokens = 0
+            while num_rows < min(len(prompts), ROWS_TO_RENDER) and (num_tokens < TOKENS_TO_RENDER or not fitting):
+                size = len((prompt := prompts[num_rows]).tokens)
+                num_rows, num_tokens = num_rows + 1, num_tokens + size
+                fitting += [size] * prompts.fits(prompt)
+                noted.update({*prompt.notes, *_remarks(prompt, prompts, self._config.data.ignore)})
+            num_fit = len(fitting)
+            if name == TRAIN:
+                self.longest = max(fitting, default=0)
+                self.chat = Chat(self.chat.template, prompts.stop_tokens)
+            if not num_fit:
+                raise prompts.none_fits(num_rows)
+            among = f"{'the first ' * (num_rows < len(prompts))}{num_rows} prompts of {prompts.rows.spool.source}"
+            self.notes += [f"In {number} of {among}, {note}." for note, number in noted.most_common(5)]
+            if num_fit < num_rows:
+                self.notes.append(f"Dropped {num_rows - num_fit} of {among}: they are {prompts.rule}.")
+
+    def _find(self, source: Source, name: str) -> list[Path] | None:
+        if source.kind == "builtin":
+            return []
+        if source.kind == "file":
+            return matching(Path(source.name))
+        if source.kind == "hub":
+            try:
+                return hub_data.download(source, for_training=name == TRAIN)
+            except HubError as error:
+                if not self._may_skip:
+                    raise
+                self.stops.append(f"The data was not checked. {error}")
+                return None
+        command, workdir = self._config.data.prepare, self._config.run.workdir
+        if not (folder := data_command.output_of(command, workdir)).is_dir():
+            if self._may_skip:
+                self.notes.append(f"{source} was not checked, since data.prepare has yet to run.")
+                return None
+            data_command.run_once(command, workdir, self._env)
+        if not (files := matching(folder / source.name))[0].exists():
+            written = ", ".join(sorted(path.name for path in folder.iterdir())[:20])
+            raise InputError(f"data.prepare wrote no {source.name}. In {folder} it wrote {written}.")
+        return files
+
+
+def _read_template(name: str) -> str:
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        text: str | None = read_text(Path(name))
+    else:
+        try:
+            text = template_of(ModelSource.of(name).fetch(weights=False))
+        except HubError as error:
+            raise InputError(f"data.template: {str(error).splitlines()[0]}") from None
+        except InputError:
+            raise InputError(f"data.template: {name} is no file, no folder and no model's name or Hub id.") from None
+    if not text or "messages" not in text:
+        raise InputError(f"data.template: {name} has no chat template.")
+    return text
+
+
+def _remarks(prompt: Prompt, prompts: Prompts, ignored: tuple[str, ...]) -> Iterator[str]:
+    """On how a row was read, where there is more than one way."""
+    for name in columns.filled(prompt.row.metadata, ignored).keys() & {*columns.SYSTEM, "history"}:
+        yield f"the column {name!r} is a part of the conversation. --data.ignore {name} leaves it out"
+    own = (message["content"] for message in prompt.messages if message["role"] not in TOOL_ROLES)
+    if spelled := next((word for text in own for word in prompts.template.tokenizer.control.spelled_in(text)), None):
+        yield (
+            f"a message spells {spelled}, which becomes that token. For text that has the template in it already, "
+            "give --data.chat_template false"
+        )
+
+
+def matching(path: Path) -> list[Path]:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file in it, or several by a pattern such as '{path}/train*'.")
+    found = [] if path.exists() else sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (it is absolute)
+    return list(map(Path, found)) or [path]
+
+
+def names_something(path: Path) -> bool:
+    """A folder, a file, or a pattern that has files."""
+    return path.is_dir() or matching(path)[0].exists()
+
+
+def check_rows(rows: Rows, rewards: list[str]) -> None:
+    checks = [(name, LABEL_CHECKS[name]) for name in rewards if name in LABEL_CHECKS]
+    for row in rows:
+        for name, check in checks:
+            try:
+                check(row.label)
+                if name in slime.REWARDS:
+                    slime.kind_of(row.metadata)
+            except ValueError as error:
+                raise InputError(
+                    f"{rows.where(row)}: the reward {name} {error}. Mend the label, or choose another reward.name."
+                ) from None

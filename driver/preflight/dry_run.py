@@ -1,0 +1,51 @@
+"""What a dry run prints."""
+
+import json
+import textwrap
+from collections.abc import Mapping
+from dataclasses import asdict
+
+import yaml
+
+from driver.display.terminal import show
+from driver.preflight.checks import Checked
+from tandem.config.schema import Config
+from tandem.system.errors import InputError
+from tandem.system.hidden_values import HIDDEN
+from tandem.system.messages import printable
+
+LAST_WORD = "This was a dry run: nothing was started."
+
+
+def print_run(
+    config: Config,
+    checked: Checked | None,
+    entrypoint: list[str],
+    env: dict[str, str],
+    files: Mapping[str, str],
+    *,
+    as_json: bool,
+) -> None:
+    """For people, it is a settings file, with the rest as comments. It fails if a real run would."""
+    if checked:
+        config = config.with_changes("trainer", token_budget=checked.layout.token_budget)
+    env = env | {name: value for name, value in config.env.items() if HIDDEN.fullmatch(value)}
+    if as_json:
+        report: dict[str, object] = {"config": config.model_dump(mode="json"), "env": env}
+        report |= {"entrypoint": entrypoint, "files": files}
+        if checked:
+            report["layout"] = asdict(checked.layout) | {"num_ranks": checked.layout.num_ranks}
+            report["memory"] = asdict(checked.memory)
+        print(json.dumps(report, indent=2))
+    else:
+        print(yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, width=1000))
+        print(textwrap.indent(yaml.safe_dump({"The job's variables": env}, sort_keys=False, width=1000), "# "))
+        print_files(files)
+    show("\n".join([*([checked.layout.describe(), *checked.advice, *checked.notes] if checked else []), LAST_WORD]))
+    if checked and checked.stops:
+        raise InputError("\n".join(["A real run would stop here.", *checked.stops]))
+
+
+def print_files(files: Mapping[str, str]) -> None:
+    for name, text in files.items():
+        print(printable(f"--- {name} ---\n{text.rstrip()}\n"))

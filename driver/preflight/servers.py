@@ -1,0 +1,122 @@
+"""Asks the servers of `rollout.urls` whether they serve this model, and whether they will take its weights."""
+
+import hashlib
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+import requests
+
+from driver.prepare.description import Description
+from tandem.config.schema import RolloutConfig
+from tandem.config.sglang import quantizing
+from tandem.models.config import read_architecture
+from tandem.models.served import misnamed
+from tandem.models.weights import StoredTensor, stored_tensors
+from tandem.planner.layout import Layout
+from tandem.system.environment import SERVER_KEY
+from tandem.system.errors import InputError
+
+SECONDS = (3, 120)
+"""To connect, and to answer."""
+NORM = "model.norm.weight"
+
+
+def attach(layout: Layout, rollout: RolloutConfig, key: str, description: Description, weights: Path | None) -> Layout:
+    """The layout, with the servers' sizes and a way to sync that all of them have."""
+    with ThreadPoolExecutor(32) as threads:
+        found = list(threads.map(lambda url: _Server(url, key).check(layout.dtype, description, weights), rollout.urls))
+    sync = layout.sync
+    for url, info in zip(rollout.urls, found, strict=True):
+        if layout.trains and (option := quantizing(info)):
+            raise InputError(f"The server at {url} has `{option}` set, so it can't take a trainer's weights.")
+        if any((info.get(name) or 1) > 1 for name in ("dp_size", "pp_size")):
+            if rollout.sync == "broadcast":
+                raise InputError(f"The server at {url} is data or pipeline parallel, which needs --rollout.sync disk.")
+            sync = "disk"
+    # NCCL refuses two members on one GPU, and a server on this machine may be on the trainer's.
+    apart = all(info["device"] == "cuda" for info in found) and not any(map(_is_here, rollout.urls))
+    backend = layout.sync_backend if apart else "gloo"
+    return replace(layout, server_sizes=tuple(info["tp_size"] for info in found), sync=sync, sync_backend=backend)
+
+
+@dataclass(frozen=True)
+class _Server:
+    url: str
+    key: str
+
+    def check(self, dtype: str, description: Description, weights: Path | None) -> dict[str, Any]:
+        """Nothing here changes the server. Returns its `/server_info`."""
+        model, served, info = description.architecture, self._ask("model_info"), self._ask("server_info")
+        if served.get("model_type") != model.family:
+            raise self._refusal(f"serves a {served.get('model_type')} model, and this run trains a {model.family}")
+        if served.get("preferred_sampling_params"):
+            raise self._refusal("has --preferred-sampling-params, so it would not sample as the trainer computes")
+        theirs = model
+        with suppress(InputError, OSError):  # Its files may lie on another machine.
+            theirs = read_architecture(Path(served["tokenizer_path"]))
+        if differing := [name for name, value in vars(theirs).items() if value != getattr(model, name)]:
+            raise self._refusal(f"serves {served['tokenizer_path']}, which differs in {', '.join(differing)}")
+        ranks = self._ask("weights_checker", action="checksum")["ranks"]
+        if problem := misnamed(model, {name for rank in ranks for name in rank["checksums"]}):
+            raise self._refusal(f"serves another model: it {problem}")
+
+        if (its_dtype := _dtype(info["dtype"], description.config)) != dtype:
+            raise self._refusal(f"computes in {its_dtype}, and this run in {dtype}. Start it with --dtype {dtype}")
+        if weights and served["weight_version"] == "default" and (info.get("pp_size") or 1) == 1:  # never updated
+            [rank, *_] = self._ask("weights_checker", action="raw_checksum", names=[NORM])["ranks"]
+            if rank["checksums"][NORM] != _checksum(stored_tensors(weights)[NORM], dtype):
+                raise self._refusal(f"serves other weights than this model's: {served['model_path']}")
+        return info
+
+    def _ask(self, endpoint: str, **body: Any) -> dict[str, Any]:
+        with requests.Session() as http:
+            http.trust_env = False
+            http.headers["Authorization"] = f"Bearer {self.key}"
+            try:
+                reply = http.request(
+                    "POST" if body else "GET", f"{self.url}/{endpoint}", json=body or None, timeout=SECONDS
+                )
+            except requests.RequestException as error:
+                raise self._refusal(f"gives no answer to /{endpoint} ({type(error).__name__})") from None
+        if reply.status_code in (401, 403):
+            raise self._refusal(
+                f"refuses /{endpoint} with {reply.status_code}. Start it with --admin-api-key, with no other key as "
+                f"--api-key, and set {SERVER_KEY} to that key"
+            )
+        with suppress(ValueError):
+            if reply.ok and isinstance(content := reply.json(), dict):
+                return content
+        raise self._refusal(f"doesn't answer /{endpoint} as SGLang 1.0 does: status {reply.status_code}")
+
+    def _refusal(self, what: str) -> InputError:
+        return InputError(f"rollout.urls: the server at {self.url} {what}.")
+
+
+def _is_here(url: str) -> bool:
+    with suppress(OSError), socket.create_server((urlsplit(url).hostname or "", 0)):
+        return True
+    return False
+
+
+def _dtype(option: str, config: dict[str, Any]) -> str:
+    """What SGLang makes of its --dtype."""
+    if option == "auto":
+        return "bfloat16" if (config.get("dtype") or config.get("torch_dtype")) == "bfloat16" else "float16"
+    return {"half": "float16", "float": "float32"}.get(option, option)
+
+
+def _checksum(tensor: StoredTensor, dtype: str) -> str:
+    """Of the tensor in float32 or bfloat16, which is float32's upper half."""
+    raw = np.fromfile(tensor.file, np.uint8, tensor.end - tensor.start, offset=tensor.start)
+    if tensor.dtype == "BF16":
+        bits = raw.view(np.uint16).astype(np.uint32) << 16
+    else:
+        bits = raw.view(np.float16 if tensor.dtype == "F16" else np.float32).astype(np.float32).view(np.uint32)
+    rounded = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)  # to the nearest, and ties to even
+    return hashlib.sha256((rounded if dtype == "bfloat16" else bits).tobytes()).hexdigest()

@@ -1,0 +1,118 @@
+"""Downloads a model and converts it to torch_dist, once for all runs of this home."""
+
+import hashlib
+import json
+import shutil
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+from driver.cluster import torchrun
+from driver.cluster.torchrun import Torchrun
+from driver.display.stages import Stage, bytes_in
+from driver.preflight.checks import Checked, check_against_run
+from driver.prepare import derived_models
+from driver.prepare.hub import Meter, ModelSource
+from driver.prepare.scratch import scratch_beside
+from tandem.models.weights import fingerprint, weight_files, whole_digest
+from tandem.run import checkpoints
+from tandem.run.folder import RunFolder
+from tandem.system import paths
+from tandem.system.errors import RunError
+
+CONVERT_SECONDS = 4 * 3600
+BYTES_PER_RANK = 4 << 30
+MANIFEST = "tandem.json"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    checked: Checked
+    model_folder: Path
+    initial_checkpoint: Path | None = None
+    reference_checkpoint: Path | None = None
+
+
+def prepare(checked: Checked, stage: Stage, run_ranks: Torchrun = torchrun.here) -> Prepared:
+    config = checked.request.config
+    if config.random_weights:
+        folder = weights = derived_models.with_random_weights(checked.description, config.run.seed, stage)
+    else:
+        weights = download(checked.model, stage)
+        checked = check_against_run(checked, weights, every_byte=True)
+        folder = derived_models.with_config(weights, checked.description) if config.override else weights
+        weights = folder if "tie_word_embeddings" in config.override else weights  # That changes what is converted.
+    if config.eval.only:
+        return Prepared(checked, folder)
+    reference = None
+    if config.algorithm.kl:
+        reference = checkpoints.find(config.checkpoint.reference or converted(weights, stage, run_ranks))
+    if not checkpoints.latest_step(RunFolder(config.run.dir).checkpoints):
+        return Prepared(
+            checked, folder, checkpoints.find(config.checkpoint.load or converted(weights, stage, run_ranks)), reference
+        )
+    # Only if all its checkpoints are damaged does the run need its start again, so that isn't converted for it.
+    target, key = _place_for(weights)
+    at_hand = not checked.learning["checkpoint.load"] and _is_whole(target, key)
+    return Prepared(checked, folder, checkpoints.find(target) if at_hand else None, reference)
+
+
+def converted(model: Path, stage: Stage, run_ranks: Torchrun = torchrun.here) -> Path:
+    """The model's torch_dist folder, which is made now unless a whole one exists."""
+    target, key = _place_for(model)
+    if _is_whole(target, key):
+        return target
+    num_bytes = _size_of(model)
+    try:
+        # The lock only saves work. Where it doesn't hold, each run converts into a draft of its own.
+        with (
+            scratch_beside(target) as scratch,
+            stage("Converting the model to torch_dist", lambda: bytes_in(scratch) / num_bytes),
+            filelock.FileLock(f"{target}.lock", timeout=CONVERT_SECONDS),
+        ):
+            if not _is_whole(target, key):
+                _convert(model, scratch / "draft", target, key, run_ranks)
+    except (filelock.Timeout, subprocess.TimeoutExpired):
+        raise RunError(f"The conversion of {model} has not ended after {CONVERT_SECONDS // 3600} hours.") from None
+    return target
+
+
+def download(model: ModelSource, stage: Stage) -> Path:
+    if folder := model.at_hand(weights=True):
+        return folder
+    with stage(f"Downloading {model.name}", (meter := Meter()).share):
+        return model.fetch(weights=True, meter=meter)
+
+
+def _place_for(model: Path) -> tuple[Path, str]:
+    key = hashlib.sha256(f"{fingerprint(model)} {whole_digest(model)}".encode()).hexdigest()[:16]
+    return paths.home() / "converted" / f"{key}_torch_dist", key
+
+
+def _size_of(model: Path) -> int:
+    return sum(path.stat().st_size for path in weight_files(model))
+
+
+def _convert(model: Path, draft: Path, target: Path, key: str, run_ranks: Torchrun) -> None:
+    log = target.with_suffix(".log")
+    tool = [str(paths.shipped("tools/convert_hf_to_torch_dist.py")), f"--hf-checkpoint={model}", f"--save={draft}"]
+    if run_ranks(tool, 1 + _size_of(model) // BYTES_PER_RANK, log, CONVERT_SECONDS):
+        raise RunError(f"The conversion of {model} failed. The end of {log}:\n{paths.tail(log, 50)}")
+    (draft / MANIFEST).write_text(json.dumps({"key": key, "source": str(model), "sizes": _sizes(draft)}, indent=2))
+    if not _is_whole(target, key):
+        shutil.rmtree(target, ignore_errors=True)
+        draft.rename(target)
+
+
+def _is_whole(folder: Path, key: str) -> bool:
+    with suppress(OSError, ValueError, KeyError):
+        manifest = json.loads((folder / MANIFEST).read_text())
+        return manifest["key"] == key and manifest["sizes"] == _sizes(folder)
+    return False
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in (folder / checkpoints.RELEASE).iterdir()}

@@ -1,0 +1,63 @@
+"""What a run's model is, before any of its weights are at hand."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from driver.prepare.hub import HubError, ModelSource
+from tandem.config.schema import Config
+from tandem.models.architecture import Architecture
+from tandem.models.config import SAVE_AGAIN, architecture_of, with_overrides
+from tandem.models.model_args import check_model_args
+from tandem.system.errors import InputError
+from tandem.system.text import read_json
+
+
+@dataclass(frozen=True)
+class Description:
+    config: dict[str, Any]
+    """With the run's overrides."""
+    architecture: Architecture
+    folder: Path | None
+    """Has the tokenizer. None if the config is a script's."""
+    unchecked: str | None = None
+    """Why a dry run had to take the script's word."""
+
+    def key(self, *more: object) -> str:
+        return hashlib.sha256(json.dumps([self.config, *map(str, more)], sort_keys=True).encode()).hexdigest()[:16]
+
+
+def describe(config: Config, model: ModelSource, *, may_guess: bool) -> Description:
+    """Random weights of a script's shape need no Hub. With `may_guess`, nor does any other model that has a script."""
+    script, folder, unchecked = model.script, None, None
+    try:
+        folder = None if script and config.random_weights else model.fetch(weights=False)
+    except HubError as error:
+        if not (may_guess and script):
+            raise
+        unchecked = f"The model was not checked. {error}"
+    if folder and (folder / "adapter_config.json").exists():
+        raise InputError(f"{folder} holds a PEFT adapter, which has to be merged into its model first. {SAVE_AGAIN}")
+    if folder:
+        fields, source = read_json(folder / "config.json"), str(folder / "config.json")
+    else:
+        assert script
+        fields, source = script.config(), script.source
+    if config.random_weights:
+        fields.pop("quantization_config", None)
+    if folder and script:
+        check_model_args(script.arguments, architecture_of(fields, source), script.source)
+    fields = with_overrides(fields, config.override, source)
+    if (
+        fields.get("rope_scaling")
+        and "rope_theta" in (fields.get("rope_parameters") or {})
+        and "rope_theta" not in {**fields, **fields["rope_scaling"]}
+    ):
+        raise InputError(
+            f"{source} has rope_scaling beside rope_parameters, so transformers and the servers would lose the RoPE "
+            "base. Move its entries into rope_parameters, or give them as --override.rope_scaling."
+        )
+    source += ", with the overrides" * bool(config.override)
+    return Description(fields, architecture_of(fields, source), folder, unchecked)

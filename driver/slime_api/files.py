@@ -1,0 +1,100 @@
+"""Getting models and data to where a launch script expects them."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from driver.cluster import torchrun
+from driver.cluster.torchrun import Meeting
+from driver.display.terminal import show, stage
+from driver.launchers.slurm_job import ask_slurm
+from driver.slime_api import words
+from tandem.models.weights import weight_files
+from tandem.run import checkpoints
+from tandem.system import paths
+from tandem.system.environment import tool_environment
+from tandem.system.errors import InputError, as_command, reason_of
+from tandem.system.hardware import num_cores
+
+CONVERSION_PORT = 23456
+AnyPath = str | os.PathLike[str]
+
+
+@as_command()
+def convert_checkpoint(
+    model_name: str,
+    megatron_model_type: str | None,
+    num_gpus_per_node: int,
+    multinode: bool = False,
+    extra_args: str = "",
+    dir_dst: AnyPath = "~",
+    hf_checkpoint: AnyPath | None = None,
+) -> None:
+    """To `dir_dst/NAME_torch_dist`, unless that is there. With `multinode`, every node of the Slurm job calls it."""
+    target = paths.absolute(dir_dst) / f"{model_name}_torch_dist"
+    if (target / checkpoints.TRACKER).is_file() and checkpoints.is_checkpoint(target / checkpoints.RELEASE):
+        return show(f"{target} is converted already.")
+    source = paths.absolute(hf_checkpoint or f"~/models/{model_name}")
+    tool = [str(paths.shipped("tools/convert_hf_to_torch_dist.py")), f"--hf-checkpoint={source}", f"--save={target}"]
+    tool += [*words.model_args(megatron_model_type), *words.split(extra_args)]
+    meeting = _among_slurms_nodes() if multinode else Meeting()
+    num_ranks = max(1, num_gpus_per_node if meeting.size > 1 else min(num_gpus_per_node, num_cores()))
+    return _run(torchrun.command(tool, num_ranks, meeting), meeting)
+
+
+@as_command()
+def fp8_cast_bf16(src: AnyPath, dst: AnyPath) -> None:
+    source, target = paths.absolute(src), paths.absolute(dst)
+    if (target / "config.json").is_file() and all(map(Path.is_file, weight_files(target))):
+        return show(f"{target} is cast already.")
+    tool = [sys.executable, "-P", str(paths.shipped("tools/fp8_cast_bf16.py"))]
+    return _run([*tool, f"--input-fp8-hf-path={source}", f"--output-bf16-hf-path={target}"], Meeting())
+
+
+@as_command()
+def hf_download_dataset(name: str) -> None:
+    """To `~/datasets/NAME`."""
+    from huggingface_hub import snapshot_download
+
+    target = paths.absolute("~/datasets") / name.rpartition("/")[2]
+    try:
+        snapshot_download(name, repo_type="dataset", local_dir=target)
+    except Exception as error:  # Its errors, its HTTP library's and the disk's share no other base.
+        raise InputError(f"{name} could not be downloaded from the Hugging Face Hub: {reason_of(error)}") from None
+
+
+@as_command()
+def rsync_simple(src: AnyPath, dst: AnyPath) -> None:
+    """Copies a folder's contents, but for the files whose size and time are the same already."""
+
+    def copy_if_other(source: str, target: str) -> None:
+        stamps = {(stat.st_size, int(stat.st_mtime)) for stat in map(os.stat, filter(os.path.exists, (source, target)))}
+        if len(stamps) > 1 or not Path(target).exists():
+            shutil.copy2(source, target)
+
+    with stage(f"Copying {src}"):
+        shutil.copytree(paths.absolute(src), paths.absolute(dst), copy_function=copy_if_other, dirs_exist_ok=True)
+
+
+def save_to_temp_file(text: str, ext: str) -> str:
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=f".{ext}", prefix="tandem-", delete=False) as file:
+        file.write(text)
+    return file.name
+
+
+def _among_slurms_nodes() -> Meeting:
+    if "SLURM_NODEID" not in os.environ:
+        raise InputError("multinode is for a script that Slurm runs on each node, and SLURM_NODEID is not set.")
+    hosts = os.environ.get("SLURM_JOB_HOSTNAMES") or ask_slurm("scontrol", "show", "hostnames")
+    rank, names = int(os.environ["SLURM_NODEID"]), hosts.split()
+    own, first = socket.gethostbyname(names[rank]), socket.gethostbyname(names[0])
+    return Meeting(rank, len(names), own, first, CONVERSION_PORT)
+
+
+def _run(command: list[str], meeting: Meeting) -> None:
+    if code := subprocess.run(command, env=tool_environment(meeting.address)).returncode:
+        sys.exit(code)

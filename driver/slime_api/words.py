@@ -1,0 +1,33 @@
+"""The words that a shell would have made of a script's flags and of a MODEL_ARGS file."""
+
+import shlex
+import subprocess
+from pathlib import Path
+
+from tandem.models.scripts import all_scripts, find_script
+from tandem.system.errors import InputError, did_you_mean
+
+PRINT_MODEL_ARGS = 'source "$0" > /dev/null && printf "%s\\0" "${MODEL_ARGS[@]}"'
+
+
+def split(text: str) -> list[str]:
+    """By its quotes. Nothing is expanded."""
+    try:
+        return shlex.split(text.replace("\\\n", " "))
+    except ValueError as error:  # The text is not shown: it may hold a key.
+        raise InputError(f"The script's flags can't be split into words: {error}.") from None
+
+
+def model_args(name: str | None) -> list[str]:
+    """From the user's own `scripts/models/NAME.sh`, which is bash and may source others, or else from ours."""
+    if name is None:
+        return []
+    if (own := Path(f"scripts/models/{name}.sh").absolute()).is_file():
+        done = subprocess.run(["bash", "-c", PRINT_MODEL_ARGS, own], capture_output=True, text=True, timeout=60)
+        if done.returncode:
+            raise InputError(f"{own} can't be sourced: {done.stderr.strip()}")
+        return list(filter(None, done.stdout.split("\0")))
+    if script := find_script(name):
+        return list(script.arguments)
+    hint = did_you_mean(name, (each.name for each in all_scripts()))
+    raise InputError(f"There is no model script {name!r}.{hint} A model needs none: give None.")

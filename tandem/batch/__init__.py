@@ -1,0 +1,1 @@
+"""From scored samples to what the ranks compute: shards for the replicas, and their micro-batches."""

@@ -1,0 +1,58 @@
+"""The numbers that a batch of samples puts into the metrics."""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from tandem.run.metrics import Metrics
+from tandem.sample import Sample, step_of
+
+
+def summarize(samples: Sequence[Sample]) -> Metrics:
+    """A part of the reward is averaged over the samples that have it."""
+    rewards = [sample.reward for sample in samples if sample.reward is not None]
+    parts = defaultdict(list)
+    for name, value in (each for sample in samples for each in sample.parts.items()):
+        parts[name if name == "accuracy" else f"reward/{name}"].append(value)
+    return {
+        "reward": statistics.fmean(rewards),
+        **{name: statistics.fmean(values) for name, values in parts.items()},
+        "reward_failures": len(samples) - len(rewards),
+        "response_length": statistics.fmean(sample.num_trained for sample in samples),
+        "truncated": statistics.fmean(sample.finish_reason == "length" for sample in samples),
+        **count_tokens(samples),
+    }
+
+
+def count_tokens(samples: Sequence[Sample]) -> Metrics:
+    """What stands between the model's turns counts as prompt."""
+    own = sum(sample.num_trained for sample in samples)
+    total = sum(len(sample.prompt_tokens) + len(sample.response_tokens) for sample in samples)
+    return {"prompt_tokens": total - own, "response_tokens": own}
+
+
+def staleness(samples: Sequence[Sample], trained: int) -> Metrics:
+    """How many steps the weights that sampled a token are behind those of step `trained`."""
+    ages: Counter[int] = Counter()
+    for sample in (each for each in samples if each.weight_version):
+        ends = [*(first for first, _ in sample.later_versions), len(sample.response_tokens)]
+        for (first, version), end in zip(sample.versions, ends, strict=True):
+            ages[trained - step_of(version)] += end - first
+    return {"staleness": statistics.fmean(ages, list(ages.values())), "max_staleness": max(ages)}
+
+
+def pass_at_k(samples: Sequence[Sample]) -> Metrics:
+    """The unbiased estimate of Chen et al. (2021), for powers of 2 and for all samples. A failed one is left out."""
+    right = defaultdict(list)
+    for sample in samples:
+        if sample.reward is not None:
+            right[sample.group].append(sample.parts["accuracy"] >= 1)
+    most = max(map(len, right.values()))
+    return {
+        f"pass@{k}": statistics.fmean(
+            1 - math.comb(each.count(False), k) / math.comb(len(each), k) for each in right.values() if len(each) >= k
+        )
+        for k in range(1, most + 1)
+        if most > 1 and (k == most or k.bit_count() == 1)
+    }

@@ -1,0 +1,1 @@
+"""Between conversations and tokens: a model's tokenizer and chat template."""

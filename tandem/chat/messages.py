@@ -1,0 +1,16 @@
+"""The fields of a chat message that both the data readers and the templates use."""
+
+from tandem.sample import Message
+
+THOUGHTS = "reasoning_content"
+WEIGHTS = ("weight", "step_loss_mask", "loss", "loss_scale")
+
+
+def is_taught(message: Message) -> bool:
+    """Whether SFT trains on it."""
+    if message["role"] != "assistant":
+        return False
+    weights = {name: message[name] for name in WEIGHTS if name in message}
+    if odd := [f"`{name}` {value!r:.20}" for name, value in weights.items() if value not in (0, 1)]:
+        raise ValueError(f"has a message with {odd[0]}, but a turn is trained or not: give 1 or 0")
+    return all(weights.values())

@@ -1,0 +1,146 @@
+"""Messages as a model's chat template writes them, with all that the template itself would drop or misread."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from tandem.chat.messages import THOUGHTS
+from tandem.chat.tokenizer import Tokenizer
+from tandem.sample import Message, Messages
+from tandem.system.errors import InputError
+
+Tools = Sequence[dict[str, Any]]
+
+TOOL_ROLES = ("tool", "ipython")
+REPLY = "\ufdd2"
+"""Stands for what the assistant wrote."""
+HOW_TO_CALL = 'To call a tool, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>. The tools are:'
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer, options: Mapping[str, Any]) -> None:
+        self.tokenizer, self._options = tokenizer, options
+        self._variants: dict[str, ChatTemplate] = {}
+        if unknown := [name for name in options if not tokenizer.template_uses(name)]:
+            raise InputError(f"data.template_options: the chat template of {tokenizer.folder} has no {unknown[0]!r}.")
+
+    def with_options(self, options: Mapping[str, Any]) -> "ChatTemplate":
+        """A row's own, which may have been written for another model's template too."""
+        if not (used := {name: value for name, value in options.items() if self.tokenizer.template_uses(name)}):
+            return self
+        if (key := json.dumps(used)) not in self._variants:
+            if len(self._variants) > 64:
+                self._variants.clear()
+            self._variants[key] = ChatTemplate(self.tokenizer, {**self._options, **used})
+        return self._variants[key]
+
+    def prompt(self, messages: Messages, tools: Tools) -> tuple[str, list[int]]:
+        """Up to where the model goes on. A last message of the assistant's is a prefilled reply."""
+        text = self.escaped_prompt(messages, tools)
+        return self.tokenizer.control.unescape(text), self.encode(text)
+
+    def escaped_prompt(self, messages: Messages, tools: Tools) -> str:
+        if messages[-1]["role"] != "assistant":
+            return self.render(messages, tools, add_generation_prompt=True)
+        # Not the template's own rendering of the reply, to which it may add empty thoughts.
+        opening = self.render(messages[:-1], tools, add_generation_prompt=True)
+        reply = with_thoughts_in_text(messages[-1])["content"]
+        return opening + (re.sub(r"^\s*<think>\n?", "", reply) if opening.rstrip().endswith("<think>") else reply)
+
+    def between_turns(self, messages: Messages, new: Messages, tools: Tools) -> list[int]:
+        """What follows the token that ended the assistant's turn, which is last in `messages`, until its next."""
+        # What was said so far makes no difference here, and may be anything.
+        earlier = [each | {"content": "."} for each in messages[:-1]]
+        escape = self.tokenizer.control.escape
+        new = [each | {"content": escape(each["content"], keep_tags=True)} for each in new]
+        text = self.render([*earlier, {"role": "assistant", "content": REPLY}, *new], tools, add_generation_prompt=True)
+        _, end, rest = text.partition(REPLY)[2].partition(self.ends[self.end_of_turn])
+        if not end:
+            raise InputError("the model's chat template ends the assistant's turn with no token of its own.")
+        return self.encode_after_end(rest)
+
+    def render(self, messages: Messages, tools: Tools, **how: bool) -> str:
+        """With escapes in the results of tools."""
+        messages = list(map(self._as_the_template_takes_it, messages))
+        if tools and not self.tokenizer.template_uses("tools"):
+            messages, tools = _with_tools_written_out(messages, tools), ()
+        try:
+            return self.tokenizer.render(messages, tools=list(tools) or None, **how, **self._options)
+        except InputError:
+            raise
+        except Exception as error:  # A template is the model's own code, and may raise anything.
+            raise InputError(f"the model's chat template refuses this conversation: {error}") from None
+
+    def encode(self, rendered: str) -> list[int]:
+        return self.tokenizer.control.encode(rendered)
+
+    def encode_after_end(self, rendered: str) -> list[int]:
+        """Some tokenizers begin a text otherwise than they go on with one."""
+        return self.encode(self.ends[self.end_of_turn] + rendered)[1:]
+
+    @cached_property
+    def own_end(self) -> int | None:
+        """The special token that the template writes after a reply."""
+        text = self.render([{"role": "user", "content": "."}, {"role": "assistant", "content": REPLY}], ())
+        return next(filter(self.tokenizer.special.__contains__, self.encode(text.rpartition(REPLY)[2])), None)
+
+    @cached_property
+    def end_of_turn(self) -> int:
+        """A base model's own end token is often another."""
+        return self.tokenizer.end_token if self.own_end is None else self.own_end
+
+    @cached_property
+    def ends(self) -> dict[int, str]:
+        tokens = {self.end_of_turn, *self.tokenizer.stop_tokens}
+        return {token: word for token in tokens if (word := self.tokenizer.word_of(token))}
+
+    @cached_property
+    def _calls_form(self) -> Callable[[Message], Message]:
+        """The first in which the template shows a call and its arguments."""
+        call = {"type": "function", "function": {"name": "a_tool", "arguments": {"a_key": 1}}}
+        question, reply = {"role": "user", "content": "."}, {"role": "assistant", "content": "", "tool_calls": [call]}
+        for form in (dict, _with_calls_as_openai_has_them):
+            with suppress(Exception):
+                if "a_key" in self.tokenizer.render([question, form(reply)], **self._options):
+                    return form
+        return _with_calls_written_out
+
+    def _as_the_template_takes_it(self, message: Message) -> Message:
+        if message["role"] in TOOL_ROLES:
+            return message | {"content": self.tokenizer.control.escape(message["content"])}
+        return self._calls_form(message) if "tool_calls" in message else message
+
+
+def with_thoughts_in_text(message: Message) -> Message:
+    if not message.get(THOUGHTS):
+        return message
+    text = f"<think>\n{message[THOUGHTS].strip()}\n</think>\n\n{message['content']}"
+    if "tool_calls" in message and not message["content"]:  # The template puts a line break before a call.
+        text = text.removesuffix("\n")
+    return {name: value for name, value in message.items() if name != THOUGHTS} | {"content": text}
+
+
+def _with_tools_written_out(messages: Messages, tools: Tools) -> Messages:
+    """For a template that would drop them in silence."""
+    listing = "\n".join([HOW_TO_CALL, *(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)])
+    if messages[0]["role"] == "system":
+        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{listing}"}, *messages[1:]]
+    return [{"role": "system", "content": listing}, *messages]
+
+
+def _with_calls_as_openai_has_them(message: Message) -> Message:
+    def as_text(function: dict[str, Any]) -> dict[str, Any]:
+        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+
+    calls = [call | {"function": as_text(call["function"])} for call in message["tool_calls"]]
+    return message | {"content": message["content"] or None, "tool_calls": calls}
+
+
+def _with_calls_written_out(message: Message) -> Message:
+    calls = [{key: call["function"][key] for key in ("name", "arguments")} for call in message["tool_calls"]]
+    written = [f"<tool_call>{json.dumps(call, ensure_ascii=False)}</tool_call>" for call in calls]
+    others = {name: value for name, value in message.items() if name != "tool_calls"}
+    return others | {"content": "\n".join(filter(None, [message["content"], *written]))}

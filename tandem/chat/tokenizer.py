@@ -1,0 +1,117 @@
+"""A model's tokenizer and chat template, without the torch that `AutoTokenizer` imports."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from tandem.chat.control_tokens import ControlTokens
+from tandem.chat.vocabulary import read_vocabulary
+from tandem.sample import Messages
+from tandem.system.errors import InputError
+from tandem.system.text import read_json, read_text
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, template: str | None = None) -> None:
+        """`template` takes the place of the model's own."""
+        self.folder = folder
+        settings = self._optional("special_tokens_map.json") | self._optional("tokenizer_config.json")
+        self._vocabulary = read_vocabulary(folder, settings)
+        self._special: dict[str, str] = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in settings.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        self.template = template or template_of(folder)
+        self._template_words = set(re.findall(r"\w+", self.template or ""))
+        self.special = self._vocabulary.special
+        self.decode = self._vocabulary.decoder(self.special)
+        """Leaves out every special token, as a server does."""
+
+    @cached_property
+    def control(self) -> ControlTokens:
+        return ControlTokens(self._vocabulary, self.template or "")
+
+    @cached_property
+    def stop_tokens(self) -> set[int]:
+        """Every id that the model's files say ends a response."""
+        ids = [self._vocabulary.id_of(self._special.get("eos_token", ""))]
+        for name in ("config.json", "generation_config.json"):
+            value = self._optional(name).get("eos_token_id")
+            ids += value if isinstance(value, list) else [value]
+        return {token for token in ids if token is not None}
+
+    @property
+    def end_token(self) -> int:
+        named = self._vocabulary.id_of(self._special.get("eos_token", ""))
+        if named is None and not self.stop_tokens:
+            raise InputError(f"{self.folder} names no eos_token, so nothing could end a reply.")
+        return min(self.stop_tokens) if named is None else named
+
+    def template_uses(self, name: str) -> bool:
+        return name in self._template_words
+
+    def render(self, messages: Messages, **options: Any) -> str:
+        """The options are those of transformers' `apply_chat_template`."""
+        from transformers.utils.chat_template_utils import render_jinja_template  # a second that text prompts don't pay
+
+        if self.template is None:
+            raise InputError(
+                f"{self.folder} has no chat template. Give one with --data.template: a Jinja file, or a model that has "
+                "one, such as this one's instruct version."
+            )
+        texts, _ = render_jinja_template([messages], chat_template=self.template, **self._special | options)
+        return texts[0]
+
+    def encode(self, text: str, *, rendered: bool) -> list[int]:
+        """A template writes the special tokens that its model needs. Other text gets them, but never twice."""
+        has_bos = "bos_token" in self._special and text.startswith(self._special["bos_token"])
+        return self._vocabulary.encode(text, add_special=not (rendered or has_bos))
+
+    def reply_decoder(self, ends: Collection[int]) -> Callable[[Sequence[int]], str]:
+        """Leaves out only what begins, ends or pads a text. `<think>` and its like stay, special or not."""
+        named = (self._vocabulary.id_of(self._special.get(f"{name}_token", "")) for name in ("bos", "eos", "pad"))
+        return self._vocabulary.decoder(self.special & {*named, *self.stop_tokens, *ends})
+
+    def word_of(self, token: int) -> str | None:
+        """How a special token is written."""
+        return self._vocabulary.word_of(token)
+
+    def _optional(self, name: str) -> dict[str, Any]:
+        return read_json(self.folder / name) if (self.folder / name).exists() else {}
+
+
+def template_of(folder: Path) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja")
+    files = (folder / name for name in ("tokenizer_config.json", "chat_template.json"))
+    found = next(filter(None, (read_json(path).get("chat_template") for path in files if path.exists())), None)
+    if isinstance(found, list):
+        return next((entry["template"] for entry in found if entry["name"] == "default"), None)
+    return found
+
+
+def write_byte_tokenizer(folder: Path, vocab_size: int) -> None:
+    """For random weights without a model's own files: a token for each byte, and ChatML."""
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    words = special + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    if vocab_size < len(words):
+        raise InputError(f"vocab_size is {vocab_size}, but a tokenizer of bytes needs {len(words)}.")
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({word: number for number, word in enumerate(words)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(special)
+    backend.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": special[2], "chat_template": CHATML}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": words.index(special[2])}))

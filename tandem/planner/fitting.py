@@ -1,0 +1,77 @@
+"""Whether a layout fits the GPUs' memory, and how large a micro-batch or a KV cache can then be."""
+
+from dataclasses import replace
+
+from tandem.config import sglang
+from tandem.config.schema import Config
+from tandem.models.architecture import Architecture
+from tandem.planner import server_memory
+from tandem.planner.layout import Layout
+from tandem.planner.memory import ITEM_BYTES, Memory, fullest_rank, prefix_group_limit
+from tandem.planner.parallelism import Parallelism
+
+TRAINER_SHARE = 0.88
+"""Of a GPU, what the trainer's estimate may be. CUDA, NCCL and a sleeping server need the rest."""
+MARGIN = 1.2
+"""A budget that we choose leaves room for so many times its activations, for fragments and unevenly loaded experts."""
+CPU_BUDGET, MIN_BUDGET, MAX_BUDGET, BUDGET_STEP = 1024, 4096, 65536, 1024
+USUAL_PROMPT = 1024
+"""What is planned for without `data.max_tokens`."""
+
+
+class Fitting:
+    def __init__(self, config: Config, model: Architecture, dtype: str, engine: str, gpu_bytes: int | None) -> None:
+        """Where `gpu_bytes` is not known, everything fits."""
+        self._config, self._model, self._dtype, self._engine, self.gpu_bytes = config, model, dtype, engine, gpu_bytes
+        prompt, response = config.data.max_tokens or USUAL_PROMPT, config.rollout.max_tokens * config.generates
+        self._longest_group = prefix_group_limit(prompt, response, response * config.rollout.samples)
+        longest = max([response, *(each.max_tokens for each in config.eval_sets.values())])
+        self.full_length = min(model.context_length, prompt + longest)
+        """Of a prompt with its response."""
+
+    def memory(self, parallel: Parallelism, budget: int) -> Memory:
+        """Of the fullest trainer rank."""
+        memory = fullest_rank(self._model, parallel, self._dtype, max(budget, self._longest_group // parallel.cp))
+        if self._config.algorithm.kl:  # A reference model visits the GPU while there is next to no activation.
+            return replace(memory, activations=max(memory.activations, memory.weights))
+        return memory
+
+    def trainer_fits(self, layout: Layout) -> bool:
+        if not (self.gpu_bytes and layout.trains):
+            return True
+        return self.memory(layout.parallel, layout.token_budget).total <= TRAINER_SHARE * self.gpu_bytes
+
+    def least_budget(self, parallel: Parallelism, *, on_gpus: bool) -> int:
+        given = self._config.trainer.token_budget
+        return given or (max(MIN_BUDGET, self._longest_group // parallel.cp) if on_gpus else CPU_BUDGET)
+
+    def with_largest_budget(self, layout: Layout) -> Layout:
+        if self._config.trainer.token_budget or not (self.gpu_bytes and layout.trains):
+            return layout
+        for budget in range(MAX_BUDGET, layout.token_budget, -BUDGET_STEP):
+            memory = self.memory(layout.parallel, budget)
+            if memory.total + (MARGIN - 1) * memory.activations <= TRAINER_SHARE * self.gpu_bytes:
+                return replace(layout, token_budget=budget)
+        return layout
+
+    def sequences(self, size: int, beside: Parallelism | None) -> int | None:
+        """How many of full length a server of ours holds, if that is known. `beside` is a colocated trainer."""
+        if not self.gpu_bytes or self._engine not in ("embedded", "sglang"):
+            return None
+        options = self._config.rollout.sglang if self._engine == "sglang" else {}
+        usual = server_memory.COLOCATED_FRACTION if beside else server_memory.OWN_FRACTION
+        fraction = sglang.number(options, "mem_fraction_static", usual)
+        weights = self.memory(beside, 0).weights if beside else 0
+        item = ITEM_BYTES[self._dtype]
+        tokens = server_memory.cache_tokens(self._model, self._engine, size, item, self.gpu_bytes, fraction, weights)
+        return min(tokens, int(sglang.number(options, "max_total_tokens", tokens))) // self.full_length
+
+    def sequences_by_size(self, layout: Layout) -> dict[int, int | None]:
+        beside = layout.parallel if layout.colocated else None
+        return {size: self.sequences(size, beside) for size in dict.fromkeys(layout.server_sizes)}
+
+    def servers_fit(self, layout: Layout) -> bool:
+        return 0 not in self.sequences_by_size(layout).values()
+
+    def fits(self, layout: Layout) -> bool:
+        return self.trainer_fits(layout) and self.servers_fit(layout)

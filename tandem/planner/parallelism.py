@@ -1,0 +1,112 @@
+"""How the trainer's ranks divide a model, and which divisions a model allows."""
+
+import math
+from dataclasses import dataclass
+from itertools import accumulate
+
+from tandem.models.architecture import Architecture
+from tandem.system.messages import count
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    """Ranks are numbered by `tp` first, then `cp`, `dp` and `pp`. `ep` divides the ranks of a stage anew."""
+
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    ep: int = 1
+    dp: int = 1
+    sequence_parallel: bool = False
+    stage_layers: tuple[int, ...] = ()
+    """Empty for stages that are as even as can be."""
+    distributed_optimizer: bool = False
+    recompute: bool = False
+    offload_optimizer: bool = False
+
+    @property
+    def stage_size(self) -> int:
+        return self.tp * self.cp * self.dp
+
+    @property
+    def num_ranks(self) -> int:
+        return self.stage_size * self.pp
+
+    @property
+    def copies(self) -> list[list[int]]:
+        """The ranks, in the smallest sets of neighbours that each hold the whole model."""
+        size, stages = math.lcm(self.tp, self.ep), range(0, self.num_ranks, self.stage_size)
+        return [
+            [stage + rank for stage in stages for rank in range(first, first + size)]
+            for first in range(0, self.stage_size, size)
+        ]
+
+    @property
+    def one_copy(self) -> list[int]:
+        return self.copies[0]
+
+    def has_replicas(self, model: Architecture) -> bool:
+        """Several ranks hold the same weights, and so have gradients to add up."""
+        return self.dp * self.cp > 1 or (model.experts is not None and self.tp > self.ep)
+
+    def replica_of(self, rank: int) -> int:
+        """In Megatron's order: tensor, context, data, pipeline."""
+        return rank // (self.tp * self.cp) % self.dp
+
+    def stages(self, num_layers: int) -> list[range]:
+        """The last stage is the first to get fewer, since it has the logits too, and then the first stage."""
+        even, rest = divmod(num_layers, self.pp)
+        longer = [*range(1, self.pp - 1), 0][:rest]
+        sizes = self.stage_layers or [even + (stage in longer) for stage in range(self.pp)]
+        return [range(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+    def problem(self, model: Architecture) -> str | None:
+        """Why this can't train the model."""
+        experts, tp, pp, ep = model.experts, self.tp, self.pp, self.ep
+        if undivided := [what for what, size in _shared_by_tp(model).items() if size % tp]:
+            return f"trainer.tp is {tp}, which doesn't divide the model's {undivided[0]}"
+        if tp > 1 and not self.sequence_parallel and (experts or model.latent):
+            return "with experts or latent attention, trainer.tp needs trainer.sequence_parallel"
+        if pp > model.num_layers:
+            return f"trainer.pp is {pp}, but the model has {count(model.num_layers, 'layer')}"
+        if self.stage_layers and (len(self.stage_layers), sum(self.stage_layers)) != (pp, model.num_layers):
+            return (
+                f"trainer.stage_layers should be {count(pp, 'number')} (trainer.pp), with a sum of {model.num_layers}"
+            )
+        if ep > 1 and not experts:
+            return f"trainer.ep is {ep}, but the model has no experts"
+        if experts and (model.hidden_size % 8 or experts.ffn_size % 8):
+            sizes = f"{model.hidden_size} and {experts.ffn_size}"
+            return f"torch's grouped product needs a hidden size and an expert size that 8 divides, not {sizes}"
+        if experts and experts.number % ep:
+            return f"trainer.ep is {ep}, which doesn't divide the model's {experts.number} experts"
+        if self.stage_size % ep:
+            return f"trainer.ep is {ep}, which doesn't divide a stage's {count(self.stage_size, 'rank')} (tp x cp x dp)"
+        return None
+
+    def flags(self) -> str:
+        sizes = [f"--trainer.{name} {size}" for name in ("tp", "pp", "cp", "ep") if (size := getattr(self, name)) > 1]
+        switches = [f"--trainer.{name}" for name in ("recompute", "offload_optimizer") if getattr(self, name)]
+        return " ".join([*sizes, f"--trainer.dp {self.dp}", *switches])
+
+
+def server_problem(model: Architecture, size: int) -> str | None:
+    """SGLang pads the vocabulary to a multiple of 64, and repeats a key-value head on several ranks."""
+    sizes = _shared_by_tp(model, repeats_heads=size % model.num_kv_heads == 0) | {"padded vocabulary": 64}
+    if model.experts:
+        sizes[f"experts of size {model.experts.ffn_size}"] = model.experts.ffn_size
+    undivided = [what for what, each in sizes.items() if each % size]
+    return f"rollout.tp is {size}, which doesn't divide the model's {undivided[0]}" if undivided else None
+
+
+def _shared_by_tp(model: Architecture, *, repeats_heads: bool = False) -> dict[str, int]:
+    sizes = {count(model.num_heads, "head"): model.num_heads}
+    if not repeats_heads:
+        sizes[count(model.num_kv_heads, "key-value head")] = model.num_kv_heads
+    if not model.experts or len(model.experts.layers) < model.num_layers:
+        sizes[f"MLP of size {model.ffn_size}"] = model.ffn_size
+    if model.experts:
+        sizes[f"shared expert of size {model.experts.shared_size}"] = model.experts.shared_size
+    if latent := model.latent:
+        sizes |= {f"latent size {size}": size for size in (latent.query_rank, latent.kv_rank + latent.rope_size)}
+    return sizes

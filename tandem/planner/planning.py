@@ -1,0 +1,312 @@
+"""Chooses a run's layout: what the user gave, and for the rest the cheapest that fits the hardware."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tandem.config.schema import Config, RolloutConfig, TrainerConfig
+from tandem.models.architecture import Architecture
+from tandem.models.table import num_parameters
+from tandem.planner.fitting import TRAINER_SHARE, Fitting
+from tandem.planner.layout import Layout, check_cluster
+from tandem.planner.memory import ITEM_BYTES, Memory, gib
+from tandem.planner.parallelism import Parallelism, server_problem
+from tandem.planner.server_memory import weight_bytes
+from tandem.system.errors import InputError
+from tandem.system.hardware import HARDWARE, Node
+from tandem.system.messages import count
+
+SERVER_SHARE = 0.7
+"""Of a GPU. A server whose weights would take more gets more GPUs, if there are any."""
+MAX_STAGES, MAX_CP = 32, 8
+
+Choice = dict[str, int]
+"""A value for each of PLAIN's keys."""
+PLAIN = {"tp": 1, "pp": 1, "cp": 1, "ep": 1, "dp": 0, "recompute": False, "offload_optimizer": False, "colocate": False}
+"""A `dp` of 0 fills the trainer's GPUs."""
+
+
+@dataclass(frozen=True)
+class Planned:
+    layout: Layout
+    memory: Memory
+    """Of the fullest trainer rank."""
+    advice: list[str]
+
+
+def plan_layout(config: Config, nodes: Sequence[Node], model: Architecture) -> Planned:
+    """Raises InputError, with need and have and a layout that can work, if this one never can."""
+    planner = _Planner(config, nodes, model)
+    layout = planner.layout(planner.asked)
+    if problem := planner.problem(layout):
+        other = planner.nearest()
+        raise InputError(problem + (f" A layout that can work: {_flags(other)}" if other else ""))
+    check_cluster(config.cluster, layout, nodes, planner.gpu_nodes)
+    if not (fitting := planner.fitting).fits(layout):
+        layout = planner.best(fitting.fits) or planner.best(fitting.trainer_fits) or layout
+    layout = fitting.with_largest_budget(layout)
+    planner.refuse_unfit(layout)
+    if layout.colocated and config.rollout.max_staleness:
+        raise InputError(
+            "With rollout.max_staleness, servers generate while the trainer trains, but here they take turns on the "
+            "same GPUs. Give each its own (--rollout.colocate false), or set it to 0."
+        )
+    return Planned(layout, fitting.memory(layout.parallel, layout.token_budget), list(planner.advice(layout)))
+
+
+class _Planner:
+    def __init__(self, config: Config, nodes: Sequence[Node], model: Architecture) -> None:
+        self._config, self._model, cluster, trainer = config, model, config.cluster, config.trainer
+        self.gpu_nodes = sorted((node for node in nodes if node.gpus), key=lambda node: -node.gpus)[: cluster.nodes]
+        named = HARDWARE.get(cluster.hardware or "")
+        found = self.gpu_nodes[-1].gpus if self.gpu_nodes else named.gpus_per_node if named else 0
+        self._per_node = found if cluster.gpus_per_node is None else cluster.gpus_per_node
+        self._num_gpus = cluster.nodes * self._per_node
+        known = [size for node in self.gpu_nodes if (size := node.memory_per_gpu)]
+        gpu_bytes = min(known, default=named.gpu_bytes if named else None) if self._num_gpus else None
+        self._host_bytes = min(filter(None, (node.host_bytes for node in self.gpu_nodes or nodes)), default=None)
+        self._dtype = trainer.dtype if trainer.dtype != "auto" else "bfloat16" if self._num_gpus else "float32"
+        self._engine = _engine(config.rollout, on_gpus=bool(self._num_gpus)) if config.generates else "none"
+        self.fitting = Fitting(config, model, self._dtype, self._engine, gpu_bytes)
+        self._num_parameters = num_parameters(model)
+        self._trains, self._shares = (
+            not config.eval.only,
+            config.generates and not (config.rollout.urls or config.eval.only),
+        )
+        """The second says that a trainer and servers of ours divide the GPUs, or take turns on them."""
+        self._server_sizes = config.rollout.tp or (self._smallest_server(None),)
+
+        given = {key: getattr(config.rollout if key == "colocate" else trainer, key) for key in PLAIN}
+        given["pp"] = trainer.pp or len(trainer.stage_layers) or None
+        servers_need_all = self._num_gpus == 1 or (not config.rollout.tp and self._server_sizes[0] == self._num_gpus)
+        if not self._shares or (servers_need_all and given["colocate"] is None):
+            given["colocate"] = self._shares
+        self._given = {key: value for key, value in given.items() if value is not None}
+        self.asked = PLAIN | self._given
+
+    def layout(self, choice: Choice) -> Layout:
+        trainer, rollout, num_gpus = self._config.trainer, self._config.rollout, self._num_gpus
+        tp, pp, cp, ep, colocated = choice["tp"], choice["pp"], choice["cp"], choice["ep"], bool(choice["colocate"])
+        least = ep // math.gcd(ep, tp * cp)
+        dp = choice["dp"] or least * max(1, self._for_trainer(colocated) // (tp * pp * cp * least))
+        has_replicas = Parallelism(tp, pp, cp, ep, dp).has_replicas(self._model)
+        parallel = Parallelism(
+            *(tp, pp, cp, ep, dp),
+            sequence_parallel=tp > 1 and trainer.sequence_parallel,
+            stage_layers=trainer.stage_layers or _uneven_stages(trainer, pp, self._model.num_layers),
+            distributed_optimizer=trainer.distributed_optimizer and has_replicas,
+            recompute=bool(choice["recompute"]),
+            offload_optimizer=bool(choice["offload_optimizer"]),
+        )
+        left = num_gpus - (parallel.num_ranks if self._trains and not colocated else 0)
+        each = self._server_sizes
+        if colocated and not rollout.tp and not parallel.problem(self._model):
+            each = (self._smallest_server(parallel),)
+        sizes = self._given_servers(each) or each * max(1, left // each[0])
+        sizes *= self._config.generates
+        covered = parallel.num_ranks >= sum(sizes)
+        syncs = self._trains and self._config.generates
+        links = [node.nvlink for node in self.gpu_nodes]
+        return Layout(
+            device="cuda" if num_gpus else "cpu",
+            dtype=self._dtype,
+            parallel=parallel,
+            engine=self._engine,
+            server_sizes=sizes,
+            num_nodes=self._config.cluster.nodes,
+            gpus_per_node=self._per_node,
+            colocated=colocated,
+            sync=_sync(rollout, colocated, on_gpus=bool(num_gpus), covered=covered) if syncs else "none",
+            sync_backend="nccl" if num_gpus and not colocated else "gloo",  # NCCL refuses two members on one GPU.
+            bucket_bytes=int((rollout.bucket_mib or (512 if num_gpus else 128)) * 2**20),
+            token_budget=self.fitting.least_budget(parallel, on_gpus=bool(num_gpus)),
+            nvlink=None if None in links else all(links) if links else bool(num_gpus and self._config.cluster.hardware),
+            trains=self._trains,
+        )
+
+    def problem(self, layout: Layout) -> str | None:
+        for size in set(layout.server_sizes) - {1}:
+            if problem := server_problem(self._model, size):
+                return f"{problem}. It can be {', '.join(map(str, self._usable_servers()))}."
+        if self._trains and (problem := layout.parallel.problem(self._model)):
+            return f"{problem}."
+        return layout.problem()
+
+    def best(self, fits: Callable[[Layout], bool]) -> Layout | None:
+        """The cheapest that keeps what was given, and fits."""
+        choices = sorted(filter(self._may_fit, self._choices(self._given)), key=self._cost)
+        return next(filter(fits, self._workable(choices)), None)
+
+    def nearest(self) -> Layout | None:
+        """The one that works with the least change to what was given. One that also fits comes first."""
+
+        def distance(choice: Choice) -> float:
+            return sum(
+                1 + abs(math.log((choice[key] + 1) / (value + 1)))
+                for key, value in self._given.items()
+                if choice[key] != value
+            )
+
+        fixed: Choice = {"colocate": False} if not (self._shares and self._num_gpus) else {}
+        ranked = sorted(self._choices(fixed), key=lambda choice: (distance(choice), self._cost(choice)))
+        fitting = filter(self.fitting.fits, self._workable(filter(self._may_fit, ranked)))
+        return next(fitting, None) or next(self._workable(ranked), None)
+
+    def refuse_unfit(self, layout: Layout) -> None:
+        """Sizes that the user gave are kept, with a warning, since the estimate may be too high."""
+        if not self.fitting.trainer_fits(layout) and not self._given.keys() & {"tp", "pp", "cp", "ep", "dp"}:
+            raise InputError(
+                f"{self._unfit_trainer()} To try all the same, give the trainer's sizes, such as --trainer.tp."
+            )
+        if not self.fitting.servers_fit(layout) and not self._config.rollout.tp:
+            raise InputError(f"{self._unfit_server(layout)} To try all the same, give --rollout.tp.")
+
+    def advice(self, layout: Layout) -> Iterator[str]:
+        fitting, parallel = self.fitting, layout.parallel
+        memory = fitting.memory(parallel, layout.token_budget)
+        room = f" A GPU has {gib(fitting.gpu_bytes)}." if fitting.gpu_bytes else ""
+        if self._trains:
+            yield (
+                f"The trainer has {_flags(layout)}. With micro-batches of {layout.token_budget:,} tokens, its fullest "
+                f"rank needs about {memory}.{room}"
+            )
+        for size, number in fitting.sequences_by_size(layout).items():
+            if number:
+                yield (
+                    f"A server on {count(size, 'GPU')} has room for the keys of about {count(number, 'sequence')} of "
+                    f"full length ({fitting.full_length:,} tokens)."
+                )
+        if self._engine == "embedded" and self._config.rollout.sglang:
+            yield "The embedded engine serves, so rollout.sglang has no effect."
+        if not fitting.trainer_fits(layout):
+            yield f"WARNING: {self._unfit_trainer()}"
+        if not fitting.servers_fit(layout):
+            yield f"WARNING: {self._unfit_server(layout)}"
+        ranks_here = min(layout.num_ranks, self._per_node or parallel.num_ranks)
+        # A checkpoint is written from a copy, and a colocated optimizer sleeps on the host.
+        on_host = 2 * memory.offloaded + memory.optimizer * (1 + layout.colocated) if self._num_gpus else memory.total
+        on_host += memory.weights * bool(self._config.algorithm.kl)
+        if self._host_bytes and (need := ranks_here * on_host) > self._host_bytes:
+            yield f"WARNING: The trainer won't fit: it needs {gib(need)} of a node's {gib(self._host_bytes)} GiB."
+
+    def _unfit_trainer(self) -> str:
+        if (other := self.nearest()) and self.fitting.fits(other):
+            return f"The trainer won't fit. This would: {_flags(other)}"
+        return (
+            f"The trainer won't fit. No layout does on {count(self._num_gpus, 'GPU')} with the servers, counting "
+            f"{TRAINER_SHARE:.0%} of each: add nodes, or lower data.max_tokens, rollout.max_tokens or a given "
+            "trainer.token_budget."
+        )
+
+    def _unfit_server(self, layout: Layout) -> str:
+        size = min(size for size, number in self.fitting.sequences_by_size(layout).items() if number == 0)
+        weights = gib(weight_bytes(self._model, size, ITEM_BYTES[self._dtype]))
+        remedy = "Raise rollout.tp, add nodes" if self._engine == "sglang" else "Use --rollout.engine sglang"
+        return (
+            f"A server on {count(size, 'GPU')} won't fit: beside weights of {weights} GiB on each"
+            f"{' and those of the trainer' * layout.colocated}, it has no room for the keys of one sequence of "
+            f"{self.fitting.full_length:,} tokens. {remedy}, or lower rollout.max_tokens."
+        )
+
+    def _may_fit(self, choice: Choice) -> bool:
+        """A quick bound, which spares most of the estimates for a large model."""
+        if not (self._trains and (gpu_bytes := self.fitting.gpu_bytes)):
+            return True
+        shards, of_optimizer = choice["pp"] * max(choice["tp"], choice["ep"]), 0 if choice["offload_optimizer"] else 8
+        least = 6 / shards + of_optimizer / self._num_gpus  # bytes a parameter
+        return least * self._num_parameters <= TRAINER_SHARE * gpu_bytes
+
+    def _workable(self, choices: Iterable[Choice]) -> Iterator[Layout]:
+        return (layout for layout in map(self.layout, choices) if not self.problem(layout))
+
+    def _choices(self, fixed: Choice) -> Iterator[Choice]:
+        model, most = self._model, self._num_gpus or math.inf
+        num_experts, switch = model.experts.number if model.experts else 1, [False, True][: 1 + bool(self._num_gpus)]
+        options = {
+            "tp": [size for size in _divisors(model.num_kv_heads) if size <= (self._per_node or size)],
+            "pp": range(1, min(model.num_layers, MAX_STAGES) + 1),
+            "cp": _divisors(MAX_CP),
+            "ep": _divisors(num_experts),
+            "dp": [0],
+            **dict.fromkeys(("recompute", "offload_optimizer", "colocate"), switch),
+        }
+        if self._config.rollout.sync == "handles" and self._shares:
+            fixed = fixed | {"colocate": True}
+        values = ([fixed[key]] if key in fixed else {*options[key], self.asked[key]} for key in PLAIN)
+        for choice in (dict(zip(PLAIN, each, strict=True)) for each in itertools.product(*values)):
+            if choice["pp"] * math.lcm(choice["tp"] * choice["cp"], choice["ep"]) <= most:
+                yield choice
+
+    def _cost(self, choice: Choice) -> float:
+        """Roughly a step's time over that of plain data parallelism. It is a rule of thumb, not a measurement."""
+        tp, pp, cp, ep = (choice[key] for key in ("tp", "pp", "cp", "ep"))
+        cost = (1 + 0.08 * math.log2(tp)) * (1 + 0.12 * math.log2(pp)) * (1 + 0.1 * math.log2(cp))
+        cost *= 1 + (0.02 if ep <= self._per_node else 0.08) * math.log2(ep)
+        cost *= 1.33 ** choice["recompute"] * 1.15 ** choice["offload_optimizer"] * 1.5 ** choice["colocate"]
+        have, copy = max(1, self._for_trainer(bool(choice["colocate"]))), pp * math.lcm(tp * cp, ep)
+        return cost * max(copy / have, have / (have // copy * copy or have))
+
+    def _for_trainer(self, colocated: bool) -> int:
+        """The GPUs that the servers leave. Unless their number is given, they take half."""
+        size = self._server_sizes[0]
+        served = sum(self._given_servers(self._server_sizes)) or max(1, self._num_gpus // 2 // size) * size
+        return self._num_gpus - (served if self._shares and not colocated else 0)
+
+    def _given_servers(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        rollout = self._config.rollout
+        return sizes if len(sizes) > 1 else sizes * (rollout.servers or len(rollout.urls))
+
+    def _usable_servers(self) -> list[int]:
+        return [size for size in _divisors(self._model.num_heads) if not server_problem(self._model, size)]
+
+    def _smallest_server(self, beside: Parallelism | None) -> int:
+        """`beside` is a colocated trainer."""
+        if self._engine != "sglang" or not (gpu_bytes := self.fitting.gpu_bytes):
+            return 1
+        sizes = [size for size in self._usable_servers() if size <= self._num_gpus]
+        holding = [size for size in sizes if self.fitting.sequences(size, beside)] or sizes[-1:]
+        limit = SERVER_SHARE * gpu_bytes / ITEM_BYTES[self._dtype]
+        return next((size for size in holding if weight_bytes(self._model, size, 1) <= limit), holding[-1])
+
+
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def _uneven_stages(trainer: TrainerConfig, pp: int, num_layers: int) -> tuple[int, ...]:
+    first, last = ([each] if each else [] for each in (trainer.first_stage_layers, trainer.last_stage_layers))
+    if pp == 1 or not (ends := first + last):
+        return ()
+    rest, others = num_layers - sum(ends), pp - len(ends)
+    return (*first, *(max(1, (rest + stage) // others) for stage in range(others)), *last)
+
+
+def _flags(layout: Layout) -> str:
+    return layout.parallel.flags() + " --rollout.colocate" * (layout.colocated and layout.device == "cuda")
+
+
+def _engine(rollout: RolloutConfig, *, on_gpus: bool) -> str:
+    for_sglang = [key for key in ("sglang", "python") if getattr(rollout, key)] + ["tp"] * (
+        max(rollout.tp, default=1) > 1
+    )
+    if rollout.urls:
+        if unused := for_sglang + [key for key in ("servers", "colocate") if getattr(rollout, key)]:
+            raise InputError(f"rollout.{unused[0]} is for servers that Tandem starts, and rollout.urls names others'.")
+        return "attached"
+    if rollout.engine == "sglang" or (rollout.engine == "auto" and on_gpus):
+        return "sglang"
+    if rollout.engine == "auto" and for_sglang == ["sglang"]:  # A cluster's settings also run on a laptop.
+        return "embedded"
+    if for_sglang:
+        raise InputError(
+            f"rollout.{for_sglang[0]} is for SGLang, but this run would start the embedded engine. Add "
+            "--rollout.engine sglang."
+        )
+    return "embedded"
+
+
+def _sync(rollout: RolloutConfig, colocated: bool, *, on_gpus: bool, covered: bool) -> str:
+    if rollout.sync == "handles" and not (colocated and (covered or not on_gpus)):
+        raise InputError("rollout.sync handles needs rollout.colocate, with a trainer rank on each GPU of a server.")
+    return rollout.sync if rollout.sync != "auto" else "handles" if colocated and on_gpus and covered else "broadcast"

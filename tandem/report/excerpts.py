@@ -1,0 +1,84 @@
+"""As much of a journalled batch as a person will read."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby, islice
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tandem.run import batch_files
+from tandem.system.messages import printable
+
+COLUMNS = ["group", "prompt", "label", "response", "messages", "reward", "finish_reason"]
+
+
+@dataclass(frozen=True)
+class ExcerptLimits:
+    groups: int = 8
+    responses: int = 16
+    characters: int = 3000
+
+
+BRIEF, AMPLE = ExcerptLimits(), ExcerptLimits(groups=256, responses=64, characters=100_000)
+
+
+@dataclass(frozen=True)
+class Response:
+    text: str
+    reward: float | None
+    ending: str
+
+
+@dataclass(frozen=True)
+class GroupExcerpt:
+    number: int
+    prompt: str
+    label: str
+    responses: list[Response]
+
+
+def of_step(folder: Path, step: int, limits: ExcerptLimits = BRIEF) -> list[GroupExcerpt]:
+    """Its first groups, or none if the journal no longer has it. Control characters are spelt out."""
+    with suppress(OSError, pa.ArrowException):
+        path = batch_files.path_of(folder, step)
+        return _read(path, path.stat().st_mtime_ns, limits)
+    return []
+
+
+@lru_cache(maxsize=64)
+def _read(path: Path, _stamp: int, limits: ExcerptLimits) -> list[GroupExcerpt]:
+    def cut(text: str) -> str:
+        half, over = limits.characters // 2, len(text) - limits.characters
+        return printable(f"{text[:half]}\n[... {over:,} characters left out ...]\n{text[-half:]}" if over > 0 else text)
+
+    rows = (row for batch in pq.ParquetFile(path).iter_batches(64, columns=COLUMNS) for row in batch.to_pylist())
+    groups = []
+    for number, members in islice(groupby(rows, itemgetter("group")), limits.groups):
+        shown = list(islice(members, limits.responses))
+        responses = [Response(cut(_said(row)), row["reward"], row["finish_reason"]) for row in shown]
+        groups.append(
+            GroupExcerpt(number, cut(shown[0]["prompt"]), cut(_text(json.loads(shown[0]["label"]))), responses)
+        )
+    return groups
+
+
+def _said(row: dict[str, Any]) -> str:
+    """Of an agent, all turns after those that the prompt holds."""
+    messages, rest = json.loads(row["messages"]), row["prompt"]
+    while messages and (given := _text(messages[0].get("content")).strip()) in rest:
+        messages, rest = messages[1:], rest[rest.index(given) + len(given) :]
+    turns = [
+        f"[{each.get('role')}] {' '.join(_text(each[key]) for key in ('content', 'tool_calls') if each.get(key))}"
+        for each in messages
+    ]
+    return "\n".join(turns) if len(turns) > 1 else row["response"]
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)

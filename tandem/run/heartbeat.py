@@ -1,0 +1,133 @@
+"""Signs of life. Each process of a run keeps a small file fresh, which any machine that sees the folder can read."""
+
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+Facts = dict[str, Any]
+
+BEAT_SECONDS = 0.5
+FRESH_SECONDS = 20
+"""After this long without a beat, a process on another machine counts as gone."""
+
+
+class Heartbeat:
+    """Holds its file open, so a process that was replaced can't touch its successor's."""
+
+    def __init__(self, path: Path, facts: Callable[[], Facts] = dict, pid: int | None = None) -> None:
+        pid = pid or os.getpid()
+        self._facts, self._text, self._closed = facts, b"", False
+        self._lock = threading.Lock()
+        draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
+        self._file = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        self._identity = {"pid": pid, "host": socket.gethostname(), "machine": _machine(), "born": _birth(pid)}
+        self._identity["inode"] = os.fstat(self._file).st_ino  # A copy of the file is no sign of life.
+        self._beat()
+        draft.replace(path)
+        threading.Thread(target=self._keep_beating, daemon=True).start()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            with suppress(OSError):
+                os.ftruncate(self._file, 0)
+            os.close(self._file)
+
+    def _keep_beating(self) -> None:
+        while not self._closed:
+            time.sleep(BEAT_SECONDS)
+            with self._lock, suppress(OSError):
+                if not self._closed:
+                    self._beat()
+
+    def _beat(self) -> None:
+        os.utime(self._file, (time.time(), time.time()))
+        # One write in place, padded, so that it needs no new space and leaves no old tail.
+        text = json.dumps(self._identity | self._facts()).encode().ljust(len(self._text))
+        if text != self._text:
+            os.pwrite(self._file, text, 0)
+            os.fsync(self._file)
+            self._text = text
+
+
+class HeartbeatMonitor:
+    """Finds a process that is there but frozen. It counts looks, not time, so stalled storage accuses nobody."""
+
+    def __init__(self, paths: list[Path], seconds: float, *, started: bool = False) -> None:
+        """Unless the processes have started, silence counts from the first beat of each."""
+        self._seconds, self._last_look = seconds, time.monotonic()
+        self._seen = {path: (_last_beat(path), 0 if started else -float("inf")) for path in paths}
+
+    def silent(self) -> Path | None:
+        if time.monotonic() - self._last_look >= 1:
+            for path, (beat, looks) in self._seen.items():
+                self._seen[path] = (beat, looks + 1) if (now := _last_beat(path)) == beat else (now, 0)
+            self._last_look = time.monotonic()
+        return next((path for path, (_, looks) in self._seen.items() if looks >= self._seconds), None)
+
+
+def read(path: Path) -> Facts | None:
+    """What the process says of itself, or None if it is gone."""
+    facts = _facts(path)
+    return facts if facts and (facts["machine"] == _machine() or _age(path) < FRESH_SECONDS) else None
+
+
+def local_process(path: Path) -> tuple[psutil.Process, Facts] | None:
+    """If it is alive, and on this machine."""
+    with suppress(psutil.Error):
+        if (facts := _facts(path)) and facts["machine"] == _machine():
+            return psutil.Process(facts["pid"]), facts
+    return None
+
+
+def beating(path: Path) -> Facts | None:
+    """As `read`, but it waits to see a beat. So a copy of the file or a frozen process doesn't pass, nor do clocks
+    have to agree."""
+    first, deadline = _last_beat(path), time.monotonic() + min(max(FRESH_SECONDS - _age(path), 3), FRESH_SECONDS)
+    while (facts := _facts(path)) and time.monotonic() < deadline:
+        if _last_beat(path) != first:
+            return facts
+        time.sleep(0.05)
+    return None
+
+
+def _facts(path: Path) -> Facts | None:
+    with suppress(OSError, ValueError, KeyError, TypeError, psutil.Error):
+        facts = json.loads(path.read_bytes())
+        elsewhere = facts["machine"] != _machine()
+        if elsewhere or (facts["born"], facts["inode"]) == (_birth(facts["pid"]), path.stat().st_ino):
+            return facts
+    return None
+
+
+def _last_beat(path: Path) -> float:
+    with suppress(OSError), path.open("rb") as file:  # On NFS, only opening a file gets its time anew.
+        return os.fstat(file.fileno()).st_mtime
+    return 0.0
+
+
+def _age(path: Path) -> float:
+    return time.time() - _last_beat(path)
+
+
+@cache
+def _machine() -> str:
+    """The same wherever a pid means the same process."""
+    with suppress(OSError):
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/pid').readlink()}"
+    return socket.gethostname()
+
+
+def _birth(pid: int) -> float | None:
+    """With the pid, it names one process for good. None for one that has ended and was not reaped."""
+    process = psutil.Process(pid)
+    return None if process.status() == psutil.STATUS_ZOMBIE else round(process.create_time() - psutil.boot_time(), 2)

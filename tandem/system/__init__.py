@@ -1,0 +1,1 @@
+"""Paths, files, processes, the environment and errors: what every other package stands on."""

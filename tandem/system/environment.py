@@ -1,0 +1,139 @@
+"""The environment variables of a job, its actors and its servers."""
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import psutil
+
+from tandem.system import paths
+from tandem.system.errors import InputError
+from tandem.system.hidden_values import is_harmless
+
+FORWARDED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "NVTE_", "PYTORCH_", "HF_", "WANDB_")
+"""Prefixes of the variables that follow a job from the shell that submits it."""
+OF_ONE_NODE = re.compile(r"NCCL_(HOSTID|COMM_ID|TOPO_FILE|GRAPH_FILE|MNNVL_(UUID|CLIQUE_ID))")
+"""Of those, the ones that describe a single node. Each node keeps its own. NCCL takes equal ids for one host."""
+
+LOOPBACK = "127.0.0.1"
+SERVER_KEY = "TANDEM_SERVER_KEY"
+REWARD_KEY = "TANDEM_REWARD_KEY"
+STARTED_AT = "TANDEM_STARTED_AT"
+"""When the user's command began, which is where `run.hours` counts from."""
+PATIENT_STOP = {"RAY_JOB_STOP_WAIT_TIME_S": "1800"}
+"""Ray would kill a job 3 seconds after asking it to stop, which is no time for a checkpoint."""
+
+ON_GPUS = {"TORCH_DIST_USE_NCCL2": "0", "NCCL_CUMEM_ENABLE": "1"}
+"""Both ends of a broadcast must agree on these. Left alone, SGLang sets each to 0, and torch 2.15 and NCCL to 1."""
+
+MALLOC_TUNING = ":".join(
+    f"glibc.malloc.{each}" for each in ("mmap_max=0", "trim_threshold=17179869184", "hugetlb=1", "arena_max=1")
+)
+"""Makes glibc reuse freed tensors' memory, in any thread. Otherwise each costs page faults, at a tenth of its speed."""
+
+
+SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|PAT|CREDENTIALS?)(_?\d+)?$|SECRET|PASSWORD", re.IGNORECASE)
+URL_WITH_LOGIN = re.compile(r"://[^/@\s]+@")
+
+
+def forwarded(shell: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in shell.items() if follows_job(name) and is_harmless(name, value)}
+
+
+def follows_job(name: str) -> bool:
+    return name.startswith(FORWARDED) and not OF_ONE_NODE.fullmatch(name)
+
+
+def without_expandable_segments(env: Mapping[str, str]) -> dict[str, str]:
+    """SGLang's memory saver refuses them, and their CUDA handles need a right that containers often lack."""
+    ours = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+    off = {name: re.sub(r"(expandable_segments\s*:\s*)True", r"\1False", env[name]) for name in ours if name in env}
+    return {**env, **off}
+
+
+def python_path(shell: Mapping[str, str]) -> dict[str, str]:
+    """Lets a child process import Tandem from a checkout, and whatever the user's PYTHONPATH names."""
+    theirs = [os.path.realpath(entry) for entry in shell.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    entries = theirs if paths.INSTALLED else [str(paths.CODE_ROOT), *theirs]
+    return {"PYTHONPATH": os.pathsep.join(dict.fromkeys(entries))} if entries else {}
+
+
+def bypass_proxy(hosts: Iterable[str], shell: Mapping[str, str]) -> dict[str, str]:
+    """Keeps calls inside the cluster away from an HTTP proxy. Libraries differ in which spelling they read."""
+    theirs = f"{shell.get('no_proxy', '')},{shell.get('NO_PROXY', '')}".split(",")
+    entries = dict.fromkeys(entry.strip() for entry in [*theirs, "localhost", LOOPBACK, *hosts] if entry.strip())
+    return dict.fromkeys(("no_proxy", "NO_PROXY"), "*" if "*" in entries else ",".join(entries))
+
+
+def torch_network(address: str) -> dict[str, str]:
+    """Defaults that keep torch.distributed on the interface that has `address`."""
+    # Left alone, gloo listens wherever the host's name points.
+    interfaces = {entry.address: name for name, entries in psutil.net_if_addrs().items() for entry in entries}
+    env = {"GLOO_SOCKET_IFNAME": interfaces[address]} if address in interfaces else {}
+    if address == LOOPBACK:
+        env["NCCL_SOCKET_IFNAME"] = interfaces.get(address, "lo")  # Between nodes, NCCL's own choice is the better.
+        env["RES_OPTIONS"] = "attempts:0"  # For a log line, torch would ask the name server who 127.0.0.1 is.
+    return env
+
+
+def safe_for_ray(env: Mapping[str, str]) -> dict[str, str]:
+    """Ray expands `$NAME` in a runtime env and has no escape, so our processes set such values themselves."""
+    return {name: value for name, value in env.items() if "$" not in value}
+
+
+def is_secret(name: str, value: str) -> bool:
+    """By its name, unless it is a mere switch such as HF_HUB_DISABLE_IMPLICIT_TOKEN=1."""
+    return bool(SECRET_NAME.search(name) or URL_WITH_LOGIN.search(value)) and value not in (
+        "0",
+        "1",
+        "true",
+        "false",
+    )
+
+
+def parse_variables(text: str) -> dict[str, str]:
+    """Reads a JSON object, or `K=V` words with shell quoting."""
+    forms = """Write a JSON object such as {"A": "1"}, or words such as A=1 B="x y"."""
+    if text.lstrip().startswith("{"):
+        try:
+            return _each_once(json.loads(text, parse_int=str, parse_float=str, object_pairs_hook=tuple))
+        except json.JSONDecodeError as error:
+            raise InputError(f"The variables {_redacted(text)} are not JSON: {error.msg}. {forms}") from None
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise InputError(f"The variables {_redacted(text)} can't be read: {error}. {forms}") from None
+    for word in words:
+        if "=" not in word:
+            raise InputError(f"The variables {_redacted(text)} hold a word that is not NAME=value. {forms}")
+    return _each_once([word.split("=", 1) for word in words])
+
+
+def _each_once(pairs: Sequence[Any]) -> dict[str, str]:
+    last = dict(pairs)
+    if twice := next((name for name, value in pairs if last[name] != value), None):
+        raise InputError(f"The variable {twice} is given twice, with different values.")
+    return check_variables(last)
+
+
+def check_variables(variables: Mapping[Any, Any]) -> dict[str, str]:
+    for name, value in variables.items():
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)):
+            raise InputError(f"{name!r} can't be the name of an environment variable.")
+        if not isinstance(value, str | int | float) or "\0" in str(value):
+            raise InputError(f"The variable {name} should be text, a number, true or false.")
+    return {str(name): value if isinstance(value, str) else json.dumps(value) for name, value in variables.items()}
+
+
+def _redacted(text: str) -> str:
+    """Malformed text for an error message, cut where its first value begins."""
+    name, *values = re.split("[=:]", text)
+    return repr(name[:40] + "..." * bool(values))
+
+
+def tool_environment(address: str = LOOPBACK) -> dict[str, str]:
+    """For a converter. It only copies, so it leaves alone the GPUs, which may be another run's."""
+    return {**torch_network(address), **os.environ, **python_path(os.environ), "CUDA_VISIBLE_DEVICES": ""}

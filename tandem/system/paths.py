@@ -1,0 +1,32 @@
+"""Where Tandem's own files are."""
+
+import os
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent.parent
+CODE_ROOT = PACKAGE.parent
+INSTALLED = (PACKAGE / "_shipped").is_dir()
+
+
+def shipped(name: str) -> Path:
+    """`train.py`, a tool, a model script or an experiment, in a checkout or in an installed wheel."""
+    return (PACKAGE / "_shipped" if INSTALLED else CODE_ROOT) / name
+
+
+def absolute(path: os.PathLike[str] | str) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 (pathlib raises on ~nobody and on loops)
+
+
+def home() -> Path:
+    """The folder for the local head's state, secrets and converted checkpoints."""
+    return Path(os.environ.get("TANDEM_HOME") or "~/.cache/tandem").expanduser().resolve()
+
+
+def tail(log: Path, num_lines: int = 20) -> str:
+    """The end of a log, to quote in an error."""
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - 16384))
+            return "\n".join(file.read().decode(errors="replace").splitlines()[-num_lines:])
+    except OSError as error:
+        return f"(can't read {log}: {error.strerror})"

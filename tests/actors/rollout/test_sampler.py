@@ -1,0 +1,178 @@
+"""Groups and batches, from a server that follows a script."""
+
+import asyncio
+import itertools
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from actors.rollout.dynamic_sampling import DynamicSampler
+from actors.rollout.review import Reviewer
+from actors.rollout.sampler import Agent, GroupRequest, Sampler
+from actors.servers.client import Sampling
+from tandem.algorithms.presets import Algorithm
+from tandem.batch.statistics import pass_at_k
+from tandem.rewards.pool import Scored
+from tandem.run.checkpoints import Position
+from tandem.sample import Reply
+from tandem.system.errors import RunError
+from tests.prompting import prompts_of
+from tests.tiny import END, sample
+
+
+@pytest.fixture
+def prompts(tmp_path, qwen):
+    return prompts_of([{"prompt": "q"}], tmp_path, qwen)
+
+
+def group_from(prompts, answer, size=1, agent=None):
+    """`answer` gets a context and its limit, and gives tokens and why they ended."""
+
+    async def generate(contexts, seeds, sampling):
+        replies = [await answer(context.tolist(), sampling.max_tokens) for context in contexts]
+        return [Reply(np.array(each, np.int32), -np.array(each, np.float32), why, "1.0") for each, why in replies]
+
+    async def score(group):
+        return list(map(Scored, group))
+
+    fleet = SimpleNamespace(generate=lambda step, request, *_: request(SimpleNamespace(generate=generate)))
+    sampler = Sampler(fleet, SimpleNamespace(score=score), prompts, agent)
+    return asyncio.run(
+        sampler.groups(range(1), [GroupRequest(0, prompts[0], size, (0, 0))], Sampling(100 if agent else 10, 1))
+    )
+
+
+def test_a_request_that_was_aborted_after_6_of_10_tokens_asks_for_4(prompts):
+    asked = []
+
+    async def answer(context, limit):
+        asked.append((context[len(prompts[0].tokens) :], limit))
+        return ([7] * 6, "abort") if len(asked) == 1 else ([8] * limit, "length")
+
+    [(found, _)] = group_from(prompts, answer)
+    assert asked == [([], 10), ([7] * 6, 4)]
+    assert found.response_tokens.tolist() == (-found.logprobs).tolist() == [7] * 6 + [8] * 4
+    assert found.finish_reason == "length"
+
+
+def test_an_agents_failure_costs_its_sample_and_the_servers_time_is_not_its_own(prompts):
+    moods = iter(["raise", "hang", "silent", "odd", "fine", "endless"])
+
+    async def lead(talk):
+        if (mood := next(moods)) != "silent":
+            await talk.generate()
+        talk.metadata["seen"] = {"odd": object(), "raise": {}}.get(mood, mood)
+        await asyncio.sleep(600 * (mood == "hang") / (mood != "raise"))
+        while mood == "endless":
+            talk.add("user", "Go on.")
+            await talk.generate()
+
+    async def slowly(context, limit):
+        return await asyncio.sleep(0.3, ([9, END], "stop"))
+
+    *failed, fine, endless = group_from(prompts, slowly, 6, Agent(lead, seconds=0.2))
+    reasons = ["ZeroDivisionError", "no turn in 0.2 seconds", "never asked", "not JSON serializable"]
+    assert [reason in each.failure for reason, each in zip(reasons, failed, strict=True)] == [True] * 4
+    assert (fine.failure, fine.sample.metadata) == (None, {"seen": "fine"})
+    assert (endless.failure, endless.sample.finish_reason, endless.sample.num_trained) == (None, "length", 8)
+
+
+def test_an_agents_own_tasks_cannot_end_the_run(prompts):
+    moods = iter(["cancelled", "in a group", "fails in a group"])
+
+    async def lead(talk):
+        if (mood := next(moods)) == "cancelled":
+            (own := asyncio.create_task(asyncio.sleep(9))).cancel()
+            await own
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(talk.generate(0 if mood.startswith("fails") else None))
+
+    async def endlessly(context, limit):
+        return [9] * limit, "length"
+
+    cancelled, grouped, failed = group_from(prompts, endlessly, 3, Agent(lead, 9))
+    assert "at least one token" in failed.failure
+    assert ("CancelledError" in cancelled.failure, grouped.failure, grouped.sample.num_trained) == (True, None, 100)
+
+
+def test_an_agent_cannot_swallow_the_servers_failure(prompts):
+    async def careless(talk):
+        try:
+            await talk.generate()
+        except Exception:
+            return
+
+    async def gone(context, limit):
+        raise RunError("No server is left.")
+
+    with pytest.raises(RunError, match="No server is left"):
+        group_from(prompts, gone, agent=Agent(careless, 9))
+
+
+def batches(kinds, delays, wanted, algorithm, count=1):
+    """A group's rewards differ if its kind is true, and fail if it is None."""
+
+    async def make(group):
+        for _ in range(delays[group % len(delays)]):
+            await asyncio.sleep(0)
+        kind = kinds[group % len(kinds)]
+        rewards = [None, None] if kind is None else [0, int(kind)]
+        return [Scored(sample(group, reward=each), "It failed." * (each is None)) for each in rewards]
+
+    async def fill():
+        filler, found = DynamicSampler(wanted, algorithm), []
+        for _ in range(count):
+            first = found[-1][-1].group + 1 if found else 0
+            found.append(await filler.fill(partial(make, group) for group in itertools.count(first)))
+        return found
+
+    return asyncio.run(fill())
+
+
+@given(
+    kinds=st.lists(st.booleans(), min_size=1), delays=st.lists(st.integers(0, 9), min_size=1), wanted=st.integers(1, 6)
+)
+def test_dynamic_sampling_takes_the_first_groups_that_differ_however_long_each_takes(kinds, delays, wanted):
+    first = 0
+    for batch in batches(kinds, delays, wanted, Algorithm(dynamic_sampling=True, max_draws=3), count=3):
+        differing = [group for group in range(first, first + 3 * wanted) if kinds[group % len(kinds)]]
+        last = differing[wanted - 1] if len(differing) >= wanted else first + 3 * wanted - 1
+        assert [each.group for each in batch[::2]] == list(range(first, last + 1))
+        first = last + 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_batch_on_which_every_reward_fails_is_an_error(dynamic):
+    with pytest.raises(RunError, match="failed on all 6 samples"):
+        batches([None], [0], 3, Algorithm(dynamic_sampling=dynamic))
+
+
+def test_the_trainer_gets_the_groups_that_differ_and_the_figures_are_of_all(prompts):
+    [drawn], told = batches([False, True, None], [0], 2, algorithm := Algorithm(dynamic_sampling=True)), []
+    samples, metrics = Reviewer(algorithm, 2, told.append).review(drawn[2:], Position(), prompts)
+    assert [each.group for each in samples] == [1, 1, 4, 4]
+    assert (
+        metrics.items() >= {"reward": 2 / 6, "filtered_groups": 2, "reward_failures": 2, "dropped_prompts": 1}.items()
+    )
+    assert [text.partition(" so far")[0] for text in told] == ["Dropped 1 prompt"]
+
+
+def test_whole_batches_of_zero_are_warned_of_with_a_response(prompts):
+    reviewer = Reviewer(Algorithm(), 1, (told := []).append)
+    for step in range(5):
+        texts = ["It is 4, I think."] * 2
+        batch = [sample(step, text=text, reward=float("</think>" in text)) for text in texts]
+        reviewer.review(batch, Position(step, step), prompts)
+    assert [text.startswith("WARNING") and "'It is 4, I think.'" in text for text in told] == [True] * 3
+    assert "4 whole batches in a row scored 0" in told[-1]
+
+
+@given(st.lists(st.lists(st.booleans(), min_size=5, max_size=5), min_size=1, max_size=4))
+def test_pass_at_k_is_the_mean_over_all_choices_of_k(groups):
+    samples = [sample(n, reward=0, parts={"accuracy": right}) for n, group in enumerate(groups) for right in group]
+    chosen = {k: [any(each) for group in groups for each in itertools.combinations(group, k)] for k in (1, 2, 4, 5)}
+    assert pass_at_k(samples) == pytest.approx({f"pass@{k}": np.mean(each) for k, each in chosen.items()})

@@ -1,0 +1,171 @@
+import dataclasses
+import runpy
+
+import pytest
+import torch
+from megatron.core.tensor_parallel import layers
+from megatron.core.transformer import multi_latent_attention
+from megatron.core.transformer.moe.moe_utils import group_limited_topk
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
+from megatron.core.utils import local_multi_tensor_l2_norm
+
+from actors.engine.decoder import by_stored_name
+from actors.trainer import adam
+from actors.trainer.model import logprobs
+from tandem.batch.packing import PrefixGroup, pack, padded
+from tandem.planner.parallelism import Parallelism
+from tandem.system.errors import BadBatch, WrongWeights
+from tests import tiny
+from tests.training import REWARDS, gradients, make_batch, make_trainer, weights
+
+pytestmark = pytest.mark.usefixtures("megatron")
+
+
+def clip(parameters, limit):
+    return torch.nn.utils.clip_grad_norm_(parameters, limit).item()
+
+
+@pytest.mark.parametrize("name", tiny.MODELS)
+def test_the_logits_are_those_of_transformers(name, models, monkeypatch):
+    reference, policy, found = tiny.load(models(name)), make_trainer(models(name)).policy, []
+    tokens = torch.randint(100, (200,), generator=torch.Generator().manual_seed(0))
+    normalizers = logprobs._normalizers
+    monkeypatch.setattr(
+        logprobs, "_normalizers", lambda logits, *rest: found.append(logits) or normalizers(logits, *rest)
+    )
+    policy(padded(pack([PrefixGroup([tiny.sample(0, tokens[:1], tokens[1:])], [0])]), 256), 1)
+    ours, padding = found[0].cpu().tensor_split([reference.config.vocab_size], dim=1)
+    torch.testing.assert_close(ours, reference(tokens[None, :-1]).logits[0], rtol=0, atol=1e-4)
+    assert (found[0].shape[1] % 128, padding.exp().sum()) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, {}) for name in tiny.MODELS),
+        ("deepseek", {"parallel": Parallelism(recompute=True), "budget": 45}),
+        ("qwen", {"temperature": 0.7, "algorithm": {"average": "token"}}),
+        ("llama", {"budget": 45, "skip": False}),
+        ("qwen", {"budget": 1}),
+        ("qwen", {"chunk": 7}),
+        ("qwen3_moe", {"budget": 1}),  # Some experts get no token.
+    ],
+)
+def test_the_gradient_is_that_of_plain_transformers(name, options, models, monkeypatch):
+    folder, options = models(name), dict(options)
+    monkeypatch.setattr(logprobs, "LOGITS_PER_CHUNK", options.pop("chunk", 1000) * tiny.VOCABULARY)
+    reference, temperature = tiny.load(folder), options.get("temperature", 1.0)
+    batch = make_batch(reference, temperature=temperature)
+    loss = tiny.grpo_loss(reference, batch, temperature, **options.get("algorithm", {}))
+    loss.backward()
+
+    trainer = make_trainer(folder, clip_grad=1e9, **options)
+    metrics = trainer.train(batch, 1)
+    expected = by_stored_name({key: parameter.grad for key, parameter in reference.named_parameters()})
+    ours = gradients(trainer)
+    for key, gradient in expected.items():
+        assert (ours[key] - gradient).norm() <= 1e-4 * gradient.norm(), key
+    assert metrics["grad_norm"] == pytest.approx(clip(reference.parameters(), 1e9), rel=1e-4)
+    assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-6)
+    assert metrics["logprob_gap"] < 1e-5
+    assert metrics["trained_samples"] == (8 if options.get("skip", True) else 12)
+
+
+@pytest.mark.parametrize(("lr", "diverged"), [(1e-3, False), (1e8, True), (1e30, True)])
+def test_a_trainer_knows_when_its_weights_have_diverged(qwen, lr, diverged):
+    trainer = make_trainer(qwen, lr=lr)
+    trainer.train(make_batch(tiny.load(qwen)), 1)
+    assert trainer.has_diverged() == diverged
+
+
+def test_the_gap_is_the_mean_absolute_difference(qwen):
+    batch = make_batch(tiny.load(qwen))
+    off = [dataclasses.replace(each, logprobs=each.logprobs + (-1) ** n * 0.25) for n, each in enumerate(batch)]
+    assert make_trainer(qwen).train(off, 1)["logprob_gap"] == pytest.approx(0.25, abs=1e-5)
+
+
+def test_steps_follow_adamw_even_where_there_is_nothing_to_learn(llama):
+    reference = tiny.load(llama)
+    trainer = make_trainer(llama, beta1=0.8, beta2=0.95, eps=1e-4, weight_decay=0.1, clip_grad=0.5)
+    groups = [
+        {"params": [each for each in reference.parameters() if each.dim() == dim], "weight_decay": decay}
+        for dim, decay in ((2, 0.1), (1, 0.0))
+    ]
+    adam, start = torch.optim.AdamW(groups, lr=1e-3, betas=(0.8, 0.95), eps=1e-4), weights(trainer)
+    for seed, rewards in enumerate([REWARDS, [[1, 1], [0, 0]], REWARDS]):
+        batch = make_batch(reference, seed, rewards)
+        adam.zero_grad()
+        tiny.grpo_loss(reference, batch).backward()
+        norm = clip(reference.parameters(), 0.5)
+        adam.step()
+        metrics = trainer.train(batch, 1)
+        assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-4)
+        assert metrics["logprob_gap"] < 1e-4
+    for name, tensor in weights(trainer).items():
+        expected = reference.get_parameter(name)
+        assert (tensor - expected).norm() < 1e-2 * (expected - start[name]).norm(), name
+
+
+def test_bfloat16_keeps_updates_that_are_too_small_for_it(qwen):
+    reference = tiny.load(qwen)
+    batch, trainer = make_batch(reference), make_trainer(qwen, dtype="bfloat16", lr=1e-6)
+    tiny.grpo_loss(reference, batch).backward()
+    masters = trainer.optimizer.megatron.get_parameters()
+    before = [each.clone() for each in masters]
+    metrics = trainer.train(batch, 1)
+    assert metrics["grad_norm"] == pytest.approx(clip(reference.parameters(), 1), rel=0.05)
+    assert {tensor.dtype for _, tensor in trainer.tensors()} == {torch.bfloat16}
+    assert max((now - then).abs().max().item() for now, then in zip(masters, before, strict=True)) == pytest.approx(
+        1e-6, 0.2
+    )
+
+
+def test_offloaded_moments_give_the_same_steps(qwen, monkeypatch):
+    monkeypatch.setattr(adam, "ELEMENTS_AT_A_TIME", 1024)
+    plain, offloaded = (
+        make_trainer(qwen, Parallelism(offload_optimizer=each), weight_decay=0.1) for each in (False, True)
+    )
+    for seed in range(3):
+        for each in (plain, offloaded):
+            each.train(make_batch(tiny.load(qwen), seed), 1)
+    torch.testing.assert_close(weights(offloaded), weights(plain), rtol=0, atol=0)
+    assert offloaded.optimizer.state() == []
+
+
+def test_a_refused_batch_leaves_no_trace(qwen):
+    batch, trainer, spared = make_batch(tiny.load(qwen)), make_trainer(qwen), make_trainer(qwen)
+    with pytest.raises(BadBatch, match=r"norm is (nan|inf)"):
+        hook = trainer.policy.decoder.final_layernorm.register_forward_hook(lambda *given: given[2] * torch.inf)
+        trainer.train(batch, 1)
+    hook.remove()
+    with pytest.raises(WrongWeights, match=r"are 0\.5 from"):
+        trainer.train([dataclasses.replace(each, logprobs=each.logprobs - 0.5) for each in batch], 1, max_gap=0.1)
+    for each in (trainer, spared):
+        each.train(batch, 1, max_gap=0.1)
+    torch.testing.assert_close(weights(trainer), weights(spared), rtol=0, atol=0)
+
+
+def test_megatrons_norm_still_ignores_the_dtype(qwen):
+    config = make_trainer(qwen, dtype="bfloat16").policy.config
+    assert WrappedTorchNorm(config, hidden_size=4).weight.dtype == torch.float32
+
+
+def test_megatrons_router_still_rates_a_group_otherwise():
+    """DeepSeek's code rates a group by its best two experts, and so chooses the second."""
+    scores = torch.tensor([[0.9, 0.1, 0.6, 0.6]])
+    assert group_limited_topk(scores, 1, 1, 4, num_groups=2, group_topk=1)[1].item() == 0
+
+
+def test_megatrons_latent_attention_still_needs_transformer_engine():
+    untouched = runpy.run_path(multi_latent_attention.__file__)
+    assert untouched["HAVE_TE"] or untouched["QuantizedTensor"] is None
+
+
+def test_megatron_still_needs_apex_to_add_a_product_to_a_gradient():
+    assert runpy.run_path(layers.__file__, run_name=layers.__name__)["_grad_accum_fusion_available"] is False
+
+
+def test_megatrons_norm_still_waits_for_each_gradient():
+    with torch.profiler.profile() as profile:
+        local_multi_tensor_l2_norm(0, None, [[torch.ones(3)] * 9], False)
+    assert [event.name for event in profile.events()].count("aten::item") >= 9
