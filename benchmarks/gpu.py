@@ -23,7 +23,7 @@ from actors.doctor.fixtures import make_sample, random_tokens
 from actors.engine.decoder import Decoder
 from actors.engine.protocol import SamplingParams
 from actors.engine.scheduler import Generation, Scheduler
-from actors.trainer.model.gpt import start_megatron
+from actors.trainer.patches.setup import start_megatron
 from actors.trainer.trainer import StepSettings, Trainer
 from driver.settings.load import parse
 from tandem.algorithms.presets import Algorithm

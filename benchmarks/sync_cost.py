@@ -23,7 +23,7 @@ from actors.compute import device
 from actors.doctor.fixtures import make_trainer
 from actors.doctor.pair import Pair
 from actors.servers.process import ServerSpec
-from actors.trainer.model.gpt import start_megatron
+from actors.trainer.patches.setup import start_megatron
 from benchmarks.timed import MALLOC_RELEASING
 from driver.prepare.hub import ModelSource
 from tandem.planner.parallelism import Parallelism

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from actors.compute import device
 from actors.doctor.fixtures import make_batch
-from actors.trainer.model.gpt import start_megatron
+from actors.trainer.patches.setup import start_megatron
 from actors.trainer.trainer import StepSettings, Trainer
 from benchmarks.timed import MALLOC_RELEASING
 from tandem.algorithms.presets import Algorithm

@@ -52,7 +52,7 @@ def compute():
 @pytest.fixture(scope="session")
 def megatron(compute):
     """This process as the only rank."""
-    from actors.trainer.model.gpt import start_megatron
+    from actors.trainer.patches.setup import start_megatron
 
     dist.init_process_group(compute.backend, store=dist.HashStore(), rank=0, world_size=1)
     start_megatron(compute, Parallelism())

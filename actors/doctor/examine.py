@@ -13,7 +13,7 @@ from actors.doctor import fixtures, serving, training
 from actors.doctor.pair import Pair
 from actors.doctor.report import Report
 from actors.servers.process import ServerSpec
-from actors.trainer.model.gpt import start_megatron
+from actors.trainer.patches.setup import start_megatron
 from tandem.models.config import read_architecture
 from tandem.planner.parallelism import Parallelism
 

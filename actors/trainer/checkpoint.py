@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from actors.trainer.model.gpt import Model
+from actors.trainer.model.gpt import PackedGPT
 from actors.trainer.optimizer import MASTER, Optimizer, OptimizerShard
 from actors.weights import torch_dist
 from actors.weights.mapping import Box, Held
@@ -25,7 +25,7 @@ NUM_UPDATES = TensorKey(f"{OPTIMIZER}num_updates", (), (1,))
 class Saving:
     """A checkpoint that a thread is writing. With `copy`, training may go on meanwhile. All ranks make each call."""
 
-    def __init__(self, folder: Path, policy: Model, optimizer: Optimizer, *, copy: bool) -> None:
+    def __init__(self, folder: Path, policy: PackedGPT, optimizer: Optimizer, *, copy: bool) -> None:
         self.folder, self._started, self.seconds = folder, time.monotonic(), 0.0
         self._device = next(policy.parameters()).device
         boxes = list(_own_boxes(policy, optimizer))
@@ -68,7 +68,7 @@ class Saving:
 
 
 @torch.no_grad()
-def load(path: Path, policy: Model, optimizer: Optimizer, *, with_optimizer: bool) -> bool:
+def load(path: Path, policy: PackedGPT, optimizer: Optimizer, *, with_optimizer: bool) -> bool:
     """Into a new trainer, of either dtype. Returns whether the optimizer went on, which needs one that we saved."""
     stored = Stored(path, policy.architecture)
     with_optimizer = with_optimizer and stored.has(NUM_UPDATES)
@@ -99,7 +99,7 @@ def _state(place: TensorKey, name: str) -> TensorKey:
     return place.under(f"{OPTIMIZER}state.{name}.")
 
 
-def _own_boxes(policy: Model, optimizer: Optimizer) -> Iterator[tuple[TensorKey, Box]]:
+def _own_boxes(policy: PackedGPT, optimizer: Optimizer) -> Iterator[tuple[TensorKey, Box]]:
     """Replicas share the writing. Each takes the weights for which it has the optimizer's state, or its turn's."""
     shares = optimizer.shares()
     for number, (rule, held) in enumerate(policy.held.items()):

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from actors.trainer.model.gpt import Model
+from actors.trainer.model.gpt import PackedGPT
 from actors.weights.buckets import Bucket
 from actors.weights.mapping import Box, copy_overlap
 from actors.weights.transfer import flat
@@ -17,7 +17,7 @@ from tandem.models.table import rules_by_part
 class Gather:
     """All ranks make one. Then those of `Parallelism.one_copy`, or all, make the same calls and get the same result."""
 
-    def __init__(self, policy: Model) -> None:
+    def __init__(self, policy: PackedGPT) -> None:
         parallel, copies = policy.parallel, policy.parallel.copies
         self._rules, self._device = rules_by_part(policy.architecture), next(policy.parameters()).device
         self._group = dist.new_subgroups_by_enumeration(copies)[0] if len(copies[0]) > 1 else None

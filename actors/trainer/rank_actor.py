@@ -68,7 +68,7 @@ class RankActor:
             from actors.cluster.rendezvous import join_store
             from actors.compute import device
             from actors.trainer.checkpoint import Saving
-            from actors.trainer.model.gpt import start_megatron
+            from actors.trainer.patches.setup import start_megatron
             from actors.trainer.trainer import StepSettings, Trainer
             from actors.weights.transfer.sender import Sender
 

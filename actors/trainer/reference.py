@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from actors.compute.device import Compute
-from actors.trainer.model.gpt import Model
+from actors.trainer.model.gpt import PackedGPT
 from actors.weights.torch_dist import Stored
 from tandem.models.architecture import Architecture
 from tandem.planner.parallelism import Parallelism
@@ -13,7 +13,7 @@ from tandem.planner.parallelism import Parallelism
 
 class Reference:
     def __init__(self, model: Architecture, compute: Compute, parallel: Parallelism) -> None:
-        self.policy, self._device = Model(model, compute, parallel).requires_grad_(False), compute.device
+        self.policy, self._device = PackedGPT(model, compute, parallel).requires_grad_(False), compute.device
         for parameter in self.policy.parameters():
             parameter.data = parameter.data.cpu()
 
@@ -23,7 +23,7 @@ class Reference:
             stored.fill(stored.places[rule], list(held.boxes()))
 
     @contextmanager
-    def awake(self) -> Iterator[Model]:
+    def awake(self) -> Iterator[PackedGPT]:
         """Its weights never change, so nothing is copied back."""
         at_home = {parameter: parameter.data for parameter in self.policy.parameters()}
         try:

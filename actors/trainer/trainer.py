@@ -20,7 +20,7 @@ from actors.compute.device import Compute
 from actors.compute.fusion import main_grad
 from actors.trainer import checkpoint
 from actors.trainer.gather import Gather
-from actors.trainer.model.gpt import Model
+from actors.trainer.model.gpt import PackedGPT
 from actors.trainer.offload import Offload
 from actors.trainer.optimizer import Optimizer
 from actors.trainer.reference import Reference
@@ -71,7 +71,7 @@ class Trainer:
         self._compute, self._parallel, self._settings = compute, parallel, step
         self._schedule, self._on_progress = optimizer, on_progress
         self.reference = Reference(model, compute, parallel) if step.algorithm.kl else None
-        self.policy = Model(model, compute, parallel)
+        self.policy = PackedGPT(model, compute, parallel)
         config = self.policy.config
         config.finalize_model_grads_func = finalize_model_grads
         sharing = DistributedDataParallelConfig(
@@ -191,7 +191,7 @@ class Trainer:
         counts = {"trained_samples": num_chosen, "computed_tokens": int(self._over_replicas(np.array([num_fed]))[0])}
         return means | {"loss": totals["loss"], "grad_norm": grad_norm, "lr": lr, **counts}
 
-    def _logprobs(self, model: Model, flat: Flat, numbers: Sequence[int]) -> Floats:
+    def _logprobs(self, model: PackedGPT, flat: Flat, numbers: Sequence[int]) -> Floats:
         """Of these samples' tokens, in their places and on every rank of this replica."""
         found = torch.zeros(len(flat.served), device=self._compute.device)
 

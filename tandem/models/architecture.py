@@ -68,5 +68,10 @@ class Architecture:
         """Where whole heads are rotated, YaRN's magnitude is the same as its square in here."""
         return self.head_size**-0.5 * (self.rope.sharpening if self.latent else self.rope.magnitude) ** 2
 
+    @property
+    def shares_prefix(self) -> bool:
+        """Whether every layer can compute a prefix once for all the responses that continue it."""
+        return True
+
     def has_experts(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers

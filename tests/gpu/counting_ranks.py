@@ -15,7 +15,7 @@ from actors.doctor.pair import Pair
 from actors.servers.client import ServerClient
 from actors.servers.process import ServerSpec
 from actors.trainer import trainer as trainer_module
-from actors.trainer.model.gpt import start_megatron
+from actors.trainer.patches.setup import start_megatron
 from actors.weights.transfer.broadcast import BroadcastGroup
 from actors.weights.transfer.link import Sharding
 from actors.weights.transfer.sender import Sender

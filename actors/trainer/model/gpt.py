@@ -13,7 +13,6 @@ from actors.trainer.model.attention.kernels import Kernels
 from actors.trainer.model.attention.layers import PackParams
 from actors.trainer.model.experts import MixtureOfExperts
 from actors.trainer.model.logprobs import OutputHead
-from actors.trainer.patches import workarounds
 from actors.weights.mapping import Held
 from tandem.batch.packing import MicroBatch
 from tandem.models.architecture import Architecture
@@ -21,29 +20,7 @@ from tandem.models.table import Rule, padded_vocabulary, rules
 from tandem.planner.parallelism import Parallelism
 
 
-def start_megatron(compute: Compute, parallel: Parallelism) -> None:
-    """Call it once torch.distributed is initialized."""
-    torch.set_num_threads(torch.get_num_threads())  # Fixes MKL's threads as a sync does, so the bits stay the same.
-    if not compute.on_gpu:
-        from actors.trainer.patches import cpu_adapter
-
-        cpu_adapter.install()
-        cpu_adapter.share_lone_groups()
-    workarounds.norm_at_once()
-    workarounds.fuse_without_apex()
-    workarounds.accept_our_experts()
-    workarounds.admit_missing_transformer_engine()
-    parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=parallel.tp,
-        pipeline_model_parallel_size=parallel.pp,
-        context_parallel_size=parallel.cp,
-        expert_model_parallel_size=parallel.ep,
-        expert_tensor_parallel_size=1,
-    )
-    tensor_parallel.model_parallel_cuda_manual_seed(0)  # Nothing is random, but its layers ask for a generator.
-
-
-class Model(GPTModel):
+class PackedGPT(GPTModel):
     """Its weights are zero: load a checkpoint."""
 
     def __init__(self, model: Architecture, compute: Compute, parallel: Parallelism) -> None:

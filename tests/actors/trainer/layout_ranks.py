@@ -11,7 +11,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from actors.compute import device
-from actors.trainer.model.gpt import start_megatron
+from actors.trainer.patches.setup import start_megatron
 from tests.device import DEVICE
 from tests.training import gradients, make_trainer, save, weights
 

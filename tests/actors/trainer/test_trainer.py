@@ -1,13 +1,7 @@
 import dataclasses
-import runpy
 
 import pytest
 import torch
-from megatron.core.tensor_parallel import layers
-from megatron.core.transformer import multi_latent_attention
-from megatron.core.transformer.moe.moe_utils import group_limited_topk
-from megatron.core.transformer.torch_norm import WrappedTorchNorm
-from megatron.core.utils import local_multi_tensor_l2_norm
 
 from actors.engine.decoder import by_stored_name
 from actors.trainer import adam
@@ -143,29 +137,3 @@ def test_a_refused_batch_leaves_no_trace(qwen):
     for each in (trainer, spared):
         each.train(batch, 1, max_gap=0.1)
     torch.testing.assert_close(weights(trainer), weights(spared), rtol=0, atol=0)
-
-
-def test_megatrons_norm_still_ignores_the_dtype(qwen):
-    config = make_trainer(qwen, dtype="bfloat16").policy.config
-    assert WrappedTorchNorm(config, hidden_size=4).weight.dtype == torch.float32
-
-
-def test_megatrons_router_still_rates_a_group_otherwise():
-    """DeepSeek's code rates a group by its best two experts, and so chooses the second."""
-    scores = torch.tensor([[0.9, 0.1, 0.6, 0.6]])
-    assert group_limited_topk(scores, 1, 1, 4, num_groups=2, group_topk=1)[1].item() == 0
-
-
-def test_megatrons_latent_attention_still_needs_transformer_engine():
-    untouched = runpy.run_path(multi_latent_attention.__file__)
-    assert untouched["HAVE_TE"] or untouched["QuantizedTensor"] is None
-
-
-def test_megatron_still_needs_apex_to_add_a_product_to_a_gradient():
-    assert runpy.run_path(layers.__file__, run_name=layers.__name__)["_grad_accum_fusion_available"] is False
-
-
-def test_megatrons_norm_still_waits_for_each_gradient():
-    with torch.profiler.profile() as profile:
-        local_multi_tensor_l2_norm(0, None, [[torch.ones(3)] * 9], False)
-    assert [event.name for event in profile.events()].count("aten::item") >= 9

@@ -27,7 +27,8 @@ def count_collectives():
 
     from actors.compute.device import Compute
     from actors.trainer.gather import Gather
-    from actors.trainer.model.gpt import Model, start_megatron
+    from actors.trainer.model.gpt import PackedGPT
+    from actors.trainer.patches.setup import start_megatron
     from actors.weights.transfer import sender
 
     model, parallel, counts = shape_of("qwen3-30B-A3B"), Parallelism(dp=8, ep=8), Counter()
@@ -36,7 +37,7 @@ def count_collectives():
         parallel_state.initialize_model_parallel, create_gloo_process_groups=False
     )
     start_megatron(compute := Compute(torch.device("meta"), torch.bfloat16), parallel)
-    gather = Gather(Model(model, compute, parallel))
+    gather = Gather(PackedGPT(model, compute, parallel))
 
     class Link(sender.BroadcastGroup):
         def __init__(self, *_):

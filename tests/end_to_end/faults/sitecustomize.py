@@ -60,7 +60,7 @@ def trainer(module):
             rows = {each.group: each.row for each in read_batch(journal, step)}
             note("trained.log", " ".join(map(str, [step, *map(rows.get, dict.fromkeys(share.scores.groups))])))
 
-    @before(module.Model, "forward")
+    @before(module.PackedGPT, "forward")
     def _(self, pack, *_):
         gate(f"forward-{step}")
         if (limit := FOLDER / f"memory-{step}").exists() and len(pack.tokens) > int(limit.read_text()):
