@@ -1,33 +1,44 @@
-"""Hashes the source of a process, so that a new job can tell that its code has changed."""
+"""Hashes the source code that a process runs, so that a new job can tell whether it has changed."""
 
 import hashlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
 
 from tandem.system import paths
 
-CODE = {
-    "trainer": (
-        "actors/trainer",
-        "actors/weights",
-        "actors/compute",
-        "tandem/algorithms",
-        "tandem/batch",
-        "tandem/models",
-    ),
-    "server": ("actors/engine",),
-    "session": (
-        "actors/rollout",
-        "actors/servers",
-        "tandem/chat",
-        "tandem/agents",
-        "tandem/data",
-        "tandem/rewards",
-        "tandem/slime",
-    ),
-}
+CODE = {"trainer": "actors/trainer", "server": "actors/engine", "session": "actors/rollout"}
+"""The folder of each kind of process. Its digest covers that folder and every file of ours that it imports."""
+# A pattern finds these statements in a tenth of the time that it takes to parse the files.
+IMPORT = re.compile(rb"\n *(?:from ((?:actors|tandem)[\w.]*) import (\([^)]*|.*)|import ((?:actors|tandem)[\w.]*))")
 
 
 def code_digest(part: str) -> str:
     digest = hashlib.sha256()
-    for file in sorted(file for folder in CODE[part] for file in (paths.CODE_ROOT / folder).rglob("[!.]*.py")):
-        digest.update(file.read_bytes())
+    for _, source in sorted(source_files(part).items()):
+        digest.update(source)
     return digest.hexdigest()[:16]
+
+
+def source_files(part: str) -> dict[Path, bytes]:
+    """Reads the files in a process's folder, and all that they import, directly or not."""
+    folder, sources = paths.CODE_ROOT / CODE[part], {}
+    if not (pending := list(folder.rglob("[!.]*.py"))):
+        raise FileNotFoundError(f"{folder} has no source files. If the {part}'s code has moved, correct {__file__}.")
+    seen = set[str]()
+    while pending:
+        if (file := pending.pop()) not in sources:
+            sources[file] = file.read_bytes()
+            for name in set(_imported_names(sources[file])) - seen:
+                seen.add(name)
+                path = paths.CODE_ROOT / name.replace(".", "/")
+                pending += filter(Path.is_file, (path.with_suffix(".py"), path / "__init__.py"))
+    return sources
+
+
+def _imported_names(source: bytes) -> Iterator[str]:
+    """Yields each dotted name that may be a module: `from a.b import c` gives a, a.b and a.b.c."""
+    for package, names, module in IMPORT.findall(b"\n" + source):
+        parts = (package or module).decode().split(".")
+        yield from (".".join(parts[: end + 1]) for end in range(len(parts)))
+        yield from (f"{package.decode()}.{name.decode()}" for name in re.findall(rb"\b[a-z_]\w*", names))
