@@ -31,7 +31,7 @@ from tandem.system import paths
 from tandem.system.environment import STARTED_AT, forwarded
 from tandem.system.errors import STOPPED, InputError
 from tandem.system.hardware import Node, this_node
-from tandem.system.messages import what_survives
+from tandem.system.messages import how_to_resume
 
 
 def execute(
@@ -96,7 +96,7 @@ def _job_for(request: Request, checked: Checked | None, foreign: str | None) -> 
     """Its entrypoint and its variables."""
     config = request.config
     host = None if foreign else ours.host if (ours := head.running()) else head.own_address()
-    env = _homes(foreign=bool(foreign)) | secrets.pointer(_secrets_file(config.run), request.secrets)
+    env = _homes(foreign=bool(foreign)) | secrets.job_variables(_secrets_file(config.run), request.secrets)
     if checked:
         env = job_environment(config, checked.layout, host, [node.address for node in checked.nodes], os.environ) | env
     if foreign:
@@ -172,7 +172,7 @@ def _follow(target: connection.Cluster, name: str, run: RunConfig) -> int:
             signal.signal(each, handler)
     if not outcome.explained and folder.record():
         kept = run.on_failure == "keep" and status_of(folder).servers
-        show(what_survives(folder.quoted, run.idle_minutes if kept else None))
+        show(how_to_resume(folder.quoted, run.idle_minutes if kept else None))
     return outcome.exit_code
 
 

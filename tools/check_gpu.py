@@ -8,7 +8,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from tandem.system.environment import LOOPBACK, ON_GPUS, python_path, torch_network, without_expandable_segments
+from tandem.system.environment import GPU_ENV, LOOPBACK, python_path, torch_network, without_expandable_segments
 from tandem.system.errors import as_command
 
 
@@ -19,7 +19,7 @@ def main() -> int:
     parser.add_argument("--sglang-options", type=json.loads, default={}, help="a JSON object")
     arguments = parser.parse_args()
 
-    defaults = torch_network(LOOPBACK) | ON_GPUS
+    defaults = torch_network(LOOPBACK) | GPU_ENV
     os.environ.update(defaults | without_expandable_segments(os.environ) | python_path(os.environ))
     warnings.simplefilter("ignore")  # Megatron warns about each optional package.
     from actors.doctor.examine import examine

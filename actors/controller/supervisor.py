@@ -25,7 +25,7 @@ from tandem.run.fence import Fence
 from tandem.run.folder import RunWriter
 from tandem.system import paths
 from tandem.system.errors import RunError, full_disk
-from tandem.system.messages import OWNED, count, say, what_survives
+from tandem.system.messages import OWNED, count, how_to_resume, say
 
 
 def supervise(plan: Plan, train: Callable[[Attempt], None], ranks: type[TrainerGroup] = TrainerGroup) -> None:
@@ -92,4 +92,4 @@ def _leave(plan: Plan, writer: RunWriter, *, state: str, error: str | None = Non
             Fence.take(plan.folder.rollouts).release()
     with suppress(OSError):
         writer.update(state=state, error=error)
-    return what_survives(plan.folder.quoted, run.idle_minutes if keep else None)
+    return how_to_resume(plan.folder.quoted, run.idle_minutes if keep else None)

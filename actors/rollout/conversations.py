@@ -4,14 +4,14 @@ from itertools import islice
 
 import numpy as np
 
-from tandem.data.order import fitting
+from tandem.data.order import draw_prompts
 from tandem.data.prompts import Prompt, Prompts
 from tandem.run.checkpoints import Position
 from tandem.sample import Sample
 
 
 def batch(prompts: Prompts, after: Position, size: int, seed: int, shuffle: bool) -> list[Sample]:
-    drawn = islice(fitting(prompts, after.next_group, seed, shuffle), size)
+    drawn = islice(draw_prompts(prompts, after.next_group, seed, shuffle), size)
     return [as_sample(draw.group, prompt) for draw, prompt in drawn]
 
 

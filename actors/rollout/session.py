@@ -15,7 +15,7 @@ from actors.servers.fleet import Fleet, NeedsWeights
 from actors.servers.monitor import Version
 from tandem.algorithms.presets import Algorithm
 from tandem.config.schema import RolloutConfig
-from tandem.data.order import Draw, fitting
+from tandem.data.order import Draw, draw_prompts
 from tandem.data.prompts import Prompt, Prompts
 from tandem.rewards.pool import Scored
 from tandem.run import trace
@@ -137,7 +137,7 @@ class Session:
         """A short sample from each server."""
         train = self._task.train
         assert train
-        order = GroupRequest(0, next(fitting(train.prompts, 0, seed=0, shuffle=False))[1])
+        order = GroupRequest(0, next(draw_prompts(train.prompts, 0, seed=0, shuffle=False))[1])
         short = replace(train.sampling, max_tokens=min(PROBE_TOKENS, train.sampling.max_tokens))
         replies = await self.fleet.probe(
             ids, version, lambda client: client.generate([order.prompt.tokens], [0], short)
@@ -199,7 +199,7 @@ class Session:
 
     def _draws(self, first_group: int) -> Iterator[tuple[Draw, Prompt]]:
         assert self._task.train
-        return fitting(self._task.train.prompts, first_group, self._task.seed, self._task.shuffle)
+        return draw_prompts(self._task.train.prompts, first_group, self._task.seed, self._task.shuffle)
 
     async def _finish(self, work: Work, stuck: Callable[[], bool]) -> Any:
         watching = asyncio.create_task(self.fleet.until(stuck))

@@ -14,7 +14,7 @@ from typing import Any
 import aiohttp
 
 from driver.cluster.connection import Cluster
-from tandem.system.environment import PATIENT_STOP, safe_for_ray
+from tandem.system.environment import JOB_STOP_ENV, safe_for_ray
 from tandem.system.errors import STOPPED, RunError
 from tandem.system.messages import OWNED, PREFIX
 
@@ -34,7 +34,7 @@ def submit(cluster: Cluster, entrypoint: Sequence[str], env: Mapping[str, str], 
         return cluster.client.submit_job(
             entrypoint=f"exec {shlex.join(entrypoint)}",
             submission_id=name,
-            runtime_env={"env_vars": safe_for_ray({**PATIENT_STOP, **env})} | upload,
+            runtime_env={"env_vars": safe_for_ray({**JOB_STOP_ENV, **env})} | upload,
         )
     except (RuntimeError, OSError) as error:
         raise RunError(f"Ray did not take the job: {error}") from None

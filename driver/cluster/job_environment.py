@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from tandem.config.schema import Config
 from tandem.planner.layout import Layout
 from tandem.system.environment import (
+    GPU_ENV,
     MALLOC_TUNING,
-    ON_GPUS,
     bypass_proxy,
     forwarded,
     python_path,
@@ -32,7 +32,7 @@ def job_environment(
     if layout.nvlink is not None:
         env["NCCL_NVLS_ENABLE"] = str(int(layout.nvlink))
     if layout.device == "cuda":
-        env |= ON_GPUS | ({"NCCL_CUMEM_ENABLE": "0"} if layout.engine == "attached" else {})
+        env |= GPU_ENV | ({"NCCL_CUMEM_ENABLE": "0"} if layout.engine == "attached" else {})
     else:
         env["GLIBC_TUNABLES"] = shell.get("GLIBC_TUNABLES", MALLOC_TUNING)
     if config.cluster.cuda_core_dump:

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from tandem.system import paths
-from tandem.system.environment import LOOPBACK, PATIENT_STOP, bypass_proxy, follows_job, is_secret
+from tandem.system.environment import JOB_STOP_ENV, LOOPBACK, bypass_proxy, is_forwarded, is_secret
 from tandem.system.errors import RunError
 from tandem.system.hardware import this_node
 from tandem.system.processes import kill, wait_for_exit
@@ -105,9 +105,9 @@ def start(host: str, token: str, flags: Mapping[str, object], more_env: Mapping[
     env = {
         name: value
         for name, value in os.environ.items()
-        if not (is_secret(name, value) or follows_job(name) or name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"))
+        if not (is_secret(name, value) or is_forwarded(name) or name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"))
     }
-    env |= ray_env(host) | PATIENT_STOP | dict(more_env)
+    env |= ray_env(host) | JOB_STOP_ENV | dict(more_env)
     env |= {
         "HOME": str(folder()),
         USER_HOME: str(Path.home()),

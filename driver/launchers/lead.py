@@ -186,5 +186,5 @@ def _environment(order: JobSpec) -> dict[str, str]:
     libraries = [order.code, *[str(packages.folder_for(order.pip))] * bool(order.pip), order.env.get("PYTHONPATH")]
     env["PYTHONPATH"] = os.pathsep.join(filter(None, libraries))
     if (file := ControlDir.of(order.name).secrets).exists():
-        env |= secrets.load(pointer := secrets.pointer(file, [])) | pointer
+        env |= secrets.load(pointer := secrets.job_variables(file, [])) | pointer
     return env

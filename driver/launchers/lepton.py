@@ -26,7 +26,7 @@ from driver.launchers.order import JobSpec
 from driver.launchers.service import JobHandle, Launch, Launcher, Show, Standing, riding_out
 from driver.launchers.site import LeptonSite
 from driver.staging.snapshot import Snapshot
-from tandem.config.hidden import needed
+from tandem.config.hidden import required_secrets
 from tandem.config.schema import ClusterConfig, Config
 from tandem.system.errors import STOPPED, InputError, RunError, TandemError, did_you_mean, reason_of
 from tandem.system.hardware import HARDWARE, Node
@@ -193,7 +193,7 @@ class LeptonLauncher(Launcher):
 def _hidden_in(order: JobSpec) -> dict[str, str]:
     """The variables without which the job can't read its settings."""
     flags = dict(word.removeprefix("--").partition("=")[::2] for word in order.arguments if word.startswith("--"))
-    return needed(json.loads(flags.pop("env", "{}")), flags) if order.run_dir else {}
+    return required_secrets(json.loads(flags.pop("env", "{}")), flags) if order.run_dir else {}
 
 
 class LeptonJobHandle(JobHandle):

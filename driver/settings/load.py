@@ -260,13 +260,15 @@ def _with_values_hidden(config: Config, secrets: dict[str, str]) -> tuple[Config
     )
     secrets = secrets | hider.secrets
     others = {f"hook_args.{name}": value for name, value in config.hook_args.items()}
-    needed = hidden.needed(config.env, others | {"reward.name": config.reward.name, "reward.add": config.reward.add})
+    needed = hidden.required_secrets(
+        config.env, others | {"reward.name": config.reward.name, "reward.add": config.reward.add}
+    )
     if missing := needed.keys() - secrets.keys():
         earlier = {
             name: value
             for stored in of_all_runs()
             for name, value in stored.items()
-            if name in missing and (name not in config.env or hidden.in_place_of(value) == config.env[name])
+            if name in missing and (name not in config.env or hidden.placeholder_for(value) == config.env[name])
         }
         known = {**os.environ, **earlier, **load_secrets(os.environ)}
         if unknown := sorted(needed[name] for name in missing if name not in known):

@@ -15,7 +15,7 @@ from driver.preflight.data import matching, names_something
 from driver.settings.load import Request
 from driver.staging.relocation import paths_in, relocated
 from driver.staging.snapshot import CODE, FILES, Snapshot
-from tandem.config.hidden import needed
+from tandem.config.hidden import required_secrets
 from tandem.config.schema import Config
 from tandem.run.secrets import FILE_VARIABLE, load, store
 from tandem.system import paths
@@ -76,7 +76,7 @@ def _hidden_values(request: Request) -> dict[str, str]:
     config = request.config
     arguments = {name: each for name, each in config.hook_args.items() if not MAY_BE_SECRET.search(name)}
     variables = {name: each for name, each in config.env.items() if not MAY_BE_SECRET.search(name)}
-    return {name: request.secrets[name] for name in needed(variables, arguments | {"": config.reward.terms})}
+    return {name: request.secrets[name] for name in required_secrets(variables, arguments | {"": config.reward.terms})}
 
 
 def on_arrival(request: Request) -> Request:

@@ -17,11 +17,11 @@ from tandem.system.hidden_values import HIDDEN, MAY_BE_SECRET, is_harmless
 OPEN_PART = re.compile(r"https?://[^/?#]*(/(api|v\d|score|rewards?|grade|judge|verify|predict|evaluate)(?=[/?]|$))*/?")
 
 
-def in_place_of(value: str) -> str:
+def placeholder_for(value: str) -> str:
     return f"<hidden {_digest(value)}>"
 
 
-def variable_of(digest: str) -> str:
+def secret_variable(digest: str) -> str:
     return f"TANDEM_SECRET_{digest.upper()}"
 
 
@@ -35,7 +35,7 @@ class Hider:
         shown = dict(given)
         for name, value in given.items():
             if not (name in self._public or is_harmless(name, value) or HIDDEN.fullmatch(value)):
-                shown[name], self.secrets[name] = in_place_of(value), value
+                shown[name], self.secrets[name] = placeholder_for(value), value
         return shown
 
     def hook_args(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,13 +60,13 @@ class Hider:
 
     def _hide(self, value: Any) -> str:
         digest = _digest(text := json.dumps(value, sort_keys=True))
-        self.secrets[variable_of(digest)] = text
+        self.secrets[secret_variable(digest)] = text
         return f"<hidden {digest}>"
 
 
-def needed(env: Mapping[str, str], others: Mapping[str, Any]) -> dict[str, str]:
+def required_secrets(env: Mapping[str, str], others: Mapping[str, Any]) -> dict[str, str]:
     """The variables that hidden settings stand for, each with its setting."""
-    found = {variable_of(digest): key for key, value in others.items() for digest in HIDDEN.findall(str(value))}
+    found = {secret_variable(digest): key for key, value in others.items() for digest in HIDDEN.findall(str(value))}
     return found | {name: f"env.{name}" for name, value in env.items() if HIDDEN.fullmatch(value)}
 
 
@@ -74,7 +74,7 @@ def revealed(value: Any, env: Mapping[str, str]) -> Any:
     """A hook's argument or a URL, for the code that uses it."""
     if not isinstance(value, str) or not (found := HIDDEN.search(value)):
         return value
-    if (name := variable_of(found[1])) not in env:
+    if (name := secret_variable(found[1])) not in env:
         raise InputError(f"{value} stands for a value that this process was not given.")
     return value[: found.start()] + json.loads(env[name]) if found.start() else json.loads(env[name])
 

@@ -23,7 +23,7 @@ from tandem.config.kinds import (
     listed,
 )
 from tandem.config.sglang import check_options
-from tandem.config.task import AlgorithmConfig, DataConfig, EvalConfig, EvalSet, HeldOut, RewardConfig
+from tandem.config.task import AlgorithmConfig, DataConfig, EvalConfig, EvalSet, ResolvedEvalSet, RewardConfig
 
 
 class RunConfig(Section):
@@ -268,7 +268,7 @@ class Config(Section):
         return self.eval.only or not self.algorithm.supervised
 
     @property
-    def eval_sets(self) -> dict[str, HeldOut]:
+    def eval_sets(self) -> dict[str, ResolvedEvalSet]:
         """`data.eval` is the one without a name."""
         named = ({"": EvalSet(data=self.data.eval)} if self.data.eval else {}) | self.eval.sets
         return {name: self._filled(each) for name, each in named.items()}
@@ -282,10 +282,10 @@ class Config(Section):
     def with_changes(self, section: str, **changes: Any) -> "Config":
         return self.model_copy(update={section: getattr(self, section).model_copy(update=changes)})
 
-    def _filled(self, given: EvalSet) -> HeldOut:
+    def _filled(self, given: EvalSet) -> ResolvedEvalSet:
         samples = given.samples or self.eval.samples
         temperatures = given.temperature, self.eval.temperature, self.rollout.temperature * (samples > 1)
-        return HeldOut(
+        return ResolvedEvalSet(
             given.data,
             given.prompt_key or self.data.prompt_key,
             given.label_key or self.data.label_key,

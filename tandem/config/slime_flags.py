@@ -77,18 +77,18 @@ NO_EFFECT = {
 REASONS = {flag: reason for reason, flags in NO_EFFECT.items() for flag in flags.split()}
 
 
-def is_slimes(flag: str) -> bool:
+def is_slime_flag(flag: str) -> bool:
     return flag in KINDS or flag in REASONS or f"--{flag}" in MODEL_FLAGS or flag.startswith("sglang-")
 
 
-def are_slimes(arguments: Sequence[str]) -> bool:
+def is_slime_command(arguments: Sequence[str]) -> bool:
     telling = {"--hf-checkpoint", "--prompt-data", "--num-rollout", "--rollout-batch-size"}
     return any(word.partition("=")[0] in telling for word in arguments)
 
 
 def split(arguments: Sequence[str], is_ours: Callable[[str], bool]) -> tuple[Given, list[str]]:
     """slime's flags, and the other words. In a command of slime's, any flag that isn't ours is taken for its."""
-    if not are_slimes(arguments):
+    if not is_slime_command(arguments):
         return {}, list(arguments)
     given: Given = {}
     words = ours = list[str]()
@@ -107,7 +107,7 @@ def read(given: Given) -> tuple[dict[str, Any], list[str]]:
     values: dict[str, Any] = {}
     problems = []
     for flag, words in given.items():
-        if not is_slimes(flag):
+        if not is_slime_flag(flag):
             known = [f"--{each}" for each in (*KINDS, *REASONS)]
             problems.append(f"--{flag}: Tandem has nothing like it.{did_you_mean(f'--{flag}', known, 0.88)}")
         elif kind := KINDS.get(flag):

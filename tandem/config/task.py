@@ -125,7 +125,7 @@ class EvalSet(Section):
         return {"data": value} if isinstance(value, str) else value
 
 
-class HeldOut(NamedTuple):
+class ResolvedEvalSet(NamedTuple):
     """An EvalSet with its defaults filled in."""
 
     data: str

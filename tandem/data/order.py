@@ -26,7 +26,7 @@ def draw(group: int, num_prompts: int, seed: int, shuffle: bool) -> Draw:
     return Draw(group, epoch, int(_permutation(seed, epoch, num_prompts)[place]) if shuffle else place)
 
 
-def fitting(prompts: Prompts, first_group: int, seed: int, shuffle: bool) -> Iterator[tuple[Draw, Prompt]]:
+def draw_prompts(prompts: Prompts, first_group: int, seed: int, shuffle: bool) -> Iterator[tuple[Draw, Prompt]]:
     """Without end. A row that is dropped leaves a gap among the groups' numbers."""
     last_fit, patience = first_group - 1, 2 * len(prompts)
     for group in itertools.count(first_group):

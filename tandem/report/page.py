@@ -12,7 +12,7 @@ from pathlib import Path
 from string import Template
 
 from tandem.report.summary import summarize
-from tandem.run.fence import Deposed, Fence
+from tandem.run.fence import Fence, FenceLost
 from tandem.run.folder import RunFolder
 from tandem.system.errors import reason_of
 from tandem.system.messages import say
@@ -43,7 +43,7 @@ def reporting(folder: RunFolder, fence: Fence) -> Iterator[None]:
 
     def write() -> None:
         try:
-            with suppress(Deposed):
+            with suppress(FenceLost):
                 fence.write(folder.report, render([folder]), durable=False)
         except Exception as error:  # No page is worth a run.
             say(f"WARNING: {folder.report} could not be written: {reason_of(error)}")

@@ -15,7 +15,7 @@ from tandem.system import publish
 from tandem.system.errors import RunError
 
 
-class Deposed(RunError):
+class FenceLost(RunError):
     """The folder has another writer now, or is gone."""
 
 
@@ -43,7 +43,9 @@ class Fence:
 
     def check(self) -> None:
         if not self.held:
-            raise Deposed(f"Another job has taken over {self.folder}, or it was moved or deleted. This one gives way.")
+            raise FenceLost(
+                f"Another job has taken over {self.folder}, or it was moved or deleted. This one gives way."
+            )
 
     def release(self) -> None:
         with suppress(FileNotFoundError):

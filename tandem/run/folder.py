@@ -104,7 +104,7 @@ class RunFolder:
         return record
 
     def check_no_job(self) -> None:
-        if job := heartbeat.beating(self.heartbeat("job")):
+        if job := heartbeat.wait_for_beat(self.heartbeat("job")):
             raise InputError(
                 f"Another job is training {self.path}: process {job['pid']} on {job['host']}. Watch it with `tandem "
                 f"logs -f {self.quoted}`, or end it with `tandem stop {self.quoted}`. {ANOTHER_RUN}"
@@ -131,7 +131,7 @@ class RunFolder:
 
 
 class RunWriter:
-    """The owner's hand in a run folder. Once another job has taken the run, each call raises Deposed."""
+    """The owner's hand in a run folder. Once another job has taken the run, each call raises FenceLost."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self.fence = folder, Fence.take(folder.path)

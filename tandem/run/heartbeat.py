@@ -89,7 +89,7 @@ def local_process(path: Path) -> tuple[psutil.Process, Facts] | None:
     return None
 
 
-def beating(path: Path) -> Facts | None:
+def wait_for_beat(path: Path) -> Facts | None:
     """As `read`, but it waits to see a beat. So a copy of the file or a frozen process doesn't pass, nor do clocks
     have to agree."""
     first, deadline = _last_beat(path), time.monotonic() + min(max(FRESH_SECONDS - _age(path), 3), FRESH_SECONDS)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tandem.run.folder import RunFolder
 from tandem.system import paths
-from tandem.system.environment import follows_job, is_secret
+from tandem.system.environment import is_forwarded, is_secret
 from tandem.system.errors import InputError
 from tandem.system.hidden_values import is_harmless
 from tandem.system.publish import write_file
@@ -23,7 +23,7 @@ def in_shell(shell: Mapping[str, str]) -> dict[str, str]:
 
 
 def _is_private(name: str, value: str) -> bool:
-    return is_secret(name, value) or (follows_job(name) and not is_harmless(name, value))
+    return is_secret(name, value) or (is_forwarded(name) and not is_harmless(name, value))
 
 
 def file_for(run_dir: Path) -> Path:

@@ -9,10 +9,9 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from tandem import sample as ours
 from tandem.agents.talk import Talk
-from tandem.sample import Reply, Tokens, Versions, extended
-from tandem.slime.types import Sample
+from tandem.sample import Reply, Sample, Tokens, Versions, extended
+from tandem.slime.types import SlimeSample
 
 ROUTER = "router.invalid"
 SECONDS = 600
@@ -20,11 +19,11 @@ _current: ContextVar["Exchange"] = ContextVar("exchange")
 
 
 @cache
-def _tokenizer(folder: str, template: str | None) -> Any:
+def _tokenizer(folder: str, template: str | None = None) -> Any:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    tokenizer.chat_template = template
+    tokenizer.chat_template = template or tokenizer.chat_template
     return tokenizer
 
 
@@ -68,10 +67,10 @@ class Exchange:
         ours = self._talk.template.tokenizer
         return _tokenizer(str(ours.folder), ours.template)
 
-    def blank(self, args: Any) -> Sample:
+    def blank(self, args: Any) -> SlimeSample:
         talk, (group, number) = self._talk, self._talk.place
         index = group * args.n_samples_per_prompt + number
-        return Sample(group, index, prompt=talk.prompt.text, label=talk.label, metadata=talk.metadata)
+        return SlimeSample(group, index, prompt=talk.prompt.text, label=talk.label, metadata=talk.metadata)
 
     def sampling_params(self, args: Any) -> dict[str, Any]:
         self._fixed = {key: getattr(args, f"rollout_{key}") for key in ("temperature", "top_p", "top_k")}
@@ -97,9 +96,12 @@ class Exchange:
         }
         return {"text": self.tokenizer.decode(tokens), "output_ids": tokens, "meta_info": meta_info}
 
-    def result(self, sample: Sample, args: Any) -> ours.Sample:
+    def result(self, sample: SlimeSample, args: Any) -> Sample:
         """A token that the hook encoded anew has no log-prob of a server's, which is written as NaN."""
-        if not isinstance(sample, Sample) or sample.status in (Sample.Status.ABORTED, Sample.Status.FAILED):
+        if not isinstance(sample, SlimeSample) or sample.status in (
+            SlimeSample.Status.ABORTED,
+            SlimeSample.Status.FAILED,
+        ):
             raise ValueError(f"The generate function should return its finished Sample, but gave {sample!r:.200}.")
         tokens, size = self._checked(sample.tokens), sample.response_length
         mask = np.array([1] * size if sample.loss_mask is None else sample.loss_mask, bool)
@@ -121,7 +123,7 @@ class Exchange:
             response=sample.response,
             response_tokens=tokens[start:],
             logprobs=np.where(mask, logprobs[start:], 0),
-            finish_reason="length" if sample.status is Sample.Status.TRUNCATED else "stop",
+            finish_reason="length" if sample.status is SlimeSample.Status.TRUNCATED else "stop",
             weight_version=versions[0][1] if versions else "",
             later_versions=[each for each in versions[1:] if each[0] < size],
             label=sample.label,

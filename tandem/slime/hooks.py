@@ -5,11 +5,11 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
-from tandem import sample as ours
 from tandem.agents.talk import Talk
 from tandem.config.slime_flags import DEFAULTS
+from tandem.sample import Sample
 from tandem.slime.generation import ROUTER, Exchange
-from tandem.slime.types import Sample
+from tandem.slime.types import SlimeSample
 
 Hook = Callable[..., Any]
 
@@ -20,25 +20,25 @@ def namespace(given: dict[str, Any]) -> Namespace:
 
 
 def _reward(hook: Hook, args: Namespace) -> Hook:
-    async def of_one(sample: ours.Sample) -> Any:
-        return await _result(hook(args, Sample.of(sample)))
+    async def of_one(sample: Sample) -> Any:
+        return await _result(hook(args, SlimeSample.of(sample)))
 
-    async def of_all(samples: list[ours.Sample]) -> Any:
-        return await _result(hook(args, list(map(Sample.of, samples))))
+    async def of_all(samples: list[Sample]) -> Any:
+        return await _result(hook(args, list(map(SlimeSample.of, samples))))
 
     return of_all if args.group_rm else of_one
 
 
 def _filter(hook: Hook, args: Namespace) -> Hook:
-    async def keeps(group: list[ours.Sample]) -> bool:
-        verdict = await _result(hook(args, list(map(Sample.of, group))))
+    async def keeps(group: list[Sample]) -> bool:
+        verdict = await _result(hook(args, list(map(SlimeSample.of, group))))
         return getattr(verdict, "keep", verdict)
 
     return keeps
 
 
 def _agent(hook: Hook, args: Namespace) -> Hook:
-    async def lead(talk: Talk) -> ours.Sample:
+    async def lead(talk: Talk) -> Sample:
         with Exchange(talk) as exchange:
             return exchange.result(await hook(args, exchange.blank(args), exchange.sampling_params(args)), args)
 

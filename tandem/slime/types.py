@@ -4,18 +4,20 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any
 
-from tandem import sample as ours
+from tandem.sample import Sample
+
+
+class SlimeStatus(enum.Enum):
+    PENDING = "pending"
+    COMPLETED = "completed"
+    TRUNCATED = "truncated"
+    ABORTED = "aborted"
+    FAILED = "failed"
 
 
 @dataclass
-class Sample:
-    class Status(enum.Enum):
-        PENDING = "pending"
-        COMPLETED = "completed"
-        TRUNCATED = "truncated"
-        ABORTED = "aborted"
-        FAILED = "failed"
-
+class SlimeSample:
+    Status = SlimeStatus  # Hooks write `Sample.Status.COMPLETED`.
     group_index: int | None = None
     index: int | None = None
     prompt: Any = ""
@@ -27,11 +29,11 @@ class Sample:
     reward: Any = None
     loss_mask: list[int] | None = None
     rollout_log_probs: list[float] | None = None
-    status: Status = Status.PENDING
+    status: SlimeStatus = SlimeStatus.PENDING
     metadata: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, sample: ours.Sample) -> "Sample":
+    def of(cls, sample: Sample) -> "SlimeSample":
         return cls(
             group_index=sample.group,
             index=sample.row,

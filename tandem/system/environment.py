@@ -15,7 +15,7 @@ from tandem.system.hidden_values import is_harmless
 
 FORWARDED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "NVTE_", "PYTORCH_", "HF_", "WANDB_")
 """Prefixes of the variables that follow a job from the shell that submits it."""
-OF_ONE_NODE = re.compile(r"NCCL_(HOSTID|COMM_ID|TOPO_FILE|GRAPH_FILE|MNNVL_(UUID|CLIQUE_ID))")
+NODE_SPECIFIC = re.compile(r"NCCL_(HOSTID|COMM_ID|TOPO_FILE|GRAPH_FILE|MNNVL_(UUID|CLIQUE_ID))")
 """Of those, the ones that describe a single node. Each node keeps its own. NCCL takes equal ids for one host."""
 
 LOOPBACK = "127.0.0.1"
@@ -23,10 +23,10 @@ SERVER_KEY = "TANDEM_SERVER_KEY"
 REWARD_KEY = "TANDEM_REWARD_KEY"
 STARTED_AT = "TANDEM_STARTED_AT"
 """When the user's command began, which is where `run.hours` counts from."""
-PATIENT_STOP = {"RAY_JOB_STOP_WAIT_TIME_S": "1800"}
+JOB_STOP_ENV = {"RAY_JOB_STOP_WAIT_TIME_S": "1800"}
 """Ray would kill a job 3 seconds after asking it to stop, which is no time for a checkpoint."""
 
-ON_GPUS = {"TORCH_DIST_USE_NCCL2": "0", "NCCL_CUMEM_ENABLE": "1"}
+GPU_ENV = {"TORCH_DIST_USE_NCCL2": "0", "NCCL_CUMEM_ENABLE": "1"}
 """Both ends of a broadcast must agree on these. Left alone, SGLang sets each to 0, and torch 2.15 and NCCL to 1."""
 
 MALLOC_TUNING = ":".join(
@@ -40,11 +40,11 @@ URL_WITH_LOGIN = re.compile(r"://[^/@\s]+@")
 
 
 def forwarded(shell: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in shell.items() if follows_job(name) and is_harmless(name, value)}
+    return {name: value for name, value in shell.items() if is_forwarded(name) and is_harmless(name, value)}
 
 
-def follows_job(name: str) -> bool:
-    return name.startswith(FORWARDED) and not OF_ONE_NODE.fullmatch(name)
+def is_forwarded(name: str) -> bool:
+    return name.startswith(FORWARDED) and not NODE_SPECIFIC.fullmatch(name)
 
 
 def without_expandable_segments(env: Mapping[str, str]) -> dict[str, str]:

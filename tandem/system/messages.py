@@ -45,7 +45,7 @@ def duration(seconds: float) -> str:
     return f"{hours} h {minutes} min" if hours else f"{minutes} min"
 
 
-def what_survives(run_dir: str, idle_minutes: float | None) -> str:
+def how_to_resume(run_dir: str, idle_minutes: float | None) -> str:
     """For the end of a job that did not finish. Without `idle_minutes`, its servers are gone."""
     if idle_minutes is None:
         return "Nothing of the run is left on the cluster. The same command goes on with it."

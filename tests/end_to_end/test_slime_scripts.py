@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tandem.config.hidden import in_place_of
+from tandem.config.hidden import placeholder_for
 from tandem.run.journal import read_batch
 from tests import tiny
 from tests.commands import ROOT, User, steps_of, succeeded, write_lines
@@ -41,7 +41,7 @@ def test_a_python_script_trains_through_execute_train_with_all_three_hooks(conve
     assert "converted already" in result.stderr
     assert (convert.folder / "before.txt").read_text() == "once\nonce\n"
     config = yaml.safe_load((run / "config.yaml").read_text())
-    assert (config["env"], config["wandb"]["project"]) == ({"WHOSE": in_place_of("config"), "OTHER": "1"}, "launch")
+    assert (config["env"], config["wandb"]["project"]) == ({"WHOSE": placeholder_for("config"), "OTHER": "1"}, "launch")
 
     first, second = steps_of(run)
     assert (first["logprob_gap"] < 1e-4, first["kl"] < 1e-6 < second["kl"]) == (True, True)

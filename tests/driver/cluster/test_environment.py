@@ -93,7 +93,7 @@ def test_the_job_computes_the_drivers_environment_again_from_its_own():
 
 
 def test_a_secret_that_was_asked_for_and_cannot_arrive_is_an_error(tmp_path):
-    env = secrets.pointer(tmp_path / "unseen.json", ["HF_TOKEN"])
+    env = secrets.job_variables(tmp_path / "unseen.json", ["HF_TOKEN"])
     assert secrets.load(env | {"HF_TOKEN": "the cluster's own"}) == {}
     with pytest.raises(InputError, match="HF_TOKEN should have come in"):
         secrets.load(env)

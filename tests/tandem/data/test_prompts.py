@@ -15,7 +15,7 @@ import trl
 
 from tandem.agents import calculator
 from tandem.agents.talk import OutOfTokens, Talk, ToolCall, Turn
-from tandem.data.order import fitting
+from tandem.data.order import draw_prompts
 from tandem.sample import Reply
 from tandem.system.errors import InputError
 from tests import tiny
@@ -99,14 +99,14 @@ def test_the_limit_is_on_the_ids_that_are_sent_with_the_tools(tmp_path, qwen):
     prompts = prompts_of(rows, tmp_path, qwen, max_tokens=64)
     assert (len(prompts[1].tokens), [prompts.fits(prompts[n]) for n in range(3)]) == (40, [False, True, False])
     assert '"name": "add"' in prompts[0].text  # This template knows no tools.
-    assert [drawn.group for drawn, _ in islice(fitting(prompts, 0, 0, shuffle=False), 2)] == [1, 4]
+    assert [drawn.group for drawn, _ in islice(draw_prompts(prompts, 0, 0, shuffle=False), 2)] == [1, 4]
 
 
 def test_a_prompt_that_leaves_no_room_for_its_response_is_dropped_whole(tmp_path, qwen):
     rows, settings = [{"prompt": "a" * n} for n in (6, 7)], {"chat_template": False, "response_tokens": 4090}
     assert [len(each.tokens) for each in prompts_of(rows, tmp_path, qwen, **settings).all_that_fit()] == [6]
     with pytest.raises(InputError, match="No prompt fits"):
-        next(fitting(prompts_of(rows[1:], tmp_path, qwen, **settings), 0, 0, shuffle=True))
+        next(draw_prompts(prompts_of(rows[1:], tmp_path, qwen, **settings), 0, 0, shuffle=True))
 
 
 def test_there_is_exactly_one_bos(tmp_path, qwen):

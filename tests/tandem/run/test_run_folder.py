@@ -7,7 +7,7 @@ import pytest
 
 from tandem.run import checkpoints, metrics
 from tandem.run.checkpoints import Position
-from tandem.run.fence import Deposed, Fence
+from tandem.run.fence import Fence, FenceLost
 from tandem.run.folder import RunFolder, RunWriter
 from tandem.run.journal import Journal, last_step, read_batch
 from tandem.system import publish
@@ -136,7 +136,7 @@ def test_a_deposed_writer_changes_nothing(tmp_path):
         lambda: journal.set_aside(0),
         lambda: journal.drop_up_to(1),
     ):
-        with pytest.raises(Deposed):
+        with pytest.raises(FenceLost):
             write()
     assert visible() == before
 
@@ -144,7 +144,7 @@ def test_a_deposed_writer_changes_nothing(tmp_path):
 def test_a_writer_that_is_deposed_between_its_check_and_its_rename_still_fails(tmp_path, monkeypatch):
     fence = Fence.take(tmp_path)
     monkeypatch.setattr(publish.os, "fsync", lambda _: Fence.take(tmp_path))
-    with pytest.raises(Deposed):
+    with pytest.raises(FenceLost):
         fence.write(tmp_path / "file", "late")
     assert not (tmp_path / "file").exists()
 
