@@ -39,7 +39,7 @@ def of_all_runs() -> Iterator[dict[str, str]]:
     return (load({FILE_VARIABLE: str(path)}) for path in (paths.home() / "secrets").glob("*.json"))
 
 
-def pointer(path: Path, required: Iterable[str]) -> dict[str, str]:
+def job_variables(path: Path, required: Iterable[str]) -> dict[str, str]:
     """The variables that tell a job where its secrets are, and which of them the user asked for by name."""
     return {FILE_VARIABLE: str(path), NAMES_VARIABLE: ",".join(required)}
 
