@@ -13,9 +13,9 @@ from driver.cluster.nodes import join_cluster, probe_nodes, torchrun_across
 from driver.cluster.ray_node import USER_HOME
 from driver.display.stages import as_lines
 from driver.preflight import checks
-from driver.prepare.conversion import prepare
+from driver.preflight.weights import prepare
 from driver.settings.load import parse
-from driver.staging import shipping
+from driver.staging import ray_upload
 from tandem.plan import Plan
 from tandem.run import secrets
 from tandem.run.folder import RunFolder
@@ -51,8 +51,8 @@ def _plan(arguments: Sequence[str]) -> Plan:
         sys.exit(0)
     if USER_HOME in os.environ:
         os.environ["HOME"] = os.environ[USER_HOME]
-    os.environ.update(shipping.hidden_on_arrival())
-    request = shipping.on_arrival(parse(arguments))
+    os.environ.update(ray_upload.uploaded_hidden_values())
+    request = ray_upload.with_uploaded_paths(parse(arguments))
     config = request.config
     credentials = secrets.load(os.environ) | request.secrets
     os.environ.update(config.env | credentials)

@@ -16,12 +16,12 @@ from driver.display.terminal import job_progress, show, stage
 from driver.launchers.site import split_site_flags
 from driver.launchers.submit import Destination, launch_run
 from driver.preflight import checks
-from driver.preflight.checks import Checked
+from driver.preflight.checks import CheckedRun
 from driver.preflight.dry_run import print_run
-from driver.prepare.conversion import prepare
+from driver.preflight.weights import prepare
 from driver.settings import dotenv_file
-from driver.settings.load import Request, parse
-from driver.staging import shipping
+from driver.settings.load import RunRequest, parse
+from driver.staging import ray_upload
 from tandem.config.schema import ClusterConfig, RunConfig
 from tandem.planner.layout import trusted_nodes
 from tandem.run import secrets
@@ -73,7 +73,7 @@ def execute(
     if not submit:
         return 0
     _store_secrets(request)
-    with shipping.packed(request) if foreign else nullcontext() as working_dir:
+    with ray_upload.working_dir_for(request) if foreign else nullcontext() as working_dir:
         name = job.submit(target, entrypoint, env | {STARTED_AT: str(psutil.Process().create_time())}, working_dir)
     show(f"Submitted job {name} to {target.client.get_address()}. The run's folder is {config.run.dir}.")
     if detach:  # On our own head the job has its run within seconds, and then `tandem status` and `stop` find it.
@@ -84,15 +84,15 @@ def execute(
     return exit_code
 
 
-def _check(request: Request, foreign: str | None, dry_run: bool) -> Checked | None:
-    if foreign and (unseen := shipping.only_there(request.config)):
+def _check(request: RunRequest, foreign: str | None, dry_run: bool) -> CheckedRun | None:
+    if foreign and (unseen := ray_upload.missing_here(request.config)):
         show(f"{unseen} is not on this machine, so only the job can check the run.")
         return None
     find_nodes = partial(_find_nodes, request.config.cluster, foreign, dry_run)
     return checks.check(request, find_nodes, dry_run=dry_run, runs_here=not foreign)
 
 
-def _job_for(request: Request, checked: Checked | None, foreign: str | None) -> tuple[list[str], dict[str, str]]:
+def _job_for(request: RunRequest, checked: CheckedRun | None, foreign: str | None) -> tuple[list[str], dict[str, str]]:
     """Its entrypoint and its variables."""
     config = request.config
     host = None if foreign else ours.host if (ours := head.running()) else head.own_address()
@@ -100,11 +100,11 @@ def _job_for(request: Request, checked: Checked | None, foreign: str | None) -> 
     if checked:
         env = job_environment(config, checked.layout, host, [node.address for node in checked.nodes], os.environ) | env
     if foreign:
-        return shipping.entrypoint(request), forwarded(os.environ) | env | shipping.variables(config)
+        return ray_upload.entrypoint(request), forwarded(os.environ) | env | ray_upload.variables(config)
     return [sys.executable, str(paths.shipped("train.py")), *request.arguments()], env
 
 
-def _make_ready(checked: Checked | None, run: RunConfig, foreign: str | None) -> connection.Cluster:
+def _make_ready(checked: CheckedRun | None, run: RunConfig, foreign: str | None) -> connection.Cluster:
     if not foreign and not head.running():
         head.clear_remains()  # The job of a dead head may linger, and pass for a live one.
     RunFolder(run.dir).check_no_job()
@@ -116,7 +116,7 @@ def _make_ready(checked: Checked | None, run: RunConfig, foreign: str | None) ->
         return connection.connect_to_head(head.ensure())
 
 
-def _store_secrets(request: Request) -> None:
+def _store_secrets(request: RunRequest) -> None:
     from_file = {name: value for name, value in dotenv_file.for_the_job().items() if name not in request.config.env}
     from_launcher = secrets.load(os.environ)
     credentials = from_launcher | from_file | secrets.in_shell(os.environ) | request.secrets

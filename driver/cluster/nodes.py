@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from driver.cluster import torchrun
 from driver.cluster.ray_node import free_ports
-from driver.cluster.torchrun import Meeting
+from driver.cluster.torchrun import TorchrunNode
 from tandem.system.environment import python_path
 from tandem.system.errors import InputError, RunError
 from tandem.system.hardware import Node, this_node
@@ -62,7 +62,7 @@ def torchrun_across(num_nodes: int, script: Sequence[str], num_ranks: int, log: 
     [port] = ray.get(_on(nodes[0], free_ports, [0]), timeout=PROBE_SECONDS)
     say(f"It runs on {count(len(nodes), 'node')}: {', '.join(addresses)}.")
     logs = [log, *(log.with_suffix(f".node-{rank}.log") for rank in range(1, len(nodes)))]
-    meetings = [Meeting(rank, len(nodes), address, addresses[0], port) for rank, address in enumerate(addresses)]
+    meetings = [TorchrunNode(rank, len(nodes), address, addresses[0], port) for rank, address in enumerate(addresses)]
     calls = [
         _on(node, torchrun.run_tool, script, int(per_node), own_log, seconds, meeting)
         for node, own_log, meeting in zip(nodes, logs, meetings, strict=True)

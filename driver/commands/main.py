@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from driver.settings import dotenv_file
+from driver.settings.launchers import LAUNCHERS
 from tandem.system.errors import InputError, TandemError
 from tandem.system.messages import printable
 
@@ -26,7 +27,7 @@ TAKES_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check everything, and start nothing.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Return once the job is submitted.")]
-On = Annotated[str | None, typer.Option(metavar="SERVICE", help="Run it on slurm, modal or lepton.")]
+On = Annotated[str | None, typer.Option(metavar="SERVICE", help=f"Where to run: {', '.join(LAUNCHERS)}.")]
 Site = Annotated[Path | None, typer.Option(metavar="FILE", help="The site's settings. Defaults to site.yaml.")]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from driver.cluster import head
 from driver.display.status import describe
 from driver.display.tail import POLL_SECONDS, tail_lines
-from driver.launchers.service import Launch
+from driver.launchers.base import LaunchRecord
 from tandem.run import heartbeat
 from tandem.run.folder import RunFolder
 from tandem.run.status import Status, registered, status_of
@@ -37,7 +37,7 @@ def status(run_dir: Path | None, *, as_json: bool) -> None:
 @naming_bad_paths()
 def logs(run_dir: Path, process: str | None, *, follow: bool) -> None:
     folder = RunFolder(absolute(run_dir))
-    if launch := Launch.of(folder.path):
+    if launch := LaunchRecord.of(folder.path):
         if not process:
             return launch.job().show_log(_print, follow=follow)
         folder = RunFolder(Path(launch.run_dir or ""))
@@ -52,11 +52,11 @@ def logs(run_dir: Path, process: str | None, *, follow: bool) -> None:
 @naming_bad_paths()
 def stop(run_dir: Path, wait_minutes: float, *, keep: bool = False) -> None:
     folder, deadline = RunFolder(absolute(run_dir)), time.monotonic() + wait_minutes * 60
-    launch, before = Launch.of(folder.path), _status(folder)
+    launch, before = LaunchRecord.of(folder.path), _status(folder)
     if not before.on_cluster:
         print(f"Nothing of the run is on a cluster. It is {before.state}, at step {before.step}.")
         return
-    if keep and launch and launch.service != "slurm":
+    if keep and launch and not launch.job().can_keep_nodes:
         raise InputError(f"{launch.service.title()} can't keep servers for a later job. Leave out --keep.")
     if folder.record() and (here := status_of(folder)).on_cluster:
         read_from = (log := folder.logs / "job.log").stat().st_size
@@ -69,7 +69,7 @@ def stop(run_dir: Path, wait_minutes: float, *, keep: bool = False) -> None:
     if keep:
         print(printable(describe(_status(folder))))
         return
-    if launch and launch.job().standing().alive:
+    if launch and launch.job().status().alive:
         print(f"Asked {launch.service.title()} job {launch.id} to leave.", flush=True)
         launch.job().stop()
     now = _wait(lambda: _status(folder), deadline, 2)
@@ -78,22 +78,22 @@ def stop(run_dir: Path, wait_minutes: float, *, keep: bool = False) -> None:
 
 
 def _status(folder: RunFolder) -> Status:
-    if not (launch := Launch.of(folder.path)):
+    if not (launch := LaunchRecord.of(folder.path)):
         return status_of(folder)
-    standing, there = launch.job().standing(), RunFolder(Path(launch.run_dir or ""))
-    about = {"service": launch.service, "id": launch.id, "name": launch.name, "state": standing.words}
+    job, there = launch.job().status(), RunFolder(Path(launch.run_dir or ""))
+    about = {"service": launch.service, "id": launch.id, "name": launch.name, "state": job.detail}
     if there.record():
         found = status_of(there)
         # Between two jobs, as while it is requeued, the folder only knows how the last one ended.
-        state = standing.state if standing.alive and not found.job_pid and found.state != "finished" else found.state
-        state = "stopped" if standing.state == "stopped" and state == "failed" and not found.job_pid else state
+        state = job.state if job.alive and not found.job_pid and found.state != "finished" else found.state
+        state = "stopped" if job.state == "stopped" and state == "failed" and not found.job_pid else state
     else:
-        told = {each.name: standing.run[each.name] for each in fields(Status) if each.name in standing.run}
-        found, state = replace(Status(str(there.path), standing.state), **told), standing.state
+        told = {each.name: job.run[each.name] for each in fields(Status) if each.name in job.run}
+        found, state = replace(Status(str(there.path), job.state), **told), job.state
         state = found.state if state == "finished" and found.state == "stopped" else state  # by its time budget
         found = replace(found, on_cluster=False)
     error = found.error if state == "failed" else None
-    return replace(found, state=state, error=error, on_cluster=found.on_cluster or standing.alive, launch=about)
+    return replace(found, state=state, error=error, on_cluster=found.on_cluster or job.alive, launch=about)
 
 
 def _wait(look: Callable[[], Status], deadline: float, seconds: float) -> Status:

@@ -5,7 +5,8 @@ from itertools import groupby
 
 from pydantic.fields import FieldInfo
 
-from driver.launchers.site import SERVICES, Service
+from driver.launchers.site import SiteSettings, settings_class
+from driver.settings.launchers import LAUNCHERS
 from tandem.config.schema import KEYS, LEARNING, SERVING
 
 INTRODUCTION = """\
@@ -23,7 +24,7 @@ SITES = """\
 ## Sites
 
 These go with `--on`, in [`site.yaml`](clusters.md#the-site) or as flags. In a flag, a list is words with shell
-quoting. The first table holds for `slurm`, `modal` and `lepton` alike.
+quoting. The first table holds for every launcher.
 """
 
 
@@ -31,8 +32,9 @@ def reference() -> str:
     lines = [INTRODUCTION]
     for section, keys in groupby(KEYS, key=lambda key: key.rpartition(".")[0]):
         lines += [f"## {section or 'Top level'}", "", *_table({key: KEYS[key] for key in keys})]
-    lines += [SITES, *_table(shared := Service.model_fields)]
-    for service, site in SERVICES.items():
+    lines += [SITES, *_table(shared := SiteSettings.model_fields)]
+    for service in LAUNCHERS:
+        site = settings_class(service)
         own = {f"{service}.{key}": field for key, field in site.model_fields.items() if key not in shared}
         lines += [f"### {service}", "", *_table(own)]
     return "\n".join(lines)

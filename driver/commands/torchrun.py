@@ -10,8 +10,9 @@ from typing import NoReturn
 import pydantic
 
 from driver.cluster import torchrun
-from driver.launchers.site import SERVICES
+from driver.launchers.site import settings_class
 from driver.launchers.submit import Destination, launch_script
+from driver.settings.launchers import LAUNCHERS
 from driver.settings.load import describe_problem
 from tandem.config.schema import ClusterConfig
 from tandem.system.environment import LOOPBACK, python_path, torch_network
@@ -29,7 +30,7 @@ class _Parser(argparse.ArgumentParser):
 def run_script(arguments: Sequence[str]) -> int:
     given = vars(_parser().parse_args(arguments))
     words, per_node = [given["script"], *given["arguments"]], given["nproc_per_node"]
-    flags = {key: value for key, value in given.items() if key.partition(".")[0] in SERVICES}
+    flags = {key: value for key, value in given.items() if key.partition(".")[0] in LAUNCHERS}
     try:
         cluster = ClusterConfig(**{key: given[f"cluster.{key}"] for key in CLUSTER_KEYS if f"cluster.{key}" in given})
     except pydantic.ValidationError as error:
@@ -41,22 +42,22 @@ def run_script(arguments: Sequence[str]) -> int:
         return launch_script(to, cluster, per_node or cluster.gpus_per_node or None, words)
     if cluster.nodes > 1 or flags or any(given[name] for name in ("site", "dry_run", "json", "detach")):
         raise InputError("Without --on, the script runs on this machine, and the only option is --nproc-per-node.")
-    command = torchrun.command(words, per_node or this_node().gpus or 1, torchrun.Meeting())
+    command = torchrun.command(words, per_node or this_node().gpus or 1, torchrun.TorchrunNode())
     return subprocess.call(command, env=torch_network(LOOPBACK) | os.environ | python_path(os.environ))
 
 
 def _parser() -> argparse.ArgumentParser:
     epilog = "A site's settings, such as --slurm.partition, are options too. `tandem settings` lists them."
     parser = _Parser("tandem torchrun", description=__doc__, epilog=epilog, allow_abbrev=False)
-    parser.add_argument("--on", metavar="SERVICE", help="slurm, modal or lepton; without it, this machine")
+    parser.add_argument("--on", metavar="SERVICE", help=f"{', '.join(LAUNCHERS)}; without it, this machine")
     parser.add_argument("--site", type=Path, metavar="FILE", help="the site's settings")
     parser.add_argument("--nproc-per-node", type=int, metavar="N", help="defaults to a rank a GPU, or to 1")
     for key in CLUSTER_KEYS:
         parser.add_argument(f"--cluster.{key}", default=argparse.SUPPRESS, metavar="VALUE")
     for switch in ("--dry-run", "--json", "--detach"):
         parser.add_argument(switch, action="store_true")
-    for service, site in SERVICES.items():
-        for key in site.model_fields:
+    for service in LAUNCHERS:
+        for key in settings_class(service).model_fields:
             parser.add_argument(f"--{service}.{key}", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     parser.add_argument("script")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)

@@ -6,25 +6,25 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
-Share = Callable[[], float]
+FractionDone = Callable[[], float]
 """Of the work, from 0 to 1."""
 
 LINE_SECONDS = 5
 
 
-class Stage(Protocol):
+class StageReporter(Protocol):
     """Shows the user what is going on while its block runs."""
 
-    def __call__(self, what: str, share: Share | None = None) -> AbstractContextManager[object]: ...
+    def __call__(self, what: str, share: FractionDone | None = None) -> AbstractContextManager[object]: ...
 
 
 @contextmanager
-def quietly(what: str, share: Share | None = None) -> Iterator[None]:
+def quietly(what: str, share: FractionDone | None = None) -> Iterator[None]:
     yield
 
 
 @contextmanager
-def as_lines(show: Callable[[str], None], what: str, share: Share | None = None) -> Iterator[None]:
+def as_lines(show: Callable[[str], None], what: str, share: FractionDone | None = None) -> Iterator[None]:
     """A line at the start, and at most one for each further tenth."""
     show(f"{what}...")
     tenths = 0
@@ -40,7 +40,7 @@ def as_lines(show: Callable[[str], None], what: str, share: Share | None = None)
 
 
 @contextmanager
-def watching(share: Share | None, tell: Callable[[float], None], seconds: float) -> Iterator[None]:
+def watching(share: FractionDone | None, tell: Callable[[float], None], seconds: float) -> Iterator[None]:
     ended = threading.Event()
 
     def watch() -> None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from driver.display.stages import Share, as_lines, watching
+from driver.display.stages import FractionDone, as_lines, watching
 from tandem.system.messages import STAGE, STEP, printable
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -18,7 +18,7 @@ def show(text: str) -> None:
 
 
 @contextmanager
-def stage(what: str, share: Share | None = None) -> Iterator[None]:
+def stage(what: str, share: FractionDone | None = None) -> Iterator[None]:
     if not console.is_terminal:
         with as_lines(show, what, share):
             yield

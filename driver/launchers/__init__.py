@@ -1,1 +1,1 @@
-"""Slurm, Modal and Lepton. Each only gets nodes, and starts `node.py` on every one."""
+"""`--on NAME`. A launcher only gets nodes and starts `node/` on each. `base.py` says how to write one."""

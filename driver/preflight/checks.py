@@ -10,9 +10,9 @@ from typing import Any
 from driver.preflight import software
 from driver.preflight.data import DataCheck
 from driver.preflight.servers import attach
-from driver.prepare.description import Description, describe
+from driver.prepare.description import ModelDescription, describe
 from driver.prepare.hub import ModelSource
-from driver.settings.load import Request
+from driver.settings.load import RunRequest
 from driver.settings.slime import args_for_hooks
 from tandem.algorithms.presets import Algorithm
 from tandem.chat.export import Chat
@@ -40,10 +40,10 @@ TRUNCATION = (
 
 
 @dataclass(frozen=True)
-class Checked:
-    request: Request
+class CheckedRun:
+    request: RunRequest
     model: ModelSource
-    description: Description
+    description: ModelDescription
     nodes: Sequence[Node]
     layout: Layout
     memory: Memory
@@ -63,8 +63,8 @@ class Checked:
 
 @naming_bad_paths()
 def check(
-    request: Request, find_nodes: Callable[[], Sequence[Node]], *, dry_run: bool = False, runs_here: bool = True
-) -> Checked:
+    request: RunRequest, find_nodes: Callable[[], Sequence[Node]], *, dry_run: bool = False, runs_here: bool = True
+) -> CheckedRun:
     """A machine that only submits need not be able to write the run folder: the job checks again."""
     config = request.config
     folder = RunFolder(config.run.dir)
@@ -103,7 +103,7 @@ def check(
         data.render(description.folder, description.architecture)
     advice += _data_advice(config, data, layout)
     learning = _learning(config, data, plugins) | {"checkpoint.load": origin}
-    checked = Checked(
+    checked = CheckedRun(
         request, model, description, nodes, layout, planned.memory, learning, data.files, code, (*advice, *data.notes)
     )
     stops += [*data.stops, *filter(None, [description.unchecked])]
@@ -121,7 +121,7 @@ def check(
     return checked
 
 
-def check_against_run(checked: Checked, weights: Path | None, *, every_byte: bool = False) -> Checked:
+def check_against_run(checked: CheckedRun, weights: Path | None, *, every_byte: bool = False) -> CheckedRun:
     """Holds the request against the weights, if they are there yet, and against what the run folder has."""
     config, learning = checked.request.config, checked.learning
     if config.random_weights:

@@ -8,18 +8,18 @@ from dataclasses import asdict
 import yaml
 
 from driver.display.terminal import show
-from driver.preflight.checks import Checked
+from driver.preflight.checks import CheckedRun
 from tandem.config.schema import Config
 from tandem.system.errors import InputError
 from tandem.system.hidden_values import HIDDEN
 from tandem.system.messages import printable
 
-LAST_WORD = "This was a dry run: nothing was started."
+CLOSING_LINE = "This was a dry run: nothing was started."
 
 
 def print_run(
     config: Config,
-    checked: Checked | None,
+    checked: CheckedRun | None,
     entrypoint: list[str],
     env: dict[str, str],
     files: Mapping[str, str],
@@ -41,7 +41,7 @@ def print_run(
         print(yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, width=1000))
         print(textwrap.indent(yaml.safe_dump({"The job's variables": env}, sort_keys=False, width=1000), "# "))
         print_files(files)
-    show("\n".join([*([checked.layout.describe(), *checked.advice, *checked.notes] if checked else []), LAST_WORD]))
+    show("\n".join([*([checked.layout.describe(), *checked.advice, *checked.notes] if checked else []), CLOSING_LINE]))
     if checked and checked.stops:
         raise InputError("\n".join(["A real run would stop here.", *checked.stops]))
 

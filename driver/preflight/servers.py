@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import numpy as np
 import requests
 
-from driver.prepare.description import Description
+from driver.prepare.description import ModelDescription
 from tandem.config.schema import RolloutConfig
 from tandem.config.sglang import quantizing
 from tandem.models.config import read_architecture
@@ -27,7 +27,9 @@ SECONDS = (3, 120)
 NORM = "model.norm.weight"
 
 
-def attach(layout: Layout, rollout: RolloutConfig, key: str, description: Description, weights: Path | None) -> Layout:
+def attach(
+    layout: Layout, rollout: RolloutConfig, key: str, description: ModelDescription, weights: Path | None
+) -> Layout:
     """The layout, with the servers' sizes and a way to sync that all of them have."""
     with ThreadPoolExecutor(32) as threads:
         found = list(threads.map(lambda url: _Server(url, key).check(layout.dtype, description, weights), rollout.urls))
@@ -50,7 +52,7 @@ class _Server:
     url: str
     key: str
 
-    def check(self, dtype: str, description: Description, weights: Path | None) -> dict[str, Any]:
+    def check(self, dtype: str, description: ModelDescription, weights: Path | None) -> dict[str, Any]:
         """Nothing here changes the server. Returns its `/server_info`."""
         model, served, info = description.architecture, self._ask("model_info"), self._ask("server_info")
         if served.get("model_type") != model.family:

@@ -5,21 +5,17 @@ import json
 import shutil
 import subprocess
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
 
 from driver.cluster import torchrun
-from driver.cluster.torchrun import Torchrun
-from driver.display.stages import Stage, bytes_in
-from driver.preflight.checks import Checked, check_against_run
-from driver.prepare import derived_models
-from driver.prepare.hub import Meter, ModelSource
+from driver.cluster.torchrun import RunRanks
+from driver.display.stages import StageReporter, bytes_in
+from driver.prepare.hub import DownloadProgress, ModelSource
 from driver.prepare.scratch import scratch_beside
 from tandem.models.weights import fingerprint, weight_files, whole_digest
 from tandem.run import checkpoints
-from tandem.run.folder import RunFolder
 from tandem.system import paths
 from tandem.system.errors import RunError
 
@@ -28,39 +24,7 @@ BYTES_PER_RANK = 4 << 30
 MANIFEST = "tandem.json"
 
 
-@dataclass(frozen=True)
-class Prepared:
-    checked: Checked
-    model_folder: Path
-    initial_checkpoint: Path | None = None
-    reference_checkpoint: Path | None = None
-
-
-def prepare(checked: Checked, stage: Stage, run_ranks: Torchrun = torchrun.here) -> Prepared:
-    config = checked.request.config
-    if config.random_weights:
-        folder = weights = derived_models.with_random_weights(checked.description, config.run.seed, stage)
-    else:
-        weights = download(checked.model, stage)
-        checked = check_against_run(checked, weights, every_byte=True)
-        folder = derived_models.with_config(weights, checked.description) if config.override else weights
-        weights = folder if "tie_word_embeddings" in config.override else weights  # That changes what is converted.
-    if config.eval.only:
-        return Prepared(checked, folder)
-    reference = None
-    if config.algorithm.kl:
-        reference = checkpoints.find(config.checkpoint.reference or converted(weights, stage, run_ranks))
-    if not checkpoints.latest_step(RunFolder(config.run.dir).checkpoints):
-        return Prepared(
-            checked, folder, checkpoints.find(config.checkpoint.load or converted(weights, stage, run_ranks)), reference
-        )
-    # Only if all its checkpoints are damaged does the run need its start again, so that isn't converted for it.
-    target, key = _place_for(weights)
-    at_hand = not checked.learning["checkpoint.load"] and _is_whole(target, key)
-    return Prepared(checked, folder, checkpoints.find(target) if at_hand else None, reference)
-
-
-def converted(model: Path, stage: Stage, run_ranks: Torchrun = torchrun.here) -> Path:
+def converted(model: Path, stage: StageReporter, run_ranks: RunRanks = torchrun.here) -> Path:
     """The model's torch_dist folder, which is made now unless a whole one exists."""
     target, key = _place_for(model)
     if _is_whole(target, key):
@@ -80,11 +44,16 @@ def converted(model: Path, stage: Stage, run_ranks: Torchrun = torchrun.here) ->
     return target
 
 
-def download(model: ModelSource, stage: Stage) -> Path:
+def cached_conversion(model: Path) -> Path | None:
+    target, key = _place_for(model)
+    return target if _is_whole(target, key) else None
+
+
+def download(model: ModelSource, stage: StageReporter) -> Path:
     if folder := model.at_hand(weights=True):
         return folder
-    with stage(f"Downloading {model.name}", (meter := Meter()).share):
-        return model.fetch(weights=True, meter=meter)
+    with stage(f"Downloading {model.name}", (progress := DownloadProgress()).fraction):
+        return model.fetch(weights=True, progress=progress)
 
 
 def _place_for(model: Path) -> tuple[Path, str]:
@@ -96,7 +65,7 @@ def _size_of(model: Path) -> int:
     return sum(path.stat().st_size for path in weight_files(model))
 
 
-def _convert(model: Path, draft: Path, target: Path, key: str, run_ranks: Torchrun) -> None:
+def _convert(model: Path, draft: Path, target: Path, key: str, run_ranks: RunRanks) -> None:
     log = target.with_suffix(".log")
     tool = [str(paths.shipped("tools/convert_hf_to_torch_dist.py")), f"--hf-checkpoint={model}", f"--save={draft}"]
     if run_ranks(tool, 1 + _size_of(model) // BYTES_PER_RANK, log, CONVERT_SECONDS):

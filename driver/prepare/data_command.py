@@ -11,7 +11,7 @@ from pathlib import Path
 
 import filelock
 
-from driver.prepare.scratch import scratch_beside
+from driver.prepare.scratch import building
 from tandem.system import paths
 from tandem.system.errors import InputError
 
@@ -51,13 +51,10 @@ def run_once(command: Sequence[str], workdir: Path, env: Mapping[str, str]) -> P
 def _run(command: Sequence[str], workdir: Path, env: Mapping[str, str], target: Path) -> None:
     print(f"Preparing the data: {shlex.join(command)}", file=sys.stderr, flush=True)
     path = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])  # `python` is ours.
-    with scratch_beside(target) as scratch:
-        (draft := scratch / "draft").mkdir()
+    with building(target) as draft:
         words = [word.replace(OUTPUT, str(draft)) for word in command]
         streams = {"stdin": subprocess.DEVNULL, "stdout": 2}
         if code := subprocess.call(words, cwd=workdir, env={**env, "PATH": path}, timeout=SECONDS, **streams):  # type: ignore[arg-type]
             raise InputError(f"data.prepare failed with status {code}, and what it wrote was thrown away.")
         if not any(draft.iterdir()):
             raise InputError(f"data.prepare wrote nothing into the folder that it got as {OUTPUT}.")
-        if not target.is_dir():
-            draft.rename(target)

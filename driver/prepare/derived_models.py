@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from driver.display.stages import Stage
-from driver.prepare.description import Description
+from driver.display.stages import StageReporter
+from driver.prepare.description import ModelDescription
 from driver.prepare.scratch import scratch_beside
 from tandem.chat.tokenizer import write_byte_tokenizer
 from tandem.models.weights import INDEX, check_weights, companions, weight_files
@@ -19,7 +19,7 @@ from tandem.system.errors import InputError, RunError
 DRAW_SECONDS = 8 * 3600
 
 
-def with_config(model: Path, description: Description) -> Path:
+def with_config(model: Path, description: ModelDescription) -> Path:
     """The description's config, and links to the rest of the model."""
     files = [*companions(model), *(path.relative_to(model) for path in weight_files(model))]
     files += [Path(INDEX)] * (model / INDEX).exists()
@@ -30,7 +30,7 @@ def with_config(model: Path, description: Description) -> Path:
     return target
 
 
-def with_random_weights(description: Description, seed: int, stage: Stage) -> Path:
+def with_random_weights(description: ModelDescription, seed: int, stage: StageReporter) -> Path:
     target = paths.home() / "models" / description.key(description.folder, "random", seed)
     if _is_whole(target, description):
         return target
@@ -47,7 +47,7 @@ def with_random_weights(description: Description, seed: int, stage: Stage) -> Pa
     return target
 
 
-def _describe_in(folder: Path, description: Description, links: dict[Path, Path]) -> None:
+def _describe_in(folder: Path, description: ModelDescription, links: dict[Path, Path]) -> None:
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(description.config, indent=2))
     for name, source in links.items():
@@ -56,7 +56,7 @@ def _describe_in(folder: Path, description: Description, links: dict[Path, Path]
 
 
 @contextmanager
-def _building(target: Path, description: Description) -> Iterator[Path]:
+def _building(target: Path, description: ModelDescription) -> Iterator[Path]:
     """Yields a path to make. If another run was quicker, its folder stays, since it is the same."""
     with scratch_beside(target) as scratch:
         yield (draft := scratch / "draft")
@@ -66,7 +66,7 @@ def _building(target: Path, description: Description) -> Iterator[Path]:
             draft.rename(target)
 
 
-def _is_whole(folder: Path, description: Description) -> bool:
+def _is_whole(folder: Path, description: ModelDescription) -> bool:
     with suppress(InputError):
         return (folder / "config.json").is_file() and bool(check_weights(folder, description.architecture))
     return False

@@ -16,7 +16,7 @@ from tandem.system.text import read_json
 
 
 @dataclass(frozen=True)
-class Description:
+class ModelDescription:
     config: dict[str, Any]
     """With the run's overrides."""
     architecture: Architecture
@@ -29,7 +29,7 @@ class Description:
         return hashlib.sha256(json.dumps([self.config, *map(str, more)], sort_keys=True).encode()).hexdigest()[:16]
 
 
-def describe(config: Config, model: ModelSource, *, may_guess: bool) -> Description:
+def describe(config: Config, model: ModelSource, *, may_guess: bool) -> ModelDescription:
     """Random weights of a script's shape need no Hub. With `may_guess`, nor does any other model that has a script."""
     script, folder, unchecked = model.script, None, None
     try:
@@ -60,4 +60,4 @@ def describe(config: Config, model: ModelSource, *, may_guess: bool) -> Descript
             "base. Move its entries into rope_parameters, or give them as --override.rope_scaling."
         )
     source += ", with the overrides" * bool(config.override)
-    return Description(fields, architecture_of(fields, source), folder, unchecked)
+    return ModelDescription(fields, architecture_of(fields, source), folder, unchecked)

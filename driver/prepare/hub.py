@@ -2,6 +2,8 @@
 
 import io
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,13 +20,29 @@ class HubError(InputError):
     """The Hub refused, or could not be reached."""
 
 
-class Meter:
+@contextmanager
+def hub_client(what: str, advice: str = "", *, quiet: bool = True) -> Iterator[Any]:
+    """Yields `huggingface_hub`, which is slow to import, and turns its failures into a HubError."""
+    import huggingface_hub.utils
+
+    if quiet:
+        huggingface_hub.utils.disable_progress_bars()
+    try:
+        yield huggingface_hub
+    except InputError:
+        raise
+    except Exception as error:  # Its errors, its HTTP library's and the disk's share no other base.
+        reason = reason_of(error)
+        raise HubError(f"{what} could not be downloaded from the Hugging Face Hub: {reason}{advice}") from None
+
+
+class DownloadProgress:
     """Reads how far a download is from the Hub's own progress bars, which stay hidden."""
 
     def __init__(self) -> None:
         self._bars: list[Any] = []
 
-    def share(self) -> float:
+    def fraction(self) -> float:
         bars = [bar for bar in self._bars if bar.unit == "B" and bar.total]
         return max(bars, key=lambda bar: (bar.total, bar.n)).n / max(bar.total for bar in bars) if bars else 0.0
 
@@ -33,12 +51,12 @@ class Meter:
 
         bars = self._bars
 
-        class Bar(tqdm):
+        class HiddenBar(tqdm):
             def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
                 super().__init__(*arguments, **options | {"file": io.StringIO(), "disable": False, "mininterval": 60})
                 bars.append(self)
 
-        return Bar
+        return HiddenBar
 
 
 @dataclass(frozen=True)
@@ -71,29 +89,19 @@ class ModelSource:
         if not isinstance(config, str):
             return None
         folder = Path(config).parent
-        needed = [
-            vocabulary_file(folder),
-            folder / "tokenizer_config.json",
-            *(weight_files(folder) if weights else []),
-        ]
+        needed = [vocabulary_file(folder), folder / "tokenizer_config.json", *(weight_files(folder) if weights else [])]
         return folder if all(path.exists() for path in needed) else None
 
-    def fetch(self, *, weights: bool, meter: Meter | None = None) -> Path:
+    def fetch(self, *, weights: bool, progress: DownloadProgress | None = None) -> Path:
         """Downloads what is missing. The Hub's client locks each file, and renames it when whole."""
         if folder := self.at_hand(weights=weights):
             return folder
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils import disable_progress_bars
-
-        disable_progress_bars()
         patterns = [INDEX, *COMPANION_FILES, *(WEIGHTS if weights else [])]
-        try:
-            # The config comes last: in the cache, it vouches for the files that a model may or may not have.
-            snapshot_download(self.name, allow_patterns=patterns, tqdm_class=meter.bar_class() if meter else None)
-            return Path(snapshot_download(self.name, allow_patterns=["config.json"]))
-        except Exception as error:  # Its errors, its HTTP library's and the disk's share no other base.
-            raise HubError(
-                f"{self.name} could not be downloaded from the Hugging Face Hub: {reason_of(error)}\n"
-                "For a gated or private model, set HF_TOKEN. Without the Hub, give a folder that holds the model: "
-                f"--model /path/to/folder (`hf download {self.name} --local-dir DIR` makes one on another machine)."
-            ) from None
+        advice = (
+            "\nFor a gated or private model, set HF_TOKEN. Without the Hub, give a folder that holds the model: "
+            f"--model /path/to/folder (`hf download {self.name} --local-dir DIR` makes one on another machine)."
+        )
+        with hub_client(self.name, advice) as hub:
+            # The config comes last, so that a cached config proves that all optional files were downloaded too.
+            hub.snapshot_download(self.name, allow_patterns=patterns, tqdm_class=progress and progress.bar_class())
+            return Path(hub.snapshot_download(self.name, allow_patterns=["config.json"]))

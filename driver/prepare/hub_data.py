@@ -10,11 +10,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from driver.prepare.hub import HubError
+from driver.prepare.hub import hub_client
 from tandem.config.data_source import DATA_FILE, Source
 from tandem.data.records import MAX_BYTES, read_records
 from tandem.system import paths
-from tandem.system.errors import InputError, reason_of
+from tandem.system.errors import InputError
 from tandem.system.publish import write_file
 
 KEYWORDS = {"train": "train|training", "validation": "validation|valid|dev|val", "test": "test|testing|eval|evaluation"}
@@ -30,25 +30,17 @@ def download(source: Source, *, for_training: bool) -> list[Path]:
     with suppress(OSError, ValueError):
         if all(map(Path.exists, known := list(map(Path, json.loads(record.read_text()))))):
             return known
-    try:
-        files = _fetch(source, for_training)
-    except InputError:
-        raise
-    except Exception as error:  # Its errors, its HTTP library's and the disk's share no other base.
-        raise HubError(
-            f"{source.name} is no file, and could not be downloaded from the Hugging Face Hub: {reason_of(error)}\n"
-            "For a gated or private dataset, set HF_TOKEN. Without the Hub, give the path of a file."
-        ) from None
+    advice = "\nFor a gated or private dataset, set HF_TOKEN. Without the Hub, give the path of a file."
+    with hub_client(f"{source.name} is no file, and", advice, quiet=False) as hub:
+        files = _fetch(hub, source, for_training)
     record.parent.mkdir(parents=True, exist_ok=True)
     write_file(record, json.dumps(list(map(str, files))))
     return files
 
 
-def _fetch(source: Source, for_training: bool) -> list[Path]:
-    from huggingface_hub import dataset_info, hf_hub_download
-
+def _fetch(hub: Any, source: Source, for_training: bool) -> list[Path]:
     repo, *words = source.name.split(":")
-    info = dataset_info(repo, files_metadata=True, timeout=10)
+    info = hub.dataset_info(repo, files_metadata=True, timeout=10)
     sizes = {each.rfilename: each.size or 0 for each in info.siblings or () if DATA_FILE.search(each.rfilename)}
     configs = (info.card_data.to_dict() if info.card_data else {}).get("configs") or [{"config_name": "default"}]
     names = choose_files(repo, sorted(sizes), configs, words, for_training)
@@ -58,7 +50,7 @@ def _fetch(source: Source, for_training: bool) -> list[Path]:
             f"{source} is over the limit of {MAX_BYTES >> 30} GiB. A slice, as @[:1000000], takes its start."
         )
     for name in names:
-        files.append(Path(hf_hub_download(repo, name, repo_type="dataset", revision=info.sha)))
+        files.append(Path(hub.hf_hub_download(repo, name, repo_type="dataset", revision=info.sha)))
         if rows_missing:
             rows_missing -= sum(1 for _ in islice(read_records(files[-1], [""]), rows_missing))
             if not rows_missing:

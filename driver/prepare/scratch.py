@@ -1,4 +1,4 @@
-"""Where something is prepared before it gets its name."""
+"""Scratch folders under TANDEM_HOME, in which a result is built before it is renamed into place."""
 
 import shutil
 import tempfile
@@ -14,7 +14,7 @@ PREFIX = ".preparing-"
 
 @contextmanager
 def scratch_beside(target: Path) -> Iterator[Path]:
-    """What a killed process had half prepared in the same folder is thrown away."""
+    """Yields a temporary folder next to `target`, and deletes those that killed processes have left there."""
     target.parent.mkdir(parents=True, exist_ok=True)
     for other in target.parent.glob(f"{PREFIX}*"):
         with suppress(OSError):
@@ -26,3 +26,13 @@ def scratch_beside(target: Path) -> Iterator[Path]:
         closing(heartbeat.Heartbeat(Path(scratch) / "pulse")),
     ):
         yield Path(scratch)
+
+
+@contextmanager
+def building(target: Path) -> Iterator[Path]:
+    """Yields an empty folder that is renamed to `target` after the block, unless another process was quicker."""
+    with scratch_beside(target) as scratch:
+        (draft := scratch / "draft").mkdir()
+        yield draft
+        if not target.is_dir():
+            draft.rename(target)

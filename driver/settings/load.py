@@ -14,6 +14,7 @@ import pydantic
 
 from driver.settings import slime
 from driver.settings.conflicts import conflicts
+from driver.settings.launchers import LAUNCHERS
 from tandem.config import hidden, sglang, slime_flags
 from tandem.config.data_source import BUILTIN_TRAIN
 from tandem.config.documents import read_document
@@ -46,7 +47,7 @@ WANDB_VARIABLES |= {"host": "BASE_URL"}
 
 
 @dataclass(frozen=True)
-class Request:
+class RunRequest:
     """What a command line asks for."""
 
     config: Config
@@ -65,7 +66,7 @@ class Request:
 
 
 @naming_bad_paths()
-def parse(arguments: Sequence[str]) -> Request:
+def parse(arguments: Sequence[str]) -> RunRequest:
     """Reads `[EXPERIMENT or FILE.yaml] [--dotted.key VALUE]... [--extra-env-vars TEXT] [--resume]`, or slime's."""
     repeated = _repeated(arguments)
     theirs, arguments = slime_flags.split(arguments, _is_ours)
@@ -114,7 +115,7 @@ def parse(arguments: Sequence[str]) -> Request:
     settings["env"] = {name: value for name, value in variables.items() if name not in secrets}
     config = _validate(_with_defaults(_with_wandb_variables(settings), source))
     config, secrets = _with_values_hidden(config, secrets)
-    return Request(config, resume, secrets, tuple(translated.model_args), (*translated.notes, *repeated))
+    return RunRequest(config, resume, secrets, tuple(translated.model_args), (*translated.notes, *repeated))
 
 
 def split_source(arguments: Sequence[str]) -> tuple[str, list[str]]:
@@ -191,7 +192,7 @@ def _find_experiment(source: str) -> Path:
 def _known(key: str, as_written: str) -> str:
     if key in KEYS or key.startswith(OPEN):
         return key
-    if key.partition(".")[0] in ("slurm", "modal", "lepton"):
+    if key.partition(".")[0] in LAUNCHERS:
         raise InputError(f"{as_written} is a site's setting. It goes with --on, as a flag or in site.yaml.")
     if key.replace("_", "-") in COMMAND_FLAGS:
         raise InputError(f"{as_written} is not a setting. It is an option of `tandem run`.")

@@ -9,15 +9,16 @@ import tempfile
 from pathlib import Path
 
 from driver.cluster import torchrun
-from driver.cluster.torchrun import Meeting
+from driver.cluster.torchrun import TorchrunNode
 from driver.display.terminal import show, stage
-from driver.launchers.slurm_job import ask_slurm
-from driver.slime_api import words
+from driver.launchers.slurm.job import ask_slurm
+from driver.prepare.hub import hub_client
+from driver.slime_api import shell_words
 from tandem.models.weights import weight_files
 from tandem.run import checkpoints
 from tandem.system import paths
 from tandem.system.environment import tool_environment
-from tandem.system.errors import InputError, as_command, reason_of
+from tandem.system.errors import InputError, as_command
 from tandem.system.hardware import num_cores
 
 CONVERSION_PORT = 23456
@@ -40,8 +41,8 @@ def convert_checkpoint(
         return show(f"{target} is converted already.")
     source = paths.absolute(hf_checkpoint or f"~/models/{model_name}")
     tool = [str(paths.shipped("tools/convert_hf_to_torch_dist.py")), f"--hf-checkpoint={source}", f"--save={target}"]
-    tool += [*words.model_args(megatron_model_type), *words.split(extra_args)]
-    meeting = _among_slurms_nodes() if multinode else Meeting()
+    tool += [*shell_words.model_args(megatron_model_type), *shell_words.split(extra_args)]
+    meeting = _among_slurms_nodes() if multinode else TorchrunNode()
     num_ranks = max(1, num_gpus_per_node if meeting.size > 1 else min(num_gpus_per_node, num_cores()))
     return _run(torchrun.command(tool, num_ranks, meeting), meeting)
 
@@ -52,19 +53,15 @@ def fp8_cast_bf16(src: AnyPath, dst: AnyPath) -> None:
     if (target / "config.json").is_file() and all(map(Path.is_file, weight_files(target))):
         return show(f"{target} is cast already.")
     tool = [sys.executable, "-P", str(paths.shipped("tools/fp8_cast_bf16.py"))]
-    return _run([*tool, f"--input-fp8-hf-path={source}", f"--output-bf16-hf-path={target}"], Meeting())
+    return _run([*tool, f"--input-fp8-hf-path={source}", f"--output-bf16-hf-path={target}"], TorchrunNode())
 
 
 @as_command()
 def hf_download_dataset(name: str) -> None:
     """To `~/datasets/NAME`."""
-    from huggingface_hub import snapshot_download
-
-    target = paths.absolute("~/datasets") / name.rpartition("/")[2]
-    try:
-        snapshot_download(name, repo_type="dataset", local_dir=target)
-    except Exception as error:  # Its errors, its HTTP library's and the disk's share no other base.
-        raise InputError(f"{name} could not be downloaded from the Hugging Face Hub: {reason_of(error)}") from None
+    with hub_client(name, quiet=False) as hub:
+        target = paths.absolute("~/datasets") / name.rpartition("/")[2]
+        hub.snapshot_download(name, repo_type="dataset", local_dir=target)
 
 
 @as_command()
@@ -86,15 +83,15 @@ def save_to_temp_file(text: str, ext: str) -> str:
     return file.name
 
 
-def _among_slurms_nodes() -> Meeting:
+def _among_slurms_nodes() -> TorchrunNode:
     if "SLURM_NODEID" not in os.environ:
         raise InputError("multinode is for a script that Slurm runs on each node, and SLURM_NODEID is not set.")
     hosts = os.environ.get("SLURM_JOB_HOSTNAMES") or ask_slurm("scontrol", "show", "hostnames")
     rank, names = int(os.environ["SLURM_NODEID"]), hosts.split()
     own, first = socket.gethostbyname(names[rank]), socket.gethostbyname(names[0])
-    return Meeting(rank, len(names), own, first, CONVERSION_PORT)
+    return TorchrunNode(rank, len(names), own, first, CONVERSION_PORT)
 
 
-def _run(command: list[str], meeting: Meeting) -> None:
+def _run(command: list[str], meeting: TorchrunNode) -> None:
     if code := subprocess.run(command, env=tool_environment(meeting.address)).returncode:
         sys.exit(code)

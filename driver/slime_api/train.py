@@ -13,7 +13,7 @@ from pathlib import Path
 
 from driver.execute import execute
 from driver.settings import dotenv_file
-from driver.slime_api import words
+from driver.slime_api import shell_words
 from driver.slime_api.machine import get_bool_env_var
 from tandem.config.slime_flags import is_slime_command
 from tandem.system.errors import as_command
@@ -41,10 +41,10 @@ def execute_train(
 ) -> None:
     """Runs and follows a job, with slime's flags or ours. Unless it succeeds, the script exits with its status."""
     dotenv_file.load()
-    config, given = config or ExecuteTrainConfig(), words.split(train_args)
+    config, given = config or ExecuteTrainConfig(), shell_words.split(train_args)
     if is_slime_command(given):
         before = [
-            *words.model_args(megatron_model_type),
+            *shell_words.model_args(megatron_model_type),
             *[f"--num-gpus-per-node={num_gpus_per_node}"] * bool(num_gpus_per_node),
         ]
     else:

@@ -1,1 +1,1 @@
-"""Takes code and files to another machine, for others' Ray clusters and for the launchers."""
+"""Takes code and data to other machines: a Snapshot collects them, and a launcher or `ray_upload` delivers it."""

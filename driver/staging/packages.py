@@ -1,4 +1,4 @@
-"""The packages that a user adds, where no image is built for them."""
+"""Installs a site's `pip` and `apt` packages, for the launchers that build no image."""
 
 import hashlib
 import json
@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from driver.display.terminal import show
-from driver.prepare.scratch import scratch_beside
+from driver.prepare.scratch import building
 from tandem.system import paths
 from tandem.system.errors import InputError
 
 SECONDS = 3600
+PIP_FAILED, APT_FAILED = "The pip packages could not be installed", "The apt packages could not be installed"
 
 
 def folder_for(packages: Sequence[str]) -> Path:
@@ -23,24 +24,21 @@ def folder_for(packages: Sequence[str]) -> Path:
 
 
 def install_pip(packages: Sequence[str]) -> None:
-    """Once, beside the interpreter's own. Only what that lacks is installed, so there is no second torch."""
+    """Installs the packages once, under TANDEM_HOME. What this interpreter has is skipped, so there is one torch."""
     if not packages or (target := folder_for(packages)).is_dir():
         return
     show(f"Installing {', '.join(packages)}...")
     pip = [sys.executable, "-P", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-    with scratch_beside(target) as scratch:
-        (draft := scratch / "draft").mkdir()
-        _run("pip", [*pip, "--dry-run", f"--report={scratch}/report.json", *packages])
-        if missing := list(map(_requirement, json.loads((scratch / "report.json").read_text())["install"])):
-            _run("pip", [*pip, "--no-deps", f"--target={draft}", *missing])
-        if not target.is_dir():
-            draft.rename(target)
+    with building(target) as draft:
+        run_or_explain(PIP_FAILED, [*pip, "--dry-run", f"--report={draft.parent}/report.json", *packages])
+        if missing := list(map(_requirement, json.loads((draft.parent / "report.json").read_text())["install"])):
+            run_or_explain(PIP_FAILED, [*pip, "--no-deps", f"--target={draft}", *missing])
 
 
 def install_apt(packages: Sequence[str]) -> None:
     if packages:
-        _run("apt", ["apt-get", "update", "-qq"])
-        _run("apt", ["apt-get", "install", "-y", "-qq", "--no-install-recommends", *packages])
+        run_or_explain(APT_FAILED, ["apt-get", "update", "-qq"])
+        run_or_explain(APT_FAILED, ["apt-get", "install", "-y", "-qq", "--no-install-recommends", *packages])
 
 
 def _requirement(entry: dict[str, Any]) -> str:
@@ -51,13 +49,13 @@ def _requirement(entry: dict[str, Any]) -> str:
     return url + (f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else "")
 
 
-def _run(setting: str, command: list[str]) -> None:
-    env = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
+def run_or_explain(failure: str, command: list[str], seconds: float = SECONDS) -> str:
+    """Runs pip, apt or git without any prompt, and returns its output. An error's message starts with `failure`."""
+    env = os.environ | {"DEBIAN_FRONTEND": "noninteractive", "GIT_TERMINAL_PROMPT": "0"}
     try:
-        done = subprocess.run(
-            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=SECONDS
-        )
+        done = subprocess.run(command, env=env, input="", capture_output=True, text=True, timeout=seconds)
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise InputError(f"The {setting} packages could not be installed: {error}") from None
+        raise InputError(f"{failure}: {error}") from None
     if done.returncode:
-        raise InputError(f"The {setting} packages could not be installed:\n{done.stderr.strip()[-2000:]}")
+        raise InputError(f"{failure}:\n{done.stderr.strip()[-2000:]}")
+    return done.stdout.strip()

@@ -1,13 +1,15 @@
-"""The paths in a run's settings: which of them name code and which data, and the same settings with others."""
+"""Finds the paths of code and data in a run's settings, and rewrites them to where the files were staged."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from tandem.config.data_source import Source
 from tandem.config.schema import Config
+from tandem.system import paths
 
-Move = Callable[[Path], Path]
+PathMap = Callable[[Path], Path]
 
 
 def has_user_code(config: Config) -> bool:
@@ -16,8 +18,14 @@ def has_user_code(config: Config) -> bool:
     return bool(theirs or config.data.prepare)
 
 
-def relocated(config: Config, code: Move, data: Move) -> Config:
-    """`code` gets the working folder and the plug-ins' files. `data` gets the model's folder and data files."""
+def python_path_entries(env: Mapping[str, str]) -> list[Path]:
+    """Returns the user's entries of PYTHONPATH, which are staged like code."""
+    entries = env.get("PYTHONPATH", "").split(os.pathsep)
+    return [path for each in entries if each and (path := paths.absolute(each)) != paths.CODE_ROOT]
+
+
+def relocated(config: Config, code: PathMap, data: PathMap) -> Config:
+    """Maps the working folder and the plug-ins' files with `code`, and the model and data files with `data`."""
 
     def function(name: str) -> str:
         file, colon, attribute = name.rpartition(":")
@@ -43,10 +51,10 @@ def relocated(config: Config, code: Move, data: Move) -> Config:
 
 
 def paths_in(config: Config) -> tuple[list[Path], list[Path]]:
-    """Of code, and of data."""
+    """Returns the paths of code, and the paths of data, that the settings name."""
     code, data = list[Path](), list[Path]()
 
-    def note_in(found: list[Path]) -> Move:
+    def note_in(found: list[Path]) -> PathMap:
         return lambda path: found.append(path) or path  # type: ignore[func-returns-value]
 
     relocated(config, note_in(code), note_in(data))

@@ -1,4 +1,4 @@
-"""Runs the `train.py` that came with this package, wherever on a cluster that was unpacked."""
+"""The entrypoint of an uploaded job. It runs the `train.py` that was uploaded with it, wherever Ray unpacked that."""
 
 import runpy
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from driver.settings.load import Request, parse
+from driver.settings.load import RunRequest, parse
 from tandem.config.sglang import as_arguments
 from tandem.run.changes import learning_of
 from tandem.system.errors import InputError
@@ -192,4 +192,4 @@ def test_what_format_1_recorded_in_the_open_counts_as_the_same_once_hidden():
         "hook_args": {"style": config.hook_args["style"]},
     }
     with pytest.raises(InputError, match=r"hook_args.api_key, hook_args.style, reward.name was hidden"):
-        parse(Request(config).arguments())
+        parse(RunRequest(config).arguments())

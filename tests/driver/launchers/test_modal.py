@@ -11,12 +11,12 @@ import modal
 import pytest
 import transformers
 
-from driver.launchers.modal import ModalLauncher
-from driver.launchers.service import Launch
+from driver.launchers.base import LaunchRecord
+from driver.launchers.modal.launcher import ModalLauncher
 from tandem.run import checkpoints
 from tests.commands import ROOT, finish, flags, steps_of
+from tests.driver.launchers.conftest import NASTY, secrets_in
 from tests.end_to_end.conftest import SECRETS, make_task
-from tests.launchers.conftest import NASTY, secrets_in
 
 
 def dry_run(tandem, model, *more):
@@ -50,9 +50,9 @@ def test_what_modal_would_refuse_is_refused_here(arguments, said, tandem, qwen):
 
 def test_one_gpu_needs_no_cluster_and_leaves_before_its_time(tandem, qwen):
     report = dry_run(tandem, qwen, "--modal.gpu", "l4", "--modal.hours", 2, "--modal.pip", "sympy 'a[b]>=1'")
-    app, order = (json.loads(report["files"][name]) for name in ("app.json", "order.json"))
+    app, spec = (json.loads(report["files"][name]) for name in ("app.json", "order.json"))
     assert (app["function"]["gpu"], app["function"]["timeout"], app["cluster"]) == ("L4:1", 7200, None)
-    assert (order["seconds"], app["image"]["pip"][1], report["layout"]["colocated"]) == (
+    assert (spec["seconds"], app["image"]["pip"][1], report["layout"]["colocated"]) == (
         6300,
         ["sympy", "a[b]>=1"],
         True,
@@ -65,7 +65,7 @@ def test_the_sdk_builds_the_app_offline(tandem, qwen, monkeypatch):
 
     def build_only(self, *given):
         built.extend([*self.build(*given), self.files(*given)])
-        return Launch("modal", "fc-1", "name", "1", None)
+        return LaunchRecord("modal", "fc-1", "name", "1", None)
 
     monkeypatch.setattr(ModalLauncher, "submit", build_only)
     Path(".env").write_text("".join(f"{name}={value}\n" for name, value in SECRETS.items()) + "MODAL_TOKEN_ID=mine")
@@ -88,7 +88,7 @@ def test_status_logs_and_stop_ask_modal(tandem, monkeypatch):
     handle = SimpleNamespace(get=board.get, put=board.__setitem__)
     monkeypatch.setattr(modal.FunctionCall, "from_id", {"fc-1": call}.get)
     monkeypatch.setattr(modal.Dict, "from_name", lambda *_, **__: handle)
-    Launch("modal", "fc-1", "job", "1", "/tandem/runs/run").save(Path("run").absolute())
+    LaunchRecord("modal", "fc-1", "job", "1", "/tandem/runs/run").save(Path("run").absolute())
 
     def outcome(timeout):
         if "job/stop" not in board:

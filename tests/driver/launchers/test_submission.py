@@ -16,19 +16,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from driver.cluster.ray_node import free_ports
-from driver.launchers import slurm_script
-from driver.launchers.crew import NodeRank, RendezvousClient, RendezvousServer
-from driver.launchers.mailbox import ControlDir
-from driver.launchers.order import JobSpec
-from driver.launchers.slurm import seconds_of
+from driver.launchers.control_dir import ControlDir
+from driver.launchers.job_spec import JobSpec
+from driver.launchers.node.rendezvous import NodeRank, RendezvousClient, RendezvousServer
+from driver.launchers.slurm import script as slurm_script
+from driver.launchers.slurm.launcher import seconds_of
 from driver.prepare.scratch import scratch_beside
 from driver.staging import packages
 from driver.staging.snapshot import Snapshot
 from tandem.system.errors import InputError, RunError
 from tests import fakes
 from tests.commands import ROOT, serving
+from tests.driver.launchers.conftest import NASTY
 from tests.end_to_end.conftest import SECRETS
-from tests.launchers.conftest import NASTY
 
 RUN = ("run", "--model", "smollm2", "--random_weights", "--on", "slurm", "--dry-run", "--slurm.gpus", 8)
 
@@ -54,8 +54,8 @@ def test_flags_win_over_variables_and_those_over_the_file(tandem):
     wanted = "--partition=b --account=lab --time=4:00:00 --mem=3G --nodes=4 --gres=gpu:8 --cpus-per-task=12 --requeue"
     assert {*wanted.split(), '--exclude="n[3-4]"', "--signal=B:USR1@600"} <= set(directives(report))
     assert "--exclusive" not in directives(report)
-    order = JobSpec.read(report["files"]["order.json"])
-    assert (order.port, order.env["NCCL_X"], report["env"]["X"][:8], report["layout"]["num_ranks"]) == (
+    spec = JobSpec.read(report["files"]["order.json"])
+    assert (spec.port, spec.env["NCCL_X"], report["env"]["X"][:8], report["layout"]["num_ranks"]) == (
         29555,
         NASTY,
         "<hidden ",
@@ -67,9 +67,13 @@ def test_flags_win_over_variables_and_those_over_the_file(tandem):
     assert sorted(path.name for path in Path().iterdir()) == ["site.yaml"]
 
 
-@pytest.mark.parametrize("words", ["--slurm.partition debug", "--run.tag debug", "--eval.only"])
-def test_debug_and_evaluation_jobs_are_not_requeued(words, tandem):
+@pytest.mark.parametrize("words", ["--slurm.requeue false", "--eval.only"])
+def test_a_job_that_says_so_and_an_evaluation_are_not_requeued(words, tandem):
     assert "--no-requeue" in directives(dry_run(tandem, *words.split()))
+
+
+def test_no_name_decides_about_requeueing(tandem):
+    assert "--requeue" in directives(dry_run(tandem, "--slurm.partition", "debug", "--run.tag", "debug"))
 
 
 def test_a_container_gets_the_folders_that_the_run_names(tandem, tmp_path):
@@ -113,15 +117,15 @@ def test_mistakes_are_named(words, said, tandem):
 @given(st.text())
 def test_no_value_adds_a_line_to_a_script(value):
     def lines(text):
-        order = JobSpec("slurm", "name", 1, 1, 1, [value], f"/{text}", "/", {"A": value})
-        return slurm_script.batch_script(order, [f"--comment=x{text}"], ["srun", text], 60, 1).count("\n")
+        spec = JobSpec("slurm", "name", 1, 1, 1, [value], f"/{text}", "/", {"A": value})
+        return slurm_script.batch_script(spec, [f"--comment=x{text}"], ["srun", text], 60, 1).count("\n")
 
     try:
         assert lines(value) == lines("plain")
     except InputError as error:
         assert repr(value)[1:-1] in str(error) or "can't" in str(error)
-    order = JobSpec("slurm", "name", 1, 1, 1, [value], "/", "/", {"A": value})
-    assert (JobSpec.read(order.text()), "$" in order.text()) == (order, False)
+    spec = JobSpec("slurm", "name", 1, 1, 1, [value], "/", "/", {"A": value})
+    assert (JobSpec.read(spec.text()), "$" in spec.text()) == (spec, False)
 
 
 def test_times_are_read_as_slurm_reads_them():
@@ -152,8 +156,9 @@ def test_what_an_import_finds_is_staged_and_this_machines_variables_stay(tandem,
     Path("project/linked").symlink_to(tmp_path / "elsewhere/linked")
     Path("project/loop").symlink_to(tmp_path / "project")
     (snapshot := Snapshot(ROOT, shares_disk=False)).add_code(tmp_path / "project")
-    assert snapshot.has(tmp_path / "project/linked/__init__.py")
-    assert not snapshot.has(tmp_path / "project/loop/grade.py")
+    snapshot.write(tmp_path / "staged")
+    copy = tmp_path / "staged" / Snapshot.place_of(tmp_path / "project")
+    assert ((copy / "linked/__init__.py").exists(), (copy / "loop/grade.py").exists()) == (True, False)
     os.environ.update(PYTHONPATH="src", NCCL_SOCKET_IFNAME="wifi", NCCL_DEBUG="shell")
     words = [
         "--on",
@@ -229,32 +234,32 @@ def test_what_a_killed_process_half_prepared_is_thrown_away(tmp_path):
             assert set(tmp_path.iterdir()) == {live, own}
 
 
-def test_an_order_is_either_taken_or_refused(tmp_path):
-    mailbox, order = ControlDir(tmp_path), JobSpec("slurm", "name", 1, 1, 1, [], "/", "/", {})
-    assert not mailbox.deliver(order)
-    mailbox.open_inbox()
-    assert (mailbox.deliver(order), mailbox.close_inbox(), JobSpec.read(mailbox.order.read_text())) == (
+def test_a_new_spec_is_either_taken_or_refused(tmp_path):
+    control, spec = ControlDir(tmp_path), JobSpec("slurm", "name", 1, 1, 1, [], "/", "/", {})
+    assert not control.deliver(spec)
+    control.open_inbox()
+    assert (control.deliver(spec), control.close_inbox(), JobSpec.read(control.spec.read_text())) == (
         True,
-        order,
-        order,
+        spec,
+        spec,
     )
-    mailbox.open_inbox()
-    assert (mailbox.close_inbox(), mailbox.deliver(order)) == (None, False)
+    control.open_inbox()
+    assert (control.close_inbox(), control.deliver(spec)) == (None, False)
 
 
 def test_only_a_node_with_the_key_joins_and_a_silent_one_holds_up_nobody():
     hosts, [port], listening = ["127.0.0.1", "second"], free_ports([0]), threading.Event()
     with ThreadPoolExecutor() as threads:
         gathering = threads.submit(
-            (crew := RendezvousServer(NodeRank(0, hosts))).gather, port, b"key", 30, listening.set
+            (server := RendezvousServer(NodeRank(0, hosts))).gather, port, b"key", 30, listening.set
         )
         listening.wait(10)
         with socket.create_connection(("127.0.0.1", port)):
             with pytest.raises(RunError, match="could not join"):
                 RendezvousClient(NodeRank(1, hosts), port, b"other", 0, list)
-            member = RendezvousClient(NodeRank(1, hosts), port, b"key", 10, list)
+            client = RendezvousClient(NodeRank(1, hosts), port, b"key", 10, list)
             gathering.result()
-    crew.tell(leave=3)
-    assert member.hear() == {"leave": 3}
-    del member
-    assert crew.news() == {"second (node 1)": None}
+    server.broadcast(exit_code=3)
+    assert client.receive() == {"exit_code": 3}
+    del client
+    assert server.exit_codes() == {"second (node 1)": None}

@@ -7,9 +7,9 @@ import time
 import pytest
 
 from tests.commands import finish, flags, steps_of, succeeded, wait_for
+from tests.driver.launchers.conftest import NASTY, Visitor, secrets_in, two_nodes
 from tests.end_to_end.conftest import SECRETS, make_task
 from tests.end_to_end.drill import FINAL
-from tests.launchers.conftest import NASTY, Visitor, secrets_in, two_nodes
 
 pytestmark = pytest.mark.services
 
@@ -216,11 +216,10 @@ def test_stop_can_keep_the_allocation_and_then_ends_it(login, qwen):
 
 
 @pytest.mark.slow
-def test_the_real_time_limit_ends_a_debug_job_with_a_checkpoint(login, qwen):
+def test_the_real_time_limit_ends_a_job_that_is_not_requeued_with_a_checkpoint(login, qwen):
     settings, started = task_for(login, qwen) | {"run.steps": 100_000, "checkpoint.every": 0}, time.monotonic()
-    succeeded(
-        login.tandem("run", *flags(settings), "--on", "slurm", "--slurm.gpus", 0, JOB_NAME="debug", TIME_LIMIT="3")
-    )
+    site = ["--on", "slurm", "--slurm.gpus", 0, "--slurm.requeue", "false"]
+    succeeded(login.tandem("run", *flags(settings), *site, TIME_LIMIT="3"))
     status = login.status(settings["run.dir"])
     assert status["checkpoint_step"] == len(steps_of(settings["run.dir"])) > 0
     assert (job_field(login, status["launch"]["id"], "JobState"), time.monotonic() - started < 185) == (

@@ -1,4 +1,4 @@
-"""The body of the Modal function. It starts `node.py`, and is the one process that talks to Modal for it."""
+"""The body of the Modal function. It starts the node's process, and makes all calls to Modal on its behalf."""
 
 import json
 import os
@@ -16,55 +16,54 @@ from pathlib import Path
 
 import modal
 
-from driver.launchers import node
-from driver.launchers.order import GO_ON, JobSpec
+from driver.launchers.job_spec import HOSTS_VARIABLE, NODE_ARGUMENTS, RANK_VARIABLE, UNFINISHED, JobSpec
 from tandem.run.folder import RunFolder
 from tandem.run.status import status_of
 from tandem.system import storage
 from tandem.system.errors import TandemError
 
 VOLUMES = ("models", "data", "runs", "checkpoints")
-"""Checkpoints have their own, since publishing one needs a reload, which the run's open logs would block."""
-BOARD = "tandem-jobs"
+"""Checkpoints have their own volume: publishing one needs a reload, which the run's open logs would block."""
+STATUS_DICT = "tandem-jobs"
 """A modal.Dict with each job's status, and requests to stop."""
 POST_SECONDS = 5
 BUSY_SECONDS = 180
-PARTING_SECONDS = 20
+EXIT_SECONDS = 20
 """Modal kills a container 30 seconds after it has interrupted it."""
 
 
-def run_node(order_text: str, volume_names: Mapping[str, str]) -> int:
-    """Only what should go on raises, and so is retried. A mistake would fail ten times, on as many GPUs."""
+def run_node(spec_text: str, volume_names: Mapping[str, str]) -> int:
+    """Raises only for an unfinished run, since Modal retries on any exception and a mistake would fail ten times."""
     try:
-        rank, exit_code = _run(order_text, volume_names)
+        rank, exit_code = _run(spec_text, volume_names)
     except Exception:
         traceback.print_exc()
         return 1
-    if exit_code == GO_ON and rank == 0:
-        raise RuntimeError("The run is unfinished. A retry, or else the same command, goes on with it.")
+    if exit_code == UNFINISHED and rank == 0:
+        raise RuntimeError("The run is unfinished. A retry, or else the same command, resumes it.")
     return exit_code
 
 
-def _run(order_text: str, volume_names: Mapping[str, str]) -> tuple[int, int]:
-    order, rank, env = JobSpec.read(order_text), 0, dict(os.environ)
+def _run(spec_text: str, volume_names: Mapping[str, str]) -> tuple[int, int]:
+    spec, rank, env = JobSpec.read(spec_text), 0, dict(os.environ)
     volumes = Volumes(volume_names)
-    if order.nodes > 1:
+    if spec.nodes > 1:
         cluster = modal.Cluster.from_context()
         rank = cluster.container_rank()
-        env |= {node.RANK: str(rank), node.HOSTS: " ".join(cluster.container_ips(family="ipv4"))}
-    if rank == 0 and order.run_dir:
-        _link_checkpoints(Path(order.run_dir), Path(next(iter(volume_names))).parent)
+        env |= {RANK_VARIABLE: str(rank), HOSTS_VARIABLE: " ".join(cluster.container_ips(family="ipv4"))}
+    if rank == 0 and spec.run_dir:
+        _link_checkpoints(Path(spec.run_dir), Path(next(iter(volume_names))).parent)
 
     with volumes.serving() as socket:
-        env |= {"PYTHONPATH": order.code} | ({storage.SOCKET: socket} if order.nodes > 1 else {})
-        process = subprocess.Popen([sys.executable, "-P", "-m", node.__name__, order_text], env=env)
+        env |= {"PYTHONPATH": spec.code} | ({storage.SOCKET: socket} if spec.nodes > 1 else {})
+        process = subprocess.Popen([sys.executable, *NODE_ARGUMENTS, spec_text], env=env)
         try:
-            exit_code = _attend(process, order, volumes) if rank == 0 else process.wait()
+            exit_code = _monitor(process, spec, volumes) if rank == 0 else process.wait()
         finally:  # Modal interrupts a function that it preempts or cancels.
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
-                process.wait(PARTING_SECONDS)
-            volumes.act("commit", *volume_names)
+                process.wait(EXIT_SECONDS)
+            volumes.sync("commit", *volume_names)
     return rank, exit_code
 
 
@@ -76,21 +75,21 @@ def _link_checkpoints(run_dir: Path, root: Path) -> None:
         link.symlink_to(elsewhere)
 
 
-def _attend(process: subprocess.Popen[bytes], order: JobSpec, volumes: "Volumes") -> int:
+def _monitor(process: subprocess.Popen[bytes], spec: JobSpec, volumes: "Volumes") -> int:
     """Posts the run's status, passes on `tandem stop`, and on one node commits each checkpoint."""
-    board, saved = modal.Dict.from_name(BOARD, create_if_missing=True), 0
+    statuses, saved = modal.Dict.from_name(STATUS_DICT, create_if_missing=True), 0
     while True:
         ended, status = process.poll() is not None, {"state": "starting"}
         with suppress(TandemError, OSError):
-            status = asdict(status_of(RunFolder(Path(order.run_dir)))) if order.run_dir else {"state": "running"}
+            status = asdict(status_of(RunFolder(Path(spec.run_dir)))) if spec.run_dir else {"state": "running"}
         try:
-            board.put(order.name, status)
-            if board.get(f"{order.name}/stop"):
+            statuses.put(spec.name, status)
+            if statuses.get(f"{spec.name}/stop"):
                 process.terminate()
         except modal.exception.Error as error:
             print(f"Modal did not take the run's status: {error}", file=sys.stderr)
-        if order.nodes == 1 and (step := int(status.get("checkpoint_step", 0))) != saved:
-            saved = saved if volumes.act("commit", *volumes.folders) else step
+        if spec.nodes == 1 and (step := int(status.get("checkpoint_step", 0))) != saved:
+            saved = saved if volumes.sync("commit", *volumes.folders) else step
         if ended:
             return process.returncode
         with suppress(subprocess.TimeoutExpired):
@@ -102,8 +101,8 @@ class Volumes:
         self.folders = {folder: modal.Volume.from_name(name) for folder, name in names.items()}
         self._lock = threading.Lock()
 
-    def act(self, action: str, *paths: str) -> str | None:
-        """`commit` or `reload`, on the volumes that hold the paths. Returns what went wrong."""
+    def sync(self, action: str, *paths: str) -> str | None:
+        """Commits or reloads the volumes that hold the paths. Returns the error's text if that fails."""
         with self._lock:
             deadline, places = time.monotonic() + BUSY_SECONDS, [Path(path).resolve() for path in paths]
             for folder, volume in self.folders.items():
@@ -119,16 +118,16 @@ class Volumes:
 
     @contextmanager
     def serving(self) -> Iterator[str]:
-        """Yields the socket at which `tandem.system.storage` asks."""
-        act = self.act
+        """Serves `sync` on a Unix socket, for `tandem.system.storage`, and yields the socket's path."""
+        sync = self.sync
 
-        class Handler(socketserver.StreamRequestHandler):
+        class SyncHandler(socketserver.StreamRequestHandler):
             def handle(self) -> None:
-                self.wfile.write(json.dumps(act(*json.loads(self.rfile.readline()))).encode() + b"\n")
+                self.wfile.write(json.dumps(sync(*json.loads(self.rfile.readline()))).encode() + b"\n")
 
         with (
             tempfile.TemporaryDirectory() as folder,
-            socketserver.ThreadingUnixStreamServer(path := f"{folder}/volumes", Handler) as server,
+            socketserver.ThreadingUnixStreamServer(path := f"{folder}/volumes", SyncHandler) as server,
         ):
             threading.Thread(target=server.serve_forever, daemon=True).start()
             try:

@@ -13,10 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from leptonai.api.v2.job_validation import validate_job_name
 
-from driver.launchers.order import job_name
+from driver.launchers.job_spec import job_name
 from tests.commands import finish, flags, serving, steps_of
+from tests.driver.launchers.conftest import NASTY
 from tests.end_to_end.conftest import SECRETS, make_task
-from tests.launchers.conftest import NASTY
 
 SITE = """
 slurm:

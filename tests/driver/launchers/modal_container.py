@@ -19,9 +19,10 @@ import modal._cluster
 import psutil
 
 from driver.commands import main
-from driver.launchers import modal as launcher
-from driver.launchers import node, submit
-from driver.launchers.modal_node import VOLUMES
+from driver.launchers import submit
+from driver.launchers.job_spec import KEY_VARIABLE
+from driver.launchers.modal import launcher
+from driver.launchers.modal.function import VOLUMES
 
 rank, size, folder, arguments = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]), sys.argv[4:]
 root = folder / "tandem"
@@ -86,15 +87,15 @@ class Board:
         return (folder / "stop").exists()
 
 
-def run_here(self, order, snapshot, secrets):
-    _, function = self.build(order, snapshot, secrets)
-    snapshot.write(Path(order.code).parent)
+def run_here(self, spec, snapshot, secrets):
+    _, function = self.build(spec, snapshot, secrets)
+    snapshot.write(Path(spec.code).parent)
     volumes = {f"tandem-{name}": Volume(name) for name in VOLUMES}
     modal.Volume.from_name, modal.Dict.from_name = volumes.get, lambda *_, **__: Board()
     addresses = [f"10.91.0.{number + 1}" for number in range(size)]
     modal._cluster.current_cluster_context = modal._cluster.ClusterContext(rank, "cu-test", [], addresses, [])
-    os.environ.update({**secrets, node.KEY: "from the app's secret"})
-    sys.exit(function.local(order.text()))
+    os.environ.update({**secrets, KEY_VARIABLE: "from the app's secret"})
+    sys.exit(function.local(spec.text()))
 
 
 launcher.ModalLauncher.submit, submit.new_tag = run_here, lambda: "abc123"

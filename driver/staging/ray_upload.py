@@ -1,4 +1,4 @@
-"""Takes Tandem, the user's code and small data files to someone else's cluster, as the job's working directory."""
+"""Uploads a Snapshot to someone else's Ray cluster, as the job's working directory."""
 
 import filecmp
 import os
@@ -10,10 +10,9 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from driver.display.terminal import show
-from driver.preflight.data import matching, names_something
-from driver.settings.load import Request
-from driver.staging.relocation import paths_in, relocated
+from driver.preflight.data import names_something
+from driver.settings.load import RunRequest
+from driver.staging.relocation import paths_in, python_path_entries, relocated
 from driver.staging.snapshot import CODE, FILES, Snapshot
 from tandem.config.hidden import required_secrets
 from tandem.config.schema import Config
@@ -25,37 +24,36 @@ from tandem.system.hidden_values import MAY_BE_SECRET
 SHIPPED = "TANDEM_SHIPPED"
 HIDDEN_FILE = "hidden.json"
 MAX_DATA_BYTES, MAX_BYTES = 50 << 20, 100 << 20
-OURS_OR_THEIRS = '[ -x "$0" ] && exec "$0" "$@"; exec python "$@"'
+SAME_PYTHON_OR_DEFAULT = '[ -x "$0" ] && exec "$0" "$@"; exec python "$@"'
 
 
-def entrypoint(request: Request) -> list[str]:
+def entrypoint(request: RunRequest) -> list[str]:
     named = request.config.cluster.python
-    python = [named] if named else ["sh", "-c", OURS_OR_THEIRS, sys.executable]
+    python = [named] if named else ["sh", "-c", SAME_PYTHON_OR_DEFAULT, sys.executable]
     return [*python, "-P", "-m", "driver.staging.train_here", *request.arguments()]
 
 
 def variables(config: Config) -> dict[str, str]:
-    return {SHIPPED: "1", "PYTHONPATH": os.pathsep.join(map(str, [CODE, *_libraries(config)]))}
+    return {
+        SHIPPED: "1",
+        "PYTHONPATH": os.pathsep.join(map(str, [CODE, *python_path_entries(os.environ | config.env)])),
+    }
 
 
-def only_there(config: Config) -> Path | None:
-    """A model or a file that this machine lacks, and the cluster may have."""
+def missing_here(config: Config) -> Path | None:
+    """Returns a model or a file of the run that this machine lacks, and that the cluster may have."""
     named = [*chain(*paths_in(config)), *filter(None, [config.checkpoint.load, config.checkpoint.reference])]
     return next((path for path in named if not names_something(path)), None)
 
 
 @contextmanager
-def packed(request: Request) -> Iterator[Path]:
+def working_dir_for(request: RunRequest) -> Iterator[Path]:
     config = request.config
     snapshot = Snapshot(paths.CODE_ROOT, shares_disk=False)
-    snapshot.add_users_code(config, _libraries(config))
-    files = [each for path in paths_in(config)[1] if not path.is_dir() for each in matching(path) if each.is_file()]
-    room = MAX_DATA_BYTES
-    for file in sorted(set(files), key=lambda each: each.stat().st_size):
-        if (room := room - file.stat().st_size) < 0:
-            show(f"Over {MAX_DATA_BYTES >> 20} MiB of data can't go along, so the cluster has to have {file} too.")
-            break
-        snapshot.add(file)
+    snapshot.add_user_code(config)
+    for entry in filter(Path.is_dir, python_path_entries(os.environ | config.env)):
+        snapshot.add_code(entry)
+    snapshot.add_data(config, MAX_DATA_BYTES)
     if snapshot.num_bytes > MAX_BYTES:
         raise InputError(
             f"The job's files have {snapshot.num_bytes >> 20} MiB, and {MAX_BYTES >> 20} can go to the cluster. Keep "
@@ -63,27 +61,27 @@ def packed(request: Request) -> Iterator[Path]:
         )
     with tempfile.TemporaryDirectory(prefix="tandem-") as scratch:
         snapshot.write(folder := Path(scratch) / "job")
-        # Ray lists a job's flags and variables, but not its files. What is named like a credential stays here.
+        # Ray lists a job's flags and variables, but not its files. Values named like credentials are never uploaded.
         store(folder / HIDDEN_FILE, _hidden_values(request))
         yield folder
 
 
-def hidden_on_arrival() -> dict[str, str]:
+def uploaded_hidden_values() -> dict[str, str]:
     return load({FILE_VARIABLE: str(paths.CODE_ROOT.parent / HIDDEN_FILE)}) if SHIPPED in os.environ else {}
 
 
-def _hidden_values(request: Request) -> dict[str, str]:
+def _hidden_values(request: RunRequest) -> dict[str, str]:
     config = request.config
     arguments = {name: each for name, each in config.hook_args.items() if not MAY_BE_SECRET.search(name)}
     variables = {name: each for name, each in config.env.items() if not MAY_BE_SECRET.search(name)}
     return {name: request.secrets[name] for name in required_secrets(variables, arguments | {"": config.reward.terms})}
 
 
-def on_arrival(request: Request) -> Request:
-    """In the job. A cluster that has the same files at the same paths uses those, with whatever lies beside them."""
+def with_uploaded_paths(request: RunRequest) -> RunRequest:
+    """In the job, points the settings at the uploaded files, unless the cluster has the same at the same paths."""
     if not os.environ.pop(SHIPPED, None):
         return request
-    env = {name: value for name, value in request.config.env.items() if name != "PYTHONPATH"}  # The job's has those.
+    env = {name: value for name, value in request.config.env.items() if name != "PYTHONPATH"}  # The job has it already.
     request = replace(request, config=request.config.model_copy(update={"env": env}))
     copies = paths.CODE_ROOT.parent / FILES
     files = [each for each in copies.rglob("[!.]*") if each.is_file()]
@@ -95,15 +93,9 @@ def on_arrival(request: Request) -> Request:
 
     entries = [paths.absolute(each) for each in os.environ["PYTHONPATH"].split(os.pathsep) if each]
     os.environ["PYTHONPATH"] = os.pathsep.join(str(moved(each)) for each in entries)
-    return replace(
-        request, config=relocated(request.config, moved, lambda path: path if path.is_dir() else moved(path))
-    )
+    config = relocated(request.config, code=moved, data=lambda path: path if path.is_dir() else moved(path))
+    return replace(request, config=config)
 
 
 def _same(copy: Path, original: Path) -> bool:
     return os.access(original, os.R_OK) and filecmp.cmp(copy, original, shallow=False)
-
-
-def _libraries(config: Config) -> list[Path]:
-    entries = ({**os.environ, **config.env}).get("PYTHONPATH", "").split(os.pathsep)
-    return [path for each in entries if each and (path := paths.absolute(each)) != paths.CODE_ROOT]

@@ -1,0 +1,43 @@
+"""The last step before a job: gets the weights, checks them against the run's folder, and converts them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from driver.cluster import torchrun
+from driver.cluster.torchrun import RunRanks
+from driver.display.stages import StageReporter
+from driver.preflight.checks import CheckedRun, check_against_run
+from driver.prepare import derived_models
+from driver.prepare.conversion import cached_conversion, converted, download
+from tandem.run import checkpoints
+from tandem.run.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class PreparedRun:
+    checked: CheckedRun
+    model_folder: Path
+    initial_checkpoint: Path | None = None
+    reference_checkpoint: Path | None = None
+
+
+def prepare(checked: CheckedRun, stage: StageReporter, run_ranks: RunRanks = torchrun.here) -> PreparedRun:
+    config = checked.request.config
+    if config.random_weights:
+        folder = weights = derived_models.with_random_weights(checked.description, config.run.seed, stage)
+    else:
+        weights = download(checked.model, stage)
+        checked = check_against_run(checked, weights, every_byte=True)
+        folder = derived_models.with_config(weights, checked.description) if config.override else weights
+        weights = folder if "tie_word_embeddings" in config.override else weights  # That changes what is converted.
+    if config.eval.only:
+        return PreparedRun(checked, folder)
+    reference = None
+    if config.algorithm.kl:
+        reference = checkpoints.find(config.checkpoint.reference or converted(weights, stage, run_ranks))
+    if not checkpoints.latest_step(RunFolder(config.run.dir).checkpoints):
+        initial = checkpoints.find(config.checkpoint.load or converted(weights, stage, run_ranks))
+        return PreparedRun(checked, folder, initial, reference)
+    # A resumed run needs its initial weights only if all its checkpoints are damaged, so nothing is converted for it.
+    cached = None if checked.learning["checkpoint.load"] else cached_conversion(weights)
+    return PreparedRun(checked, folder, checkpoints.find(cached) if cached else None, reference)
