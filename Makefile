@@ -59,7 +59,7 @@ test-services: setup $(SGLANG_VENV)/.installed
 
 # The trainer on Python 3.12 with megatron-core 0.21. It needs micromamba.
 test-newest: $(NEWEST_VENV)/.installed
-	$(NEWEST_VENV)/bin/python -m pytest tests/actors/weights/test_convert.py \
+	$(NEWEST_VENV)/bin/python -m pytest tests/actors/weights/test_convert.py tests/actors/trainer/patches \
 	  $(addprefix tests/actors/trainer/test_,trainer.py checkpoint.py layouts.py)
 
 test-full: setup $(SGLANG_VENV)/.installed test-newest test-pretend-gpu

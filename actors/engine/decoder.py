@@ -118,8 +118,7 @@ class Decoder:
         return self._logits(hidden)[to_rows]
 
     def _arrange(self) -> None:
-        shape = self.architecture
-        self._dense = None if shape.experts or shape.latent else Dense(self._model.model, shape)
+        self._dense = Dense(self._model.model, self.architecture) if Dense.computes(self.architecture) else None
         self.parameters, self.has_weights = by_stored_name(self._weights), True
 
     def _forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:

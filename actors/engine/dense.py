@@ -12,10 +12,12 @@ from actors.compute.cpu_matmul import linear
 from actors.compute.rotary import rotated
 from actors.engine.cache import Attend
 from tandem.models.architecture import Architecture
+from tandem.models.layers.attention import GroupedQueryAttention
+from tandem.models.layers.mlp import DenseMlp
 
 
 @dataclass(frozen=True)
-class _Layer:
+class _LayerWeights:
     first_norm: Tensor
     qkv: Tensor
     bias: Tensor | None
@@ -36,11 +38,11 @@ class Dense:
             attention, mlp = layer.self_attn, layer.mlp
             projections = attention.q_proj, attention.k_proj, attention.v_proj
             self._layers.append(
-                _Layer(
+                _LayerWeights(
                     layer.input_layernorm.weight,
                     _joined([each.weight for each in projections]),
-                    _joined([each.bias for each in projections]) if shape.qkv_bias else None,
-                    (attention.q_norm.weight, attention.k_norm.weight) if shape.qk_norm else (),
+                    _joined([each.bias for each in projections]) if attention.q_proj.bias is not None else None,
+                    (attention.q_norm.weight, attention.k_norm.weight) if hasattr(attention, "q_norm") else (),
                     attention.o_proj.weight,
                     layer.post_attention_layernorm.weight,
                     _joined([mlp.gate_proj.weight, mlp.up_proj.weight]),
@@ -48,6 +50,11 @@ class Dense:
                     attention.scaling,
                 )
             )
+
+    @staticmethod
+    def computes(shape: Architecture) -> bool:
+        """Whether it can run this model. Any other runs through transformers' own forward pass."""
+        return all(type(kind) in (GroupedQueryAttention, DenseMlp) for kind in shape.kinds)
 
     def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """[tokens] gives [tokens, hidden]."""

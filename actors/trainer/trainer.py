@@ -35,7 +35,8 @@ from tandem.batch.packing import MicroBatch, PrefixGroup, pack, padded, placehol
 from tandem.batch.shards import BatchSharder, Shard
 from tandem.config.schema import OptimizerConfig
 from tandem.models.architecture import Architecture
-from tandem.models.table import EXPERT_BIAS, tensor_shapes
+from tandem.models.layers.mlp import EXPERT_BIAS
+from tandem.models.table import tensor_shapes
 from tandem.planner.parallelism import Parallelism
 from tandem.run.metrics import Metrics
 from tandem.sample import Sample

@@ -3,8 +3,9 @@
 import math
 
 from tandem.models.architecture import Architecture
+from tandem.models.rule import Shape
 from tandem.models.served import travels_with_last
-from tandem.models.table import Shape, tensor_shapes
+from tandem.models.table import tensor_shapes
 
 Bucket = dict[str, Shape]
 

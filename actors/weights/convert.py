@@ -17,7 +17,8 @@ from actors.weights.mapping import Box, join, split
 from tandem.chat.export import Chat
 from tandem.models.config import read_architecture
 from tandem.models.model_args import check_model_args
-from tandem.models.table import Rule, rules
+from tandem.models.rule import Rule
+from tandem.models.table import rules
 from tandem.models.weights import check_weights
 from tandem.run import checkpoints
 from tandem.run.folder import RunFolder

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tandem.models.table import Rule, Shape
+from tandem.models.rule import Rule, Shape
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,8 @@ from torch.distributed.checkpoint.utils import _create_file_view
 
 from actors.weights.mapping import Box, copy_overlap
 from tandem.models.architecture import Architecture
-from tandem.models.table import VOCABULARY_MULTIPLE, Rule, Shape, rules
+from tandem.models.rule import Rule, Shape
+from tandem.models.table import VOCABULARY_MULTIPLE, rules
 from tandem.system.errors import InputError
 
 BACKENDS = {
@@ -70,12 +71,11 @@ def places(model: Architecture, rule: Rule) -> list[TensorKey]:
     shape = rule.shape
     if model.experts and rule.expert is not None:
         index, shape = (rule.expert,), (model.experts.number, *shape)
-    apart = [TensorKey(f"decoder.layers.{rule.layer}.{name}", index, shape) for name in rule.spellings]
+    apart = [TensorKey(f"decoder.layers.{rule.layer}.{name}", index, shape) for name in rule.names]
     stacked = [
-        TensorKey(f"decoder.layers.{name}", (rule.layer, *index), (model.num_layers, *shape)) for name in rule.spellings
+        TensorKey(f"decoder.layers.{name}", (rule.layer, *index), (model.num_layers, *shape)) for name in rule.names
     ]
-    alike = not model.experts or len(model.experts.layers) == model.num_layers
-    return stacked + apart if alike else apart
+    return stacked + apart if len(model.kinds) == 2 else apart  # Megatron stacks the layers only if all are alike.
 
 
 def write_boxes(folder: Path, rank: int, boxes: Iterable[tuple[TensorKey, Box]]) -> list[Written]:

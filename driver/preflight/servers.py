@@ -4,7 +4,7 @@ import hashlib
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -62,7 +62,7 @@ class _Server:
         theirs = model
         with suppress(InputError, OSError):  # Its files may lie on another machine.
             theirs = read_architecture(Path(served["tokenizer_path"]))
-        if differing := [name for name, value in vars(theirs).items() if value != getattr(model, name)]:
+        if differing := [f.name for f in fields(model) if getattr(theirs, f.name) != getattr(model, f.name)]:
             raise self._refusal(f"serves {served['tokenizer_path']}, which differs in {', '.join(differing)}")
         ranks = self._ask("weights_checker", action="checksum")["ranks"]
         if problem := misnamed(model, {name for rank in ranks for name in rank["checksums"]}):

@@ -1,77 +1,62 @@
-"""A model's shape: all that decides which function its weights compute."""
+"""A model's architecture: everything that decides which function its weights compute."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
-from tandem.models.rope import Rope
+from tandem.models.layers.attention import Attention
+from tandem.models.layers.kind import Dimensions, Kind
+from tandem.models.layers.mlp import Experts
 
 
-@dataclass(frozen=True)
-class Experts:
-    """The mixture of experts that takes the MLP's place in some layers."""
-
-    layers: tuple[int, ...]
-    number: int
-    per_token: int
-    ffn_size: int
-    normalized: bool
-    """The chosen experts' weights are made to add up to 1."""
-    score: Literal["softmax", "sigmoid"] = "softmax"
-    biased: bool = False
-    """A stored bias takes part in choosing the experts, and not in weighing them."""
-    scale: float = 1.0
-    num_groups: int = 1
-    groups_per_token: int = 1
-    shared_size: int = 0
-    """Of the MLP that every token passes too."""
+class Layer(NamedTuple):
+    attention: Attention
+    mlp: Kind
 
 
 @dataclass(frozen=True)
-class Latent:
-    """Multi-head latent attention. Only the last `rope_size` numbers of a query or key are rotated."""
-
-    query_rank: int
-    """0 if queries are not compressed."""
-    kv_rank: int
-    rope_size: int
-    value_size: int
-
-
-@dataclass(frozen=True)
-class Architecture:
+class Architecture(Dimensions):
     family: str
     """The config's `model_type`."""
-    num_layers: int
-    hidden_size: int
-    ffn_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
+    layers: tuple[Layer, ...] = field(hash=False)  # The planner's caches hash the model thousands of times.
     vocab_size: int
     context_length: int
     norm_epsilon: float
-    rope: Rope
     tied_embeddings: bool
-    qkv_bias: bool = False
-    qk_norm: bool = False
-    experts: Experts | None = None
-    latent: Latent | None = None
     num_draft_layers: int = 0
-    """Stored after the last layer for speculative decoding. They are carried along, and not trained."""
+    """Multi-token prediction layers, stored after the last layer. They are copied into exports, and not trained."""
 
     @property
-    def value_size(self) -> int:
-        return self.latent.value_size if self.latent else self.head_size
+    def num_layers(self) -> int:
+        return len(self.layers)
 
-    @property
-    def attention_scale(self) -> float:
-        """Where whole heads are rotated, YaRN's magnitude is the same as its square in here."""
-        return self.head_size**-0.5 * (self.rope.sharpening if self.latent else self.rope.magnitude) ** 2
+    @cached_property
+    def kinds(self) -> list[Kind]:
+        """The distinct kinds of attention and MLP among the layers."""
+        return list(dict.fromkeys(kind for layer in self.layers for kind in layer))
 
     @property
     def shares_prefix(self) -> bool:
         """Whether every layer can compute a prefix once for all the responses that continue it."""
-        return True
+        return all(kind.shares_prefix for kind in self.kinds)
 
-    def has_experts(self, layer: int) -> bool:
-        return self.experts is not None and layer in self.experts.layers
+    @cached_property
+    def experts(self) -> Experts | None:
+        """The experts that expert parallelism divides. They are the same in all layers that have any."""
+        [experts] = [kind for kind in self.kinds if isinstance(kind, Experts)] or (None,)
+        return experts
+
+    @property
+    def moe_layer_freq(self) -> list[int]:
+        """Megatron's list, with 1 for each layer that has experts and 0 for the others."""
+        return [int(isinstance(layer.mlp, Experts)) for layer in self.layers]
+
+    @cached_property
+    def yarn_factors(self) -> tuple[float, float]:
+        """See `Attention.yarn_factors`. The layers must agree, since they share one rotation and one kernel."""
+        [factors] = {layer.attention.yarn_factors(self.rope) for layer in self.layers}
+        return factors
+
+    @property
+    def attention_scale(self) -> float:
+        return self.head_size**-0.5 * self.yarn_factors[1] ** 2

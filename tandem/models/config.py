@@ -73,16 +73,19 @@ def _read(config: Fields, rotary: Fields) -> Architecture:
         if isinstance(quantization, dict) and quantization.get("quant_method") == "fp8":
             raise config.error(f"the model is quantized to FP8, which can't be trained. {FP8_ADVICE}")
         raise config.error("the model is quantized. Train from its bf16 or fp32 weights")
-    config.require("hidden_act", "silu")
-    for option in ("mlp_bias", "use_sliding_window", *["attention_bias"] * (model_type != "qwen2")):
-        config.require(option, False)
-    if config.size("num_hidden_layers") > MAX_LAYERS:
+    for name, value in {
+        "hidden_act": "silu",
+        "mlp_bias": False,
+        "use_sliding_window": False,
+        **family.required,
+    }.items():
+        config.require(name, value)
+    if (num_layers := config.size("num_hidden_layers")) > MAX_LAYERS:
         raise config.error(f"num_hidden_layers is over the limit of {MAX_LAYERS}")
 
     hidden_size, num_heads = config.size("hidden_size"), config.size("num_attention_heads")
     context_length = config.size("max_position_embeddings")
-    common: dict[str, Any] = {
-        "num_layers": config.size("num_hidden_layers"),
+    sizes: dict[str, Any] = {
         "hidden_size": hidden_size,
         "ffn_size": config.size("intermediate_size"),
         "num_heads": num_heads,
@@ -93,8 +96,9 @@ def _read(config: Fields, rotary: Fields) -> Architecture:
         "norm_epsilon": config.number("rms_norm_eps", 1e-6),
         "rope": rope.read_rope(rotary, context_length),
         "tied_embeddings": config.switch("tie_word_embeddings"),
-    }
-    model = Architecture(model_type, **common | family.read(config))
+    } | family.sizes(config)
+    sizes = dict.fromkeys(("value_size", "rope_size"), sizes["head_size"]) | sizes
+    model = Architecture(family=model_type, layers=tuple(family.layer(config, n) for n in range(num_layers)), **sizes)
     if problem := _impossible(model):
         raise config.error(problem)
     return model

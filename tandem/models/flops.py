@@ -12,8 +12,8 @@ PEAKS |= {"B200": 2250e12, "GB200": 2500e12, "GB300": 2500e12}
 
 def forward_flops(model: Architecture, tokens: int, pairs: int, predictions: int) -> int:
     """`pairs` counts each query with each key that it sees. A backward pass costs twice as much."""
-    attention = model.num_layers * model.num_heads * (model.head_size + model.value_size)
-    return 2 * (tokens * _in_layers(model) + pairs * attention + predictions * model.vocab_size * model.hidden_size)
+    per_token, per_pair = _layer_flops(model)
+    return tokens * per_token + pairs * per_pair + 2 * predictions * model.vocab_size * model.hidden_size
 
 
 def causal_pairs(num_queries: int, num_keys: int) -> int:
@@ -22,8 +22,9 @@ def causal_pairs(num_queries: int, num_keys: int) -> int:
 
 
 @cache
-def _in_layers(model: Architecture) -> int:
-    """The weights that one token meets."""
+def _layer_flops(model: Architecture) -> tuple[int, int]:
+    """The cost of all layers for one token, and for one query attending to one key."""
     chosen = model.experts.per_token if model.experts else 0
     matrices = (rule for rule in rules(model) if rule.layer is not None and len(rule.shape) == 2)
-    return sum(rule.size for rule in matrices if rule.expert is None or rule.expert < chosen)
+    active = sum(rule.size for rule in matrices if rule.expert is None or rule.expert < chosen)
+    return 2 * active, sum(layer.attention.flops_per_pair(model) for layer in model.layers)

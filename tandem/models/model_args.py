@@ -7,7 +7,6 @@ from typing import Any
 from tandem.models.architecture import Architecture
 from tandem.models.config import MAX_LAYERS
 from tandem.models.families import FAMILIES
-from tandem.models.families.deepseek_v3 import AS_PUBLISHED
 from tandem.system.errors import InputError, did_you_mean
 
 Truth = str | float | bool | list[int] | None
@@ -101,23 +100,15 @@ def config_of(arguments: Sequence[str], source: str) -> dict[str, Any]:
     elif factor > 1:
         yarn = {"mscale": 1.0, "mscale_all_dim": 1.0, "original_max_position_embeddings": 4096}
         config["rope_scaling"] = {"rope_type": "yarn", "factor": factor, **yarn}
-    if model_type == "qwen3_moe":
-        config |= {"num_experts": numbers["--num-experts"], "norm_topk_prob": True}
-    if model_type == "deepseek_v3":
-        config |= AS_PUBLISHED | {
-            "q_lora_rank": config.get("q_lora_rank"),
-            "num_key_value_heads": config["num_attention_heads"],
-            "n_routed_experts": numbers["--num-experts"],
-            "n_shared_experts": numbers["--moe-shared-expert-intermediate-size"] // config["moe_intermediate_size"],
-            "first_k_dense_replace": _pattern(given["--moe-layer-freq"] or "", config["num_hidden_layers"]).count(0),
-        }
-    return config
+    numbers["--moe-layer-freq"] = _pattern(given.get("--moe-layer-freq") or "", config["num_hidden_layers"])
+    return config | FAMILIES[model_type].script_config(numbers)
 
 
 def _truth(model: Architecture) -> dict[str, Truth]:
     """What each flag has to say about this model. A switch is True or False, and None is a flag to leave out."""
-    rope, experts, latent = model.rope, model.experts, model.latent
+    rope = model.rope
     truth: dict[str, Truth] = {
+        **LEFT_OUT,
         "--num-layers": model.num_layers,
         "--hidden-size": model.hidden_size,
         "--ffn-hidden-size": model.ffn_size,
@@ -127,7 +118,7 @@ def _truth(model: Architecture) -> dict[str, Truth]:
         "--vocab-size": model.vocab_size,
         "--norm-epsilon": model.norm_epsilon,
         "--normalization": "RMSNorm",
-        "--position-embedding-type": rope.kind if rope.kind in ("yarn", "linear") and not latent else "rope",
+        "--position-embedding-type": rope.kind if rope.kind in ("yarn", "linear") else "rope",
         "--rotary-base": rope.base,
         "--rotary-percent": 1,
         "--rotary-scaling-factor": rope.factor,
@@ -137,36 +128,11 @@ def _truth(model: Architecture) -> dict[str, Truth]:
         "--group-query-attention": True,
         "--swiglu": True,
         "--disable-bias-linear": True,
-        "--add-qkv-bias": model.qkv_bias,
-        "--qk-layernorm": model.qk_norm or latent is not None,
         "--untie-embeddings-and-output-weights": not model.tied_embeddings,
-        "--multi-latent-attention": latent is not None,
-        "--q-lora-rank": (latent and latent.query_rank) or None,
-        "--num-experts": experts.number if experts else None,
     }
-    if experts:
-        truth |= {
-            "--moe-layer-freq": [int(model.has_experts(layer)) for layer in range(model.num_layers)],
-            "--moe-ffn-hidden-size": experts.ffn_size,
-            "--moe-shared-expert-intermediate-size": experts.shared_size or None,
-            "--moe-router-topk": experts.per_token,
-            "--moe-router-score-function": experts.score,
-            "--moe-router-pre-softmax": experts.score == "sigmoid" or not experts.normalized,
-            "--moe-router-enable-expert-bias": experts.biased,
-            "--moe-router-topk-scaling-factor": experts.scale,
-            "--moe-router-num-groups": experts.num_groups,
-            "--moe-router-group-topk": experts.groups_per_token,
-        }
-    if latent:
-        truth |= {
-            "--kv-lora-rank": latent.kv_rank,
-            "--qk-head-dim": model.head_size - latent.rope_size,
-            "--qk-pos-emb-head-dim": latent.rope_size,
-            "--v-head-dim": latent.value_size,
-            "--mscale": rope.rates[0] or 1,
-            "--mscale-all-dim": rope.rates[1] or 1,
-        }
-    return truth
+    for kind in model.kinds:
+        truth |= kind.model_args(model)
+    return truth | ({"--moe-layer-freq": model.moe_layer_freq} if model.experts else {})
 
 
 def _pair(arguments: Sequence[str], source: str) -> dict[str, str | None]:

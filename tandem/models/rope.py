@@ -25,19 +25,21 @@ class Rope:
     turns more often than the second is left alone."""
     magnitude: float = 1.0
     """What YaRN multiplies the rotated numbers by."""
-    rates: tuple[float, float] = (0, 0)
+    mscales: tuple[float, float] = (0, 0)
     """YaRN's `mscale` and `mscale_all_dim`."""
 
     @property
-    def sharpening(self) -> float:
+    def all_dim_magnitude(self) -> float:
         """What DeepSeek's YaRN multiplies whole queries and keys by."""
-        return _grown(self.factor, self.rates[1])
+        return _grown(self.factor, self.mscales[1])
 
     @property
     def sglang_correction(self) -> dict[str, float]:
         """SGLang ignores YaRN's `attention_factor` and reads an `attn_factor`, and transformers does the opposite."""
         return (
-            {"attn_factor": self.magnitude / _usual_magnitude(self.factor, *self.rates)} if self.kind == "yarn" else {}
+            {"attn_factor": self.magnitude / _usual_magnitude(self.factor, *self.mscales)}
+            if self.kind == "yarn"
+            else {}
         )
 
     def slowing(self, size: int) -> list[float]:

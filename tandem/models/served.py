@@ -5,25 +5,17 @@ from collections.abc import Iterable
 from functools import cache
 
 from tandem.models.architecture import Architecture
-from tandem.models.table import tensor_shapes
-
-FUSIONS = {
-    r"experts\.\d+\.(gate|up)_proj\.weight": "experts.w13_weight",
-    r"experts\.\d+\.down_proj\.weight": "experts.w2_weight",
-    r"\.(gate|up)_proj\.": ".gate_up_proj.",
-}
-ATTENTION = {r"\.[qkv]_proj\.": ".qkv_proj."}
-COMPRESSED_QUERIES = {r"\.(q_a_proj|kv_a_proj_with_mqa)\.": ".fused_qkv_a_proj_with_mqa."}
+from tandem.models.table import rules_by_part
 
 
 @cache
 def served_tensors(model: Architecture) -> dict[str, list[str]]:
     """Each of SGLang's names, with the Hugging Face tensors that it is fused from, in order."""
-    fusions = FUSIONS | (ATTENTION if not model.latent else COMPRESSED_QUERIES if model.latent.query_rank else {})
     fused: dict[str, list[str]] = {}
-    for name in tensor_shapes(model):
+    fusions = [attention.sglang_fusions() | mlp.sglang_fusions() for attention, mlp in model.layers]
+    for name, rule in rules_by_part(model).items():
         served = name
-        for pattern, replacement in fusions.items():
+        for pattern, replacement in () if rule.layer is None else fusions[rule.layer].items():
             served = re.sub(pattern, replacement, served)
         fused.setdefault(served, []).append(name)
     return fused

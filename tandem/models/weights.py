@@ -12,8 +12,8 @@ from pathlib import Path
 
 from tandem.models.architecture import Architecture
 from tandem.models.config import FP8_ADVICE, SAVE_AGAIN
-from tandem.models.families.family import EMBEDDING, HEAD
-from tandem.models.table import Shape, tensor_shapes
+from tandem.models.rule import Shape
+from tandem.models.table import EMBEDDING, HEAD, tensor_shapes
 from tandem.system import paths
 from tandem.system.errors import InputError
 from tandem.system.publish import write_file

@@ -4,13 +4,11 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
-from tandem.models.architecture import Architecture
-from tandem.models.table import padded_vocabulary, rules
+from tandem.models.architecture import Architecture, Layer
+from tandem.models.table import padded_vocabulary
 from tandem.planner.parallelism import Parallelism
 
 LOGITS_PER_CHUNK = 1 << 28
-ROUTE_NUMBERS = 32
-"""The indices and weights that take a token to one of its experts, counted as numbers of 2 bytes."""
 ITEM_BYTES = {"float32": 4, "bfloat16": 2}
 
 
@@ -61,9 +59,9 @@ def rank_memory(model: Architecture, parallel: Parallelism, dtype: str, tokens: 
     first, last = stage == 0, stage == parallel.pp - 1
     vocabulary = padded_vocabulary(model, tp) // tp
     ends = first + (last and not (first and model.tied_embeddings))
-    sizes = [(number, _layer_sizes(model)[kind]) for kind, number in kinds.items()]
+    sizes = [(number, _layer_sizes(model, kind)) for kind, number in kinds.items()]
     dense = (ends * vocabulary + last) * model.hidden_size
-    dense += sum(number * (size["shared"] // tp + size["whole"]) for number, size in sizes)
+    dense += sum(number * (size["split"] // tp + size["whole"]) for number, size in sizes)
     experts = sum(number * size["experts"] for number, size in sizes) // parallel.ep
     optimized = dense + experts
     if parallel.distributed_optimizer:
@@ -87,10 +85,10 @@ def rank_memory(model: Architecture, parallel: Parallelism, dtype: str, tokens: 
 
 
 @cache
-def _kinds(model: Architecture, pp: int, stage_layers: tuple[int, ...]) -> list[Counter[bool]]:
-    """For each stage, how many of its layers have experts, and how many don't."""
+def _kinds(model: Architecture, pp: int, stage_layers: tuple[int, ...]) -> list[Counter[Layer]]:
+    """For each stage, how many layers it has of each kind."""
     stages = Parallelism(pp=pp, stage_layers=stage_layers).stages(model.num_layers)
-    return [Counter(map(model.has_experts, layers)) for layers in stages]
+    return [Counter(model.layers[layers.start : layers.stop]) for layers in stages]
 
 
 @cache
@@ -101,24 +99,15 @@ def _telling_stages(model: Architecture, pp: int, stage_layers: tuple[int, ...])
 
 
 @cache
-def _layer_sizes(model: Architecture) -> dict[bool, Counter[str]]:
-    """For a layer with experts and one without: how many of its numbers are shared by TP ranks, whole, or experts'."""
-    examples = {model.has_experts(layer): layer for layer in range(model.num_layers)}
-    sizes = {kind: Counter[str]() for kind in examples}
-    for rule in rules(model):
-        if rule.layer is not None and rule.layer == examples[kind := model.has_experts(rule.layer)]:
-            sizes[kind]["experts" if rule.expert is not None else "shared" if rule.split else "whole"] += rule.size
+def _layer_sizes(model: Architecture, layer: Layer) -> Counter[str]:
+    """How many of a layer's parameters are split among TP ranks, whole on each, or in experts."""
+    sizes = Counter[str]()
+    for rule in (*layer.attention.rules(model), *layer.mlp.rules(model)):
+        sizes["experts" if rule.expert is not None else "split" if rule.split else "whole"] += rule.size
     return sizes
 
 
-def _saved_per_token(model: Architecture, parallel: Parallelism, has_experts: bool) -> float:
-    """How many numbers a layer keeps for the backward pass, with experts that are evenly loaded."""
-    queries, keys = model.num_heads * model.head_size, model.num_kv_heads * model.head_size
-    outputs, values = model.num_heads * model.value_size, model.num_kv_heads * model.value_size
-    by_token = 4 * model.hidden_size + (2 * (model.latent.query_rank + model.latent.kv_rank) if model.latent else 0)
-    by_head = queries + outputs + parallel.cp * (keys + values) + model.qk_norm * (queries + keys) + 3 * model.ffn_size
-    by_head += 6 * model.num_heads  # float32 statistics of norms and attention
-    if has_experts and (experts := model.experts):
-        by_token += experts.per_token * (model.hidden_size + 3 * experts.ffn_size + ROUTE_NUMBERS) + 2 * experts.number
-        by_head += 3 * (experts.shared_size - model.ffn_size)
+def _saved_per_token(model: Architecture, parallel: Parallelism, layer: Layer) -> float:
+    """How many numbers a rank keeps of a layer for the backward pass."""
+    by_token, by_head = map(sum, zip(*(kind.saved_per_token(model, parallel.cp) for kind in layer), strict=True))
     return by_token / (parallel.tp if parallel.sequence_parallel else 1) + by_head / parallel.tp

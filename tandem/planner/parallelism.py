@@ -65,7 +65,7 @@ class Parallelism:
         experts, tp, pp, ep = model.experts, self.tp, self.pp, self.ep
         if undivided := [what for what, size in _shared_by_tp(model).items() if size % tp]:
             return f"trainer.tp is {tp}, which doesn't divide the model's {undivided[0]}"
-        if tp > 1 and not self.sequence_parallel and (experts or model.latent):
+        if tp > 1 and not self.sequence_parallel and any(kind.needs_sequence_parallel for kind in model.kinds):
             return "with experts or latent attention, trainer.tp needs trainer.sequence_parallel"
         if pp > model.num_layers:
             return f"trainer.pp is {pp}, but the model has {count(model.num_layers, 'layer')}"
@@ -103,10 +103,4 @@ def _shared_by_tp(model: Architecture, *, repeats_heads: bool = False) -> dict[s
     sizes = {count(model.num_heads, "head"): model.num_heads}
     if not repeats_heads:
         sizes[count(model.num_kv_heads, "key-value head")] = model.num_kv_heads
-    if not model.experts or len(model.experts.layers) < model.num_layers:
-        sizes[f"MLP of size {model.ffn_size}"] = model.ffn_size
-    if model.experts:
-        sizes[f"shared expert of size {model.experts.shared_size}"] = model.experts.shared_size
-    if latent := model.latent:
-        sizes |= {f"latent size {size}": size for size in (latent.query_rank, latent.kv_rank + latent.rope_size)}
-    return sizes
+    return sizes | {what: size for kind in model.kinds for what, size in kind.tp_sizes(model).items()}

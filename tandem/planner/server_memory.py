@@ -31,11 +31,9 @@ def weight_bytes(model: Architecture, size: int, item: int) -> int:
     return item * (numbers["whole"] + numbers["divided"] // size + numbers["keys"] // min(size, model.num_kv_heads))
 
 
+@cache
 def token_bytes(model: Architecture, engine: str, size: int, item: int) -> int:
-    """Each of SGLang's ranks keeps a token's whole latent. The embedded engine keeps the heads that are made of it."""
-    if model.latent and engine == "sglang":
-        return model.num_layers * (model.latent.kv_rank + model.latent.rope_size) * item
-    return model.num_layers * 2 * max(1, model.num_kv_heads // size) * max(model.head_size, model.value_size) * item
+    return item * sum(layer.attention.cached_per_token(model, engine, size) for layer in model.layers)
 
 
 @cache

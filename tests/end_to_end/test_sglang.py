@@ -88,7 +88,7 @@ def test_someone_elses_server_is_checked_trained_with_and_left_running(make_dril
         deeper = tiny.save_model(tmp_path / "deeper", num_hidden_layers=3)
         for model, problem in (
             (llama, "serves a qwen2 model"),
-            (deeper, "differs in num_layers"),
+            (deeper, "differs in layers"),
             (other_qwen, "other weights"),
         ):
             assert problem in attached(model=model).run(code=2)

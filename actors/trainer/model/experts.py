@@ -16,7 +16,7 @@ from torch.nn.functional import grouped_mm
 from actors.compute.device import Compute
 from actors.compute.functions import SwiGLU
 from actors.compute.fusion import add_product, already_added, float32_product, fused, main_grad
-from tandem.models.architecture import Experts
+from tandem.models.layers.mlp import Experts
 
 
 class MixtureOfExperts(torch.nn.Module):

@@ -16,7 +16,8 @@ from actors.trainer.model.logprobs import OutputHead
 from actors.weights.mapping import Held
 from tandem.batch.packing import MicroBatch
 from tandem.models.architecture import Architecture
-from tandem.models.table import Rule, padded_vocabulary, rules
+from tandem.models.rule import Rule
+from tandem.models.table import padded_vocabulary, rules
 from tandem.planner.parallelism import Parallelism
 
 
@@ -47,7 +48,7 @@ class PackedGPT(GPTModel):
         model, compute = self.architecture, self._compute
         # GPTModel.forward would ignore the positions, and compute logits for every token.
         angles = torch.outer(compute.upload(pack.positions).float(), self._frequencies).repeat(1, 2)[:, None, None]
-        magnitude = model.rope.magnitude if model.latent else 1  # Otherwise it is in the attention's scale.
+        magnitude = model.yarn_factors[0]
         cos, sin = ((each * magnitude).to(compute.dtype) for each in (angles.cos(), angles.sin()))
         hidden = self.embedding(compute.upload(pack.tokens)[None], position_ids=None) if self.pre_process else None
         hidden = self.decoder(
@@ -78,7 +79,7 @@ class PackedGPT(GPTModel):
 
     def _hold(self) -> list[Held]:
         """Finds each tensor's rule, and tells Megatron how it is shared, which it only notes as it initializes one."""
-        table = {(each.layer, each.expert, name): each for each in rules(self.architecture) for name in each.spellings}
+        table = {(each.layer, each.expert, name): each for each in rules(self.architecture) for name in each.names}
         table.setdefault((None, None, "output_layer.weight"), rules(self.architecture)[0])
         biases = [each for each in self.named_buffers() if each[0].endswith("expert_bias")]
         found = []
@@ -110,5 +111,5 @@ class PackedGPT(GPTModel):
 
 def _frequencies(model: Architecture) -> Tensor:
     """In float32 as the servers compute them: at a late position, the last bit shows in the angle."""
-    size = model.latent.rope_size if model.latent else model.head_size
+    size = model.rope_size
     return 1 / model.rope.base ** (torch.arange(0, size, 2) / size) * torch.tensor(model.rope.slowing(size)).float()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from actors.weights.transfer.link import Sharding
 from tandem.models.architecture import Architecture
-from tandem.models.families.family import EMBEDDING, HEAD
+from tandem.models.table import EMBEDDING, HEAD
 
 VOCABULARY_MULTIPLE = 64
 

@@ -1,9 +1,9 @@
-"""The architectures that Tandem trains. Each is one file, which serves import, export and weight sync."""
+"""The model families that Tandem trains. Each file here defines a `FAMILY`, and is found without being listed."""
 
-from tandem.models.families import deepseek_v3, llama, qwen2, qwen3, qwen3_moe
+import importlib
+import pkgutil
 
-FAMILIES = {
-    model_type: module.FAMILY
-    for module in (llama, qwen2, qwen3, qwen3_moe, deepseek_v3)
-    for model_type in module.FAMILY.model_types
-}
+from tandem.models.family import Family
+
+_FOUND = [importlib.import_module(f"{__name__}.{module.name}").FAMILY for module in pkgutil.iter_modules(__path__)]
+FAMILIES: dict[str, Family] = {model_type: family for family in _FOUND for model_type in family.model_types}

@@ -1,11 +1,9 @@
-"""Qwen2 and Qwen2.5: Llama, with a bias on queries, keys and values."""
+"""Qwen2 and Qwen2.5: Llama, with a bias on queries, keys and values whatever `attention_bias` says."""
 
-from tandem.models.families.family import ATTENTION, MLP, Entry, Family
+from tandem.models.architecture import Layer
+from tandem.models.family import Family
+from tandem.models.layers.attention import GroupedQueryAttention
+from tandem.models.layers.mlp import DenseMlp
 
-BIAS = Entry(
-    "self_attention.linear_qkv.bias",
-    {"self_attn.q_proj.bias": "queries", "self_attn.k_proj.bias": "keys", "self_attn.v_proj.bias": "keys"},
-    "heads",
-)
-
-FAMILY = Family("Qwen2", ("qwen2",), "Qwen2ForCausalLM", lambda _: {"qkv_bias": True}, (*ATTENTION, BIAS), MLP)
+LAYER = Layer(GroupedQueryAttention(qkv_bias=True), DenseMlp())
+FAMILY = Family("Qwen2", ("qwen2",), "Qwen2ForCausalLM", lambda *_: LAYER, required={})

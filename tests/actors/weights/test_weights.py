@@ -9,10 +9,9 @@ from actors.weights.buckets import buckets_of, make_buckets
 from actors.weights.files import write_model
 from actors.weights.mapping import Box, Held, copy_overlap, join, split
 from tandem.chat.tokenizer import Tokenizer
-from tandem.models.architecture import Architecture
-from tandem.models.config import read_architecture
-from tandem.models.rope import Rope
-from tandem.models.table import Rule, padded_vocabulary, rules, tensor_shapes
+from tandem.models.config import architecture_of, read_architecture
+from tandem.models.rule import Rule
+from tandem.models.table import padded_vocabulary, rules, tensor_shapes
 from tests import tiny
 from tests.training import make_trainer
 
@@ -22,8 +21,10 @@ small = st.integers(1, 3)
 @st.composite
 def models_and_tp(draw):
     tp, kv_heads, queries, head, ffn = (draw(small) for _ in range(5))
-    sizes = (1, 6, tp * ffn, tp * kv_heads * queries, tp * kv_heads, head, 7, 8)
-    return Architecture("qwen2", *sizes, 1e-6, Rope(1e4), draw(st.booleans()), qkv_bias=True), tp
+    config = {"model_type": "qwen2", "num_hidden_layers": 1, "hidden_size": 6, "intermediate_size": tp * ffn}
+    config |= {"num_attention_heads": tp * kv_heads * queries, "num_key_value_heads": tp * kv_heads, "head_dim": head}
+    config |= {"vocab_size": 7, "max_position_embeddings": 8, "tie_word_embeddings": draw(st.booleans())}
+    return architecture_of(config, "config.json"), tp
 
 
 def shard_by_hand(model, rule, parts, shard, tp):
@@ -58,7 +59,7 @@ def test_shards_and_any_slices_of_them_add_up_to_the_tensors_in_the_order_in_whi
 
 @given(number=st.integers(1, 4), cuts=st.tuples(st.floats(0, 1), st.floats(0, 1)))
 def test_any_slice_of_stacked_experts_falls_into_each_experts_boxes_once(number, cuts):
-    rule, stack = Rule("", 0, 0, {"gate": (2, 3), "up": (2, 3)}, None, 1), torch.randn(number, 4, 3)
+    rule, stack = Rule("", {"gate": (2, 3), "up": (2, 3)}, expert=0, layer=0), torch.randn(number, 4, 3)
     start, end = sorted(int(cut * stack.numel()) for cut in cuts)
     found, expected = torch.zeros_like(stack), torch.zeros_like(stack)
     expected.view(-1)[start:end] = stack.view(-1)[start:end]

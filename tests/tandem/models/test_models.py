@@ -61,7 +61,7 @@ def test_the_rope_base_is_read_from_either_place(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported. Tandem trains llama, qwen2, qwen3, qwen3_moe, deepseek_v3"),
+        ({"model_type": "gpt2"}, "'gpt2' is not supported. Tandem trains deepseek_v3, kimi_k2, llama, .*qwen3_moe"),
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "Qwen2ForCausalLM"),
         ({"rope_scaling": {"type": "longrope", "factor": 4}}, "'longrope' is not supported"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 4, "low_freq_factor": 2}}, "high_freq_factor"),

@@ -187,7 +187,8 @@ def test_in_what_is_picked_the_trainer_fits_and_a_server_holds_a_full_sequence(m
     assert chosen.token_budget * chosen.parallel.cp >= length
     for size in set(chosen.server_sizes):  # As SGLang sizes its cache, from what is free when it starts.
         heads = max(1, shape.num_kv_heads // size)
-        token = shape.latent.kv_rank + shape.latent.rope_size if shape.latent else 2 * heads * shape.head_size
+        kv_rank = getattr(shape.layers[0].attention, "kv_rank", 0)
+        token = kv_rank + shape.rope_size if kv_rank else 2 * heads * shape.head_size
         need = 2 * (num_parameters(shape) / size + length * shape.num_layers * token)
         assert need <= (0.6 * (gpu - planned.memory.weights) if chosen.colocated else 0.8 * gpu)
 

@@ -54,6 +54,12 @@ def test_an_edit_restarts_the_servers_only_if_they_run_the_code(folder, changed,
     assert {part for part in (changed, *unchanged) if code_digest(part) != before[part]} == {changed}
 
 
+def test_a_new_family_changes_the_trainers_digest(checkout):
+    before = code_digest("trainer")
+    shutil.copy(ROOT / "examples/extending/family.py", checkout / "tandem/models/families/mistral.py")
+    assert code_digest("trainer") != before
+
+
 def test_a_folder_that_is_gone_is_an_error(checkout):
     shutil.rmtree(checkout / "actors/engine")
     with pytest.raises(FileNotFoundError, match="actors/engine has no source files"):

@@ -37,7 +37,7 @@ class PackedAttention(torch.nn.Module):
         return _attend(pack, Rotation.apply(query, *pack.turns), Rotation.apply(key, *pack.turns), value)
 
 
-class LatentAttention(MLASelfAttention):
+class PackedLatentAttention(MLASelfAttention):
     """Megatron's modules, with a forward pass of ours: its own makes its own angles.
 
     Without TransformerEngine it also divides the projections to the latents among tensor-parallel ranks, and then

@@ -35,11 +35,11 @@ class TiledKernel:
         wide = (
             each if each.shape[-1] == size else pad(each, (0, size - each.shape[-1])) for each in (query, key, value)
         )
-        output = _Attention.apply(*(each.transpose(0, 1)[None] for each in wide), self._tiles, self._scale)
+        output = _TiledAttention.apply(*(each.transpose(0, 1)[None] for each in wide), self._tiles, self._scale)
         return output.squeeze(0).transpose(0, 1)[..., : value.shape[-1]]
 
 
-class _Attention(torch.autograd.Function):
+class _TiledAttention(torch.autograd.Function):
     """Tensors are [1, heads, tokens, head size]. Given the merged results, a tile's backward pass gives its share."""
 
     @staticmethod

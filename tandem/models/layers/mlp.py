@@ -1,0 +1,101 @@
+"""The kinds of MLP."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tandem.models.layers.kind import Dimensions, Kind
+from tandem.models.rule import Rule, Shape
+
+NORM, EXPERT_BIAS = "post_attention_layernorm.weight", "e_score_correction_bias"
+ROUTE_NUMBERS = 32
+"""The size of the indices and weights that take a token to one of its experts, counted in 2-byte numbers."""
+
+
+@dataclass(frozen=True)
+class DenseMlp(Kind):
+    """Llama's SwiGLU MLP."""
+
+    def rules(self, model: Dimensions) -> Iterator[Rule]:
+        yield Rule("mlp.linear_fc1.layer_norm_weight", {NORM: (model.hidden_size,)})
+        yield from _swiglu("mlp", "mlp", model.hidden_size, model.ffn_size)
+
+    def saved_per_token(self, model: Dimensions, cp: int) -> tuple[int, int]:
+        return 2 * model.hidden_size, 3 * model.ffn_size
+
+    def sglang_fusions(self) -> dict[str, str]:
+        return {r"\.(gate|up)_proj\.": ".gate_up_proj."}
+
+    def tp_sizes(self, model: Dimensions) -> dict[str, int]:
+        return {f"MLP of size {model.ffn_size}": model.ffn_size}
+
+
+@dataclass(frozen=True)
+class Experts(Kind):
+    """A mixture of SwiGLU experts."""
+
+    number: int
+    per_token: int
+    ffn_size: int
+    normalized: bool
+    """The weights of a token's experts are scaled to add up to 1."""
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    biased: bool = False
+    """A stored bias is added to the scores to choose the experts, but not to weight them."""
+    scale: float = 1.0
+    num_groups: int = 1
+    groups_per_token: int = 1
+    shared_size: int = 0
+    """The size of the shared expert, which every token also passes through."""
+    needs_sequence_parallel = True
+
+    def rules(self, model: Dimensions) -> Iterator[Rule]:
+        hidden = model.hidden_size
+        yield Rule("pre_mlp_layernorm.weight", {NORM: (hidden,)})
+        yield Rule("mlp.router.weight", {"mlp.gate.weight": (self.number, hidden)})
+        experts = [
+            _swiglu("mlp.experts.experts", f"mlp.experts.{n}", hidden, self.ffn_size, n) for n in range(self.number)
+        ]
+        yield from (rule for same_name in zip(*experts, strict=True) for rule in same_name)
+        if self.biased:
+            yield Rule("mlp.router.expert_bias", {f"mlp.gate.{EXPERT_BIAS}": (self.number,)})
+        if self.shared_size:
+            yield from _swiglu("mlp.shared_experts", "mlp.shared_experts", hidden, self.shared_size)
+
+    def saved_per_token(self, model: Dimensions, cp: int) -> tuple[int, int]:
+        """It assumes that the experts are evenly loaded."""
+        routed = self.per_token * (model.hidden_size + 3 * self.ffn_size + ROUTE_NUMBERS)
+        return 2 * model.hidden_size + routed + 2 * self.number, 3 * self.shared_size
+
+    def sglang_fusions(self) -> dict[str, str]:
+        return {
+            r"experts\.\d+\.(gate|up)_proj\.weight": "experts.w13_weight",
+            r"experts\.\d+\.down_proj\.weight": "experts.w2_weight",
+        } | DenseMlp().sglang_fusions()
+
+    def tp_sizes(self, model: Dimensions) -> dict[str, int]:
+        return {f"shared expert of size {self.shared_size}": self.shared_size}
+
+    def model_args(self, model: Dimensions) -> dict[str, Any]:
+        return {
+            "--num-experts": self.number,
+            "--moe-ffn-hidden-size": self.ffn_size,
+            "--moe-shared-expert-intermediate-size": self.shared_size or None,
+            "--moe-router-topk": self.per_token,
+            "--moe-router-score-function": self.score,
+            "--moe-router-pre-softmax": self.score == "sigmoid" or not self.normalized,
+            "--moe-router-enable-expert-bias": self.biased,
+            "--moe-router-topk-scaling-factor": self.scale,
+            "--moe-router-num-groups": self.num_groups,
+            "--moe-router-group-topk": self.groups_per_token,
+        }
+
+
+def _swiglu(megatron: str, hugging_face: str, hidden: int, size: int, expert: int | None = None) -> tuple[Rule, Rule]:
+    """An expert is never split, since Tandem's expert tensor-parallel size is 1."""
+    gate_and_up: dict[str, Shape] = {f"{hugging_face}.{part}_proj.weight": (size, hidden) for part in ("gate", "up")}
+    down: dict[str, Shape] = {f"{hugging_face}.down_proj.weight": (hidden, size)}
+    return (
+        Rule(f"{megatron}.linear_fc1.weight", gate_and_up, "gated" if expert is None else None, expert=expert),
+        Rule(f"{megatron}.linear_fc2.weight", down, "columns" if expert is None else None, expert=expert),
+    )
