@@ -23,7 +23,7 @@ from driver.settings import dotenv_file
 from driver.settings.load import RunRequest, parse
 from driver.staging import ray_upload
 from tandem.config.schema import ClusterConfig, RunConfig
-from tandem.planner.layout import trusted_nodes
+from tandem.planner.layout import declared_nodes
 from tandem.run import secrets
 from tandem.run.folder import RunFolder
 from tandem.run.status import status_of
@@ -125,7 +125,7 @@ def _store_secrets(request: RunRequest) -> None:
 
 def _find_nodes(settings: ClusterConfig, foreign: str | None, dry_run: bool) -> list[Node]:
     if dry_run and settings.hardware:
-        return trusted_nodes(settings)
+        return declared_nodes(settings)
     if foreign:
         return connection.connect_to_foreign(foreign).nodes()
     if settings.nodes > 1 and (ours := head.running()):  # Other nodes may have joined it.

@@ -12,7 +12,7 @@ from actors.servers.client import ServedWeights, ServerClient
 from actors.servers.fleet import Action
 from actors.servers.monitor import Version
 from actors.weights.buckets import buckets_of
-from tandem.models.served import misnamed
+from tandem.models.served import name_mismatch
 from tandem.plan import Plan
 from tandem.system.errors import RunError
 from tandem.system.messages import say
@@ -94,7 +94,7 @@ class WeightSync:
         held: list[ServedWeights] = self._on_all(ServerClient.holding, model)
         expected = self._trainer.checksums({each.sharding for each in held if each.checksums})
         for target, each in zip(self._targets, held, strict=True):
-            if problem := misnamed(model, each.names) or each.differs_from(expected):
+            if problem := name_mismatch(model, each.names) or each.differs_from(expected):
                 raise self._wrong(
                     target.url,
                     f"it {problem}. If an SGLang option rearranges its tensors, add --rollout.check_weights false",

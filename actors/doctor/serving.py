@@ -8,7 +8,7 @@ from actors.doctor.fixtures import GROUP_SIZE, make_batch, make_sample, random_t
 from actors.doctor.pair import Pair
 from actors.doctor.report import expect, free_gib
 from actors.servers.client import Sampling, ServerClient
-from tandem.models.served import misnamed
+from tandem.models.served import name_mismatch
 
 
 def sync(pair: Pair, mode: str, backend: str, limit: float) -> str:
@@ -21,7 +21,7 @@ def sync(pair: Pair, mode: str, backend: str, limit: float) -> str:
     seconds = time.perf_counter() - started
 
     held = pair.ask(ServerClient.holding, pair.model)
-    problem = misnamed(pair.model, held.names) or held.differs_from(pair.sender.checksums([held.sharding]))
+    problem = name_mismatch(pair.model, held.names) or held.differs_from(pair.sender.checksums([held.sharding]))
     expect(not problem, f"the server {problem}")
     prompt = random_tokens(24, seed=0)
     [reply] = pair.ask(ServerClient.generate, [prompt], [0], Sampling(32, temperature=1, seeded=False))

@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 from actors.compute.quick_imports import quick_imports
-from tandem.planner.server_memory import OWN_FRACTION
+from tandem.planner.server_memory import DEDICATED_FRACTION
 from tandem.system.environment import LOOPBACK, SERVER_KEY
 from tandem.system.errors import TandemError
 
@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--max-total-tokens", type=int, help="the size of the KV cache")
     fraction = "the share of a GPU's free memory for weights and KV cache"
-    parser.add_argument("--mem-fraction-static", type=float, default=OWN_FRACTION, help=fraction)
+    parser.add_argument("--mem-fraction-static", type=float, default=DEDICATED_FRACTION, help=fraction)
     parser.add_argument("--host", default=LOOPBACK)
     parser.add_argument("--port", type=int, default=30000)
     parser.add_argument("--socket-fd", type=int, help="serve on the owner's socket, and exit when the owner does")

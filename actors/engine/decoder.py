@@ -19,7 +19,7 @@ from actors.engine.padded_cache import PaddedCache
 from tandem.models.config import read_architecture
 from tandem.models.families import FAMILIES
 from tandem.models.table import rules_by_part
-from tandem.planner.server_memory import OWN_FRACTION, token_bytes
+from tandem.planner.server_memory import DEDICATED_FRACTION, token_bytes
 from tandem.system.text import read_json
 
 CPU_CACHE_BYTES = 1 << 30
@@ -54,7 +54,11 @@ def by_stored_name(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 class Decoder:
     def __init__(
-        self, folder: Path, compute: Compute, cache_tokens: int | None = None, memory_fraction: float = OWN_FRACTION
+        self,
+        folder: Path,
+        compute: Compute,
+        cache_tokens: int | None = None,
+        memory_fraction: float = DEDICATED_FRACTION,
     ) -> None:
         """Unless `cache_tokens` is given, weights and cache take `memory_fraction` of what is free on a GPU."""
         self.folder, self.compute = folder, compute

@@ -13,8 +13,8 @@ from megatron.core import parallel_state
 from actors.trainer.model.gpt import PackedGPT
 from actors.trainer.optimizer import MASTER, Optimizer, OptimizerShard
 from actors.weights import torch_dist
-from actors.weights.mapping import Box, Held
-from actors.weights.torch_dist import OPTIMIZER, Stored, TensorKey, Written
+from actors.weights.mapping import Box, HeldTensor
+from actors.weights.torch_dist import OPTIMIZER, CheckpointReader, TensorKey, WrittenChunk
 from tandem.run import checkpoints
 from tandem.system import storage
 from tandem.system.errors import full_disk
@@ -58,7 +58,7 @@ class Saving:
         if storage.needs_commits():
             self.written()
 
-    def _write(self, boxes: list[tuple[TensorKey, Box]], rank: int) -> tuple[list[Written], dict[str, str]]:
+    def _write(self, boxes: list[tuple[TensorKey, Box]], rank: int) -> tuple[list[WrittenChunk], dict[str, str]]:
         self.folder.mkdir(parents=True, exist_ok=True)
         written = torch_dist.write_boxes(self.folder, rank, boxes)
         sums = checkpoints.checksums(self.folder.glob(f"__{rank}_*"))
@@ -70,7 +70,7 @@ class Saving:
 @torch.no_grad()
 def load(path: Path, policy: PackedGPT, optimizer: Optimizer, *, with_optimizer: bool) -> bool:
     """Into a new trainer, of either dtype. Returns whether the optimizer went on, which needs one that we saved."""
-    stored = Stored(path, policy.architecture)
+    stored = CheckpointReader(path, policy.architecture)
     with_optimizer = with_optimizer and stored.has(NUM_UPDATES)
 
     def finest(place: TensorKey) -> TensorKey:
@@ -118,7 +118,7 @@ def _own_boxes(policy: PackedGPT, optimizer: Optimizer) -> Iterator[tuple[Tensor
         yield NUM_UPDATES, Box((0,), torch.tensor([optimizer.num_updates]))
 
 
-def _replicas_of(held: Held) -> dist.ProcessGroup:
+def _replicas_of(held: HeldTensor) -> dist.ProcessGroup:
     if held.rule.expert is not None:
         return parallel_state.get_expert_data_parallel_group()
     return parallel_state.get_data_parallel_group(with_context_parallel=True)

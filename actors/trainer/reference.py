@@ -6,7 +6,7 @@ from pathlib import Path
 
 from actors.compute.device import Compute
 from actors.trainer.model.gpt import PackedGPT
-from actors.weights.torch_dist import Stored
+from actors.weights.torch_dist import CheckpointReader
 from tandem.models.architecture import Architecture
 from tandem.planner.parallelism import Parallelism
 
@@ -18,7 +18,7 @@ class Reference:
             parameter.data = parameter.data.cpu()
 
     def load(self, path: Path) -> None:
-        stored = Stored(path, self.policy.architecture)
+        stored = CheckpointReader(path, self.policy.architecture)
         for rule, held in self.policy.held.items():
             stored.fill(stored.places[rule], list(held.boxes()))
 

@@ -4,7 +4,7 @@ import math
 
 from tandem.models.architecture import Architecture
 from tandem.models.rule import Shape
-from tandem.models.served import travels_with_last
+from tandem.models.served import needs_previous_tensor
 from tandem.models.table import tensor_shapes
 
 Bucket = dict[str, Shape]
@@ -20,7 +20,7 @@ def make_buckets(shapes: dict[str, Shape], limit: int) -> list[Bucket]:
     size = 0
     for name, shape in shapes.items():
         size += math.prod(shape)
-        if not buckets or (size > limit and not travels_with_last(name)):
+        if not buckets or (size > limit and not needs_previous_tensor(name)):
             buckets.append({})
             size = math.prod(shape)
         buckets[-1][name] = shape

@@ -22,7 +22,7 @@ class Box:
 
 
 @dataclass(frozen=True)
-class Held:
+class HeldTensor:
     """A rank's tensor for a rule: number `shard` of `num_shards` that the tensor-parallel ranks have."""
 
     rule: Rule

@@ -56,7 +56,7 @@ class TensorKey:
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenChunk:
     place: TensorKey
     dtype: torch.dtype
     chunk: ChunkStorageMetadata
@@ -78,7 +78,7 @@ def places(model: Architecture, rule: Rule) -> list[TensorKey]:
     return stacked + apart if len(model.kinds) == 2 else apart  # Megatron stacks the layers only if all are alike.
 
 
-def write_boxes(folder: Path, rank: int, boxes: Iterable[tuple[TensorKey, Box]]) -> list[Written]:
+def write_boxes(folder: Path, rank: int, boxes: Iterable[tuple[TensorKey, Box]]) -> list[WrittenChunk]:
     """One rank's file. Each element of a key must be in one box of one rank."""
     name, written = f"__{rank}_0.distcp", []
     with (folder / name).open("wb") as file:
@@ -89,13 +89,13 @@ def write_boxes(folder: Path, rank: int, boxes: Iterable[tuple[TensorKey, Box]])
             shape = torch.Size((1,) * len(place.index) + tensor.shape)
             torch.save(tensor.reshape(shape), file)
             chunk = ChunkStorageMetadata(torch.Size(place.index + box.corner), shape)
-            written.append(Written(place, tensor.dtype, chunk, _StorageInfo(name, start, file.tell() - start)))
+            written.append(WrittenChunk(place, tensor.dtype, chunk, _StorageInfo(name, start, file.tell() - start)))
         file.flush()
         os.fsync(file.fileno())
     return written
 
 
-def write_metadata(folder: Path, written: Iterable[Written]) -> None:
+def write_metadata(folder: Path, written: Iterable[WrittenChunk]) -> None:
     """Of all ranks. It makes the folder a checkpoint."""
     tensors: dict[str, TensorStorageMetadata] = {}
     results = []
@@ -111,7 +111,7 @@ def write_metadata(folder: Path, written: Iterable[Written]) -> None:
     (folder / "metadata.json").write_text(json.dumps(BACKENDS))
 
 
-class Stored:
+class CheckpointReader:
     """A checkpoint of this model, in whatever layout it was saved. Raises InputError for another model's."""
 
     def __init__(self, path: Path, model: Architecture) -> None:

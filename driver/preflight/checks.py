@@ -22,7 +22,7 @@ from tandem.data.rows import Files
 from tandem.models.model_args import check_model_args
 from tandem.models.weights import check_weights, fingerprint, whole_digest
 from tandem.planner.layout import Layout
-from tandem.planner.memory import Memory
+from tandem.planner.memory import RankMemory
 from tandem.planner.planning import plan_layout
 from tandem.plugins import UserCode
 from tandem.rewards.pool import check_plugins
@@ -46,7 +46,7 @@ class CheckedRun:
     description: ModelDescription
     nodes: Sequence[Node]
     layout: Layout
-    memory: Memory
+    memory: RankMemory
     learning: dict[str, Any]
     """It has the model only once the weights are at hand."""
     data_files: Files

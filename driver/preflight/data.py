@@ -61,7 +61,7 @@ class DataCheck:
     def prompts(self, model_folder: Path, model: Architecture) -> dict[str, Prompts]:
         tokenizer = Tokenizer(model_folder, self.chat.template)
         found = {name: Prompts(rows, self._datasets[name], tokenizer, model) for name, rows in self.rows.items()}
-        if self.chat.template and any(each.template.own_end is None for each in found.values()):
+        if self.chat.template and any(each.template.token_after_reply is None for each in found.values()):
             raise InputError(
                 f"data.template: {self._config.data.template} ends a reply with no special token that {model_folder} "
                 "has, so the model could not learn to stop. Take a template of its own family."

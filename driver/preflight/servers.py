@@ -16,7 +16,7 @@ from driver.prepare.description import ModelDescription
 from tandem.config.schema import RolloutConfig
 from tandem.config.sglang import quantizing
 from tandem.models.config import read_architecture
-from tandem.models.served import misnamed
+from tandem.models.served import name_mismatch
 from tandem.models.weights import StoredTensor, stored_tensors
 from tandem.planner.layout import Layout
 from tandem.system.environment import SERVER_KEY
@@ -65,7 +65,7 @@ class _Server:
         if differing := [f.name for f in fields(model) if getattr(theirs, f.name) != getattr(model, f.name)]:
             raise self._refusal(f"serves {served['tokenizer_path']}, which differs in {', '.join(differing)}")
         ranks = self._ask("weights_checker", action="checksum")["ranks"]
-        if problem := misnamed(model, {name for rank in ranks for name in rank["checksums"]}):
+        if problem := name_mismatch(model, {name for rank in ranks for name in rank["checksums"]}):
             raise self._refusal(f"serves another model: it {problem}")
 
         if (its_dtype := _dtype(info["dtype"], description.config)) != dtype:

@@ -14,7 +14,7 @@ from tandem.config import sglang, slime_flags
 from tandem.config.documents import read_document
 from tandem.config.schema import Config
 from tandem.config.slime_flags import DEFAULTS, REASONS, Given
-from tandem.models.model_args import MODEL_FLAGS, NO_BEARING
+from tandem.models.model_args import IGNORED_FLAGS, MODEL_FLAGS
 from tandem.run import checkpoints
 from tandem.system.errors import InputError
 from tandem.system.paths import absolute
@@ -123,7 +123,7 @@ class _Translator:
                 self._unused[REASONS[flag]].append(f"--{flag}")
             elif flag in SWITCHES and SWITCHES[flag] not in self._given:
                 self._unused[f"--{SWITCHES[flag]} is off"].append(f"--{flag}")
-            elif f"--{flag}" in NO_BEARING:
+            elif f"--{flag}" in IGNORED_FLAGS:
                 self._unused["they don't change what the model computes"].append(f"--{flag}")
             elif f"--{flag}" in MODEL_FLAGS:
                 self._found.model_args += [f"--{flag}", *words]

@@ -2,11 +2,11 @@
 
 from tandem.sample import Message
 
-THOUGHTS = "reasoning_content"
+REASONING = "reasoning_content"
 WEIGHTS = ("weight", "step_loss_mask", "loss", "loss_scale")
 
 
-def is_taught(message: Message) -> bool:
+def is_trained(message: Message) -> bool:
     """Whether SFT trains on it."""
     if message["role"] != "assistant":
         return False

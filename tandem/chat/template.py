@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from tandem.chat.messages import THOUGHTS
+from tandem.chat.messages import REASONING
 from tandem.chat.tokenizer import Tokenizer
 from tandem.sample import Message, Messages
 from tandem.system.errors import InputError
@@ -82,7 +82,7 @@ class ChatTemplate:
         return self.encode(self.ends[self.end_of_turn] + rendered)[1:]
 
     @cached_property
-    def own_end(self) -> int | None:
+    def token_after_reply(self) -> int | None:
         """The special token that the template writes after a reply."""
         text = self.render([{"role": "user", "content": "."}, {"role": "assistant", "content": REPLY}], ())
         return next(filter(self.tokenizer.special.__contains__, self.encode(text.rpartition(REPLY)[2])), None)
@@ -90,7 +90,7 @@ class ChatTemplate:
     @cached_property
     def end_of_turn(self) -> int:
         """A base model's own end token is often another."""
-        return self.tokenizer.end_token if self.own_end is None else self.own_end
+        return self.tokenizer.end_token if self.token_after_reply is None else self.token_after_reply
 
     @cached_property
     def ends(self) -> dict[int, str]:
@@ -115,12 +115,12 @@ class ChatTemplate:
 
 
 def with_thoughts_in_text(message: Message) -> Message:
-    if not message.get(THOUGHTS):
+    if not message.get(REASONING):
         return message
-    text = f"<think>\n{message[THOUGHTS].strip()}\n</think>\n\n{message['content']}"
+    text = f"<think>\n{message[REASONING].strip()}\n</think>\n\n{message['content']}"
     if "tool_calls" in message and not message["content"]:  # The template puts a line break before a call.
         text = text.removesuffix("\n")
-    return {name: value for name, value in message.items() if name != THOUGHTS} | {"content": text}
+    return {name: value for name, value in message.items() if name != REASONING} | {"content": text}
 
 
 def _with_tools_written_out(messages: Messages, tools: Tools) -> Messages:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from tandem.chat.messages import THOUGHTS, is_taught
+from tandem.chat.messages import REASONING, is_trained
 from tandem.chat.template import ChatTemplate, Tools, with_thoughts_in_text
 from tandem.sample import Message, Messages, Tokens
 from tandem.system.errors import InputError
@@ -33,7 +33,7 @@ class Conversation:
 
 def render_conversation(template: ChatTemplate, messages: Messages, tools: Tools) -> Conversation:
     """An earlier turn whose thoughts the template drops is only context, or the model would learn not to think."""
-    if not template.tokenizer.template_uses(THOUGHTS):
+    if not template.tokenizer.template_uses(REASONING):
         messages = list(map(with_thoughts_in_text, messages))
     turns = _Turns(template, messages, tools)
     tokens = np.array(template.encode(turns.text), np.int32)
@@ -45,7 +45,7 @@ def render_conversation(template: ChatTemplate, messages: Messages, tools: Tools
         encode = template.encode_after_end if cut else template.encode
         own = encode(turns.text[cut:stop])
         start = len(os.path.commonprefix([encode(turns.text[cut:base] + opening), own]))  # noqa: RUF071 (no paths)
-        if is_taught(messages[at]):
+        if is_trained(messages[at]):
             trained, note = _review(messages[at], at, turns.text[base:stop], has_end)
             found.mask[num_before + start : num_before + len(own)] = trained
             found.notes += filter(
@@ -102,7 +102,7 @@ class _Turns:
         said = "" if self.follows(at) else MARK.split(given)[-1]
         # The message before may have its own end, and this one's text may spell some.
         said = os.path.commonprefix([said, self.text[base:]])  # noqa: RUF071
-        skipped = len(self._ends.findall(said + message["content"] + message.get(THOUGHTS, "")))
+        skipped = len(self._ends.findall(said + message["content"] + message.get(REASONING, "")))
         ends = [*self._ends.finditer(self.text, base, limit or len(self.text))]
         if len(ends) > len(self._ends.findall(said)):
             return ends[min(skipped, len(ends) - 1)].end(), True
@@ -143,7 +143,7 @@ def _review(message: Message, at: int, written: str, has_end: bool) -> tuple[boo
 
 
 def _thoughts(message: Message) -> str:
-    return message.get(THOUGHTS) or message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
+    return message.get(REASONING) or message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
 
 
 def _holds(text: str, part: str) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tandem.chat.messages import THOUGHTS, is_taught
+from tandem.chat.messages import REASONING, is_trained
 from tandem.data.cells import as_object, from_text
 from tandem.data.schemas import Tools, admits_null, objects, parameters_of
 from tandem.sample import Message, Messages
@@ -33,7 +33,7 @@ def as_prompt(value: Any, tools: Tools) -> str | Messages:
         message = as_message(given)
         if _speaker(given) in CALL_ROLES and messages and messages[-1]["role"] == "assistant":
             before = messages.pop()  # ms-swift has a turn's text and each of its calls as messages of their own.
-            if before["content"] and is_taught(before) != is_taught(message):
+            if before["content"] and is_trained(before) != is_trained(message):
                 raise ValueError("trains only a part of one turn: its text, or its tool calls")
             message = before | {"tool_calls": [*before.get("tool_calls", []), *message["tool_calls"]]}
         messages.append(message)
@@ -64,17 +64,17 @@ def as_message(given: Message) -> Message:
         role, content, calls = "assistant", None, content
         if isinstance(calls, str):  # LLaMA-Factory has the thoughts before the JSON.
             before, _, text = calls.rpartition("</think>")
-            message |= {THOUGHTS: before.partition("<think>")[2].strip()} if before else {}
+            message |= {REASONING: before.partition("<think>")[2].strip()} if before else {}
             try:
                 calls = from_text(text)
             except ValueError as error:
                 raise ValueError(f"has a tool call that {error}") from None
     if isinstance(content, list):
         content = "".join(map(_text_of, content))
-    if thoughts := message.get(THOUGHTS) or message.get("reasoning") or message.get("thinking"):
+    if thoughts := message.get(REASONING) or message.get("reasoning") or message.get("thinking"):
         if not isinstance(thoughts, str):
             raise ValueError("has a message whose thoughts are not text")
-        message[THOUGHTS] = thoughts
+        message[REASONING] = thoughts
     if not role or not (isinstance(content, str) or (content is None and (calls or thoughts))):
         raise ValueError("should be some text, or a list of messages that each have `role` and `content`")
     if role not in ROLES:

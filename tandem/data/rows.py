@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from tandem.chat.messages import is_taught
+from tandem.chat.messages import is_trained
 from tandem.config.data_source import Source
 from tandem.config.task import DataConfig
 from tandem.data import columns
@@ -77,7 +77,7 @@ class Rows:
                 row.prompt = columns.whole_prompt(row.prompt, column, known, templated=keys.chat_template)
                 row.options = columns.template_options(known)
             if self._supervised:
-                has_reply = any([is_taught(each) for each in row.prompt[1:] if isinstance(each, dict)])  # noqa: C419
+                has_reply = any([is_trained(each) for each in row.prompt[1:] if isinstance(each, dict)])  # noqa: C419
                 column = keys.label_key or ""
                 self._add_reply(row, known, has_reply)
             elif self._is_csv and self._labels_are_printed and is_printed(label):
@@ -105,7 +105,7 @@ class Rows:
             assert isinstance(completion, list)
             context = [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages]
             row.prompt = context + completion
-            has_reply = any([*map(is_taught, completion)])
+            has_reply = any([*map(is_trained, completion)])
         elif not is_blank(label) and not is_whole:
             if isinstance(label, dict | list):
                 raise ValueError(f"should be the reply's text or messages in SFT, but is {label!r:.60}")

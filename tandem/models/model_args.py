@@ -11,7 +11,7 @@ from tandem.system.errors import InputError, did_you_mean
 
 Truth = str | float | bool | list[int] | None
 
-NO_BEARING = {
+IGNORED_FLAGS = {
     *("--make-vocab-size-divisible-by", "--max-position-embeddings", "--no-rope-fusion", "--moe-router-dtype"),
     *("--moe-grouped-gemm", "--moe-permute-fusion", "--moe-token-dispatcher-type", "--moe-token-drop-policy"),
     *("--moe-router-load-balancing-type", "--moe-router-bias-update-rate", "--moe-aux-loss-coeff"),
@@ -48,7 +48,7 @@ CONFIG_FIELDS = {
     "--v-head-dim": "v_head_dim",
 }
 MODEL_FLAGS = {
-    *NO_BEARING,
+    *IGNORED_FLAGS,
     *LEFT_OUT,
     *CONFIG_FIELDS,
     *(
@@ -76,7 +76,7 @@ def check_model_args(arguments: Sequence[str], model: Architecture, source: str)
     truth, given = _truth(model), _pair(arguments, source)
     whole = "--num-layers" in given
     for flag, value in (LEFT_OUT | given if whole else given).items():
-        if flag in NO_BEARING:
+        if flag in IGNORED_FLAGS:
             continue
         if flag not in truth:
             raise InputError(f"{source}: {flag} is not a flag of this model.{did_you_mean(flag, truth)}")

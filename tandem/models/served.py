@@ -21,7 +21,7 @@ def served_tensors(model: Architecture) -> dict[str, list[str]]:
     return fused
 
 
-def travels_with_last(name: str) -> bool:
+def needs_previous_tensor(name: str) -> bool:
     """SGLang fuses this tensor with the one before it within one request, and otherwise drops both in silence."""
     return name.endswith("kv_a_proj_with_mqa.weight")
 
@@ -36,7 +36,7 @@ def spot_checked(model: Architecture) -> list[str]:
     return [name for name in outer if "experts." not in name and ".gate." not in name]
 
 
-def misnamed(model: Architecture, held: Iterable[str]) -> str | None:
+def name_mismatch(model: Architecture, held: Iterable[str]) -> str | None:
     """What is wrong with the names of a server's tensors, as the end of a sentence about the server."""
 
     def weights(names: Iterable[str]) -> set[str]:  # SGLang may hold a shared expert among the others.

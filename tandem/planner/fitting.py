@@ -7,7 +7,7 @@ from tandem.config.schema import Config
 from tandem.models.architecture import Architecture
 from tandem.planner import server_memory
 from tandem.planner.layout import Layout
-from tandem.planner.memory import ITEM_BYTES, Memory, fullest_rank, prefix_group_limit
+from tandem.planner.memory import ITEM_BYTES, RankMemory, fullest_rank, prefix_group_limit
 from tandem.planner.parallelism import Parallelism
 
 TRAINER_SHARE = 0.88
@@ -29,7 +29,7 @@ class Fitting:
         self.full_length = min(model.context_length, prompt + longest)
         """Of a prompt with its response."""
 
-    def memory(self, parallel: Parallelism, budget: int) -> Memory:
+    def memory(self, parallel: Parallelism, budget: int) -> RankMemory:
         """Of the fullest trainer rank."""
         memory = fullest_rank(self._model, parallel, self._dtype, max(budget, self._longest_group // parallel.cp))
         if self._config.algorithm.kl:  # A reference model visits the GPU while there is next to no activation.
@@ -59,7 +59,7 @@ class Fitting:
         if not self.gpu_bytes or self._engine not in ("embedded", "sglang"):
             return None
         options = self._config.rollout.sglang if self._engine == "sglang" else {}
-        usual = server_memory.COLOCATED_FRACTION if beside else server_memory.OWN_FRACTION
+        usual = server_memory.COLOCATED_FRACTION if beside else server_memory.DEDICATED_FRACTION
         fraction = sglang.number(options, "mem_fraction_static", usual)
         weights = self.memory(beside, 0).weights if beside else 0
         item = ITEM_BYTES[self._dtype]

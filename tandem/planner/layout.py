@@ -88,7 +88,7 @@ class Layout:
         return f"Running on {count(sum(self.trainer_bundles + self.server_bundles), 'GPU')}, with {parts}"
 
 
-def trusted_nodes(cluster: ClusterConfig) -> list[Node]:
+def declared_nodes(cluster: ClusterConfig) -> list[Node]:
     """The nodes that `cluster.hardware` promises."""
     assert cluster.hardware
     gpus = HARDWARE[cluster.hardware].gpus_per_node

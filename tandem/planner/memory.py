@@ -13,7 +13,7 @@ ITEM_BYTES = {"float32": 4, "bfloat16": 2}
 
 
 @dataclass(frozen=True)
-class Memory:
+class RankMemory:
     """In bytes."""
 
     weights: int
@@ -48,13 +48,13 @@ def prefix_group_limit(prompt: int, longest: int, total: int) -> int:
 
 
 @lru_cache(256)
-def fullest_rank(model: Architecture, parallel: Parallelism, dtype: str, tokens: int) -> Memory:
+def fullest_rank(model: Architecture, parallel: Parallelism, dtype: str, tokens: int) -> RankMemory:
     """`tokens` are those of a rank's largest micro-batch."""
     stages = _telling_stages(model, parallel.pp, parallel.stage_layers)
     return max((rank_memory(model, parallel, dtype, tokens, stage) for stage in stages), key=lambda each: each.total)
 
 
-def rank_memory(model: Architecture, parallel: Parallelism, dtype: str, tokens: int, stage: int) -> Memory:
+def rank_memory(model: Architecture, parallel: Parallelism, dtype: str, tokens: int, stage: int) -> RankMemory:
     kinds, item, tp = _kinds(model, parallel.pp, parallel.stage_layers)[stage], ITEM_BYTES[dtype], parallel.tp
     first, last = stage == 0, stage == parallel.pp - 1
     vocabulary = padded_vocabulary(model, tp) // tp
@@ -79,7 +79,7 @@ def rank_memory(model: Architecture, parallel: Parallelism, dtype: str, tokens: 
     activations = item * (tokens * saved * (parallel.pp - stage) + max(in_layer, at_ends))
     masters, moments = 4 * optimized * (dtype != "float32"), 8 * optimized
     offloaded = moments * parallel.offload_optimizer
-    return Memory(
+    return RankMemory(
         item * (dense + experts), 4 * (dense + experts), masters + moments - offloaded, int(activations), offloaded
     )
 

@@ -10,7 +10,7 @@ from tandem.models.architecture import Architecture
 from tandem.models.table import num_parameters
 from tandem.planner.fitting import TRAINER_SHARE, Fitting
 from tandem.planner.layout import Layout, check_cluster
-from tandem.planner.memory import ITEM_BYTES, Memory, gib
+from tandem.planner.memory import ITEM_BYTES, RankMemory, gib
 from tandem.planner.parallelism import Parallelism, server_problem
 from tandem.planner.server_memory import weight_bytes
 from tandem.system.errors import InputError
@@ -30,7 +30,7 @@ PLAIN = {"tp": 1, "pp": 1, "cp": 1, "ep": 1, "dp": 0, "recompute": False, "offlo
 @dataclass(frozen=True)
 class Planned:
     layout: Layout
-    memory: Memory
+    memory: RankMemory
     """Of the fullest trainer rank."""
     advice: list[str]
 

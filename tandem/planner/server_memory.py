@@ -6,7 +6,7 @@ from functools import cache
 from tandem.models.architecture import Architecture
 from tandem.models.table import rules
 
-OWN_FRACTION, COLOCATED_FRACTION = 0.8, 0.6
+DEDICATED_FRACTION, COLOCATED_FRACTION = 0.8, 0.6
 """Of the memory that is free when a server starts, for its weights and KV cache. SGLang's own choice is a little above
 the first. The rest is for activations, and in the second case for the trainer's weights too."""
 PROCESS_BYTES = 1 << 30

@@ -13,7 +13,7 @@ from actors.trainer.model.attention.kernels import Kernels
 from actors.trainer.model.attention.layers import PackParams
 from actors.trainer.model.experts import MixtureOfExperts
 from actors.trainer.model.logprobs import OutputHead
-from actors.weights.mapping import Held
+from actors.weights.mapping import HeldTensor
 from tandem.batch.packing import MicroBatch
 from tandem.models.architecture import Architecture
 from tandem.models.rule import Rule
@@ -72,12 +72,12 @@ class PackedGPT(GPTModel):
             return 0 if rule.name.startswith("embedding") else len(self._stages) - 1
         return next(stage for stage, layers in enumerate(self._stages) if rule.layer in layers)
 
-    def is_original(self, held: Held) -> bool:
+    def is_original(self, held: HeldTensor) -> bool:
         """Not the last stage's copy of a tied embedding, nor a copy of what tensor-parallel rank 0 has."""
         own = held.num_shards > 1 or held.rule.expert is not None or not parallel_state.get_tensor_model_parallel_rank()
         return own and self.stage_of(held.rule) == parallel_state.get_pipeline_model_parallel_rank()
 
-    def _hold(self) -> list[Held]:
+    def _hold(self) -> list[HeldTensor]:
         """Finds each tensor's rule, and tells Megatron how it is shared, which it only notes as it initializes one."""
         table = {(each.layer, each.expert, name): each for each in rules(self.architecture) for name in each.names}
         table.setdefault((None, None, "output_layer.weight"), rules(self.architecture)[0])
@@ -88,7 +88,7 @@ class PackedGPT(GPTModel):
             rule = next(iter(own.values()))
             sharded = self.parallel.tp > 1 and rule.split is not None
             shard, number = (parallel_state.get_tensor_model_parallel_rank(), self.parallel.tp) if sharded else (0, 1)
-            found += [Held(each, tensor, shard, number, index) for index, each in own.items()]
+            found += [HeldTensor(each, tensor, shard, number, index) for index, each in own.items()]
             is_unique = sharded or rule.expert is not None
             vars(tensor).update(
                 tensor_model_parallel=is_unique,  # Or the gradient's norm would be that of one shard.

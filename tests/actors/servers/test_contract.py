@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from actors.servers.client import Sampling, ServerClient
 from tandem.models.config import read_architecture
-from tandem.models.served import misnamed
+from tandem.models.served import name_mismatch
 from tandem.system.errors import RunError
 from tests import servers, tiny
 from tests.commands import wait_for
@@ -26,7 +26,7 @@ def problem_of(server, sender, folder):
     model = read_architecture(folder)
     held = server.ask(ServerClient.holding, model)
     assert len(held.checksums) == server.size
-    return misnamed(model, held.names) or held.differs_from(sender.checksums([held.sharding]))
+    return name_mismatch(model, held.names) or held.differs_from(sender.checksums([held.sharding]))
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.7])

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 
 from actors.compute import device
 from actors.trainer.trainer import StepSettings, Trainer
-from actors.weights.torch_dist import Stored
+from actors.weights.torch_dist import CheckpointReader
 from tandem.algorithms.presets import Algorithm
 from tandem.config.schema import OptimizerConfig
 from tandem.models.config import read_architecture
@@ -52,5 +52,7 @@ def test_a_checkpoint_opens_whatever_properties_its_torch_gave_a_tensor(tmp_path
     monkeypatch.setattr(TensorProperties, "__getstate__", lambda self: (*state(self), None))
     file.write_bytes(pickle.dumps(metadata))
     model = read_architecture(FOLDER)
-    newer, older = (Stored(each, model).whole(rules(model)[0]) for each in (file.parent, FOLDER / "checkpoint"))
+    newer, older = (
+        CheckpointReader(each, model).whole(rules(model)[0]) for each in (file.parent, FOLDER / "checkpoint")
+    )
     assert newer.dtype == torch.float32 and newer.equal(older)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from actors.weights.buckets import buckets_of, make_buckets
 from actors.weights.files import write_model
-from actors.weights.mapping import Box, Held, copy_overlap, join, split
+from actors.weights.mapping import Box, HeldTensor, copy_overlap, join, split
 from tandem.chat.tokenizer import Tokenizer
 from tandem.models.config import architecture_of, read_architecture
 from tandem.models.rule import Rule
@@ -46,7 +46,7 @@ def test_shards_and_any_slices_of_them_add_up_to_the_tensors_in_the_order_in_whi
         shards, whole = [shard_by_hand(model, rule, parts, n, size) for n in range(size)], torch.zeros(rule.shape)
         boxes, gathered = [], {name: torch.zeros(shape) for name, shape in rule.parts.items()}
         for number, shard in enumerate(shards):
-            held, at = Held(rule, shard, number, size), int(cut * shard.numel())
+            held, at = HeldTensor(rule, shard, number, size), int(cut * shard.numel())
             boxes += [*held.boxes(shard.view(-1)[:at]), *held.boxes(shard.view(-1)[at:], at)]
             for name, box in held.parts(shard):
                 copy_overlap(box, Box.whole(gathered[name]))
@@ -63,7 +63,7 @@ def test_any_slice_of_stacked_experts_falls_into_each_experts_boxes_once(number,
     start, end = sorted(int(cut * stack.numel()) for cut in cuts)
     found, expected = torch.zeros_like(stack), torch.zeros_like(stack)
     expected.view(-1)[start:end] = stack.view(-1)[start:end]
-    helds = [Held(rule, stack, index=index) for index in range(number)]
+    helds = [HeldTensor(rule, stack, index=index) for index in range(number)]
     boxes = [(box, held.index) for held in helds for box in held.boxes(stack.view(-1)[start:end], start)]
     assert sum(copy_overlap(box, Box.whole(found[index])) for box, index in boxes) == end - start
     assert found.equal(expected)
