@@ -1,4 +1,4 @@
-"""What the driver hands to the actors: a run that has been checked, and whose model is ready."""
+"""The plan that the driver hands to the actors: a run that has been checked, and whose model is ready."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,19 +18,19 @@ class Plan:
     config: Config
     architecture: Architecture
     model_folder: Path
-    """The Hugging Face files."""
+    """The folder with the model's Hugging Face files."""
     initial_checkpoint: Path | None
-    """Where the run started: the converted model, or `checkpoint.load`. One with checkpoints may no longer have it."""
+    """The converted model, or `checkpoint.load`. It may be gone once the run has checkpoints of its own."""
     reference_checkpoint: Path | None
-    """The converted model, if the algorithm has a KL term."""
+    """The reference model's checkpoint, if the algorithm has a KL term."""
     data_files: Mapping[str, Sequence[Path]]
-    """By source."""
+    """The local files of each data source, by the source's name."""
     user_code: UserCode
     layout: Layout
     learning: dict[str, Any]
-    """Whatever shapes what is learned, with files by their contents."""
+    """The settings that change what is learned. Files appear as digests of their contents."""
     one_node: bool
-    """The cluster is one machine, so nothing needs to listen beyond loopback."""
+    """Whether the cluster is one machine, so that nothing needs to listen beyond loopback."""
     env: dict[str, str]
     secrets: dict[str, str] = field(repr=False)
     chat: Chat = field(default_factory=Chat)

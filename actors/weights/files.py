@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from tandem.chat.export import Chat
 from tandem.models.architecture import Architecture
 from tandem.models.table import tensor_shapes
 from tandem.models.weights import INDEX, StoredTensor, companions, is_draft, stored_tensors, weight_files
-from tandem.system.errors import InputError
+from tandem.system.errors import InputError, RunError
 from tandem.system.publish import publishing
 from tandem.system.text import read_json
 
@@ -73,7 +74,10 @@ def write_folder(
         for number, shard in enumerate(shards, start=1):
             file = "model.safetensors" if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
             content = {name: _alone(tensor) for name, tensor in islice(tensors, len(shard))}
-            save_file(content, draft / file, metadata={"format": "pt"})
+            try:
+                save_file(content, draft / file, metadata={"format": "pt"})
+            except SafetensorError as error:  # It raises this in place of an OSError, as for a full disk.
+                raise RunError(f"{target} can't be written, and was left as it was: {error}") from None
             weight_map |= dict.fromkeys(content, file)
             while content:
                 tensor = content.popitem()[1]

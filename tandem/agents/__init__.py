@@ -1,1 +1,1 @@
-"""Samples of several turns: what an agent is given, and an example of one."""
+"""Multi-turn rollouts: the `Talk` that an agent is given, and an example agent."""

@@ -27,7 +27,7 @@ async def solve(talk: Talk) -> None:
 
 
 def calculate(call: ToolCall) -> str:
-    """A bad call gets an answer that the model can learn from. To raise would leave its sample out."""
+    """Runs a tool call. A bad call gets an error as its result, since raising would drop the whole sample."""
     expression = call.arguments.get("expression")
     if call.name != "calculator" or not isinstance(expression, str) or len(expression) > MAX_CHARACTERS:
         return 'The only tool is "calculator", which takes a short "expression".'
@@ -39,7 +39,7 @@ def calculate(call: ToolCall) -> str:
 
 
 def _value(node: ast.expr) -> Fraction:
-    """The model's text is never run as Python."""
+    """Evaluates arithmetic from its syntax tree, so the model's text is never run as Python."""
     match node:
         case ast.Constant(int() | float() as number):
             return Fraction(str(number))

@@ -1,4 +1,4 @@
-"""One sample's conversation. An agent leads it in text, and the tokens, masks and log-probs are kept here."""
+"""One sample's conversation. An agent drives it in text, and `Talk` tracks the tokens, loss mask and log-probs."""
 
 import json
 import re
@@ -16,11 +16,11 @@ from tandem.sample import Messages, Reply, Sample, Tokens, Versions, extended
 TOOL_CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
 
 Generate = Callable[[Tokens, int], Awaitable[Reply]]
-"""Takes all tokens so far, and how many more there may be."""
+"""It samples a reply, given all tokens so far and the most new tokens allowed."""
 
 
 class OutOfTokens(BaseException):
-    """Ends an agent at `rollout.max_tokens`, even one that catches every Exception. Its sample is scored."""
+    """Ends an agent at `rollout.max_tokens`, even one that catches every Exception. The sample is still scored."""
 
 
 @dataclass(frozen=True)
@@ -28,18 +28,18 @@ class ToolCall:
     name: str = ""
     arguments: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
-    """What to tell a model whose call can't be read."""
+    """If the call can't be parsed, this is the message to give the model."""
 
 
 @dataclass(frozen=True)
 class Turn:
     text: str
     finish_reason: str
-    """`stop`, or `length` if the turn's own limit cut it off."""
+    """It is `stop`, or `length` if the turn's own `max_tokens` cut it off."""
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        """Those written as `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, outside the model's thoughts."""
+        """The calls written as `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, after any thinking."""
         return list(map(_read_call, TOOL_CALL.findall(self.text.rpartition("</think>")[2])))
 
 
@@ -48,34 +48,34 @@ class Talk:
         self, prompt: Prompt, source: Prompts, max_tokens: int, ask: Generate, place: tuple[int, int] = (0, 0)
     ) -> None:
         self.place = place
-        """Its group, and its number in that."""
+        """The number of the sample's group, and the sample's index in the group."""
         self.prompt, self.template, self.model = prompt, source.template.with_options(prompt.row.options), source.model
         self._text_of = source.text_of
         self.max_tokens, self.ask = max_tokens, ask
         self.label, self.tools = prompt.row.label, prompt.row.tools
         self.metadata = deepcopy(prompt.row.metadata)
-        """What is put here reaches the reward and the journal, so it has to be JSON."""
-        self._said, self._new = list(prompt.messages), list[dict[str, Any]]()
+        """Whatever an agent puts here reaches the reward and the journal, so it has to be JSON."""
+        self._history, self._new = list(prompt.messages), list[dict[str, Any]]()
         self._tokens, self._logprobs, self._mask = list[int](), list[float](), list[bool]()
         self._text, self._finish_reason, self._busy = "", "error", False
         self._versions: Versions = []
 
     @property
     def messages(self) -> Messages:
-        """A copy."""
-        return deepcopy([*self._said, *self._new])
+        """A copy of the conversation so far."""
+        return deepcopy([*self._history, *self._new])
 
     def add(self, role: str, content: str, **more: Any) -> None:
-        """A tool's result or a user's message. The model sees it as text in its next turn, and is not trained on it."""
+        """Adds a tool's result or a user's message. The model sees it in its next turn, and isn't trained on it."""
         if not self._tokens or role == "assistant":
-            raise ValueError("A message is added after a turn, and is not the assistant's.")
+            raise ValueError("Call talk.add() only after talk.generate(), and with a role other than assistant.")
         self._new.append(as_message({"role": role, "content": str(content), **more}))
 
     async def generate(self, max_tokens: int | None = None) -> Turn:
-        """The assistant's next turn. With nothing added since a turn that was cut off, that one goes on."""
+        """Samples the assistant's next turn. If the last was cut off and nothing was added, it continues that."""
         if self._busy or (max_tokens is not None and max_tokens < 1):
-            raise ValueError("A talk has one turn at a time, of at least one token.")
-        between = self._between()
+            raise ValueError("talk.generate() can't run twice at once, and its max_tokens must be at least 1.")
+        between = self._tokens_between_turns()
         if (left := self.max_tokens - len(self._tokens) - len(between)) < 1:
             self._finish_reason = "length"
             raise OutOfTokens
@@ -85,13 +85,13 @@ class Talk:
             reply = await self.ask(context, min(left, max_tokens or left))
         finally:
             self._busy = False
-        turn = self._take(between, reply)
+        turn = self._append_turn(between, reply)
         if turn.finish_reason == "length" and len(self._tokens) >= self.max_tokens:
             raise OutOfTokens
         return turn
 
     def as_sample(self, group: int) -> Sample:
-        """It ends with the model's last turn."""
+        """Returns the conversation as a sample, whose tokens end with the model's last turn."""
         return Sample(
             group=group,
             row=self.prompt.row.index,
@@ -109,19 +109,21 @@ class Talk:
             messages=self.messages,
         )
 
-    def _between(self) -> list[int]:
+    def _tokens_between_turns(self) -> list[int]:
         ended = self._finish_reason == "stop"
         if not self._new:
             if ended:
                 raise ValueError("The model has ended its turn. Add a message before you ask for the next.")
             return []
         end = [] if ended else [self.template.end_of_turn]
-        return end + self.template.between_turns(self._said, self._new, self.tools)
+        return end + self.template.between_turns(self._history, self._new, self.tools)
 
-    def _take(self, between: list[int], reply: Reply) -> Turn:
-        text, said = self._text_of(reply.tokens.tolist()), [*self._said, *self._new]
-        begun = said.pop()["content"] if said and said[-1]["role"] == "assistant" else ""  # prefilled, or cut off
-        self._said, self._new = [*said, {"role": "assistant", "content": begun + text}], []
+    def _append_turn(self, between: list[int], reply: Reply) -> Turn:
+        text, history = self._text_of(reply.tokens.tolist()), [*self._history, *self._new]
+        begun = (
+            history.pop()["content"] if history and history[-1]["role"] == "assistant" else ""
+        )  # prefilled, or cut off
+        self._history, self._new = [*history, {"role": "assistant", "content": begun + text}], []
         self._text = text if between else self._text + text
         self._versions = extended(self._versions, len(self._tokens) + len(between), reply.versions)
         self._tokens += [*between, *reply.tokens.tolist()]

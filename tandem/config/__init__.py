@@ -1,1 +1,1 @@
-"""A run's settings: the schema, and how defaults, YAML and flags become one frozen value."""
+"""A run's settings: the schema, the types of its values, and the flags of slime and SGLang."""

@@ -1,4 +1,4 @@
-"""How data is named: a file, a pattern, a Hub dataset, a prepared file or a built-in task, with any slice."""
+"""Parses a data source: a file, a pattern, a Hub dataset, a prepared file or a built-in task, with any slice."""
 
 import os
 import re
@@ -24,7 +24,7 @@ class Source:
 
     @classmethod
     def parse(cls, text: str) -> "Source":
-        """`OWNER/NAME` is the Hub's, unless it exists here or ends like a data file."""
+        """Reads `OWNER/NAME` as a Hub dataset, unless that path exists here or ends like a data file."""
         start = stop = None
         if not os.path.lexists(text) and (sliced := SLICED.fullmatch(text)):
             text, (start, stop) = sliced[1], (int(each) if each else None for each in sliced.groups()[1:])
@@ -41,7 +41,7 @@ class Source:
 
     @property
     def rows_needed(self) -> int | None:
-        """How many of the first rows hold the slice, if that can be known."""
+        """How many rows must be read from the start to cover the slice, or None if all of them."""
         return self.stop if self.stop and min(self.stop, self.start or 0) >= 0 else None
 
     def __str__(self) -> str:

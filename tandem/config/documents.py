@@ -1,4 +1,4 @@
-"""Reads a YAML file of settings, as people save it."""
+"""Reads a YAML file of settings."""
 
 import re
 from pathlib import Path
@@ -26,7 +26,7 @@ def read_document(path: Path, example: str = "`model: qwen`") -> dict[Any, Any]:
 
 
 class _StrictLoader(yaml.SafeLoader):
-    """Refuses a repeated key, where PyYAML would drop the first value in silence."""
+    """Refuses a repeated key, where PyYAML would silently drop the first value."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -37,7 +37,7 @@ class _StrictLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
     def construct_integer(self, node: yaml.ScalarNode) -> int | str:
-        """YAML 1.1 would read `4:00:00` as 14400."""
+        """Keeps a time such as `4:00:00` as text, which YAML 1.1 would read as 14400."""
         return node.value if ":" in node.value else self.construct_yaml_int(node)
 
 

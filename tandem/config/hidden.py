@@ -1,7 +1,7 @@
 """Keeps the values of a user's variables, hook arguments and URLs out of the settings, which are stored and shown.
 
-No name tells for sure what is a credential, so a value is hidden unless it is known to be harmless. The settings then
-have `<hidden DIGEST>`, which changes when the value does, and the value travels with the run's secrets.
+A name doesn't reliably reveal a credential, so a value is hidden unless it is known to be harmless. The settings then
+hold `<hidden DIGEST>`, which changes with the value, and the value itself travels with the run's secrets.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ from tandem.config.slime_flags import DEFAULTS
 from tandem.system.errors import InputError
 from tandem.system.hidden_values import HIDDEN, MAY_BE_SECRET, is_harmless
 
-OPEN_PART = re.compile(r"https?://[^/?#]*(/(api|v\d|score|rewards?|grade|judge|verify|predict|evaluate)(?=[/?]|$))*/?")
+URL_START = re.compile(r"https?://[^/?#]*(/(api|v\d|score|rewards?|grade|judge|verify|predict|evaluate)(?=[/?]|$))*/?")
 
 
 def placeholder_for(value: str) -> str:
@@ -29,7 +29,7 @@ class Hider:
     def __init__(self, public: Collection[str] = ()) -> None:
         self._public = public
         self.secrets: dict[str, str] = {}
-        """All that it has hidden, as variables."""
+        """The values hidden so far, by the environment variables that will carry them."""
 
     def variables(self, given: Mapping[str, str]) -> dict[str, str]:
         shown = dict(given)
@@ -39,16 +39,16 @@ class Hider:
         return shown
 
     def hook_args(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: each if self._shows(name, each) else self._hide(each) for name, each in given.items()}
+        return {name: each if self._is_public(name, each) else self._hide(each) for name, each in given.items()}
 
     def url(self, name: str) -> str:
-        """A reward's name. Of a URL, the host stays, and the usual words of its path."""
-        start = OPEN_PART.match(name)
+        """Hides the end of a reward's URL. The host and common words of the path, such as `/v1/score`, stay visible."""
+        start = URL_START.match(name)
         if not start or not (rest := name[start.end() :]) or HIDDEN.search(name):
             return name
         return start[0] + self._hide(rest)
 
-    def _shows(self, name: str, value: Any) -> bool:
+    def _is_public(self, name: str, value: Any) -> bool:
         text = json.dumps(value)
         if name in self._public or (isinstance(value, str) and HIDDEN.fullmatch(value)):
             return True
@@ -65,20 +65,20 @@ class Hider:
 
 
 def required_secrets(env: Mapping[str, str], others: Mapping[str, Any]) -> dict[str, str]:
-    """The variables that hidden settings stand for, each with its setting."""
+    """Maps each variable that carries a hidden value to the setting that needs it."""
     found = {secret_variable(digest): key for key, value in others.items() for digest in HIDDEN.findall(str(value))}
     return found | {name: f"env.{name}" for name, value in env.items() if HIDDEN.fullmatch(value)}
 
 
 def revealed(value: Any, env: Mapping[str, str]) -> Any:
-    """A hook's argument or a URL, for the code that uses it."""
+    """Returns a hook argument or a URL with its hidden part restored from `env`."""
     if not isinstance(value, str) or not (found := HIDDEN.search(value)):
         return value
     if (name := secret_variable(found[1])) not in env:
-        raise InputError(f"{value} stands for a value that this process was not given.")
+        raise InputError(f"{value} is a hidden value, and {name}, which carries it, is not set in this process.")
     return value[: found.start()] + json.loads(env[name]) if found.start() else json.loads(env[name])
 
 
 def _digest(text: str) -> str:
-    """Slow to compute, and too short to single out one guess among billions."""
+    """Hashes a secret. The hash is slow to compute, and too short to confirm one guess among billions."""
     return hashlib.scrypt(text.encode(errors="replace"), salt=b"tandem", n=1 << 12, r=8, p=1, dklen=4).hex()

@@ -1,4 +1,4 @@
-"""The kinds of value that settings have, and the marks that say what a change to one means."""
+"""The types of the settings' values, and the marks that say what changing a setting does to a run."""
 
 import json
 import os
@@ -31,13 +31,13 @@ def _function(name: str) -> str:
 
 
 def _template(name: str) -> str:
-    """What is here becomes absolute. Anything else names a model."""
+    """Makes a local path absolute. Anything else is a model's name."""
     is_path = name.startswith((".", "~")) or name.endswith((".jinja", ".j2")) or Path(name).exists()
     return str(absolute(name)) if is_path else name
 
 
 def words_of(value: Any) -> Any:
-    """Takes a command as a shell would split it, or as a list."""
+    """Parses a command given as a JSON list, or splits it as a shell would."""
     if isinstance(value, str):
         return json.loads(value) if value.startswith("[") else shlex.split(value)
     return value
@@ -54,7 +54,7 @@ def _hardware(kind: str) -> str:
 
 
 def listed(value: Any) -> Any:
-    """Takes `1,2`, a JSON list, or one value alone."""
+    """Parses a list given as `1,2`, as JSON, or as a single value."""
     if isinstance(value, str):
         return json.loads(value) if value.startswith("[") else value.replace(",", " ").split()
     return [value] if type(value) is int else value
@@ -74,7 +74,7 @@ def _each_once(urls: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _interpreter(path: str) -> str:
-    """A link stays a link: that is what makes it a venv's."""
+    """Makes the path absolute without following links, since a venv's interpreter is a link."""
     return os.path.abspath(os.path.expanduser(path)) if os.sep in path else path  # noqa: PTH100, PTH111
 
 

@@ -30,224 +30,224 @@ class RunConfig(Section):
     dir: Folder
     """The run's folder. Defaults to `runs/NAME` or `runs/NAME-TAG`, after the experiment or the model."""
     tag: str | None = Field(None, pattern=r"^[\w.=+-]+$")
-    """Tells apart runs of one experiment or model."""
+    """A suffix that tells apart runs of the same experiment or model."""
     steps: int = Field(100, ge=1)
-    """How many rollout batches to train on."""
+    """The number of training steps. Each step trains on one rollout batch."""
     epochs: float | None = Field(None, gt=0)
-    """Sets `run.steps` to the whole batches in so many passes over `data.train`."""
+    """The number of passes over `data.train`. It sets `run.steps`, rounded down to whole batches."""
     seed: Annotated[int, LEARNING] = Field(0, ge=0)
-    """Seeds the order of the prompts and every sample."""
+    """Seeds the order of the prompts and the sampling."""
     deterministic: bool = False
-    """Seed every sample, and on a CPU decode one group at a time, so that one machine gives the same bits."""
+    """Seeds every sample, and on a CPU decodes one group at a time, so that one machine gives the same bits."""
     hours: float | None = Field(None, gt=0)
-    """A budget for each command. The run checkpoints and leaves within it, and the same command goes on."""
+    """A time limit for each command. The run saves a checkpoint and exits within it; the same command resumes."""
     max_restarts: int = Field(3, ge=0)
-    """How often a job replaces a trainer that died or hung."""
+    """How many times a job restarts a trainer that died or hung."""
     hang_seconds: float = Field(60, ge=3)
-    """A rank, a server or the session that gives no sign of life for this long is replaced."""
+    """A trainer rank, a server or the session is restarted after this long without a sign of life."""
     on_failure: Literal["keep", "free"] = "keep"
-    """Whether the servers wait for the next trainer after a failure, Ctrl-C or a signal."""
+    """After a failure, Ctrl-C or a signal, `keep` leaves the servers up for the next start, and `free` stops them."""
     idle_minutes: float = Field(30, gt=0)
-    """How long they wait."""
+    """How long servers that were kept wait for the next start before they are freed."""
     profile: Numbers = ()
     """Steps to trace into `profiles/`, such as `3,10`. `--profile` is short for it, and alone means step 2."""
     mute: Annotated[tuple[Literal["equal_rewards", "cut_off", "gap"], ...], BeforeValidator(listed)] = ()
-    """[Warnings](training.md#in-the-terminal) to leave out: `equal_rewards`, `cut_off` or `gap`."""
+    """[Warnings](training.md#in-the-terminal) to suppress: `equal_rewards`, `cut_off` or `gap`."""
     workdir: Folder = Field(default_factory=Path.cwd)
-    """Where your modules are looked for, and `data.prepare` runs. Defaults to the current folder."""
+    """The folder from which your modules are imported, and where `data.prepare` runs. Defaults to the current one."""
 
 
 class RolloutConfig(Section):
     prompts: Annotated[int, LEARNING] = Field(8, ge=1)
-    """Prompts a step, or in SFT conversations."""
+    """The number of prompts in each step's batch, or of conversations in SFT."""
     samples: Annotated[int, LEARNING] = Field(8, ge=1)
-    """Samples a prompt. Most algorithms compare them with each other."""
+    """The number of responses to each prompt (the group size). Most algorithms compare them with each other."""
     max_tokens: Annotated[int, LEARNING] = Field(256, ge=1)
-    """The longest response, with all its turns and the tools' results."""
+    """The most tokens in a response, counting all its turns and tool results."""
     agent: Annotated[Function | None, LEARNING] = None
-    """An async function that takes a sample through its turns, as `file.py:function` or `package.module:function`."""
+    """An async function that runs a multi-turn rollout, as `file.py:function` or `package.module:function`."""
     agent_seconds: float = Field(600, gt=0)
-    """A sample is left out if its agent goes this long without asking for a turn."""
+    """A sample is dropped if its agent goes this long without asking the model for a turn."""
     temperature: Annotated[float, LEARNING] = Field(1.0, ge=0.001)
-    """Used for sampling and for the trainer's log-probs alike."""
+    """The sampling temperature. The trainer computes its log-probs with it too."""
     top_p: Annotated[float, LEARNING] = Field(1.0, gt=0, le=1)
-    """Sample only from the likeliest tokens that add up to this. It biases the gradient: see docs/servers.md."""
+    """The top-p (nucleus) sampling threshold. Below 1 it [biases the gradient](servers.md)."""
     top_k: Annotated[int | None, LEARNING] = Field(None, ge=2)
-    """Sample only from this many of the likeliest tokens, with the same bias."""
+    """Samples only from this many of the likeliest tokens. Like `rollout.top_p`, it biases the gradient."""
     engine: Annotated[Literal["auto", "embedded", "sglang"], SERVING] = "auto"
-    """The server to start. `auto` is SGLang on GPUs, and the embedded engine on a CPU."""
+    """The inference engine. `auto` is SGLang on GPUs, and the embedded engine on a CPU."""
     servers: Annotated[int | None, SERVING] = Field(None, ge=1)
-    """How many to start. Defaults to as many as fit on the GPUs that the trainer leaves, or to 1 on a CPU."""
+    """The number of inference servers. Defaults to as many as fit on the GPUs left by the trainer, or 1 on a CPU."""
     tp: Annotated[Numbers, SERVING] = ()
-    """The GPUs of an SGLang server, or of each one, such as `4,2,2`. Defaults to the fewest that have room."""
+    """Each SGLang server's tensor-parallel size, or one for each, such as `4,2,2`. Defaults to the least that fits."""
     colocate: Annotated[bool | None, SERVING] = None
-    """Trainer and servers take turns on the same GPUs. Defaults to whether there is only one, or nothing else fits."""
+    """Whether trainer and servers take turns on the same GPUs. Defaults to true on one GPU, or if nothing else fits."""
     python: Annotated[Interpreter | None, SERVING] = None
-    """The interpreter that has SGLang. Defaults to the job's."""
+    """The Python interpreter that has SGLang installed. Defaults to the job's."""
     sglang: Annotated[dict[str, JsonValue], AfterValidator(check_options), SERVING] = {}
-    """Any options of SGLang's, such as `--rollout.sglang.mem_fraction_static 0.8`."""
+    """Options to pass to SGLang, such as `--rollout.sglang.mem_fraction_static 0.8`."""
     urls: Annotated[Urls, SERVING] = ()
-    """Servers that someone else owns, with commas between. Their key is read from `TANDEM_SERVER_KEY`."""
+    """Running servers to use in place of our own, separated by commas. `TANDEM_SERVER_KEY` holds their API key."""
     sync: Literal["auto", "broadcast", "handles", "disk"] = "auto"
     """How weights reach the servers. `auto` is `handles` on shared GPUs, and otherwise `broadcast` where it works."""
     bucket_mib: float | None = Field(None, gt=0)
-    """Weights travel in buckets of this size. Smaller ones need less memory. Defaults to 512, or to 128 on a CPU."""
+    """The bucket size of a weight sync. Smaller buckets need less memory. Defaults to 512, or to 128 on a CPU."""
     check_weights: bool = True
-    """Compare a server's tensors with the trainer's after its first two syncs."""
+    """Compares each server's tensors with the trainer's after its first two weight syncs."""
     concurrency: int = Field(64, ge=1)
-    """The most groups that one server works on at a time."""
+    """The most groups that one server generates at a time."""
     max_staleness: Annotated[int, LEARNING] = Field(0, ge=0, le=16)
     """How many steps a token's weights may be behind the trainer's. 0 is on-policy; more lets generation run ahead."""
     ignore_eos: Annotated[bool, LEARNING] = False
-    """Every response runs to `rollout.max_tokens`. It is for measuring speed."""
+    """Makes every response run to `rollout.max_tokens`, for measuring speed."""
     keep: int | None = Field(None, ge=1)
-    """How many of the newest batches the journal keeps, beside those after the oldest checkpoint. Defaults to all."""
+    """How many recent batches the journal keeps, besides all those after the oldest checkpoint. Defaults to all."""
     timeout_seconds: float = Field(3600, gt=0)
-    """The longest wait for a server to start, take weights or generate a batch."""
+    """The longest wait for a server to start, load new weights or generate a batch."""
 
 
 class OptimizerConfig(Section):
     lr: Annotated[float, LEARNING] = Field(1e-6, ge=0)
-    """AdamW's learning rate, at its highest."""
+    """AdamW's peak learning rate."""
     schedule: Annotated[Literal["constant", "linear", "cosine"], LEARNING] = "constant"
-    """How it falls to `optimizer.min_lr`."""
+    """How the learning rate decays to `optimizer.min_lr`."""
     warmup_steps: Annotated[int, LEARNING] = Field(0, ge=0)
-    """Steps in which it first rises from 0."""
+    """The number of steps over which the learning rate first rises from 0."""
     warmup_share: Annotated[float, LEARNING] = Field(0.0, ge=0, le=1)
-    """The same, as a share of `optimizer.decay_steps`."""
+    """The length of the warm-up, as a fraction of `optimizer.decay_steps`."""
     decay_steps: Annotated[int | None, LEARNING] = Field(None, ge=1)
-    """The step at whose end the fall is complete. Defaults to `run.steps`."""
+    """The step at whose end the decay is complete. Defaults to `run.steps`."""
     min_lr: Annotated[float, LEARNING] = Field(0.0, ge=0)
-    """Where it ends."""
+    """The learning rate at the end of the decay."""
     updates: Annotated[int, LEARNING] = Field(1, ge=1)
-    """Optimizer updates a step, each on its share of the batch's groups."""
+    """The number of optimizer updates in a step. Each takes a mini-batch of the batch's groups."""
     beta1: Annotated[float, LEARNING] = Field(0.9, ge=0, lt=1)
-    """Decay of the first moment."""
+    """Adam's decay rate for the first moment."""
     beta2: Annotated[float, LEARNING] = Field(0.999, ge=0, lt=1)
-    """Decay of the second moment."""
+    """Adam's decay rate for the second moment."""
     eps: Annotated[float, LEARNING] = Field(1e-8, gt=0)
-    """Added to the root of the second moment."""
+    """Adam's epsilon, which is added to the square root of the second moment."""
     weight_decay: Annotated[float, LEARNING] = Field(0.0, ge=0)
-    """Applies to matrices, not to norms and biases."""
+    """AdamW's weight decay. It applies to matrices, not to norms and biases."""
     clip_grad: Annotated[float, LEARNING] = Field(1.0, gt=0)
-    """The largest gradient norm."""
+    """The gradient's norm is clipped to this."""
 
 
 class TrainerConfig(Section):
     dp: int | None = Field(None, ge=1)
     """Data-parallel size. Defaults to what fills the trainer's GPUs, or to 1 on a CPU."""
     tp: int | None = Field(None, ge=1)
-    """Tensor-parallel size. Like the next three, it defaults to 1, or to what it takes to fit the GPUs."""
+    """Tensor-parallel size. Like `pp`, `cp` and `ep`, it defaults to 1, or to what the model needs to fit."""
     pp: int | None = Field(None, ge=1)
     """Pipeline-parallel size."""
     cp: int | None = Field(None, ge=1)
     """Context-parallel size."""
     ep: int | None = Field(None, ge=1)
-    """Expert-parallel size. It divides the ranks of a stage, and needs none of its own."""
+    """Expert-parallel size. It splits the experts over a pipeline stage's ranks, and needs no extra GPUs."""
     stage_layers: Numbers = ()
-    """The layers of each pipeline stage, such as `13,12,11`. Defaults to stages that are as even as can be."""
+    """The number of layers in each pipeline stage, such as `13,12,11`. Defaults to the most even split."""
     first_stage_layers: int | None = Field(None, ge=1)
-    """Only the first stage's. The stages without a number share the rest evenly."""
+    """The number of layers in the first pipeline stage. Stages without a number split the rest evenly."""
     last_stage_layers: int | None = Field(None, ge=1)
-    """Only the last stage's."""
+    """The number of layers in the last pipeline stage."""
     sequence_parallel: bool = True
-    """Tensor-parallel ranks share the tokens between their products too."""
+    """Uses Megatron's sequence parallelism: tensor-parallel ranks also split the tokens between matrix products."""
     distributed_optimizer: bool = True
-    """Replicas share the optimizer's state."""
+    """Shards the optimizer's state over the data-parallel ranks (ZeRO-1)."""
     recompute: bool | None = None
-    """Keep only each layer's input, for a third more compute. Defaults to whether that is needed to fit."""
+    """Recomputes each layer's activations, for a third more compute. By default it is on only if needed to fit."""
     offload_optimizer: bool | None = None
-    """Keep Adam's moments in the host's memory. Defaults to whether that is needed to fit."""
+    """Keeps Adam's moments in host memory. By default it is on only if needed to fit."""
     transformer_engine: bool = True
-    """Use TransformerEngine's norms and dense products where it is installed, on a GPU in bfloat16."""
+    """Uses TransformerEngine's norms and linear layers if it is installed, on a GPU in bfloat16."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], SERVING] = "auto"
-    """For trainer and servers. `auto` is bfloat16 on a GPU and float32 on a CPU. The optimizer keeps float32."""
+    """The dtype of trainer and servers. `auto` is bfloat16 on a GPU and float32 on a CPU. Adam keeps float32."""
     token_budget: int | None = Field(None, ge=1)
-    """Tokens in a rank's micro-batch. Defaults to the most that fit on a GPU, and to 1024 on a CPU."""
+    """The most tokens in a rank's micro-batch. Defaults to the most that fit on a GPU, and to 1024 on a CPU."""
     skip_zero_advantage: bool = True
-    """Don't compute samples whose loss is exactly zero. The gradient is the same."""
+    """Skips samples whose loss is exactly zero. The gradient stays the same."""
     skip_steps: Annotated[Numbers, LEARNING] = ()
-    """Steps whose batches are not trained on, such as `7,12`: the way past a gradient that is not a number."""
+    """Steps whose batches are not trained on, such as `7,12`. Use it to get past a batch with a NaN gradient."""
     max_logprob_gap: float | None = Field(None, gt=0)
-    """A larger `logprob_gap` means that a server has other weights. Defaults to 0.01, or to 0.25 in bfloat16."""
+    """A larger `logprob_gap` means that a server has the wrong weights. Defaults to 0.01, or to 0.25 in bfloat16."""
     stall_seconds: float = Field(600, gt=0)
-    """A rank that spends longer on one micro-batch is taken to hang: it logs its stack and is replaced."""
+    """A rank that spends longer than this on one micro-batch counts as hung: it logs its stack and is restarted."""
     timeout_seconds: float = Field(3600, gt=0)
     """The longest wait for the ranks to start, train a step or save."""
 
 
 class CheckpointConfig(Section):
     every: int = Field(20, ge=0)
-    """Steps between checkpoints. The last step always has one; 0 saves no others."""
+    """The number of steps between checkpoints. The last step always saves one; with 0, no other step does."""
     keep: int | None = Field(2, ge=1)
-    """How many of the newest to keep; `null` keeps all."""
+    """How many of the newest checkpoints to keep; `null` keeps all."""
     load: Folder | None = None
-    """Start a new run from another run's folder, its `checkpoints/`, or one `iter_...` in there."""
+    """Starts a new run from another run's folder, its `checkpoints/`, or one `iter_...` in there."""
     load_optimizer: bool = True
-    """`false` takes only the weights from `checkpoint.load`."""
+    """Whether to load the optimizer's state from `checkpoint.load` too. `false` loads only the weights."""
     reference: Annotated[Folder | None, LEARNING] = None
-    """The checkpoint that `algorithm.kl` measures from. Defaults to `model`."""
+    """The checkpoint of the reference model for `algorithm.kl`. Defaults to `model`."""
     export: StepFolder | None = None
-    """Also write each checkpoint as a Hugging Face model into this folder, such as `models/step-{step}`."""
+    """Also writes each checkpoint as a Hugging Face model into this folder, such as `models/step-{step}`."""
     hub_repo: str | None = Field(None, pattern=r"^\w[\w.-]*/\w[\w.-]*$")
-    """Push every checkpoint to this `OWNER/NAME` as a Hugging Face model, tagged `step-N`. It needs `HF_TOKEN`."""
+    """Pushes each checkpoint to this `OWNER/NAME` as a Hugging Face model, tagged `step-N`. It needs `HF_TOKEN`."""
     hub_private: bool = True
-    """Whether that repo is private, if it has to be made."""
+    """Whether `checkpoint.hub_repo` is private, if Tandem has to create it."""
     hub_minutes: float = Field(30, ge=0)
-    """How long a finished run waits for its uploads."""
+    """How long a finished run waits for its uploads to the Hub."""
 
     def export_of(self, step: int) -> Path | None:
-        """slime's name for the step counts from 0."""
+        """Returns a step's export folder. slime's placeholders, `{}` and `{rollout_id}`, count from 0."""
         return Path(self.export.format(step - 1, step=step, rollout_id=step - 1)) if self.export else None
 
 
 class WandbConfig(Section):
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
-    """`auto` sends the metrics, and no samples, if `WANDB_API_KEY` is set. `--wandb` is short for `online`."""
+    """`auto` logs metrics but no samples to W&B, if `WANDB_API_KEY` is set. `--wandb` is short for `online`."""
     project: str = Field("tandem", pattern=r"^[^/\\#?%:]{1,128}$")
-    """The project."""
+    """The W&B project."""
     entity: str | None = None
-    """The team. Defaults to the key's."""
+    """The W&B team. Defaults to that of the API key."""
     group: str | None = None
-    """Defaults to the run's name without `run.tag`."""
+    """The W&B group. Defaults to the run's name without `run.tag`."""
     name: str | None = None
-    """Defaults to the name of `run.dir`, with `run.tag`."""
+    """The run's name in W&B. Defaults to the name of `run.dir`, with `run.tag`."""
     host: str | None = Field(None, pattern=r"^https?://[^@\s]+$")
-    """The URL of a W&B server of your own."""
+    """The URL of a self-hosted W&B server."""
     samples_every: int = Field(20, ge=0)
-    """Steps between tables of samples. The first and the last step have one too; 0 logs none."""
+    """The number of steps between tables of samples. The first and last step log one too; 0 logs none."""
 
 
 class ClusterConfig(Section):
     address: str | None = None
-    """A Ray cluster that someone else owns, as `http://HOST:8265` or `HOST:6379`. Defaults to `RAY_ADDRESS`."""
+    """An existing Ray cluster to run on, as `http://HOST:8265` or `HOST:6379`. Defaults to `RAY_ADDRESS`."""
     python: str | None = None
-    """The interpreter on that cluster. Defaults to the driver's if the cluster has that, or else to `python`."""
+    """The Python interpreter on that cluster. Defaults to this command's if it exists there, or else to `python`."""
     nodes: int = Field(1, ge=1)
-    """How many nodes to use."""
+    """The number of nodes to use."""
     gpus_per_node: int | None = Field(None, ge=0)
-    """Defaults to all there are. 0 runs on the CPU."""
+    """The number of GPUs to use on each node. Defaults to all of them; 0 runs on the CPU."""
     hardware: HardwareName | None = None
-    """`H100`, `H200`, `B200`, `GB200` or `GB300`. A dry run takes it on trust; a real run checks it."""
+    """The GPU model: `H100`, `H200`, `B200`, `GB200` or `GB300`. A dry run assumes it; a real run checks it."""
     autoscale: bool = False
-    """The cluster grows on demand, so wait for what is missing instead of refusing."""
+    """Set this if the cluster grows on demand. Tandem then waits for missing resources instead of refusing."""
     wait_minutes: float = Field(10, gt=0)
-    """The longest wait for GPUs that are busy or still to come."""
+    """The longest wait for GPUs that are busy or have yet to join the cluster."""
     cuda_core_dump: Annotated[bool, SERVING] = False
-    """Write a small CUDA core dump into the run folder when a kernel faults."""
+    """Writes a small CUDA core dump into the run folder when a kernel faults."""
 
 
 class Config(Section):
     model: str
-    """A name from `scripts/models/`, a Hub id or a folder."""
+    """The model to train: a name from `scripts/models/`, a Hub id or a folder."""
     random_weights: Annotated[bool, LEARNING, SERVING] = False
-    """Take only the model's shape, and draw its weights from `run.seed`."""
+    """Takes only the model's architecture, and initializes its weights at random from `run.seed`."""
     override: Annotated[dict[str, JsonValue], LEARNING, SERVING] = {}
-    """Other values for the model's `config.json`, such as `--override.rope_scaling.factor 8`."""
+    """Overrides values in the model's `config.json`, such as `--override.rope_scaling.factor 8`."""
     env: Annotated[dict[str, str], SERVING] = {}
-    """Variables for the job, its actors and its servers. `--extra-env-vars` goes on top."""
+    """Environment variables for the job, its actors and its servers. `--extra-env-vars` overrides them."""
     hook_args: dict[str, JsonValue] = {}
-    """What a [hook in slime's form](slime.md#hooks) finds in its `args`. Keys of your own count as learning."""
+    """The `args` of a [hook written for slime](slime.md#hooks). A key that isn't slime's counts as marked *."""
     public: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
     """Names in `env` and `hook_args` whose values may be [stored and shown](clusters.md#secrets)."""
     run: RunConfig
@@ -264,18 +264,18 @@ class Config(Section):
 
     @property
     def generates(self) -> bool:
-        """SFT has no servers."""
+        """Whether the run needs inference servers. SFT doesn't."""
         return self.eval.only or not self.algorithm.supervised
 
     @property
     def eval_sets(self) -> dict[str, ResolvedEvalSet]:
-        """`data.eval` is the one without a name."""
+        """The evaluation sets by name, with their defaults filled in. `data.eval` has the empty name."""
         named = ({"": EvalSet(data=self.data.eval)} if self.data.eval else {}) | self.eval.sets
         return {name: self._filled(each) for name, each in named.items()}
 
     @property
     def session_plugins(self) -> dict[str, str]:
-        """The user's functions that run beside the requests, by their keys."""
+        """The user's agent and filter, which run in the session's process, by their settings' keys."""
         named = {"rollout.agent": self.rollout.agent, "algorithm.filter": self.algorithm.filter}
         return {key: name for key, name in named.items() if name}
 
@@ -295,7 +295,7 @@ class Config(Section):
         )
 
     def flat(self) -> dict[str, Any]:
-        """Plain values by dotted key."""
+        """Returns every setting as a JSON value, by its dotted key."""
         nested = self.model_dump(mode="json")
         return {key: reduce(getitem, key.split("."), nested) for key in KEYS}
 

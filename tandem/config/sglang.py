@@ -1,4 +1,4 @@
-"""`rollout.sglang`: options that pass through to SGLang's command line."""
+"""Checks the options in `rollout.sglang`, and turns them into SGLang's command line."""
 
 import json
 import re
@@ -6,44 +6,44 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-OURS = {
+RESERVED = {
     "--model": ("model", "model_path"),
     "rollout.tp": ("tp", "tp_size", "tensor_parallel_size", "pp_size", "pipeline_parallel_size", "nnodes", "node_rank"),
     "rollout.servers": ("dp", "dp_size", "data_parallel_size"),
     "rollout.temperature, top_p and top_k": ("preferred_sampling_params",),
     "trainer.dtype": ("dtype",),
     "the run's placement": ("host", "port", "dist_init_addr", "nccl_init_addr", "base_gpu_id", "gpu_id_step", "device"),
-    "a key that it makes up": ("api_key", "admin_api_key"),
+    "a key that it generates": ("api_key", "admin_api_key"),
 }
-"""What Tandem sets itself, by where it takes that from."""
+"""These are the options that Tandem sets itself, by where it takes their values from."""
 QUANTIZING = ("quantization", "modelopt_quant", "quantize_and_serve")
 
 
 def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """With one spelling of each name."""
+    """Refuses reserved or malformed names, and returns the options with their names in snake case."""
     options = {name.lstrip("-").replace("-", "_"): value for name, value in options.items()}
     for name in options:
         if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
             raise ValueError(f"has {name!r}, which can't be the name of an option")
-        if source := next((source for source, names in OURS.items() if name in names), None):
+        if source := next((source for source, names in RESERVED.items() if name in names), None):
             raise ValueError(f"can't hold {name}: Tandem sets that from {source}")
     return options
 
 
 def quantizing(options: Mapping[str, Any]) -> str | None:
-    """The option, if there is one, by which a server holds its weights in fewer bits."""
+    """Returns the option that makes the server quantize its weights, if one is set."""
     return next((name for name in QUANTIZING if options.get(name)), None)
 
 
 def number(options: Mapping[str, Any], name: str, default: float) -> float:
-    """The default also stands for what only SGLang can read, such as `64k`."""
+    """Returns a numeric option, or `default` if it is unset or in a form that only SGLang reads, such as `64k`."""
     with suppress(ValueError, TypeError):
         return float(options.get(name) or default)
     return default
 
 
 def from_text(text: str | None) -> Any:
-    """A flag's value. Only a switch and a JSON list are more than text."""
+    """Parses an option's value from our command line: a boolean, a JSON list, or else text."""
     with suppress(ValueError):
         if isinstance(value := json.loads("true" if text is None else text), bool | list):
             return value
@@ -51,7 +51,7 @@ def from_text(text: str | None) -> Any:
 
 
 def as_arguments(options: Mapping[str, Any]) -> list[str]:
-    """`true` is a bare flag, and `false` or `null` leaves the option out."""
+    """Builds the command line. `true` gives a bare flag, and `false` or `null` leaves the option out."""
     words = []
     for name, value in options.items():
         flag = f"--{name.replace('_', '-')}"

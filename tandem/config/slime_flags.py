@@ -1,37 +1,24 @@
 """The flags of slime's `train.py`: their types and defaults, and which of them make no difference here."""
 
-import json
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, FiniteFloat, PositiveInt, TypeAdapter
 
 from tandem.models.model_args import MODEL_FLAGS
 from tandem.system.errors import did_you_mean
 
 Given = dict[str, list[str]]
-"""Each flag, without its dashes, and the words after it."""
+"""This maps each flag, without its dashes, to the words after it."""
 
 
-def _number(text: str) -> float:
-    if not math.isfinite(value := float(text)):
-        raise ValueError(text)
-    return value
+# Each parses a flag's value, and raises ValueError for a bad one.
+_number = TypeAdapter(FiniteFloat).validate_python
+_positive = TypeAdapter[int](Annotated[PositiveInt, BeforeValidator(int)]).validate_python
+_object = TypeAdapter(dict[str, Any]).validate_json
 
-
-def _positive(text: str) -> int:
-    if (value := int(text)) < 1:
-        raise ValueError(text)
-    return value
-
-
-def _object(text: str) -> dict[str, Any]:
-    if not isinstance(value := json.loads(text), dict):
-        raise ValueError(text)
-    return value
-
-
-NOUNS: dict[Any, str] = {_positive: "a whole number from 1", int: "a whole number", _number: "a number"}
-NOUNS |= {_object: "a JSON object", str: "one value", bool: "no value", list: "one or more values"}
+EXPECTED: dict[Any, str] = {_positive: "a whole number from 1", int: "a whole number", _number: "a number"}
+EXPECTED |= {_object: "a JSON object", str: "one value", bool: "no value", list: "one or more values"}
 BY_KIND: dict[Any, str] = {
     _positive: """actor-num-nodes=1 actor-num-gpus-per-node=8 rollout-num-gpus rollout-num-gpus-per-engine=1
         num-gpus-per-node=8 save-interval num-epoch num-rollout rollout-batch-size n-samples-per-prompt=1
@@ -56,7 +43,7 @@ BY_KIND: dict[Any, str] = {
     _object: "apply-chat-template-kwargs train-env-vars",
     list: "eval-prompt-data",
 }
-"""`flag=default`. One without a default is None, or as a switch off."""
+"""Each word is `flag` or `flag=default`. A flag without a default is None, or False if it is a switch."""
 _ENTRIES = [(kind, *word.partition("=")[::2]) for kind, words in BY_KIND.items() for word in words.split()]
 KINDS = {flag: kind for kind, flag, _ in _ENTRIES}
 DEFAULTS = {
@@ -82,12 +69,12 @@ def is_slime_flag(flag: str) -> bool:
 
 
 def is_slime_command(arguments: Sequence[str]) -> bool:
-    telling = {"--hf-checkpoint", "--prompt-data", "--num-rollout", "--rollout-batch-size"}
-    return any(word.partition("=")[0] in telling for word in arguments)
+    markers = {"--hf-checkpoint", "--prompt-data", "--num-rollout", "--rollout-batch-size"}
+    return any(word.partition("=")[0] in markers for word in arguments)
 
 
 def split(arguments: Sequence[str], is_ours: Callable[[str], bool]) -> tuple[Given, list[str]]:
-    """slime's flags, and the other words. In a command of slime's, any flag that isn't ours is taken for its."""
+    """Separates slime's flags from the other words. In a slime command, any flag that isn't ours counts as slime's."""
     if not is_slime_command(arguments):
         return {}, list(arguments)
     given: Given = {}
@@ -103,7 +90,7 @@ def split(arguments: Sequence[str], is_ours: Callable[[str], bool]) -> tuple[Giv
 
 
 def read(given: Given) -> tuple[dict[str, Any], list[str]]:
-    """The values that were given, under argparse's names, and what is wrong with the others."""
+    """Returns the flags' values under argparse's names, and a message for each flag that is unknown or malformed."""
     values: dict[str, Any] = {}
     problems = []
     for flag, words in given.items():
@@ -114,7 +101,7 @@ def read(given: Given) -> tuple[dict[str, Any], list[str]]:
             try:
                 values[flag.replace("-", "_")] = _value(kind, words)
             except ValueError:
-                problems.append(f"--{flag}: it takes {NOUNS[kind]}.")
+                problems.append(f"--{flag}: it takes {EXPECTED[kind]}.")
     return values, problems
 
 

@@ -13,52 +13,52 @@ Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
 
 class DataConfig(Section):
     train: Annotated[DataSource, LEARNING] = BUILTIN_TRAIN
-    """A file, a pattern or a Hub dataset. Without one, the run takes its defaults from `experiments/lookup.yaml`."""
+    """The training data: a file, a pattern or a Hub dataset. Without it, `experiments/lookup.yaml` sets defaults."""
     eval: DataSource | None = None
-    """Held-out rows in the same form. `eval.sets` takes several."""
+    """Held-out data for evaluation, named like `data.train`. Use `eval.sets` for several sets."""
     prepare: Command = ()
-    """A command that runs once, and writes files into the folder `{output}`. One is named as `prepared:FILE`."""
+    """A command that runs once and writes data files into the folder `{output}`. Name one as `prepared:FILE`."""
     prompt_key: Annotated[str, LEARNING] = "prompt"
-    """The column with the text or the list of messages. A dot goes into a nested one."""
+    """The column with the prompt, as text or a list of messages. `a.b` names a nested column."""
     label_key: Annotated[str | None, LEARNING] = "label"
-    """The column that the reward sees as `sample.label`, or that has the reply in SFT; `null` if there is none."""
+    """The column that the reward sees as `sample.label`, or that holds the reply in SFT; `null` if there is none."""
     tools_key: Annotated[str | None, LEARNING] = "tools"
     """The column with a row's tool schemas, if it has any."""
     metadata_key: Annotated[str, LEARNING] = "metadata"
-    """The column whose entries join the other columns in `sample.metadata`."""
+    """A column of objects, whose entries are merged with the other columns into `sample.metadata`."""
     system: Annotated[str | None, LEARNING] = None
     """A system message for the rows that have none."""
     prefill: Annotated[str | None, LEARNING] = None
-    """How the reply begins, for the rows that don't say."""
+    """Text that the model's reply starts with, for the rows that don't end in an assistant message."""
     tools: Annotated[tuple[dict[str, JsonValue], ...], BeforeValidator(from_json), LEARNING] = ()
     """Tool schemas for the rows that have none."""
     ignore: Annotated[tuple[str, ...], BeforeValidator(listed), LEARNING] = ()
-    """Columns such as `system` or `images` that are only metadata here, though other trainers give them a meaning."""
+    """Columns such as `system` or `images` to treat as plain metadata, though other trainers give them a meaning."""
     template: Annotated[Template | None, LEARNING] = None
-    """A Jinja file, or a model whose chat template to use in place of this one's. The exported model gets it."""
+    """Another chat template, as a Jinja file or a model that has it. The exported model gets it too."""
     chat_template: Annotated[bool, LEARNING] = True
-    """`false` sends a text prompt as it is."""
+    """Whether to apply the chat template. `false` sends a text prompt as it is."""
     template_options: Annotated[dict[str, JsonValue], LEARNING] = {}
     """Variables of the chat template, such as `--data.template_options.enable_thinking false`."""
     max_tokens: Annotated[int | None, LEARNING] = Field(None, ge=1)
-    """A longer prompt, or in SFT conversation, is dropped and counted. Defaults to what the model's context allows."""
+    """Longer prompts (in SFT, conversations) are dropped and counted. Defaults to what the model's context allows."""
     shuffle: Annotated[bool, LEARNING] = True
-    """`false` keeps the file's order."""
+    """Whether to shuffle the rows in each epoch. `false` keeps the file's order."""
 
 
 class RewardConfig(Section):
     name: Annotated[Function, LEARNING] = "first_number"
-    """A built-in, a URL, `file.py:function` or `package.module:function`."""
+    """The reward function: a built-in's name, a URL, `file.py:function` or `package.module:function`."""
     key: Annotated[str | None, LEARNING] = None
-    """Which entry is the reward, if it returns a dict. Defaults to `reward`, or else `score`."""
+    """The entry to train on, if the reward function returns a dict. Defaults to `reward`, or else `score`."""
     weight: Annotated[float, LEARNING] = 1.0
-    """Multiplies it."""
+    """The weight of `reward.name` in the total reward."""
     add: Annotated[dict[Function, float], LEARNING] = {}
-    """Further rewards with their weights, such as `--reward.add.grade.py:style 0.1`."""
+    """More rewards to add, each with its weight, such as `--reward.add.grade.py:style 0.1`."""
     workers: int | None = Field(None, ge=1)
-    """Processes that score. Defaults to one a core, from 2 to 16."""
+    """The number of processes that run rewards. Defaults to one a core, at least 2 and at most 16."""
     timeout_seconds: float | None = Field(None, gt=0)
-    """A sample that takes longer is left out, and its process replaced. Defaults to 60, or to 10 for a built-in."""
+    """A sample whose reward takes longer is dropped, and its worker restarted. Defaults to 60, or 10 for a built-in."""
 
     @property
     def terms(self) -> list[tuple[str, float]]:
@@ -138,18 +138,18 @@ class ResolvedEvalSet(NamedTuple):
 
 class EvalConfig(Section):
     every: int = Field(0, ge=0)
-    """Steps between evaluations. There is always one before and one after training."""
+    """The number of steps between evaluations. There is always one before and one after training."""
     sets: dict[Name, EvalSet] = {}
-    """Held-out data by name, such as `--eval.sets.aime FILE`. See [Training](training.md#evaluation)."""
+    """Evaluation sets by name, such as `--eval.sets.aime FILE`. See [Training](training.md#evaluation)."""
     samples: int = Field(1, ge=1)
-    """Responses to each prompt. More than one gives pass@k."""
+    """The number of responses to each prompt. With more than one, pass@k is logged too."""
     temperature: float | None = Field(None, ge=0)
-    """Defaults to 0 for one sample, and to `rollout.temperature` for more."""
+    """The sampling temperature. Defaults to 0 for one sample, and to `rollout.temperature` for more."""
     top_p: float = Field(1.0, gt=0, le=1)
-    """As `rollout.top_p`."""
+    """The top-p (nucleus) sampling threshold in evaluation."""
     top_k: int | None = Field(None, ge=1)
-    """As `rollout.top_k`."""
+    """In evaluation, samples only from this many of the likeliest tokens."""
     max_tokens: int | None = Field(None, ge=1)
-    """Defaults to `rollout.max_tokens`."""
+    """The most tokens in a response in evaluation. Defaults to `rollout.max_tokens`."""
     only: bool = False
-    """Evaluate the model and train nothing, which is what `tandem eval` does."""
+    """Evaluates the model without training it. `tandem eval` sets this."""

@@ -1,1 +1,1 @@
-"""Prompts: where they come from, how they become tokens, and in which order they are given out."""
+"""Reads data sets, renders their rows into prompt tokens, and decides the order in which prompts are drawn."""

@@ -1,4 +1,4 @@
-"""The built-in task for tools: sums and products that are too hard without a calculator."""
+"""The built-in tool-use task: sums and products that are too hard without a calculator."""
 
 import random
 from typing import Any
@@ -19,10 +19,10 @@ def questions(*, held_out: bool) -> list[dict[str, Any]]:
     return [{"prompt": f"What is {text}?", "label": str(value), "tools": [CALCULATOR]} for text, value in problems]
 
 
-def talks(*, held_out: bool) -> list[dict[str, Any]]:
-    """The same questions with a call, its result and the answer, for SFT."""
+def conversations(*, held_out: bool) -> list[dict[str, Any]]:
+    """Returns the same questions for SFT, each with a tool call, its result and the answer."""
 
-    def talk(text: str, value: int) -> list[dict[str, Any]]:
+    def conversation(text: str, value: int) -> list[dict[str, Any]]:
         return [
             {"role": "user", "content": f"What is {text}?"},
             {"role": "assistant", "tool_calls": [{"name": "calculator", "arguments": {"expression": text}}]},
@@ -30,11 +30,11 @@ def talks(*, held_out: bool) -> list[dict[str, Any]]:
             {"role": "assistant", "content": f"It is {value}."},
         ]
 
-    return [{"prompt": talk(*problem), "tools": [CALCULATOR]} for problem in _problems(held_out)]
+    return [{"prompt": conversation(*problem), "tools": [CALCULATOR]} for problem in _problems(held_out)]
 
 
 def _problems(held_out: bool) -> list[tuple[str, int]]:
-    """The same on every machine. No held-out one is among the others."""
+    """Generates the same problems on every machine. No held-out problem is in the training set."""
     generator, values = random.Random(0), dict[str, int]()
     while len(values) < NUM_TRAIN + NUM_HELD_OUT:
         a, b, c = (generator.randrange(101, 1000) for _ in range(3))

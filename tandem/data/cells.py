@@ -1,4 +1,4 @@
-"""Lists and objects that a table holds as text."""
+"""Parses the lists and objects that a table's cells hold as text."""
 
 import ast
 import json
@@ -10,7 +10,7 @@ WORD = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|,\s*dtype=[^)]*|[\w.+-
 
 
 def from_text(text: str) -> Any:
-    """As JSON has it, or as pandas and `datasets` write it."""
+    """Parses JSON, or the Python literals that pandas and `datasets` write."""
     for read in (json.loads, _from_python):
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             return read(text.strip())
@@ -25,7 +25,7 @@ def as_object(value: Any) -> dict[str, Any] | None:
 
 
 def is_printed(value: Any) -> bool:
-    """Whether it is what Python prints for a list or an object that has text in it."""
+    """Says whether `value` is Python's repr of a list or dict that contains strings."""
     with suppress(ValueError):
         if isinstance(value, str) and value.startswith(("[", "{")) and "'" in value:
             return isinstance(from_text(value), list | dict)
@@ -33,12 +33,12 @@ def is_printed(value: Any) -> bool:
 
 
 def is_blank(value: Any) -> bool:
-    """The ways in which a table says that a row has nothing in a column."""
+    """Says whether a cell is empty: None, "", [] or NaN."""
     return value in (None, "", []) or value != value
 
 
 def _from_python(text: str) -> Any:
-    """NumPy prints a list as `['a' 'b']`, and inside an object as `array(['a', 'b'], dtype=object)`."""
+    """Also reads NumPy's forms: `['a' 'b']`, and inside a dict `array(['a', 'b'], dtype=object)`."""
     words: list[str] = []
     for word in WORD.findall(text):
         if word == "...":

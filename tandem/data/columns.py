@@ -1,4 +1,4 @@
-"""The columns beside the prompt to which other trainers give a meaning. Each is followed, or refused by name."""
+"""Handles the extra columns that other trainers give a meaning, such as `system`. Each is applied or refused."""
 
 import re
 from collections.abc import Mapping
@@ -17,12 +17,12 @@ KNOWN = frozenset((*SYSTEM, *OPTIONS, *MEDIA, *ONE_FILE, *MASKS, "input", "histo
 Columns = Mapping[str, Any]
 
 
-class Unsupported(Exception):
-    """Has the column, and the end of a sentence about it."""
+class UnsupportedColumn(Exception):
+    """Its arguments are the column's name and the rest of a sentence about it."""
 
 
 def filled(record: Columns, ignored: tuple[str, ...]) -> Columns:
-    """Of the known columns, those that this row has something in."""
+    """Returns the row's known columns that are neither empty nor ignored."""
     found = ((name, record[column]) for name, column in _known_among(tuple(record), ignored))
     return {name: value for name, value in found if not is_blank(value) and value != "[]"}
 
@@ -37,15 +37,17 @@ def refuse_media(columns: Columns) -> None:
     for name in (*MEDIA, *ONE_FILE):
         value = columns.get(name)
         if value is not None and (name in MEDIA or as_object(value) or MEDIA_FILE.search(str(value))):
-            raise Unsupported(name, "holds pictures or sound, and Tandem trains on text")
+            raise UnsupportedColumn(name, "holds pictures or sound, and Tandem trains on text")
 
 
 def refuse_for_sft(columns: Columns, label: Any, has_reply: bool) -> None:
-    """KTO's rows say by true or false whether their reply is a good one."""
+    """Refuses rows that SFT would misread: those with token weights, and KTO's, which may mark a reply as bad."""
     if name := next((name for name in MASKS if name in columns), None):
-        raise Unsupported(name, 'weighs tokens, but SFT trains whole turns. Give a turn "weight": 0 to leave it out')
+        raise UnsupportedColumn(
+            name, 'weighs tokens, but SFT trains whole turns. Give a turn "weight": 0 to leave it out'
+        )
     if str(columns.get("kto_tag")).lower() == "false":
-        raise Unsupported("kto_tag", "marks the reply as a bad one, and SFT would learn it. Remove such rows")
+        raise UnsupportedColumn("kto_tag", "marks the reply as a bad one, and SFT would learn it. Remove such rows")
     if str(label).lower() == "false" and has_reply:
         raise ValueError("marks the reply as a bad one, as for KTO. Remove such rows, or give --data.label_key null")
     if str(label).lower() in ("true", "false") and "completion" in columns:
@@ -53,19 +55,19 @@ def refuse_for_sft(columns: Columns, label: Any, has_reply: bool) -> None:
 
 
 def whole_prompt(prompt: str | Messages, prompt_key: str, columns: Columns, *, templated: bool) -> str | Messages:
-    """With Alpaca's `input`, the `history` and the `system` message."""
+    """Adds Alpaca's `input`, the `history` and the `system` message to the prompt."""
     if isinstance(prompt, str) and prompt_key.lower() == "instruction" and "input" in columns:
         prompt = f"{prompt}\n{columns['input']}"
     before = _history(columns["history"]) if isinstance(prompt, str) and "history" in columns else []
     name = next((name for name in SYSTEM if name in columns), None)
     if name and (isinstance(prompt, str) or prompt[0]["role"] != "system"):
         if not isinstance(columns[name], str):
-            raise Unsupported(name, "should be the text of a system message")
+            raise UnsupportedColumn(name, "should be the text of a system message")
         before.insert(0, {"role": "system", "content": columns[name]})
     if not before:
         return prompt
     if isinstance(prompt, str) and not templated:
-        raise Unsupported(name or "history", "needs the chat template, and data.chat_template is false")
+        raise UnsupportedColumn(name or "history", "needs the chat template, and data.chat_template is false")
     return before + ([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
 
 
@@ -74,7 +76,7 @@ def template_options(columns: Columns) -> dict[str, Any]:
     if (thinking := columns.get("enable_thinking")) is not None:
         options["enable_thinking"] = str(thinking).lower() in ("true", "1", "1.0")
     if (given := as_object(columns.get("chat_template_kwargs", {}))) is None:
-        raise Unsupported("chat_template_kwargs", "should be an object")
+        raise UnsupportedColumn("chat_template_kwargs", "should be an object")
     return options | {name: value for name, value in given.items() if value is not None}
 
 
@@ -84,12 +86,8 @@ def _history(value: Any) -> Messages:
     except ValueError:
         pairs = None
     if not isinstance(pairs, list) or not all(_is_pair(each) for each in pairs):
-        raise Unsupported("history", "should be pairs of a question and its answer")
-    return [
-        {"role": role, "content": text}
-        for pair in pairs
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
+        raise UnsupportedColumn("history", "should be pairs of a question and its answer")
+    return [{"role": ("user", "assistant")[turn], "content": text} for pair in pairs for turn, text in enumerate(pair)]
 
 
 def _is_pair(value: Any) -> bool:

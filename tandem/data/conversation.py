@@ -1,4 +1,4 @@
-"""Messages, from the forms that data sets have them in to the one that chat templates take."""
+"""Converts messages from the formats of data sets (OpenAI, ShareGPT, ms-swift) to the one that chat templates take."""
 
 import re
 from collections.abc import Iterator
@@ -10,42 +10,42 @@ from tandem.data.schemas import Tools, admits_null, objects, parameters_of
 from tandem.sample import Message, Messages
 
 ROLES = {role: role for role in ("system", "user", "assistant", "tool", "ipython")}
-"""By their other names too. A template drops a role that it doesn't know."""
+"""This maps each name of a role to the standard one, since a template drops a role that it doesn't know."""
 ROLES |= {"human": "user", "developer": "system"} | dict.fromkeys(("gpt", "model", "bot"), "assistant")
 ROLES |= dict.fromkeys(("observation", "observations", "function", "tool_response", "function_response"), "tool")
 CALL_ROLES = ("function_call", "tool_call")
-"""Of a message that is nothing but calls, as JSON."""
-WRITTEN_OUT = re.compile(r"""\s*\[\s*["']?\{(?=[^}]*?["'](role|content|from|human)\\?["']\s*:)""", re.DOTALL)
-"""Messages in a cell."""
+"""A message with one of these roles holds only tool calls, as JSON."""
+MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*["']?\{(?=[^}]*?["'](role|content|from|human)\\?["']\s*:)""", re.DOTALL)
+"""Matches the start of a list of messages that a cell holds as text."""
 HAS_A_REPLY = re.compile(r"""["'](role|from)\\?["']\s*:\s*\\?["'](assistant|gpt)\\?["']""")
 
 
 def as_prompt(value: Any, tools: Tools) -> str | Messages:
-    """Raises ValueError with the end of a sentence."""
-    if isinstance(value, str) and value.strip() and not WRITTEN_OUT.match(value):
+    """Returns the prompt as text or standard messages. A ValueError's message continues after the column's name."""
+    if isinstance(value, str) and value.strip() and not MESSAGES_AS_TEXT.match(value):
         return value
     if not (_is_a_list_of_objects(value) or (isinstance(value, str) and value.strip())):
         raise ValueError(f"should be some text, or a list of messages with `role` and `content`, but is {value!r:.60}")
-    if isinstance(value, list) and all(map(_is_plain, value)):  # As most are, of perhaps millions.
+    if isinstance(value, list) and all(map(_is_plain, value)):  # The fast path for the usual row.
         return value
     messages: Messages = []
     for given in _in_turns(objects(value, "messages")):
         message = as_message(given)
-        if _speaker(given) in CALL_ROLES and messages and messages[-1]["role"] == "assistant":
+        if _role_of(given) in CALL_ROLES and messages and messages[-1]["role"] == "assistant":
             before = messages.pop()  # ms-swift has a turn's text and each of its calls as messages of their own.
             if before["content"] and is_trained(before) != is_trained(message):
                 raise ValueError("trains only a part of one turn: its text, or its tool calls")
             message = before | {"tool_calls": [*before.get("tool_calls", []), *message["tool_calls"]]}
         messages.append(message)
     for function in (call["function"] for each in messages for call in each.get("tool_calls", ())):
-        function["arguments"] = _own_arguments(function, tools)
+        function["arguments"] = _unpadded_arguments(function, tools)
     return messages
 
 
 def is_completion(label: Any) -> bool:
-    """Messages, and not the text of a reply, which may be JSON too."""
+    """Says whether a label is a list of messages, and not the text of a reply, which may be JSON too."""
     if isinstance(label, str):
-        return bool(WRITTEN_OUT.match(label) and HAS_A_REPLY.search(label))
+        return bool(MESSAGES_AS_TEXT.match(label) and HAS_A_REPLY.search(label))
     return _is_a_list_of_objects(label)
 
 
@@ -55,7 +55,7 @@ def _is_a_list_of_objects(value: Any) -> bool:
 
 
 def as_message(given: Message) -> Message:
-    role, message = _speaker(given), {name: value for name, value in given.items() if value is not None}
+    role, message = _role_of(given), {name: value for name, value in given.items() if value is not None}
     if "role" not in message:  # ShareGPT's form
         message.pop("from", None)
         message["content"] = message.pop("value", None)
@@ -90,14 +90,14 @@ def _is_plain(given: Any) -> bool:
     return has_two and given.get("role") in ("system", "user", "assistant") and isinstance(given.get("content"), str)
 
 
-def _speaker(given: Message) -> str:
+def _role_of(given: Message) -> str:
     name = given.get("role") or given.get("from")
     return name.strip().lower() if isinstance(name, str) else ""
 
 
 def _in_turns(entries: list[dict[str, Any]]) -> Iterator[Message]:
     for entry in entries:
-        if _speaker(entry) or "human" not in entry:
+        if _role_of(entry) or "human" not in entry:
             yield entry
         else:  # ms-swift's pairs
             yield from ({"role": role, "content": entry[role]} for role in ("human", "assistant") if entry.get(role))
@@ -113,7 +113,7 @@ def _text_of(part: Any) -> str:
 
 
 def _call(call: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's arguments are JSON text, which a template would quote once more."""
+    """Standardizes a tool call. It parses OpenAI's JSON text of arguments, which a template would quote again."""
     function = as_object(call.get("function", call))
     if not function or "name" not in function:
         raise ValueError("has a tool call without a `name`")
@@ -123,18 +123,18 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function"} | fields | {"function": function}
 
 
-def _own_arguments(function: dict[str, Any], tools: Tools) -> Any:
-    """Arrow gives a call the arguments of all others too, as nulls, for which pandas makes its integers floats."""
+def _unpadded_arguments(function: dict[str, Any], tools: Tools) -> Any:
+    """Drops the null arguments that Arrow pads a call with, and restores the integers that pandas made floats."""
     arguments = function["arguments"]
     if not isinstance(arguments, dict) or None not in arguments.values():
         return arguments
     if (declared := parameters_of(tools).get(function["name"])) is None:
         return arguments
-    own = {
+    kept = {
         name: value
         for name, value in arguments.items()
         if value is not None or admits_null(schema := declared.get(name)) or "default" in (schema or {})
     }
-    if len(own) == len(arguments):
-        return own
-    return {name: int(each) if isinstance(each, float) and each.is_integer() else each for name, each in own.items()}
+    if len(kept) == len(arguments):
+        return kept
+    return {name: int(each) if isinstance(each, float) and each.is_integer() else each for name, each in kept.items()}

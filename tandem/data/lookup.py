@@ -7,11 +7,11 @@ THINGS = ("books", "cars", "cats", "coins", "cups", "dogs", "eggs", "hats", "key
 NUM_TRAIN, NUM_HELD_OUT = 512, 128
 
 PREFILL = "The answer is"
-"""Starts the reply. Without it a small model mostly learns to be brief, not to look things up."""
+"""Each reply starts with this. Without it a small model mostly learns to be brief, not to look things up."""
 
 
 def lookup_rows(*, held_out: bool) -> list[dict[str, Any]]:
-    """The same rows on every machine. No held-out question is among the training ones."""
+    """Generates the same rows on every machine. No held-out question is in the training set."""
     generator = random.Random(0)
     answers: dict[str, int] = {}
     while len(answers) < NUM_TRAIN + NUM_HELD_OUT:
@@ -19,11 +19,6 @@ def lookup_rows(*, held_out: bool) -> list[dict[str, Any]]:
         asked = generator.choice(list(counts))
         listing = ", ".join(f"{number} {thing}" for thing, number in counts.items())
         answers[f"{listing}. How many {asked}?"] = counts[asked]
-    rows = [
-        {
-            "prompt": [{"role": "user", "content": question}, {"role": "assistant", "content": PREFILL}],
-            "label": str(answer),
-        }
-        for question, answer in answers.items()
-    ]
+    reply = {"role": "assistant", "content": PREFILL}
+    rows = [{"prompt": [{"role": "user", "content": text}, reply], "label": str(n)} for text, n in answers.items()]
     return rows[NUM_TRAIN:] if held_out else rows[:NUM_TRAIN]

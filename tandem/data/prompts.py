@@ -1,4 +1,4 @@
-"""Rows become the exact tokens that a server will get, or that SFT trains on."""
+"""Renders rows into the exact tokens that a server will get, or that SFT trains on."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from tandem.system.errors import InputError
 from tandem.system.messages import say
 
 TRAIN = "<train>"
-"""Among the names of evaluation sets, the training data's."""
+"""This is the training data's key, in a dict whose other keys name evaluation sets."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,21 +28,21 @@ class Prompt:
     text: str
     tokens: Tokens
     messages: Messages
-    """Empty without the chat template."""
+    """It is empty if the chat template is not used."""
     mask: NDArray[np.bool_] | None = None
-    """In SFT, which tokens are trained."""
+    """In SFT, this marks the tokens that are trained."""
     notes: Sequence[str] = ()
-    """What its author may not expect, each as the end of a sentence."""
+    """Warnings about how the row was rendered, each as the end of a sentence."""
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """One that a run reads: which, with what columns, and how long its responses may be."""
+    """A data set that a run reads: its source, its columns, and how long its responses may be."""
 
     source: str
     data: DataConfig
     response_tokens: int
-    """0 in SFT, where the rows have the replies."""
+    """It is 0 in SFT, where the rows hold the replies."""
 
     def read(self, files: Files) -> Rows:
         return Rows(self.source, files[self.source], self.data, supervised=not self.response_tokens)
@@ -59,17 +59,17 @@ def datasets_of(config: Config) -> dict[str, Dataset]:
 
 
 class Prompts:
-    """Each is rendered when it is asked for, so a million cost no more time than the first batch's."""
+    """A data set's prompts. Each is rendered on demand, so a large data set doesn't delay the first batch."""
 
     def __init__(self, rows: Rows, dataset: Dataset, tokenizer: Tokenizer, model: Architecture) -> None:
         self.rows, self._data, self._tokenizer, self.model = rows, dataset.data, tokenizer, model
         self._supervised = not dataset.response_tokens
         self.template = ChatTemplate(tokenizer, self._data.template_options)
-        self._refused: dict[int, str] = {}
-        room = model.context_length - dataset.response_tokens
-        self.limit = min(room, self._data.max_tokens or room)
+        self._unrenderable: dict[int, str] = {}
+        available = model.context_length - dataset.response_tokens
+        self.limit = min(available, self._data.max_tokens or available)
         self.rule = f"over data.max_tokens, which is {self.limit}"
-        if self.limit == room:
+        if self.limit == available:
             response = f" with a response of {dataset.response_tokens}" * bool(dataset.response_tokens)
             self.rule = f"over the model's context of {model.context_length} tokens{response}"
 
@@ -87,7 +87,7 @@ class Prompts:
         if prompt.tokens.max() >= self.model.vocab_size:
             raise InputError(
                 f"{self.rows.where(row)}: the tokenizer gives id {prompt.tokens.max()}, but the model's vocabulary "
-                f"ends at {self.model.vocab_size}. They don't belong together."
+                f"ends at {self.model.vocab_size}. Use the model's own tokenizer."
             )
         return prompt
 
@@ -96,7 +96,7 @@ class Prompts:
 
     @property
     def stop_tokens(self) -> tuple[int, ...]:
-        """A base model's files may not name the token with which its template ends a turn."""
+        """The template's end-of-turn token, if the model's files don't list it, as a base model's may not."""
         if not self._tokenizer.template_uses("messages"):
             return ()
         if not self._data.chat_template and isinstance(self.rows[0].prompt, str):
@@ -105,29 +105,29 @@ class Prompts:
 
     @cached_property
     def text_of(self) -> Callable[[Sequence[int]], str]:
-        """A reply, as rewards and agents read it."""
+        """The function that decodes a reply's tokens for rewards and agents."""
         return self._tokenizer.reply_decoder(self.stop_tokens)
 
     def usable(self, number: int) -> Prompt | None:
-        """None for a row that is dropped. One that can't be rendered is named in the log, once."""
+        """Returns the prompt, or None if it is too long or can't be rendered. The latter is logged once."""
         try:
             prompt = self[number]
         except InputError as error:
-            if number not in self._refused:
-                self._refused[number] = str(error)
+            if number not in self._unrenderable:
+                self._unrenderable[number] = str(error)
                 say(f"Dropped {error}")
             return None
         return prompt if self.fits(prompt) else None
 
     @property
     def why_dropped(self) -> str:
-        if not self._refused:
+        if not self._unrenderable:
             return f"they are {self.rule}"
-        first = next(iter(self._refused.values())).rstrip(".")
+        first = next(iter(self._unrenderable.values())).rstrip(".")
         return f"they are {self.rule}, or can't be rendered. The first of those is {first}"
 
     def fits(self, prompt: Prompt) -> bool:
-        """One that doesn't is dropped. None is ever cut."""
+        """Says whether the prompt is short enough. A longer one is dropped, never truncated."""
         return len(prompt.tokens) <= self.limit
 
     def all_that_fit(self) -> list[Prompt]:
@@ -142,7 +142,7 @@ class Prompts:
     def _render(self, row: Row) -> Prompt:
         data = self._data
         if isinstance(row.prompt, str) and not data.chat_template:
-            return self._as_it_is(row, row.prompt)
+            return self._without_template(row, row.prompt)
         if isinstance(row.prompt, str) and self._tokenizer.template is None:
             raise InputError(
                 f"{self._tokenizer.folder} has no chat template. Give one with --data.template, or send text prompts "
@@ -160,7 +160,7 @@ class Prompts:
         found = render_conversation(template, messages, row.tools)
         return Prompt(row, found.text, found.tokens, messages, found.mask, found.notes)
 
-    def _as_it_is(self, row: Row, text: str) -> Prompt:
+    def _without_template(self, row: Row, text: str) -> Prompt:
         if not self._supervised:
             text += self._data.prefill or ""
             return Prompt(row, text, np.array(self._tokenizer.encode(text, rendered=False), np.int32), [])

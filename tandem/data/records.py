@@ -1,4 +1,4 @@
-"""A data file's records, whatever its format, each as JSON text with its line. Only a JSON array is read whole."""
+"""Reads a data file of any format as records, each as JSON text with its line number. All but JSON are streamed."""
 
 import json
 import re
@@ -11,26 +11,22 @@ from pydantic_core import to_json
 
 from tandem.data import tables
 from tandem.system.errors import InputError
-from tandem.system.text import read_lines
+from tandem.system.text import read_lines, reading
 
 MAX_BYTES = 4 << 30
 MAX_ROW_BYTES = 16 << 20
 MAX_DOCUMENT_CHARACTERS = 256 << 20
 FORMATS = "Data is JSON Lines, JSON, CSV or Parquet, with a row such as " + '{"prompt": "2+2?", "label": "4"}.'
-FOREIGN = {
-    b"PK\3\4": "a workbook or an archive",
-    b"\xd0\xcf\x11\xe0": "a workbook",
-    b"ARRO": "Arrow",
-    b"\xff" * 4: "Arrow",
-}
-BETWEEN = re.compile(r"[\s\ufeff]*")
+UNREADABLE = {b"PK\3\4": "a workbook or an archive", b"\xd0\xcf\x11\xe0": "a workbook"}
+UNREADABLE |= dict.fromkeys((b"ARRO", b"\xff" * 4), "Arrow")
+WHITESPACE = re.compile(r"[\s\ufeff]*")
 FRAME = re.compile(rb'\{\s*"(\d+|columns|schema|[^"]*"\s*:\s*\{\s*"\d+)"\s*:')
 
 Records = Iterator[tuple[int, bytes]]
 
 
 def is_parquet(path: Path) -> bool:
-    return _beginning(path) == b"PAR1"
+    return _magic(path) == b"PAR1"
 
 
 def is_csv(path: Path) -> bool:
@@ -38,8 +34,8 @@ def is_csv(path: Path) -> bool:
 
 
 def read_records(path: Path, columns: Sequence[str]) -> Records:
-    """`columns` are those that will be asked for. They show where a table's header is."""
-    if kind := FOREIGN.get(_beginning(path)):
+    """Picks the reader for the file's format. `columns` are the expected ones, by which a CSV's header is found."""
+    if kind := UNREADABLE.get(_magic(path)):
         raise InputError(f"{path} is {kind}, which can't be read. {FORMATS}")
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_BYTES >> 30} GiB for a data set.")
@@ -49,7 +45,7 @@ def read_records(path: Path, columns: Sequence[str]) -> Records:
     head = []
     for line in lines:
         head.append(line)
-        if not BETWEEN.fullmatch(line):
+        if not WHITESPACE.fullmatch(line):
             break
     first, rest = "".join(head).lstrip("\ufeff \t\n"), chain(head, lines)
     if first.startswith("version https://git-lfs"):
@@ -57,22 +53,17 @@ def read_records(path: Path, columns: Sequence[str]) -> Records:
     if is_csv(path) and not first.startswith("{"):
         return _encoded(path, tables.csv_rows(path, _whole_lines(path, rest), columns))
     if first.startswith("[") or first.rstrip().endswith(("{", "[", ",")):
-        return _unless_a_frame(_document(path, rest))
-    return _unless_a_frame(_json_lines(_whole_lines(path, rest)))
+        return _expand_dataframe(_document(path, rest))
+    return _expand_dataframe(_json_lines(_whole_lines(path, rest)))
 
 
 def too_large(where: str) -> InputError:
     return InputError(f"{where}: the row is over the limit of {MAX_ROW_BYTES >> 20} MiB.")
 
 
-def _beginning(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(4)
-    except FileNotFoundError:
-        raise InputError(f"{path} does not exist.") from None
-    except OSError as error:
-        raise InputError(f"{path} can't be read: {error.strerror}.") from None
+def _magic(path: Path) -> bytes:
+    with reading(path) as file:
+        return file.read(4)
 
 
 def _whole_lines(path: Path, pieces: Iterator[str]) -> Iterator[str]:
@@ -88,8 +79,8 @@ def _json_lines(lines: Iterator[str]) -> Records:
             yield number, text.encode()
 
 
-def _unless_a_frame(records: Records) -> Records:
-    """pandas writes a whole table as one object, unless it is asked for records."""
+def _expand_dataframe(records: Records) -> Records:
+    """Splits a table into rows if pandas wrote it as one object, as it does unless asked for records."""
     if not (first := next(records, None)):
         return
     if FRAME.match(first[1]):
@@ -109,7 +100,7 @@ def _encoded(path: Path, rows: Iterator[tuple[int, object]]) -> Records:
 
 
 def _document(path: Path, pieces: Iterator[str]) -> Records:
-    """Arrays of rows, or rows that each take several lines."""
+    """Reads JSON that isn't one row a line: arrays of rows, or rows that each take several lines."""
     held, size = [], 0
     for piece in pieces:
         held.append(piece)
@@ -124,7 +115,7 @@ def _document(path: Path, pieces: Iterator[str]) -> Records:
 
 def _values(path: Path, text: str) -> Iterator[tuple[int, object]]:
     decoder, at, counted, line, in_array = json.JSONDecoder(), 0, 0, 1, False
-    while (at := BETWEEN.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+    while (at := WHITESPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         if text[at] == "," or text[at] == ("]" if in_array else "["):
             in_array, at = in_array != (text[at] != ","), at + 1
             continue

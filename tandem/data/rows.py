@@ -1,4 +1,4 @@
-"""Finds prompt, label, tools and metadata in a record. No tokenizer is needed yet, so mistakes show at once."""
+"""Extracts prompt, label, tools and metadata from records. It needs no tokenizer, so mistakes are reported at once."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ from tandem.config.data_source import Source
 from tandem.config.task import DataConfig
 from tandem.data import columns
 from tandem.data.cells import as_object, from_text, is_blank, is_printed
+from tandem.data.columns import UnsupportedColumn
 from tandem.data.conversation import as_prompt, is_completion
 from tandem.data.records import is_csv
 from tandem.data.schemas import Tools, as_tools
@@ -20,7 +21,7 @@ from tandem.sample import Messages
 from tandem.system.errors import InputError
 
 Files = Mapping[str, Sequence[Path]]
-"""Those of each source."""
+"""This maps each data source to its local files."""
 
 
 @dataclass(slots=True)
@@ -31,11 +32,11 @@ class Row:
     metadata: dict[str, Any] = field(default_factory=dict)
     tools: Tools = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
-    """For the chat template."""
+    """The row's variables for the chat template."""
 
 
 class Rows:
-    """A row is checked when it is asked for."""
+    """A data set's rows. Each is parsed and checked on demand."""
 
     def __init__(self, source: str, files: Sequence[Path], data: DataConfig, *, supervised: bool = False) -> None:
         parsed = Source.parse(source)
@@ -68,7 +69,7 @@ class Rows:
                 tools = as_tools(take(others, column, None))
             if others and not is_blank(value := take(others, keys.metadata_key, None)):
                 others |= as_object(value) or {keys.metadata_key: value}
-                if self._supervised and column and not tools:  # Where slime's SFT has them.
+                if self._supervised and column and not tools:  # slime's SFT data has its tools in the metadata.
                     tools = as_tools(others.get("tools"))
             column = keys.prompt_key
             row = Row(index, as_prompt(given, tools), label, others, tools)
@@ -87,20 +88,20 @@ class Rows:
             raise missing_column(self.spool.where(index), column, record, f"--data.{setting}") from None
         except ValueError as error:
             raise InputError(f"{self.spool.where(index)}: {column!r} {error}.") from None
-        except columns.Unsupported as error:
+        except UnsupportedColumn as error:
             name, reason = error.args
             raise InputError(
-                f"{self.spool.where(index)}: {name!r} {reason}. --data.ignore {name} overlooks the column."
+                f"{self.spool.where(index)}: {name!r} {reason}. To ignore the column, add --data.ignore {name}."
             ) from None
         return row
 
     def _add_reply(self, row: Row, known: columns.Columns, has_reply: bool) -> None:
-        """In SFT, a row keeps its label only if that is the text of its last turn."""
+        """Finds an SFT row's reply. The row keeps its label only if that is the text of its last turn."""
         label, row.label = row.label, None
         messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
         is_whole = messages[-1]["role"] == "assistant"
         columns.refuse_for_sft(known, label, is_whole)
-        if is_completion(label):  # TRL's completion, which alone is trained.
+        if is_completion(label):  # TRL's prompt-completion format, where only the completion is trained.
             completion = as_prompt(label, row.tools)
             assert isinstance(completion, list)
             context = [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages]
@@ -111,7 +112,7 @@ class Rows:
                 raise ValueError(f"should be the reply's text or messages in SFT, but is {label!r:.60}")
             row.label = str(label)
         elif "completion" in known:
-            raise columns.Unsupported("completion", "is the reply for TRL. Name it with --data.label_key completion")
+            raise UnsupportedColumn("completion", "is the reply for TRL. Name it with --data.label_key completion")
         if not has_reply and row.label is None:
             raise InputError(
                 f"{self.spool.where(row.index)}: there is no reply for SFT to learn. Give it as a message of the "
@@ -121,17 +122,17 @@ class Rows:
 
     @cached_property
     def _labels_are_printed(self) -> bool:
-        """A CSV column of lists or objects, and not one of text in which some cells look like those."""
+        """Whether the CSV's labels are all lists or dicts, and not text in which some cells look like those."""
         key = self._keys.label_key or ""
         labels = [take(self.spool.record(index), key, None) for index in self.spool.indices[:100]]
         return all(is_printed(each) for each in labels if not is_blank(each))
 
 
 def take(record: dict[str, Any], key: str, *default: Any) -> Any:
-    """Removes a column, whose name may be in another case. What a dotted key names inside one stays where it is."""
+    """Pops a column, even if its name is in another case. A dotted key reads a nested value without removing it."""
     if key in record:
         return record.pop(key)
-    if name := _spelling(key, tuple(record)):
+    if name := _matching_column(key, tuple(record)):
         return record.pop(name)
     if "." in key:
         outer, _, inner = key.partition(".")
@@ -148,5 +149,5 @@ def missing_column(where: str, column: str, record: dict[str, Any], flag: str) -
 
 
 @lru_cache(maxsize=256)
-def _spelling(key: str, names: tuple[str, ...]) -> str | None:
+def _matching_column(key: str, names: tuple[str, ...]) -> str | None:
     return next((name for name in names if plain(name) == plain(key)), None)

@@ -1,4 +1,4 @@
-"""Tool schemas and calls, without the nulls that Arrow adds to give every row the fields of all others."""
+"""Parses tool schemas, and removes the nulls that Arrow adds to give every row the fields of all the others."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def objects(value: Any, what: str) -> list[dict[str, Any]]:
 
 
 def parameters_of(tools: Tools) -> dict[str, dict[str, Any]]:
-    """Each tool's own, by their names."""
+    """Maps each tool's name to the schemas of its parameters."""
     functions = (tool.get("function", tool) for tool in tools)
     return {
         str(each.get("name")): each["parameters"].get("properties") or {}
@@ -41,7 +41,7 @@ def admits_null(schema: Any) -> bool:
 
 
 def _decoded(schema: Any, is_object: bool = True, holds_objects: bool = False) -> Any:
-    """`datasets` keeps an object whose fields differ between rows as JSON text, and writes that into a CSV file."""
+    """Parses nested JSON text. `datasets` stores an object that way if its fields differ between rows."""
     if (found := as_object(schema) if is_object or isinstance(schema, dict) else None) is None:
         return schema
     return {
@@ -51,7 +51,7 @@ def _decoded(schema: Any, is_object: bool = True, holds_objects: bool = False) -
 
 
 def _is_padded(value: Any) -> bool:
-    """No schema has a null among its `properties`."""
+    """Detects Arrow's padding by a null among `properties`, which no real schema has."""
     if isinstance(value, list):
         return any(map(_is_padded, value))
     if not isinstance(value, dict):
@@ -61,7 +61,7 @@ def _is_padded(value: Any) -> bool:
 
 
 def _unpadded(schema: Any, required: bool = False) -> Any:
-    """A null `default` stays where it can be meant: a required parameter has no default."""
+    """Removes the nulls. A null `default` of an optional parameter stays, since it may be real."""
     if isinstance(schema, list):
         return list(map(_unpadded, schema))
     if not isinstance(schema, dict):

@@ -1,13 +1,14 @@
-"""A data set's records in a file of ours: any of a million is at hand, whatever becomes of the source.
+"""Copies a data set's records into a temporary file (the spool), for random access even if the source changes.
 
-A large one that has passed its checks is kept under TANDEM_HOME, so that the job, the session and each restart don't
-read and check it again. That file is the records, where each ends, their lines, a JSON note and the note's length.
+A large spool that has passed its checks is cached under TANDEM_HOME, so that the job, the session and each restart
+don't read and check it again. It holds the records, their offsets, their line numbers, a JSON note and its length.
 """
 
 import bisect
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 import weakref
@@ -28,17 +29,17 @@ from tandem.system.errors import InputError
 from tandem.system.publish import writing
 
 MAX_ROWS = 20_000_000
-WORTH_KEEPING = 50_000
-"""Rows."""
+MIN_CACHED_ROWS = 50_000
+LONE_SURROGATE = re.compile(rb"(?i)\\ud[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..)\\ud[c-f]")
 
 
 class Spool:
     def __init__(self, source: Source, files: Sequence[Path], columns: Sequence[str]) -> None:
         self.source, self._stamp = source, _stamp(files, columns)
-        self._kept = paths.home() / "data" / f"{hashlib.sha256(repr(source).encode()).hexdigest()[:16]}.rows"
+        self._cache = paths.home() / "data" / f"{hashlib.sha256(repr(source).encode()).hexdigest()[:16]}.rows"
         self.passed: str | None = None
-        """Names the checks that these rows have been through."""
-        if not self._open_kept():
+        """Names the checks that these rows have passed, if they came from the cache."""
+        if not self._open_cache():
             self._read(files, columns)
         weakref.finalize(self, self._file.close)
         self.indices = range(len(self._lines))[source.start : source.stop]
@@ -48,7 +49,7 @@ class Spool:
 
     @property
     def identity(self) -> str:
-        """Follows the contents, and not the files' names or line ends."""
+        """A digest of the rows' contents, which doesn't depend on the files' names or line ends."""
         start = f" from row {self.indices.start} on" * bool(self.indices.start)
         return f"{len(self.indices)} rows{start}, digest {self._digest}"
 
@@ -66,21 +67,21 @@ class Spool:
         return ((index, self._parse(index, read(ends[index + 1] - ends[index]))) for index in self.indices)
 
     def keep(self, passed: str) -> None:
-        """In place of an earlier version of the source. Where there is no room, nothing is lost but time."""
-        if len(self._lines) < WORTH_KEEPING:
+        """Caches a large spool, replacing the source's earlier one. Failing to write it only costs time later."""
+        if len(self._lines) < MIN_CACHED_ROWS:
             return
         facts = {"stamp": self._stamp, "passed": passed, "digest": self._digest, "origins": self._origins}
         note = json.dumps(facts | {"rows": len(self._lines), "bytes": self._ends[-1]}).encode()
         with suppress(OSError):
-            self._kept.parent.mkdir(parents=True, exist_ok=True)
-            with writing(self._kept, mode=0o600) as file:
+            self._cache.parent.mkdir(parents=True, exist_ok=True)
+            with writing(self._cache, mode=0o600) as file:
                 self._file.seek(0)
                 shutil.copyfileobj(self._file, file)
                 file.seek(file.truncate(self._ends[-1]))
                 file.writelines([self._ends.tobytes(), self._lines.tobytes(), note, len(note).to_bytes(8)])
 
-    def _open_kept(self) -> bool:
-        with suppress(OSError, EOFError, ValueError, KeyError, OverflowError), self._kept.open("rb") as file:
+    def _open_cache(self) -> bool:
+        with suppress(OSError, EOFError, ValueError, KeyError, OverflowError), self._cache.open("rb") as file:
             end = file.seek(-8, os.SEEK_END)
             file.seek(end - (size := int.from_bytes(file.read(8))))
             if (note := json.loads(file.read(size)))["stamp"] == self._stamp:
@@ -94,17 +95,17 @@ class Spool:
         return False
 
     def _read(self, files: Sequence[Path], columns: Sequence[str]) -> None:
-        self._file, self._origins = tempfile.TemporaryFile(buffering=1 << 20), []  # noqa: SIM115 (it lives as we do)
+        self._file, self._origins = tempfile.TemporaryFile(buffering=1 << 20), []  # noqa: SIM115 (closed with the spool)
         self._ends, self._lines = array("q", [0]), array("q")
         if self.source.kind == "builtin":
-            self._take(f"{self.source}, row", enumerate(map(to_json, _builtin(self.source.name)), start=1))
+            self._append(f"{self.source}, row", enumerate(map(to_json, _builtin(self.source.name)), start=1))
         for path in files:
             if len(self._lines) != self.source.rows_needed:
-                self._take(f"{path}, {'row' if is_parquet(path) else 'line'}", read_records(path, columns))
+                self._append(f"{path}, {'row' if is_parquet(path) else 'line'}", read_records(path, columns))
         self._file.seek(0)
         self._digest = hashlib.file_digest(self._file, "sha256").hexdigest()[:16]
 
-    def _take(self, origin: str, records: Records) -> None:
+    def _append(self, origin: str, records: Records) -> None:
         ends, lines, enough = self._ends, self._lines, self.source.rows_needed
         self._origins.append((len(lines), origin))
         for line, text in records:
@@ -114,8 +115,8 @@ class Spool:
             ends.append(end := ends[-1] + self._file.write(text))
             if end > MAX_BYTES or len(lines) > MAX_ROWS:
                 raise InputError(
-                    f"{self.source} is over the limit of {MAX_BYTES >> 30} GiB or {MAX_ROWS:,} rows. A slice, as "
-                    "@[:1000000], takes its start."
+                    f"{self.source} is over the limit of {MAX_BYTES >> 30} GiB or {MAX_ROWS:,} rows. Add a slice "
+                    "such as @[:1000000] to use only its first rows."
                 )
             if len(lines) == enough:
                 return
@@ -124,9 +125,9 @@ class Spool:
         try:
             record = from_json(text, cache_strings="keys")
         except ValueError as error:
-            reason = str(error).replace("line 1 ", "")
-            if "surrogate" in reason or "hex escape" in reason:
+            if LONE_SURROGATE.search(text):
                 raise InputError(f"{self.where(index)}: a \\u escape is half of a character.") from None
+            reason = str(error).replace("line 1 ", "")
             raise InputError(f"{self.where(index)}: not JSON ({reason}). {FORMATS}") from None
         if not isinstance(record, dict):
             raise InputError(f"{self.where(index)}: not a JSON object. {FORMATS}")
@@ -134,17 +135,13 @@ class Spool:
 
 
 def _stamp(files: Sequence[Path], columns: Sequence[str]) -> str:
-    """Changes with the files, and with the code that reads them."""
-    stats = [
-        (str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        for path in files
-        if path.exists() and (stat := path.stat())
-    ]
-    return repr((stats, list(columns), code_digest("session")))
+    """Returns the cache's key, which changes with the files and with the code that reads them."""
+    stats = {str(path): path.stat() for path in files if path.exists()}
+    versions = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
+    return repr((versions, list(columns), code_digest("session")))
 
 
 def _builtin(name: str) -> list[dict[str, Any]]:
-    held_out = name.endswith("-eval")
-    if name.startswith("lookup"):
-        return lookup.lookup_rows(held_out=held_out)
-    return arithmetic.talks(held_out=held_out) if "talks" in name else arithmetic.questions(held_out=held_out)
+    tasks = {"lookup": lookup.lookup_rows, "arithmetic": arithmetic.questions}
+    tasks["arithmetic-talks"] = arithmetic.conversations
+    return tasks[name.removesuffix("-eval")](held_out=name.endswith("-eval"))

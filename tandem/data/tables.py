@@ -1,4 +1,4 @@
-"""The rows of CSV and Parquet files, as JSON would have them."""
+"""Reads the rows of CSV files, Parquet files and pandas' JSON tables as plain dicts."""
 
 import csv
 import json
@@ -21,7 +21,7 @@ Rows = Iterator[tuple[int, dict[str, Any]]]
 
 
 def plain(name: str) -> str:
-    """How column names are compared where none matches exactly."""
+    """Normalizes a column's name, for comparing names where none matches exactly."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
@@ -66,7 +66,7 @@ def csv_rows(path: Path, lines: Iterator[str], columns: Sequence[str]) -> Rows:
 
 
 def _find_header(head: list[str], column: str) -> tuple[int, str]:
-    """How many lines stand above it, such as a title or Excel's `sep=;`, and its delimiter."""
+    """Returns the number of lines above the header, such as a title or Excel's `sep=;`, and the delimiter."""
     filled = [(above, line) for above, line in enumerate(head) if line.strip(f"{DELIMITERS} \n")]
     for above, line in filled:
         for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
@@ -77,7 +77,7 @@ def _find_header(head: list[str], column: str) -> tuple[int, str]:
 
 
 def frame_rows(value: dict[str, Any]) -> list[Any]:
-    """Of what pandas' `to_json` writes, by each `orient`. None for any other object."""
+    """Returns the rows of a table that pandas' `to_json` wrote in any `orient`, or [] for another object."""
     match value:
         case {"schema": {"fields": _}, "data": list(rows)}:
             return rows
@@ -107,7 +107,7 @@ def parquet_rows(path: Path) -> Rows:
 
 
 def _shape(kind: Any) -> Any:
-    """An Arrow type as a dict of fields, a list of its one item, JSON or NULL. Any other is None."""
+    """Describes an Arrow type as a dict of fields, a list of its one item, JSON or NULL. Any other type is None."""
     import pyarrow as pa
 
     if isinstance(kind, pa.JsonType):
@@ -120,7 +120,7 @@ def _shape(kind: Any) -> Any:
 
 
 def _unpadded(value: Any, shape: Any, name: str = "") -> Any:
-    """Arrow gives each row the fields of all the others too, as nulls. Those of tools that may be real ones stay."""
+    """Removes the nulls that Arrow pads each row with. Those in tools and calls that may be real stay."""
     if isinstance(value, list):
         return [_unpadded(each, shape[0]) for each in value]
     if not isinstance(value, dict):

@@ -1,1 +1,1 @@
-"""`report.html`: one page that needs no other file, for one run or several."""
+"""Builds `report.html`, a self-contained page for one run or several."""

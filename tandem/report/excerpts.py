@@ -1,4 +1,4 @@
-"""As much of a journalled batch as a person will read."""
+"""Reads the first few groups of a journalled batch, shortened for display."""
 
 import json
 from contextlib import suppress
@@ -44,7 +44,7 @@ class GroupExcerpt:
 
 
 def of_step(folder: Path, step: int, limits: ExcerptLimits = BRIEF) -> list[GroupExcerpt]:
-    """Its first groups, or none if the journal no longer has it. Control characters are spelt out."""
+    """Returns a step's first groups with control characters escaped, or none if the journal no longer has it."""
     with suppress(OSError, pa.ArrowException):
         path = batch_files.path_of(folder, step)
         return _read(path, path.stat().st_mtime_ns, limits)
@@ -52,7 +52,7 @@ def of_step(folder: Path, step: int, limits: ExcerptLimits = BRIEF) -> list[Grou
 
 
 @lru_cache(maxsize=64)
-def _read(path: Path, _stamp: int, limits: ExcerptLimits) -> list[GroupExcerpt]:
+def _read(path: Path, _mtime: int, limits: ExcerptLimits) -> list[GroupExcerpt]:
     def cut(text: str) -> str:
         half, over = limits.characters // 2, len(text) - limits.characters
         return printable(f"{text[:half]}\n[... {over:,} characters left out ...]\n{text[-half:]}" if over > 0 else text)
@@ -61,15 +61,14 @@ def _read(path: Path, _stamp: int, limits: ExcerptLimits) -> list[GroupExcerpt]:
     groups = []
     for number, members in islice(groupby(rows, itemgetter("group")), limits.groups):
         shown = list(islice(members, limits.responses))
-        responses = [Response(cut(_said(row)), row["reward"], row["finish_reason"]) for row in shown]
-        groups.append(
-            GroupExcerpt(number, cut(shown[0]["prompt"]), cut(_text(json.loads(shown[0]["label"]))), responses)
-        )
+        responses = [Response(cut(_transcript(row)), row["reward"], row["finish_reason"]) for row in shown]
+        prompt, label = shown[0]["prompt"], _text(json.loads(shown[0]["label"]))
+        groups.append(GroupExcerpt(number, cut(prompt), cut(label), responses))
     return groups
 
 
-def _said(row: dict[str, Any]) -> str:
-    """Of an agent, all turns after those that the prompt holds."""
+def _transcript(row: dict[str, Any]) -> str:
+    """Returns the response or, for an agent's sample, all turns that follow the prompt."""
     messages, rest = json.loads(row["messages"]), row["prompt"]
     while messages and (given := _text(messages[0].get("content")).strip()) in rest:
         messages, rest = messages[1:], rest[rest.index(given) + len(given) :]

@@ -1,4 +1,4 @@
-"""Puts runs into the page, and keeps a run's own page fresh."""
+"""Renders the report, and rewrites a run's own report while it trains."""
 
 import base64
 import hashlib
@@ -18,12 +18,12 @@ from tandem.system.errors import reason_of
 from tandem.system.messages import say
 
 REFRESH_SECONDS = 30
-MAX_SHARE = 0.01
-"""Of the job's time that goes into its page."""
+MAX_TIME_FRACTION = 0.01
+"""The job spends at most this fraction of its time on the report."""
 
 
 def render(folders: Sequence[RunFolder], steps: Sequence[int] = ()) -> str:
-    """All that came from a user or a model is in one block of JSON, and the script only ever sets it as text."""
+    """Returns the page. All users' and models' text is in one block of JSON, which the script never parses as HTML."""
     frame, style, script = (Path(__file__).with_suffix(kind).read_text("utf-8") for kind in (".html", ".css", ".js"))
     common = os.path.commonpath([folder.path.parent for folder in folders])
     runs = [summarize(folder, steps) | {"name": str(folder.path.relative_to(common))} for folder in folders]
@@ -38,19 +38,19 @@ def render(folders: Sequence[RunFolder], steps: Sequence[int] = ()) -> str:
 
 @contextmanager
 def reporting(folder: RunFolder, fence: Fence) -> Iterator[None]:
-    """Now and then while the block runs, and after it."""
+    """Rewrites the run's report periodically while the block runs, and once more after it."""
     ended = threading.Event()
 
     def write() -> None:
         try:
             with suppress(FenceLost):
                 fence.write(folder.report, render([folder]), durable=False)
-        except Exception as error:  # No page is worth a run.
+        except Exception as error:  # A broken report must not stop the run.
             say(f"WARNING: {folder.report} could not be written: {reason_of(error)}")
 
     def refresh() -> None:
         seconds = 0.0
-        while not ended.wait(max(REFRESH_SECONDS, seconds / MAX_SHARE)):
+        while not ended.wait(max(REFRESH_SECONDS, seconds / MAX_TIME_FRACTION)):
             started = time.monotonic()
             write()
             seconds = time.monotonic() - started

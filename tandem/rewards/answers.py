@@ -20,26 +20,26 @@ SCIENTIFIC = re.compile(
 BRACE = re.compile(r"\\.|[{}]")
 TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL)
 HASHED = re.compile(rf"(?<!#)#### *(\$?{NUMBER.pattern}(?= *$)|[^#\n]+(?=\s*\Z))", re.MULTILINE)
-"""A number, or the last line. Anything else is a heading."""
+"""Matches GSM8K's `#### answer`: a number, or any text on the last line. Anything else is a Markdown heading."""
 ANNOUNCED = re.compile(r"""\b(?:answer[*"]*:|(?:answer|option|choice) is\b:?)[*\s]*""", re.IGNORECASE)
 DISPLAYED = re.compile(r"\\\[(.*?)\\\]|\$\$(.*?)\$\$", re.DOTALL)
 AS_TEXT = re.compile(r"\\(?:text|math)(?:bf|rm|it)?\{([^{}]*)\}")
 
 
 def response_of(sample: Sample) -> str:
-    """Some templates begin the thoughts for the model."""
+    """Returns the response, with `<think>` in front if the chat template opened that tag in the prompt."""
     return "<think>" * sample.prompt[-20:].rstrip().endswith("<think>") + sample.response
 
 
 def after_thinking(text: str) -> str:
-    """Thoughts that never end are followed by nothing."""
+    """Returns the text after `</think>`. If a `<think>` is never closed, what follows it is left out."""
     return text.rpartition("</think>")[2].partition("<think>")[0].replace("\N{MINUS SIGN}", "-").strip()
 
 
 def boxed(text: str) -> str | None:
-    """What the last box holds, if it is closed, with those that stand in one list with it.
+    """Returns the content of the last box if it is closed, joined with any boxes listed just before it.
 
-    An empty one only quotes the instructions.
+    An empty box is skipped, since it only quotes the instructions.
     """
     answers, following = list[str](), None
     for box in reversed([*BOX.finditer(text)]):
@@ -54,7 +54,7 @@ def boxed(text: str) -> str | None:
 
 
 def box_at(text: str, start: int) -> tuple[str, int] | None:
-    """What stands from `start` to the brace that closes it, and where the text goes on."""
+    """Returns the text from `start` to the matching closing brace, and the position after that brace."""
     depth = 1
     for brace in BRACE.finditer(text, start):
         if not (depth := depth + {"{": 1, "}": -1}.get(brace[0], 0)):
@@ -63,7 +63,7 @@ def box_at(text: str, start: int) -> tuple[str, int] | None:
 
 
 def marked_answer(text: str) -> str | None:
-    """In a box, in <answer> tags, after ####, or after "Answer:" or "answer is"."""
+    """Finds an answer in a box, in <answer> tags, after ####, or after "Answer:" or "answer is"."""
     text = after_thinking(text)
     if (in_box := boxed(text)) is not None:
         return in_box
@@ -75,7 +75,7 @@ def marked_answer(text: str) -> str | None:
     if displayed := DISPLAYED.match(rest):
         return (displayed[1] or displayed[2] or "").strip()
     line = rest.partition("\n")[0].strip()
-    return line if len(line.split()) < 3 or re.search(r"\d", line) else rest  # The line may only begin the work.
+    return line if len(line.split()) < 3 or re.search(r"\d", line) else rest  # Prose may only lead up to it.
 
 
 def final_answer(text: str) -> str:
@@ -88,7 +88,7 @@ def without_markup(answer: str) -> str:
 
 
 def as_number(value: Any) -> Decimal | None:
-    """Exact, since floats can't tell large integers apart."""
+    """Parses a number as a Decimal, since floats can't tell large integers apart."""
     text = str(value).strip().replace("\N{MINUS SIGN}", "-")
     if found := SCIENTIFIC.fullmatch(text.removeprefix("-")):
         text = "-" * text.startswith("-") + _with_exponent(found)
@@ -100,18 +100,17 @@ def as_number(value: Any) -> Decimal | None:
 
 
 def _with_exponent(scientific: re.Match[str]) -> str:
-    """As 8.7e8."""
+    """Rewrites a number in scientific notation in the form 8.7e8."""
     power = unicodedata.normalize("NFKC", "".join(filter(None, scientific.groups()[1:])))
     return f"{scientific[1] or 1}e{power}".replace(" ", "").replace("\N{MINUS SIGN}", "-")
 
 
 def alternatives(label: Any) -> list[str]:
-    """A list is several right answers. Raises ValueError if there is none."""
+    """Returns a label's right answers, of which a list holds several. Raises ValueError if there is none."""
     if isinstance(label, str) and label.startswith(("['", '["')):  # A list in a cell.
         label = from_text(label)
     given = label if isinstance(label, list) else [label]
-    if not given or not all(
-        isinstance(each, str | int | float) and str(each).strip() and each == each for each in given
-    ):
+    usable = (isinstance(each, str | int | float) and str(each).strip() and each == each for each in given)
+    if not given or not all(usable):
         raise ValueError(f"needs text, a number or a list of them as the label, but got {label!r:.60}")
     return list(map(str, given))

@@ -1,4 +1,4 @@
-"""The rewards that Tandem ships."""
+"""The built-in rewards, and the checks of their labels."""
 
 import re
 from collections import Counter
@@ -7,14 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from tandem.rewards import choices, mathematics, slime
-from tandem.rewards.answers import (
-    NUMBER,
-    alternatives,
-    as_number,
-    final_answer,
-    response_of,
-    without_markup,
-)
+from tandem.rewards.answers import NUMBER, alternatives, as_number, final_answer, response_of, without_markup
 from tandem.sample import Sample
 
 DIGIT = re.compile(r"\d")
@@ -23,41 +16,40 @@ ARTICLES = {"a", "an", "the"}
 
 
 def first_number(sample: Sample) -> float:
-    """1 if the first number in the response equals the label, else 0."""
+    """Gives 1 if the first number in the response equals the label, else 0."""
     text = sample.response.replace("\N{MINUS SIGN}", "-")
-    digit = DIGIT.search(text)  # NUMBER is slow to pass over words, and begins at most a sign and a point before this.
+    digit = DIGIT.search(text)  # A fast skip over words. Only a sign and a point can precede a number's first digit.
     found = digit and NUMBER.search(text, max(0, digit.start() - 2))
     label = _label_as_number(sample.label)
     return float(found is not None and as_number(found[0]) == label)
 
 
 def exact_match(sample: Sample) -> float:
-    """1 if the final answer is the label, but for case, punctuation and articles."""
+    """Gives 1 if the final answer equals the label, ignoring case, punctuation and articles."""
     return float(_words(final_answer(response_of(sample))) in map(_words, alternatives(sample.label)))
 
 
 def f1(sample: Sample) -> float:
-    """How far the words of the final answer and of the label overlap."""
+    """Gives the F1 score between the words of the final answer and those of the label."""
     given = Counter(_words(final_answer(response_of(sample))))
     wanted = (Counter(_words(label)) for label in alternatives(sample.label))
     return max(2 * (given & each).total() / (given.total() + each.total()) for each in wanted)
 
 
 def multiple_choice(sample: Sample) -> float:
-    """1 if the response chooses the label's letter."""
+    """Gives 1 if the response chooses the label's letter."""
     return float(choices.chosen(response_of(sample)) == _label_as_letter(sample.label))
 
 
 def from_agent(sample: Sample) -> float:
-    """For an agent that scores its own samples, which then never come here."""
+    """Stands in for the reward when an agent scores its own samples. Only an unscored sample gets here."""
     raise ValueError("The agent gave its sample no reward, and no other reward is named.")
 
 
 def _words(text: str) -> list[str]:
     joined = re.sub(r"(?<=[^\W\d])[.'\u2019](?=[^\W\d])|(?<=\d),(?=\d{3})", "", without_markup(text).casefold())
-    words = [
-        re.sub(r"(?<=\d)\.0$", "", word) for word in WORD.findall(joined)
-    ] or text.split()  # pandas writes 4 as 4.0.
+    # pandas writes the label 4 as 4.0.
+    words = [re.sub(r"(?<=\d)\.0$", "", word) for word in WORD.findall(joined)] or text.split()
     return [word for word in words if word not in ARTICLES] or words
 
 
@@ -73,6 +65,7 @@ def _label_as_letter(label: Any) -> str:
     return letter[1]
 
 
+# To add a built-in reward, write its function and name it in the tuple below. One that needs no label goes last.
 REWARDS: dict[str, Callable[[Sample], Any]] = dict(slime.REWARDS)
 REWARDS |= {each.__name__: each for each in (mathematics.math, first_number, exact_match, f1, multiple_choice)}
 LABEL_CHECKS: dict[str, Callable[[Any], object]] = dict.fromkeys(REWARDS, alternatives)

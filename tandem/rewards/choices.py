@@ -20,16 +20,16 @@ ANOTHER = re.compile(
     r"[^\w\n.:]*(?:\b(?:or|and)\b(?: (?:maybe|perhaps|possibly|also))?[^\w\n]*[A-J]\b"
     r"|(?<!- )[A-J]\b(?!'| (?!or\b|and\b)[a-z]))"
 )
-"""After a letter, it makes that one of several."""
+"""Matches a second letter after the first, which means that the response chose several."""
 FORMULA = re.compile(r"'|\s*(?:[=+/^_<>]|\\(?![)\] ,;]|q?quad)|-\w|\*\s*\w+\s*$)|\(")
 A_WORD = re.compile(r" (?!(?:because|since|as|which|is|and|but|so|given|due|for|with|based|here|in|by|from)\b)[a-z]")
-"""After A or I, it makes those an article and a pronoun."""
+"""Matches a word after A or I, which makes those an article and a pronoun, not a choice."""
 
 
 def chosen(response: str) -> str | None:
-    """The last letter that is marked as the answer. One of several is none."""
+    """Returns the last letter that is marked as the answer, or None if there is none or several are chosen."""
     text = after_thinking(response)
-    in_box = without_markup(boxed(text) or "")  # There a small letter is a variable.
+    in_box = without_markup(boxed(text) or "")  # In a box, a lower-case letter is a variable.
     marked = [in_box, *TAGGED.findall(text)[-1:], *HASHED.findall(text)[-1:]]
     for words in ANNOUNCEMENTS:
         marked += [text[found.end() : found.end() + 200] for found in words.finditer(text)][::-1]
@@ -38,7 +38,7 @@ def chosen(response: str) -> str | None:
             return small[1].upper()
         if not (found := pattern.match(answer)):
             continue
-        if pattern is LEADING and LISTED.match(text):  # It lists the options.
+        if pattern is LEADING and LISTED.match(text):  # The response only lists the options.
             return None
         rest = answer[found.end() :]
         if ANOTHER.match(rest):

@@ -1,4 +1,4 @@
-"""A reward that a server gives."""
+"""Gets a reward from an HTTP server."""
 
 import asyncio
 import json
@@ -12,7 +12,7 @@ from tandem.config.hidden import revealed
 from tandem.sample import Sample
 from tandem.system.environment import REWARD_KEY
 
-SENT = ("prompt", "response", "label", "metadata", "messages", "finish_reason")
+SENT_FIELDS = ("prompt", "response", "label", "metadata", "messages", "finish_reason")
 TRIES = 5
 
 
@@ -21,14 +21,14 @@ def is_url(name: str) -> bool:
 
 
 async def ask(url: str, sample: Sample) -> Any:
-    """A busy or absent server is tried again, as far as the sample's deadline allows."""
+    """Posts the sample to `url`. A busy or unreachable server is tried again, within the sample's deadline."""
     import aiohttp
 
     headers = {"Authorization": f"Bearer {os.environ[REWARD_KEY]}"} if REWARD_KEY in os.environ else {}
     address = revealed(url, os.environ)
     rest = address.removeprefix(url.partition("<hidden")[0])
     private = {*re.split("[/?&=]", f"{rest}/{unquote(rest)}"), os.environ.get(REWARD_KEY, "")}
-    body = {name: getattr(sample, name) for name in SENT}
+    body = {name: getattr(sample, name) for name in SENT_FIELDS}
     async with aiohttp.ClientSession(headers=headers, trust_env=True, timeout=aiohttp.ClientTimeout()) as http:
         for attempt in range(TRIES):
             try:
@@ -36,14 +36,14 @@ async def ask(url: str, sample: Sample) -> Any:
                     text = await reply.text(errors="replace")
                 if reply.status == 200:
                     return json.loads(text)
-                problem, passing = f"answered {reply.status}: {text}", reply.status == 429 or reply.status >= 500
+                problem, transient = f"answered {reply.status}: {text}", reply.status == 429 or reply.status >= 500
             except aiohttp.ClientError as error:
-                problem, passing = f"can't be reached: {error}", True
+                problem, transient = f"can't be reached: {error}", True
             except ValueError:
-                problem, passing = f"answered with something other than JSON: {text}", False
-            for part in sorted((each for each in private if len(each) > 3), key=len)[::-1]:  # It may quote them.
+                problem, transient = f"answered with something other than JSON: {text}", False
+            for part in sorted((each for each in private if len(each) > 3), key=len)[::-1]:  # Replies echo keys.
                 problem = problem.replace(part, "...")
-            if not passing or attempt == TRIES - 1:
+            if not transient or attempt == TRIES - 1:
                 break
             print(f"{url} {problem[:350]}. Trying again.", file=sys.stderr)
             await asyncio.sleep(0.1 * 3**attempt)

@@ -1,4 +1,4 @@
-"""The reward for mathematics. We find the final answers, and math-verify says whether they are equal."""
+"""The `math` reward. This module finds the final answers, and math-verify says whether they are equal."""
 
 import logging
 import re
@@ -28,12 +28,12 @@ WITH_UNIT = re.compile(rf"({NUMBER.pattern})(?: (?!hundred|thousand|[a-z]+illion
 LAST_FORMULA = re.compile(r"(?<!\S)(\S{0,40}\\[A-Za-z]\S{0,40}?)\.?$")
 ALONE = re.compile(rf"(?:^|(?<=[=(\[,$-])|(?<=[a-z]{{2}} )|(?<=[=,] )){SCIENTIFIC.pattern}(?![\d^!])")
 WITH_E = re.compile(r"(?<![\w.^])(?:\d+\.\d+[eE][-+]?\d+|\d+[eE][-+]?\d\d+|\d+[eE]\d)\b")
-"""Inside a formula. There 2e-3 is a difference."""
+"""Matches e-notation inside a formula. It leaves out forms like 2e-3, which there mean 2e minus 3."""
 WITH_SYMBOLS = re.compile(
     rf"(?P<number>-?(?:{SCIENTIFIC.pattern}|[\d.]+[eE][-+]?\d+)) (?:[A-Z][a-z]?|[a-z]?[mgs]|mol|[keM]*eV)"
     r"(?:[/\u00b7 ][A-Za-z]{1,3}|\^-?\d|[\u00b2\u00b3])*"
 )
-"""A unit, after a number in scientific notation."""
+"""Matches a number in scientific notation that is followed by a unit."""
 POWERS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 IN_WORDS = re.compile(rf"({NUMBER.pattern}) ?({'|'.join(POWERS)})(?: [a-z]+)*")
 VULGAR = re.compile("[\u00bc-\u00be\u2150-\u215e]")
@@ -43,20 +43,20 @@ TWO_WORDS = re.compile(r"\b[A-Za-z]{2,} [A-Za-z]{2,}\b")
 
 
 def math(sample: Sample) -> float:
-    """1 if the response's final answer equals the label's, else 0."""
+    """Gives 1 if the response's final answer equals the label's, else 0."""
     return float(any(_equal(label, response_of(sample)) for label in alternatives(sample.label)))
 
 
 def exactly_equal(first: str, second: str) -> bool:
-    """Two formulas."""
+    """Says whether two LaTeX formulas are equal, without rounding."""
     from math_verify import parse
 
     return _verify_exactly(*(parse(rf"\boxed{{{each}}}", parsing_timeout=None) for each in (first, second)))
 
 
 def warm_up() -> None:
-    """Its imports and its first parse take seconds, which should not count against a sample's deadline."""
-    logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that it has no deadline of its own.
+    """Loads math-verify. Its imports and first parse take seconds, which shouldn't count against a sample's timeout."""
+    logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its timeout is off.
     _equal(r"\frac{1}{2}", "So it is 0.5.")
 
 
@@ -66,7 +66,7 @@ def _equal(label: str, response: str) -> bool:
         return False
     if None not in (numbers := [as_number(each) for each in (expected, given)]):
         return numbers[0] == numbers[1]
-    if re.fullmatch(r"[A-Za-z]{4,}", word := without_markup(expected)):  # It would be a product of its letters.
+    if re.fullmatch(r"[A-Za-z]{4,}", word := without_markup(expected)):  # LaTeX reads a word as a product.
         return word.casefold() == without_markup(given).casefold()
     gold, answer = _parse(label, TWO_WORDS), _parse(response, A_WORD)
     if not gold:
@@ -75,7 +75,7 @@ def _equal(label: str, response: str) -> bool:
 
 
 def _verify_exactly(gold: list[Any], answer: list[Any]) -> bool:
-    """math-verify rounds decimals to six places, and takes any difference under 1e-15 for none."""
+    """Compares decimals as fractions. Otherwise math-verify rounds to six places, and ignores gaps under 1e-15."""
     import sympy
     from math_verify import verify
 
@@ -85,18 +85,13 @@ def _verify_exactly(gold: list[Any], answer: list[Any]) -> bool:
         with sympy.evaluate(False):
             return parsed.xreplace({each: sympy.Rational(str(each)) for each in parsed.atoms(sympy.Float)})
 
-    # Its own deadline would score 0 in silence, and can't interrupt one long integer operation.
-    return verify(
-        [*map(exact, gold)],
-        [*map(exact, answer)],
-        numeric_precision=200,
-        allow_set_relation_comp=True,
-        timeout_seconds=None,
-    )
+    # math-verify's timeout would silently score 0, and can't interrupt one long integer operation.
+    gold, answer = [*map(exact, gold)], [*map(exact, answer)]
+    return verify(gold, answer, numeric_precision=200, allow_set_relation_comp=True, timeout_seconds=None)
 
 
 def _verify_rounded(gold: list[Any], answer: list[Any]) -> bool:
-    """A decimal stands for an exact value that it gives to six digits, as 0.333333 for 1/3."""
+    """Accepts a decimal for an exact value that it matches to six digits, such as 0.333333 for 1/3."""
     import sympy
     from math_verify import verify
 
@@ -106,20 +101,19 @@ def _verify_rounded(gold: list[Any], answer: list[Any]) -> bool:
     if all(getattr(each, "is_number", False) for each in formulas):
         first, second = (each.doit().evalf(30) for each in formulas)
         if (difference := abs(first - second)).is_comparable and difference < abs(first) * 5e-6:
-            return not all(each.is_Number for each in formulas) or any(
-                each.is_Rational and each.q > 1 for each in formulas
-            )
-    small = (each for formula in formulas for each in _sizes(formula) if each.is_comparable and 0 < each < 0.01)
+            has_fraction = any(each.is_Rational and each.q > 1 for each in formulas)
+            return has_fraction or not all(each.is_Number for each in formulas)
+    small = (each for formula in formulas for each in _magnitudes(formula) if each.is_comparable and 0 < each < 0.01)
     return not any(small) and verify(gold, answer, timeout_seconds=None)
 
 
-def _sizes(formula: Any) -> Iterator[Any]:
-    """Of the numbers in it."""
+def _magnitudes(formula: Any) -> Iterator[Any]:
+    """Yields the absolute values of the numbers in a formula."""
     if getattr(formula, "is_number", False):
         yield abs(formula.doit().evalf(30))
     else:
         for part in formula if getattr(formula, "is_Matrix", False) else getattr(formula, "args", ()):
-            yield from _sizes(part)
+            yield from _magnitudes(part)
 
 
 def _parse(text: str, prose: re.Pattern[str]) -> list[Any]:
@@ -145,7 +139,7 @@ def _written_out(text: str) -> str:
 
 
 def _bare(answer: str) -> str:
-    """Without what stands around a formula."""
+    """Strips delimiters and units from an answer, and rewrites mixed numbers, repeating decimals and "3 million"."""
     answer = re.sub(r"\\?\$|^\\[(\[]|\\[)\]]$", "", answer.strip("* ").removesuffix(".").strip("* ")).strip()
     answer = re.sub(r"(?<=\d)(?:\\,|\{,\}|,\\!)(?=\d{3})", ",", answer)
     if found := WITH_SYMBOLS.fullmatch(answer):

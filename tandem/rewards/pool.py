@@ -1,4 +1,4 @@
-"""Runs rewards in processes of their own, so that a slow, stuck or crashing one can't take the run with it."""
+"""Runs rewards in worker processes, so that a slow, stuck or crashing reward can't stop the run."""
 
 import asyncio
 import json
@@ -24,7 +24,7 @@ from tandem.system.hardware import num_cores
 
 IMPORT_SECONDS = 300
 GRACE_SECONDS = 1
-"""An async function's own deadline comes first, and costs no process."""
+"""A worker gets this much extra time, so that an async function can time out without the worker being killed."""
 
 
 class Scored(NamedTuple):
@@ -32,8 +32,8 @@ class Scored(NamedTuple):
     failure: str | None = None
 
 
-class Lost(Exception):
-    """A worker died, or was too late."""
+class WorkerLost(Exception):
+    """A worker died or timed out."""
 
 
 class Worker:
@@ -53,7 +53,7 @@ class Worker:
         )
         try:
             reply = await self._exchange((self._names, others, self._code, will_score), IMPORT_SECONDS)
-        except Lost as error:
+        except WorkerLost as error:
             raise InputError(f"{' or '.join([*self._names, *others.values()])} can't be imported. {error}") from None
         if "error" in reply:
             await self.stop()
@@ -84,9 +84,9 @@ class Worker:
         except (TimeoutError, ValueError, asyncio.CancelledError) as error:
             await self.stop()  # Its answer could still come, and be taken for the next sample's.
             if isinstance(error, TimeoutError):
-                raise Lost(f"It gave no answer in {seconds:g} seconds.") from None
+                raise WorkerLost(f"It gave no answer in {seconds:g} seconds.") from None
             if isinstance(error, ValueError):
-                raise Lost("Its process died.") from None
+                raise WorkerLost("Its process died.") from None
             raise
 
 
@@ -97,7 +97,7 @@ class RewardPool:
         size = reward.workers or min(max(num_cores(), 2), 16)
         self._workers = [Worker(self._names, code, os.environ) for _ in range(size)]
         self._idle: asyncio.Queue[Worker] = asyncio.Queue()
-        self._under_way: set[asyncio.Task[list[Score]]] = set()
+        self._in_flight: set[asyncio.Task[list[Score]]] = set()
         for worker in self._workers:
             self._idle.put_nowait(worker)
 
@@ -105,14 +105,14 @@ class RewardPool:
         self._kinds = (await asyncio.gather(*(worker.start() for worker in self._workers)))[0]["kinds"]
 
     async def score(self, group: Sequence[Sample]) -> list[Scored]:
-        """The samples of one prompt. One for which any of the rewards fails has none."""
+        """Scores the samples of one prompt. A sample gets no reward if any of the reward functions fails on it."""
         by_term = await asyncio.gather(*(self._score(term, group) for term in range(len(self._names))))
         return [self._combine(sample, scores) for sample, *scores in zip(group, *by_term, strict=True)]
 
     async def close(self) -> None:
-        for task in self._under_way:
+        for task in self._in_flight:
             task.cancel()
-        await asyncio.gather(*self._under_way, return_exceptions=True)
+        await asyncio.gather(*self._in_flight, return_exceptions=True)
         await asyncio.gather(*(worker.stop() for worker in self._workers))
 
     async def _score(self, term: int, samples: Sequence[Sample]) -> list[Score]:
@@ -120,23 +120,23 @@ class RewardPool:
         if kind != "plain" or len(samples) == 1:
             try:
                 return await self._ask(term, samples) if samples else []
-            except Lost as error:
+            except WorkerLost as error:
                 if kind == "group" or len(samples) == 1:
                     return [{"error": str(error)}] * len(samples)
-        # Also for an async function that took its process down: that should cost only the sample that did it.
+        # One sample at a time. That also retries an async function that killed its worker, so only the culprit fails.
         return [score for [score] in await asyncio.gather(*(self._score(term, [each]) for each in samples))]
 
     async def _ask(self, term: int, samples: Sequence[Sample]) -> list[Score]:
-        """If its caller is cancelled, the worker still finishes, since a new one would have to import again."""
+        """Scores on an idle worker. It finishes even if the caller is cancelled: a new one would import again."""
         seconds = self._reward.timeout_seconds or (10 if self._names[term] in REWARDS else 60)
         worker = await self._idle.get()
 
         def done(task: asyncio.Task[list[Score]]) -> None:
-            self._under_way.discard(task)
+            self._in_flight.discard(task)
             self._idle.put_nowait(worker)
 
         key = None if term else self._reward.key
-        self._under_way.add(task := asyncio.create_task(worker.score(term, samples, seconds, key)))
+        self._in_flight.add(task := asyncio.create_task(worker.score(term, samples, seconds, key)))
         task.add_done_callback(done)
         return await asyncio.shield(task)
 
@@ -172,7 +172,7 @@ def check_plugins(
 
 
 def _part_names(rewards: list[str]) -> list[str]:
-    """A function's own name, with its file's and then its place where two are the same."""
+    """Names each reward for the metrics by its function, adding its file and then its index if names collide."""
     pieces = [re.sub(r"\.py(?=:)|<hidden \w+>", "", name).rstrip("/").replace(":", "/").split("/") for name in rewards]
     for size in (1, 2):
         if len(set(names := [".".join(each[-size:]) for each in pieces])) == len(names):

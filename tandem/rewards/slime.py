@@ -1,4 +1,4 @@
-"""The rewards that slime's scripts name, with slime's values. docs/slime.md lists where they differ on purpose."""
+"""The rewards of slime's `--rm-type`, with the same values. docs/slime.md lists where they differ on purpose."""
 
 import re
 import string
@@ -21,14 +21,14 @@ UNITS = re.compile(
 )
 FRACTION, THOUSANDS = re.compile(r"-?\d+/\d+"), re.compile(r"(?<=\d),(?:\\! *)?(?=\d{3}(?!\d))")
 ANSWER_LINE = re.compile(r"answer\s*:\s*([^\n]+)", re.IGNORECASE)
-AROUND_A_COUNT = re.compile(
+DAPO_NOISE = re.compile(
     r"square|ways|integers|dollars|mph|inches|hours|km|units|points|feet|minutes|digits|cents|degrees|cm|gm|pounds"
     r"|meters|meals|edges|students|multiples|\\l?dots|\\mathrm\{th\}|\^\\circ|\^\{\\circ\}|\\;|,\\!|\{,\}|\""
 )
 
 
 def reward(kind: str) -> Callable[[Sample], Score]:
-    """A row may name another kind, as `rm_type` in its metadata."""
+    """Returns the reward for one `--rm-type`. A row may choose another with `rm_type` in its metadata."""
 
     def score(sample: Sample) -> Score:
         grade = KINDS[kind_of(sample.metadata) or kind]
@@ -48,7 +48,7 @@ def in_box(response: str, label: str) -> float:
     given, wanted = _last_box(response), _last_box(label) if "\\boxed" in label else label
     if given is None or wanted is None:
         return 0.0
-    return float(_spelling(given) == _spelling(wanted) or _same_values(_formula(given), _formula(wanted)))
+    return float(_normalized(given) == _normalized(wanted) or _same_values(_formula(given), _formula(wanted)))
 
 
 def deepscaler(response: str, label: str) -> float:
@@ -58,7 +58,7 @@ def deepscaler(response: str, label: str) -> float:
 
 
 def dapo(response: str, label: str) -> dict[str, float]:
-    given, wanted = _count([*ANSWER_LINE.findall(response[-300:])][-1:]), _count([label])
+    given, wanted = _dapo_answer([*ANSWER_LINE.findall(response[-300:])][-1:]), _dapo_answer([label])
     if (number := as_number(wanted)) is not None and number == number.to_integral_value():
         wanted = f"{number.to_integral_value():f}"
     return {"score": 1.0 if given == wanted else -1.0, "acc": float(given == wanted)}
@@ -74,7 +74,7 @@ def squad_f1(response: str, label: str) -> float:
 KINDS: dict[str, Callable[[str, str], Score]] = {"math": in_box, "deepscaler": deepscaler, "dapo": dapo, "f1": squad_f1}
 KINDS["boxed_f1"] = lambda response, label: squad_f1(_last_box(response) or "", label)
 NAMES = {"math": "boxed", "deepscaler": "deepscaler", "dapo": "dapo", "f1": "squad_f1", "boxed_f1": "boxed_f1"}
-"""Ours, by `--rm-type`."""
+"""This maps each `--rm-type` to its `reward.name`."""
 REWARDS = {name: reward(kind) for kind, name in NAMES.items()}
 
 
@@ -89,15 +89,15 @@ def _braced(text: str) -> str:
     return re.sub(r"\\sqrt *(\w)", r"\\sqrt{\1}", re.sub(r"\\[dt]frac", r"\\frac", text))
 
 
-def _spelling(answer: str) -> str:
-    """The same for answers that only look different."""
+def _normalized(answer: str) -> str:
+    """Normalizes LaTeX, so that answers that only look different become the same text."""
     text = LAYOUT.sub("", IN_TEXT.sub(r"\1", answer.strip()).strip().replace("\\\\", "\\"))
     text = _braced(re.sub(r"(^|[ {])\.", r"\g<1>0.", re.sub(r"^[^=]{0,2}=(?!.*=)", "", text))).replace(" ", "")
     return re.sub(r"^(-?\d+)/(\d+)$", r"\\frac{\1}{\2}", "1/2" if text == "0.5" else text)
 
 
 def _formula(answer: str) -> str:
-    """Without units, case and spaces, and with simple fractions as a/b."""
+    """Strips units, case and spaces from an answer, and writes simple fractions as a/b."""
     text = THOUSANDS.sub("", re.sub(r" (?:or|and) ", ", ", IN_TEXT.sub(r"\1", answer.strip())).replace("{,}", ","))
     for word, power in (("million", "6"), ("billion", "9"), ("trillion", "{12}")):
         text = text.replace(word, f"*10^{power}")
@@ -122,7 +122,7 @@ def _entries(formula: str) -> list[str]:
 
 
 def _same_value(given: str, wanted: str) -> bool:
-    """A fraction has to be reduced as far as the label is, and a whole number has to be worked out."""
+    """Compares values. A fraction must be reduced as far as the label is, and a whole number must be worked out."""
     if given == wanted or (FRACTION.fullmatch(given) and FRACTION.fullmatch(wanted)):
         return given == wanted
     numbers = [None if "10^" in each else as_number(each) for each in (given, wanted)]
@@ -134,12 +134,12 @@ def _same_value(given: str, wanted: str) -> bool:
     return mathematics.exactly_equal(given, wanted)
 
 
-def _count(lines: list[str]) -> str | None:
-    """DAPO's answers are whole numbers."""
+def _dapo_answer(lines: list[str]) -> str | None:
+    """Strips units and markup from an answer, which in DAPO's data is a whole number."""
     if not lines:
         return None
     text = re.sub(r"an? |\\\$|\\? ", "", lines[0].rpartition("=")[2]).replace(".$", "$").replace("mbox", "text")
-    text = re.sub(r"\\text\{[ms.]?\}(?:\^[23])?", "", AROUND_A_COUNT.sub("", text))
+    text = re.sub(r"\\text\{[ms.]?\}(?:\^[23])?", "", DAPO_NOISE.sub("", text))
     text = text.split("$")[1] if text.count("$") > 1 else text.replace("$", "")
     for _ in range(2):
         text = re.sub(r"\\(?:text|textbf|overline|boxed)\{([^{}]*)\}", r"\1", text)

@@ -1,4 +1,4 @@
-"""A process that scores samples: pickled requests on standard input, a JSON line for each on standard output."""
+"""The reward worker's process. It reads pickled requests on standard input, and answers each with a line of JSON."""
 
 import asyncio
 import inspect
@@ -19,14 +19,14 @@ from tandem.system.errors import InputError, MissingPackage, did_you_mean
 
 Loop = asyncio.AbstractEventLoop
 Score = dict[str, Any]
-"""`reward` and `parts`, or `error`."""
+"""It holds `reward` and `parts`, or else `error`."""
 
 
 def load_reward(name: str, code: UserCode) -> Plugin:
     if name in REWARDS:
         return Plugin(REWARDS[name], name)
     if endpoint.is_url(name):
-        return Plugin(partial(endpoint.ask, name), "a URL")  # A judge that has moved is the same judge.
+        return Plugin(partial(endpoint.ask, name), "a URL")  # A new address is not a change of reward.
     if ":" not in name:
         raise InputError(
             f"Unknown reward {name!r}.{did_you_mean(name, REWARDS)} Give a built-in ({', '.join(REWARDS)}), a URL, "
@@ -44,18 +44,18 @@ def kind_of(function: Callable[[Any], Any]) -> str:
 def score(
     function: Callable[[Any], Any], samples: list[Sample], seconds: float, key: str | None, loop: Loop
 ) -> list[Score]:
-    """A plain function is called outside the loop, since it may run one of its own."""
-    whole = kind_of(function) == "group"
-    outcomes = [_call(function, given) for given in ([samples] if whole else samples)]
+    """Scores the samples. A plain function is called outside the event loop, since it may run a loop of its own."""
+    per_group = kind_of(function) == "group"
+    outcomes = [_call(function, given) for given in ([samples] if per_group else samples)]
 
     async def finish(outcome: Any) -> list[Score]:
-        deadline, size = asyncio.timeout(seconds), len(samples) if whole else 1
+        deadline, size = asyncio.timeout(seconds), len(samples) if per_group else 1
         try:
             async with deadline:
                 value = await outcome if inspect.isawaitable(outcome) else outcome
             if isinstance(value, Exception):
                 return [{"error": users_traceback(value)}] * size
-            return _read_all(value, size, key) if whole else [_read(value, key)]
+            return _read_all(value, size, key) if per_group else [_read(value, key)]
         except Exception as error:
             late = f"It gave no answer in {seconds:g} seconds."
             return [{"error": late if deadline.expired() else users_traceback(error)}] * size

@@ -1,1 +1,1 @@
-"""The run folder and what is kept in it."""
+"""The run folder and its contents: the record, journal, checkpoints, metrics and heartbeats."""

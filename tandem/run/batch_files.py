@@ -1,4 +1,4 @@
-"""The names of the journal's files, apart from their contents so that `tandem status` needs no pyarrow."""
+"""Names the journal's files. It is separate from journal.py so that `tandem status` needn't import pyarrow."""
 
 from pathlib import Path
 

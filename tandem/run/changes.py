@@ -1,4 +1,4 @@
-"""What differs between a run's last attempt and the one that is asked for, and what will be done about it."""
+"""Compares a run's last attempt with the one that is asked for, and decides what each change means for the run."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -13,7 +13,7 @@ TRAINER_SECTIONS = ("algorithm.", "optimizer.", "trainer.")
 
 
 def setup_of(config: Config) -> dict[str, Any]:
-    """Everything that doesn't shape learning, to be recorded with an attempt."""
+    """Returns the code digests and the settings that don't affect learning, which `run.json` records as `setup`."""
     settings = {key: value for key, value in config.flat().items() if LEARNING not in KEYS[key].metadata}
     for key in ("run.dir", "run.tag", "run.workdir", "checkpoint.load", "checkpoint.load_optimizer", "hook_args"):
         del settings[key]
@@ -21,12 +21,12 @@ def setup_of(config: Config) -> dict[str, Any]:
 
 
 def shapes_learning(hook_argument: str) -> bool:
-    """A key can be replaced by another, and slime's own flags count as the settings that they became."""
+    """Says whether a hook argument affects learning. Credentials don't, and slime's flags count as our settings."""
     return hook_argument not in DEFAULTS and not MAY_BE_SECRET.search(hook_argument)
 
 
 def learning_of(record: Mapping[str, Any], public: Collection[str]) -> dict[str, Any]:
-    """As this version records it. A run of format 1 may have values that are hidden today."""
+    """Reads the learning settings from `run.json`, and hides the hook arguments that older runs stored openly."""
     hider, found = Hider(public), dict(record.get("learning", {}))
     if "hook_args" in found:
         found["hook_args"] = hider.hook_args({k: v for k, v in found["hook_args"].items() if shapes_learning(k)})
@@ -34,7 +34,7 @@ def learning_of(record: Mapping[str, Any], public: Collection[str]) -> dict[str,
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    """Only for keys that both have: another version of Tandem may know others."""
+    """Describes each changed value. It skips keys that only one side has, as after an upgrade of Tandem."""
     return {key: f"{key}: {before[key]} -> {value}" for key, value in now.items() if before.get(key, value) != value}
 
 
@@ -51,7 +51,7 @@ def explain_setup(before: Mapping[str, Any], config: Config) -> list[str]:
 def last_valid_batch(
     record: Mapping[str, Any], learning: Mapping[str, Any], step: int, public: Collection[str] = ()
 ) -> int | None:
-    """For a run that goes on from the checkpoint of `step`. None if the whole journal still holds."""
+    """Returns the last journalled step that stays valid on resuming from `step`, or None if all of them do."""
     changed = differences(learning_of(record, public), learning)
     if step < record.get("learning_since", 0):  # An older checkpoint than the one at which learning last changed.
         return step

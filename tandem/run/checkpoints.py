@@ -1,4 +1,4 @@
-"""A `checkpoints/` folder. A checkpoint gets its name when it is whole, and its manifest shows later damage."""
+"""Manages `checkpoints/`. A checkpoint gets its name once it is complete, and its manifest reveals later damage."""
 
 import json
 import re
@@ -14,16 +14,16 @@ from tandem.system.publish import write_file
 TRACKER = "latest_checkpointed_iteration.txt"
 MANIFEST = "tandem.json"
 RELEASE = "release"
-"""Megatron's name for a converted model: weights, and no optimizer."""
+"""This is Megatron's name for a converted model, which has weights and no optimizer state."""
 
 
 @dataclass(frozen=True)
 class Position:
-    """How far a run has come."""
+    """A run's progress in steps and in its data."""
 
     step: int = 0
     next_group: int = 0
-    """How many prompts it has drawn."""
+    """The number of prompts drawn so far."""
 
 
 def path_of(folder: Path, step: int) -> Path:
@@ -35,7 +35,7 @@ def saved_steps(folder: Path) -> list[int]:
 
 
 def latest_step(folder: Path) -> int:
-    """0 if there is no checkpoint."""
+    """Returns the newest checkpoint's step, or 0 if there is none."""
     return max(saved_steps(folder), default=0)
 
 
@@ -51,7 +51,7 @@ def checksums(files: Iterable[Path]) -> dict[str, str]:
 
 
 def publish(fence: Fence, draft: Path, position: Position, sums: dict[str, str], keep: int | None) -> None:
-    """Gives a written checkpoint its manifest and its name, and only then drops the oldest."""
+    """Adds the manifest to a written checkpoint, renames it into place, and only then deletes the oldest."""
     sums = sums | checksums(path for path in draft.iterdir() if path.name not in sums)
     write_file(draft / MANIFEST, json.dumps(asdict(position) | {"files": sums}, indent=2))
     fence.move(draft, path_of(fence.folder, position.step))
@@ -65,11 +65,11 @@ def position_of(path: Path) -> Position:
     return Position(manifest["step"], manifest["next_group"])
 
 
-def damage(path: Path, share: slice = slice(None)) -> str | None:
-    """What is wrong with a checkpoint's files, or with one rank's share of them."""
+def damage(path: Path, part: slice = slice(None)) -> str | None:
+    """Describes what is wrong with a checkpoint's files, or returns None. Each rank can check a `part` of them."""
     try:
         position_of(path)
-        expected = dict(sorted(json.loads((path / MANIFEST).read_text())["files"].items())[share])
+        expected = dict(sorted(json.loads((path / MANIFEST).read_text())["files"].items())[part])
         found = checksums(path / name for name in expected)
     except FileNotFoundError as error:
         return f"{Path(error.filename).name} is missing"
@@ -79,7 +79,7 @@ def damage(path: Path, share: slice = slice(None)) -> str | None:
 
 
 def set_aside(fence: Fence, step: int) -> Path:
-    """Keeps a damaged checkpoint under a name that nothing loads."""
+    """Renames a damaged checkpoint, so that it is kept but never loaded."""
     fence.check()
     path = path_of(fence.folder, step)
     aside = path.rename(path.with_name(f"damaged_{path.name}_{fence.drafts.name[-6:]}"))
@@ -95,7 +95,7 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def find(path: Path, setting: str = "checkpoint.load") -> Path:
-    """The checkpoint meant by a run folder, its `checkpoints/`, a converted model, or a checkpoint's own path."""
+    """Finds the checkpoint in a run folder, its `checkpoints/`, a converted model, or the checkpoint's own path."""
     if not path.exists():
         raise InputError(f"{setting}: {path} does not exist.")
     newest = [path_of(folder, latest_step(folder)) for folder in (path, path / "checkpoints")]

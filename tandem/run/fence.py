@@ -1,7 +1,7 @@
-"""One writer at a time for a folder, without file locks, which don't hold on network storage.
+"""Allows one writer at a time in a folder, without file locks, which are unreliable on network storage.
 
-A writer prepares its files in a hidden folder of its own, and renames them into place. A new writer takes the others'
-folders away, so their renames fail, however long they were frozen in between.
+A writer prepares its files in a hidden folder of its own, and renames them into place. A new writer removes the other
+writers' folders, so their renames fail, even if they were frozen in the middle of a write.
 """
 
 import shutil
@@ -16,7 +16,7 @@ from tandem.system.errors import RunError
 
 
 class FenceLost(RunError):
-    """The folder has another writer now, or is gone."""
+    """Another writer has taken over the folder, or the folder is gone."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Fence:
 
     @classmethod
     def take(cls, folder: Path) -> "Fence":
-        """Of two that take it at the same moment, both may lose, but never do both win."""
+        """Becomes the folder's only writer. If two processes race, both may lose, but they never both win."""
         fence = cls(folder / f".writer-{uuid.uuid4().hex}")
         fence.drafts.mkdir(parents=True)
         fence._mark.touch()
@@ -43,9 +43,7 @@ class Fence:
 
     def check(self) -> None:
         if not self.held:
-            raise FenceLost(
-                f"Another job has taken over {self.folder}, or it was moved or deleted. This one gives way."
-            )
+            raise FenceLost(f"Another job has taken over {self.folder}, or it was moved or deleted. This job stops.")
 
     def release(self) -> None:
         with suppress(FileNotFoundError):
@@ -56,23 +54,23 @@ class Fence:
             publish.write_file(path, content, drafts=self.drafts, durable=durable)
 
     def move(self, source: Path, target: Path) -> None:
-        """A folder that is already at `target` is replaced."""
+        """Moves `source` to `target`, and replaces a folder that is already there."""
         with self._holding():
-            passing = source.rename(self.drafts / uuid.uuid4().hex)
+            staged = source.rename(self.drafts / uuid.uuid4().hex)
             older = target.rename(self.drafts / uuid.uuid4().hex) if target.is_dir() else None
-            passing.rename(target)
+            staged.rename(target)
         if older:
             shutil.rmtree(older, ignore_errors=True)
 
     def remove(self, path: Path) -> None:
-        """Takes the name away first, so that nothing half deleted bears it."""
+        """Renames `path` before deleting it, so that nothing half deleted is left under its name."""
         with self._holding():
             gone = path.rename(self.drafts / uuid.uuid4().hex)
             shutil.rmtree(gone) if gone.is_dir() else gone.unlink()
 
     @property
     def _mark(self) -> Path:
-        """A library may make the drafts' folder again on its way to a file. It won't make this."""
+        """This file proves ownership. The drafts' folder can't, since a library that writes there may recreate it."""
         return self.drafts / "held"
 
     @contextmanager

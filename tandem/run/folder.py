@@ -1,4 +1,4 @@
-"""The run folder: where things are in it, and what it records about the run."""
+"""The run folder: the paths inside it, and its record, `run.json`."""
 
 import hashlib
 import json
@@ -6,7 +6,6 @@ import os
 import shlex
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,65 +21,31 @@ FORMAT = 1
 ANOTHER_RUN = "To start another run, give another --run.dir, or none and --run.tag NAME."
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record_file = path / "run.json"
+        self.config_file = path / "config.yaml"
+        self.metrics = path / "metrics.jsonl"
+        self.report = path / "report.html"
+        self.rollouts = path / "rollouts"
+        self.checkpoints = path / "checkpoints"
+        self.hf = path / "hf"
+        self.uploads = path / "uploads"  # Hugging Face models that have yet to reach `checkpoint.hub_repo`.
+        self.logs = path / "logs"
+        self.live = path / "live"
+        self.stop_request = self.live / "stop"
+        self.pause_request = self.live / "pause"  # Asks the job to exit and leave the servers running.
 
     @property
     def key(self) -> str:
-        """Names what the run has outside its folder."""
+        """Identifies the run in names outside its folder, such as those of its Ray actors and its secrets file."""
         return hashlib.sha256(os.fsencode(self.path)).hexdigest()[:16]
 
     @property
     def quoted(self) -> str:
-        """For a command that a message suggests."""
+        """The path, quoted for a shell command that a message suggests."""
         return shlex.quote(str(self.path))
-
-    @property
-    def record_file(self) -> Path:
-        return self.path / "run.json"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def rollouts(self) -> Path:
-        return self.path / "rollouts"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def hf(self) -> Path:
-        return self.path / "hf"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
-
-    @property
-    def logs(self) -> Path:
-        return self.path / "logs"
-
-    @property
-    def live(self) -> Path:
-        return self.path / "live"
-
-    @property
-    def stop_request(self) -> Path:
-        return self.live / "stop"
-
-    @property
-    def pause_request(self) -> Path:
-        """Asks the job to leave, and the servers to stay."""
-        return self.live / "pause"
-
-    @property
-    def uploads(self) -> Path:
-        """Hugging Face models that have yet to reach `checkpoint.hub_repo`."""
-        return self.path / "uploads"
 
     def upload(self, step: int) -> Path:
         return self.uploads / f"step-{step}"
@@ -92,7 +57,7 @@ class RunFolder:
         return self.live / f"{process}.json"
 
     def record(self) -> dict[str, Any]:
-        """`run.json`: the format, and the last attempt's number, state and settings."""
+        """Reads `run.json`, with the last attempt's number, state and settings. A new run has an empty record."""
         if not self.record_file.exists():
             return {}
         record = read_json(self.record_file)
@@ -111,7 +76,7 @@ class RunFolder:
             )
 
     def check_usable(self) -> None:
-        """Refuses a place where the run would be lost, or would overwrite what isn't its own."""
+        """Refuses a location where the run would be lost, or would overwrite someone else's files."""
         if "runtime_resources" in self.path.parts and "working_dir_files" in self.path.parts:
             raise InputError(
                 f"run.dir {self.path} is inside Ray's temporary working directory, which Ray deletes after the job. "
@@ -122,8 +87,8 @@ class RunFolder:
             raise InputError(f"run.dir can't be {self.path}: {nearest} is not a folder.")
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise InputError(f"run.dir can't be {self.path}: {nearest} is not writable.")
-        ours = (self.hf, self.checkpoints, self.rollouts, self.metrics, self.path / "config.yaml")
-        if not self.record() and (taken := [path.name for path in ours if path.is_file() or any(path.glob("*"))]):
+        outputs = (self.hf, self.checkpoints, self.rollouts, self.metrics, self.config_file)
+        if not self.record() and (taken := [path.name for path in outputs if path.is_file() or any(path.glob("*"))]):
             raise InputError(
                 f"run.dir {self.path} is not a Tandem run, and a run would overwrite its {', '.join(taken)}. "
                 "Choose another folder."
@@ -131,38 +96,34 @@ class RunFolder:
 
 
 class RunWriter:
-    """The owner's hand in a run folder. Once another job has taken the run, each call raises FenceLost."""
+    """Writes the record, config and metrics. Once another job has taken over the run, each call raises FenceLost."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self.fence = folder, Fence.take(folder.path)
-        self._record: dict[str, Any] = {"format": FORMAT} | folder.record()
-        self._num_earlier = len(self._record.get("attempts", []))
-
-    @property
-    def record(self) -> dict[str, Any]:
-        return self._record
+        self.record: dict[str, Any] = {"format": FORMAT} | folder.record()
+        self._num_earlier = len(self.record.get("attempts", []))
 
     def update(self, **changes: Any) -> None:
-        self._record = self._record | changes
-        self.fence.write(self._folder.record_file, json.dumps(self._record, indent=2) + "\n")
+        self.record = self.record | changes
+        self.fence.write(self._folder.record_file, json.dumps(self.record, indent=2) + "\n")
 
     def begin_attempt(self) -> int:
-        number = self._record.get("attempt", 0) + 1
-        attempts = [*self._record.get("attempts", []), {"number": number, "began": time.time()}]
+        number = self.record.get("attempt", 0) + 1
+        attempts = [*self.record.get("attempts", []), {"number": number, "began": time.time()}]
         self.update(attempt=number, attempts=attempts, state="starting", error=None)
         return number
 
     def note_end(self, how: str) -> None:
-        """Of the attempt that this job began last. One that was killed has none."""
-        if (attempts := self._record.get("attempts", [])[self._num_earlier :]) and "end" not in attempts[-1]:
+        """Records how this job's latest attempt ended. An attempt that was killed gets no such note."""
+        if (attempts := self.record.get("attempts", [])[self._num_earlier :]) and "end" not in attempts[-1]:
             attempts[-1]["end"] = how
-            with suppress(OSError):  # A full disk may be how.
+            with suppress(OSError):  # The attempt may have ended because the disk is full.
                 self.update()
 
     def save_config(self, config: Config) -> None:
         text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-        self.fence.write(self._folder.path / "config.yaml", text)
+        self.fence.write(self._folder.config_file, text)
 
     def add_metrics(self, line: dict[str, Any]) -> None:
         self.fence.check()
-        metrics.append(self._folder.metrics, line | {"attempt": self._record["attempt"], "time": time.time()})
+        metrics.append(self._folder.metrics, line | {"attempt": self.record["attempt"], "time": time.time()})

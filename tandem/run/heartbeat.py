@@ -1,4 +1,4 @@
-"""Signs of life. Each process of a run keeps a small file fresh, which any machine that sees the folder can read."""
+"""Heartbeats: each process of a run keeps touching a small file, which any machine that sees the folder can read."""
 
 import json
 import os
@@ -21,7 +21,7 @@ FRESH_SECONDS = 20
 
 
 class Heartbeat:
-    """Holds its file open, so a process that was replaced can't touch its successor's."""
+    """Beats in a thread. It holds its file open, so a process that was replaced can't touch its successor's file."""
 
     def __init__(self, path: Path, facts: Callable[[], Facts] = dict, pid: int | None = None) -> None:
         pid = pid or os.getpid()
@@ -30,7 +30,7 @@ class Heartbeat:
         draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
         self._file = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         self._identity = {"pid": pid, "host": socket.gethostname(), "machine": _machine(), "born": _birth(pid)}
-        self._identity["inode"] = os.fstat(self._file).st_ino  # A copy of the file is no sign of life.
+        self._identity["inode"] = os.fstat(self._file).st_ino  # So that a copy of the file is not trusted.
         self._beat()
         draft.replace(path)
         threading.Thread(target=self._keep_beating, daemon=True).start()
@@ -60,10 +60,10 @@ class Heartbeat:
 
 
 class HeartbeatMonitor:
-    """Finds a process that is there but frozen. It counts looks, not time, so stalled storage accuses nobody."""
+    """Detects a frozen process. It counts checks and not seconds, so stalled storage causes no false alarm."""
 
     def __init__(self, paths: list[Path], seconds: float, *, started: bool = False) -> None:
-        """Unless the processes have started, silence counts from the first beat of each."""
+        """Silence counts from each process's first beat, or from now if they have `started` already."""
         self._seconds, self._last_look = seconds, time.monotonic()
         self._seen = {path: (_last_beat(path), 0 if started else -float("inf")) for path in paths}
 
@@ -76,13 +76,13 @@ class HeartbeatMonitor:
 
 
 def read(path: Path) -> Facts | None:
-    """What the process says of itself, or None if it is gone."""
+    """Returns what the process wrote about itself, or None if it is gone."""
     facts = _facts(path)
     return facts if facts and (facts["machine"] == _machine() or _age(path) < FRESH_SECONDS) else None
 
 
 def local_process(path: Path) -> tuple[psutil.Process, Facts] | None:
-    """If it is alive, and on this machine."""
+    """Returns the process and what it wrote, if it is alive and on this machine."""
     with suppress(psutil.Error):
         if (facts := _facts(path)) and facts["machine"] == _machine():
             return psutil.Process(facts["pid"]), facts
@@ -90,8 +90,7 @@ def local_process(path: Path) -> tuple[psutil.Process, Facts] | None:
 
 
 def wait_for_beat(path: Path) -> Facts | None:
-    """As `read`, but it waits to see a beat. So a copy of the file or a frozen process doesn't pass, nor do clocks
-    have to agree."""
+    """Like `read`, but waits to see a beat. A copied file or a frozen process fails, and clocks needn't agree."""
     first, deadline = _last_beat(path), time.monotonic() + min(max(FRESH_SECONDS - _age(path), 3), FRESH_SECONDS)
     while (facts := _facts(path)) and time.monotonic() < deadline:
         if _last_beat(path) != first:
@@ -110,7 +109,7 @@ def _facts(path: Path) -> Facts | None:
 
 
 def _last_beat(path: Path) -> float:
-    with suppress(OSError), path.open("rb") as file:  # On NFS, only opening a file gets its time anew.
+    with suppress(OSError), path.open("rb") as file:  # On NFS, only opening a file refreshes its cached time.
         return os.fstat(file.fileno()).st_mtime
     return 0.0
 
@@ -121,13 +120,13 @@ def _age(path: Path) -> float:
 
 @cache
 def _machine() -> str:
-    """The same wherever a pid means the same process."""
+    """Identifies this boot and pid namespace, within which a pid names one process."""
     with suppress(OSError):
         return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/pid').readlink()}"
     return socket.gethostname()
 
 
 def _birth(pid: int) -> float | None:
-    """With the pid, it names one process for good. None for one that has ended and was not reaped."""
+    """Returns the process's start time, which tells it from a later one with the same pid. A zombie has none."""
     process = psutil.Process(pid)
     return None if process.status() == psutil.STATUS_ZOMBIE else round(process.create_time() - psutil.boot_time(), 2)

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`, and the clock for its times."""
+"""Reads and writes `metrics.jsonl`, and times the phases of a step."""
 
 import json
 import time
@@ -27,7 +27,7 @@ def read(path: Path) -> list[dict[str, Any]]:
 
 
 def read_from(path: Path, offset: int) -> tuple[list[dict[str, Any]], int]:
-    """The whole lines after so many bytes, and where the next one begins."""
+    """Returns the complete lines after `offset` bytes, and the offset of the next line."""
     lines, text = [], b""
     with suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(offset)
@@ -40,7 +40,7 @@ def read_from(path: Path, offset: int) -> tuple[list[dict[str, Any]], int]:
 
 
 def is_step(line: dict[str, Any]) -> bool:
-    """Otherwise it is an evaluation."""
+    """Says whether the line is a training step's, and not an evaluation's."""
     return "step_seconds" in line
 
 

@@ -1,4 +1,4 @@
-"""Credentials reach a job in a private file. Ray shows a job's arguments and runtime env to anyone who asks."""
+"""Passes credentials to a job in a private file, because Ray shows a job's arguments and runtime env to anyone."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,12 +14,12 @@ from tandem.system.publish import write_file
 
 FILE_VARIABLE = "TANDEM_SECRETS_FILE"
 NAMES_VARIABLE = "TANDEM_SECRETS_REQUIRED"
-OWN = ("RAY_", FILE_VARIABLE, NAMES_VARIABLE)
+NOT_SENT = ("RAY_", FILE_VARIABLE, NAMES_VARIABLE)
 
 
 def in_shell(shell: Mapping[str, str]) -> dict[str, str]:
-    """The shell's credentials, except Ray's, of which the cluster already has the right ones."""
-    return {name: value for name, value in shell.items() if _is_private(name, value) and not name.startswith(OWN)}
+    """Returns the shell's credentials, except Ray's, which the cluster has already."""
+    return {name: value for name, value in shell.items() if _is_private(name, value) and not name.startswith(NOT_SENT)}
 
 
 def _is_private(name: str, value: str) -> bool:
@@ -40,12 +40,12 @@ def of_all_runs() -> Iterator[dict[str, str]]:
 
 
 def job_variables(path: Path, required: Iterable[str]) -> dict[str, str]:
-    """The variables that tell a job where its secrets are, and which of them the user asked for by name."""
+    """Returns the variables that tell a job where its secrets are, and which of them the user named."""
     return {FILE_VARIABLE: str(path), NAMES_VARIABLE: ",".join(required)}
 
 
 def load(env: Mapping[str, str]) -> dict[str, str]:
-    """On a node that doesn't see the file, the cluster's own environment has to serve."""
+    """Reads the job's secrets. On a node that can't see the file, the required ones must be in `env` already."""
     with suppress(KeyError, OSError):
         return json.loads(Path(env[FILE_VARIABLE]).read_text())
     if missing := [name for name in env.get(NAMES_VARIABLE, "").split(",") if name and name not in env]:

@@ -1,4 +1,4 @@
-"""What a run is doing and what it holds, read from its folder alone."""
+"""Reads a run's state and progress from its folder alone."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,35 +30,34 @@ class Status:
     trainer_pids: list[int] = field(default_factory=list)
     servers: list[dict[str, Any]] = field(default_factory=list)
     idle_seconds_left: int | None = None
-    """Until the servers are freed, while they wait for a job."""
+    """The time until the servers are freed, while they wait for a job."""
     on_cluster: bool = False
-    """Some process of the run is alive, or its job is in a queue."""
+    """Whether any process of the run is alive, or its job is in a queue."""
     launch: dict[str, str] | None = None
-    """Its job's `service`, `id`, `name` and `state` there."""
+    """The `service`, `id`, `name` and `state` of its job on Slurm, Modal or Lepton."""
 
 
 def status_of(folder: RunFolder) -> Status:
     if not (record := folder.record()):
         raise InputError(f"{folder.path} holds no Tandem run. `tandem status` lists the runs that are on a cluster.")
-    job, session, warden = (heartbeat.read(folder.heartbeat(name)) or {} for name in ("job", "session", "warden"))
+    # live/warden.json is the idle reaper's heartbeat.
+    job, session, reaper = (heartbeat.read(folder.heartbeat(name)) or {} for name in ("job", "session", "warden"))
     ranks, servers = _numbered(folder, "trainer"), _numbered(folder, "server")
-    state, error = record["state"], record.get("error")
-    if state in ("starting", "running") and not job:
-        record = folder.record()  # It may have ended well just now.
-        state, error = record["state"], record.get("error")
-        if state in ("starting", "running"):
-            state, error = "failed", "The job was killed, or its cluster is gone."
+    if record["state"] in ("starting", "running") and not job:
+        record = folder.record()  # The job may have finished between the two reads.
+        if record["state"] in ("starting", "running"):
+            record |= {"state": "failed", "error": "The job was killed, or its cluster is gone."}
     versions = session.get("versions", {})
     servers += [{"url": url, "pid": None, "gpus": 0} for url in session.get("attached", [])]
     return Status(
         run_dir=str(folder.path),
-        state=state,
+        state=record["state"],
         step=record.get("step", 0),
         steps=record.get("steps"),
         attempt=record.get("attempt", 0),
         checkpoint_step=checkpoints.latest_step(folder.checkpoints),
         journal_step=last_step(folder.rollouts),
-        error=error,
+        error=record.get("error"),
         user=record.get("user"),
         gpus=sum(each["gpus"] for each in ranks + servers),
         job_pid=job.get("pid"),
@@ -66,19 +65,19 @@ def status_of(folder: RunFolder) -> Status:
         session_pid=session.get("pid"),
         trainer_pids=[rank["pid"] for rank in ranks],
         servers=[{"url": s["url"], "pid": s["pid"], "weight_version": versions.get(s["url"])} for s in servers],
-        idle_seconds_left=None if job else warden.get("idle_seconds_left"),
-        on_cluster=bool(job or session or warden or ranks or servers),
+        idle_seconds_left=None if job else reaper.get("idle_seconds_left"),
+        on_cluster=bool(job or session or reaper or ranks or servers),
     )
 
 
 def register(folder: RunFolder) -> None:
-    """Lets `tandem status` find the run."""
+    """Records the run in TANDEM_HOME, so that `tandem status` finds it."""
     (paths.home() / "runs").mkdir(parents=True, exist_ok=True)
     write_file(paths.home() / "runs" / folder.key, bytes(folder.path))
 
 
 def registered() -> list[RunFolder]:
-    """The runs that were started from this home and still exist."""
+    """Lists the runs that were started with this TANDEM_HOME and still exist."""
     entries = (paths.home() / "runs").glob("[!.]*")
     folders = [RunFolder(Path(entry.read_text(errors="surrogateescape"))) for entry in entries]
     return sorted((folder for folder in folders if folder.record_file.exists()), key=lambda folder: folder.path)

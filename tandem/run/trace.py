@@ -1,4 +1,4 @@
-"""What a process spent its time on, in the Trace Event format that Perfetto opens. It is off until `begin`."""
+"""Records what a process spends its time on, as Trace Events for Perfetto. Nothing is recorded before `begin`."""
 
 import itertools
 import json
@@ -23,7 +23,7 @@ def begin() -> None:
 
 @contextmanager
 def span(name: str, **facts: object) -> Iterator[None]:
-    """Spans may overlap in any way."""
+    """Records the block's start and end. Spans may overlap in any way."""
     start = time.time()
     try:
         yield
@@ -32,7 +32,7 @@ def span(name: str, **facts: object) -> Iterator[None]:
 
 
 def events(process: str, number: int, since: float) -> list[Event]:
-    """A slice must nest in its track, so those that overlap get further tracks of the same name."""
+    """Converts the spans that ended after `since`. Slices must nest, so overlapping ones get separate tracks."""
     found: list[Event] = [{"ph": "M", "name": "process_name", "pid": number, "args": {"name": process}}]
     tracks: dict[tuple[str, int], tuple[int, float]] = {}
     for name, start, end, facts in sorted((each for each in list(_spans) if each[2] >= since), key=lambda e: e[1]):
@@ -46,7 +46,7 @@ def events(process: str, number: int, since: float) -> list[Event]:
 
 
 def from_torch(file: Path) -> Iterable[Event]:
-    """torch's profiler counts from a base of its own."""
+    """Reads a trace of torch's profiler, and shifts its times to the wall clock."""
     trace = json.loads(file.read_bytes())
     base = trace.get("baseTimeNanoseconds", 0) / 1000
     return (event | {"ts": event["ts"] + base} if "ts" in event else event for event in trace["traceEvents"])

@@ -1,6 +1,7 @@
-"""Serves a generate function in slime's form: its requests to the router go through the session instead."""
+"""Runs a generate function written for slime. Its requests to slime's router go through the session instead."""
 
 import bisect
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache
@@ -38,7 +39,7 @@ class GenerateState:
 async def post(url: str, payload: dict[str, Any], **_: Any) -> Any:
     if urlsplit(url).hostname == ROUTER:
         if not url.endswith("/generate"):
-            raise ValueError(f"Of the router's endpoints there is only /generate, and not {urlsplit(url).path}.")
+            raise ValueError(f"A hook can only call the router's /generate, not {urlsplit(url).path}.")
         return await _current.get().generate(payload)
     import aiohttp
 
@@ -50,31 +51,27 @@ async def post(url: str, payload: dict[str, Any], **_: Any) -> Any:
 
 
 class Exchange:
-    """One sample's requests. Its tokens are the hook's, and the log-probs and versions are what the servers said."""
+    """Serves one sample's requests. The hook decides the tokens; log-probs and versions come from the servers."""
 
-    def __init__(self, talk: Talk) -> None:
-        self._talk, self._turns = talk, list[tuple[Tokens, Reply]]()
-
-    def __enter__(self) -> "Exchange":
-        self._token = _current.set(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _current.reset(self._token)
+    def __init__(self, talk: Talk, args: Any) -> None:
+        self._talk, self._args, self._turns = talk, args, list[tuple[Tokens, Reply]]()
+        self._fixed = {key: getattr(args, f"rollout_{key}") for key in ("temperature", "top_p", "top_k")}
 
     @property
     def tokenizer(self) -> Any:
         ours = self._talk.template.tokenizer
         return _tokenizer(str(ours.folder), ours.template)
 
-    def blank(self, args: Any) -> SlimeSample:
-        talk, (group, number) = self._talk, self._talk.place
+    async def run(self, hook: Callable[..., Any]) -> Sample:
+        talk, args, (group, number) = self._talk, self._args, self._talk.place
         index = group * args.n_samples_per_prompt + number
-        return SlimeSample(group, index, prompt=talk.prompt.text, label=talk.label, metadata=talk.metadata)
-
-    def sampling_params(self, args: Any) -> dict[str, Any]:
-        self._fixed = {key: getattr(args, f"rollout_{key}") for key in ("temperature", "top_p", "top_k")}
-        return self._fixed | {"max_new_tokens": self._talk.max_tokens, "stop": None, "stop_token_ids": None}
+        blank = SlimeSample(group, index, prompt=talk.prompt.text, label=talk.label, metadata=talk.metadata)
+        params = self._fixed | {"max_new_tokens": talk.max_tokens, "stop": None, "stop_token_ids": None}
+        token = _current.set(self)
+        try:
+            return self._converted(await hook(args, blank, params))
+        finally:
+            _current.reset(token)
 
     async def generate(self, payload: dict[str, Any]) -> dict[str, Any]:
         params = payload.get("sampling_params") or {}
@@ -96,8 +93,8 @@ class Exchange:
         }
         return {"text": self.tokenizer.decode(tokens), "output_ids": tokens, "meta_info": meta_info}
 
-    def result(self, sample: SlimeSample, args: Any) -> Sample:
-        """A token that the hook encoded anew has no log-prob of a server's, which is written as NaN."""
+    def _converted(self, sample: SlimeSample) -> Sample:
+        """Converts the hook's sample to ours. A token that the hook re-encoded gets NaN as its server log-prob."""
         if not isinstance(sample, SlimeSample) or sample.status in (
             SlimeSample.Status.ABORTED,
             SlimeSample.Status.FAILED,
@@ -106,9 +103,7 @@ class Exchange:
         tokens, size = self._checked(sample.tokens), sample.response_length
         mask = np.array([1] * size if sample.loss_mask is None else sample.loss_mask, bool)
         if not 0 < size < len(tokens) or len(mask) != size:
-            raise ValueError(
-                f"{len(tokens)} tokens, a response_length of {size} and a loss_mask of {len(mask)} misfit."
-            )
+            raise ValueError(f"response_length {size} doesn't fit {len(tokens)} tokens and a loss_mask of {len(mask)}.")
         start, logprobs = len(tokens) - size, np.full(len(tokens), np.nan, np.float32)
         versions: Versions = []
         for context, reply in sorted(self._turns, key=lambda turn: len(turn[0])):
@@ -116,7 +111,7 @@ class Exchange:
             same = int(np.append(sampled != tokens[: len(sampled)], True).argmax())
             logprobs[len(context) : same] = reply.logprobs[: max(0, same - len(context))]
             versions = extended(versions, min(max(0, len(context) - start), size - 1), reply.versions)
-        reward = sample.get_reward_value(args)
+        reward = sample.get_reward_value(self._args)
         return replace(
             self._talk.as_sample(0),
             prompt_tokens=tokens[:start],
@@ -139,7 +134,7 @@ class Exchange:
         return tokens
 
     def _stopped(self, reply: Reply, params: dict[str, Any]) -> Reply:
-        """Ends a reply with the token that completes a stop string, or with a stop token."""
+        """Truncates a reply after the first stop token, or after the token that completes a stop string."""
         tokens, stop = reply.tokens.tolist(), params.get("stop") or []
         texts, ids = [stop] if isinstance(stop, str) else stop, set(params.get("stop_token_ids") or ())
 

@@ -1,4 +1,4 @@
-"""Wraps a reward, a filter or a generate function in slime's form into one in ours."""
+"""Adapts a reward, a filter or a generate function written for slime to Tandem's signatures."""
 
 import inspect
 from argparse import Namespace
@@ -20,13 +20,13 @@ def namespace(given: dict[str, Any]) -> Namespace:
 
 
 def _reward(hook: Hook, args: Namespace) -> Hook:
-    async def of_one(sample: Sample) -> Any:
+    async def score_sample(sample: Sample) -> Any:
         return await _result(hook(args, SlimeSample.of(sample)))
 
-    async def of_all(samples: list[Sample]) -> Any:
+    async def score_group(samples: list[Sample]) -> Any:
         return await _result(hook(args, list(map(SlimeSample.of, samples))))
 
-    return of_all if args.group_rm else of_one
+    return score_group if args.group_rm else score_sample
 
 
 def _filter(hook: Hook, args: Namespace) -> Hook:
@@ -38,11 +38,10 @@ def _filter(hook: Hook, args: Namespace) -> Hook:
 
 
 def _agent(hook: Hook, args: Namespace) -> Hook:
-    async def lead(talk: Talk) -> Sample:
-        with Exchange(talk) as exchange:
-            return exchange.result(await hook(args, exchange.blank(args), exchange.sampling_params(args)), args)
+    async def agent(talk: Talk) -> Sample:
+        return await Exchange(talk, args).run(hook)
 
-    return lead
+    return agent
 
 
 async def _result(value: Any) -> Any:
@@ -50,4 +49,4 @@ async def _result(value: Any) -> Any:
 
 
 FORMS = {"reward": (2, _reward), "filter": (2, _filter), "agent": (3, _agent)}
-"""How many arguments each kind takes in slime, and its wrapper."""
+"""For each kind of hook, this holds the number of arguments that it takes in slime, and its adapter."""

@@ -1,4 +1,4 @@
-"""A sample and a filter's verdict, with the fields that slime's hooks use."""
+"""slime's sample and filter result, with the fields that its hooks use."""
 
 import enum
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ class SlimeSample:
     index: int | None = None
     prompt: Any = ""
     tokens: list[int] = field(default_factory=list)
-    """Of the prompt, and then of the response."""
+    """The prompt's tokens, followed by the response's."""
     response: str = ""
     response_length: int = 0
     label: Any = None

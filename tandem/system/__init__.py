@@ -1,1 +1,1 @@
-"""Paths, files, processes, the environment and errors: what every other package stands on."""
+"""Paths, files, processes, the environment and errors. This package imports nothing else of Tandem's."""

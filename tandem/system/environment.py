@@ -14,26 +14,25 @@ from tandem.system.errors import InputError
 from tandem.system.hidden_values import is_harmless
 
 FORWARDED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "NVTE_", "PYTORCH_", "HF_", "WANDB_")
-"""Prefixes of the variables that follow a job from the shell that submits it."""
+"""Variables with these prefixes are forwarded from the submitting shell to the job."""
 NODE_SPECIFIC = re.compile(r"NCCL_(HOSTID|COMM_ID|TOPO_FILE|GRAPH_FILE|MNNVL_(UUID|CLIQUE_ID))")
-"""Of those, the ones that describe a single node. Each node keeps its own. NCCL takes equal ids for one host."""
+"""These describe a single node, and are not forwarded. NCCL would take nodes with equal ids for one host."""
 
 LOOPBACK = "127.0.0.1"
 SERVER_KEY = "TANDEM_SERVER_KEY"
 REWARD_KEY = "TANDEM_REWARD_KEY"
 STARTED_AT = "TANDEM_STARTED_AT"
-"""When the user's command began, which is where `run.hours` counts from."""
+"""This variable holds the time at which the user's command began. `run.hours` counts from it."""
 JOB_STOP_ENV = {"RAY_JOB_STOP_WAIT_TIME_S": "1800"}
-"""Ray would kill a job 3 seconds after asking it to stop, which is no time for a checkpoint."""
+"""By default Ray kills a job 3 seconds after asking it to stop, which is too soon to save a checkpoint."""
 
 GPU_ENV = {"TORCH_DIST_USE_NCCL2": "0", "NCCL_CUMEM_ENABLE": "1"}
-"""Both ends of a broadcast must agree on these. Left alone, SGLang sets each to 0, and torch 2.15 and NCCL to 1."""
+"""Both ends of a broadcast must agree on these. SGLang defaults each to 0, and torch 2.15 and NCCL to 1."""
 
 MALLOC_TUNING = ":".join(
     f"glibc.malloc.{each}" for each in ("mmap_max=0", "trim_threshold=17179869184", "hugetlb=1", "arena_max=1")
 )
-"""Makes glibc reuse freed tensors' memory, in any thread. Otherwise each costs page faults, at a tenth of its speed."""
-
+"""Makes glibc reuse freed tensors' memory, in any thread. Fresh memory is ten times slower, from page faults."""
 
 SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|PAT|CREDENTIALS?)(_?\d+)?$|SECRET|PASSWORD", re.IGNORECASE)
 URL_WITH_LOGIN = re.compile(r"://[^/@\s]+@")
@@ -48,9 +47,9 @@ def is_forwarded(name: str) -> bool:
 
 
 def without_expandable_segments(env: Mapping[str, str]) -> dict[str, str]:
-    """SGLang's memory saver refuses them, and their CUDA handles need a right that containers often lack."""
-    ours = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
-    off = {name: re.sub(r"(expandable_segments\s*:\s*)True", r"\1False", env[name]) for name in ours if name in env}
+    """Turns them off: SGLang's memory saver refuses them, and sharing them needs a right that containers lack."""
+    names = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+    off = {name: re.sub(r"(expandable_segments\s*:\s*)True", r"\1False", env[name]) for name in names if name in env}
     return {**env, **off}
 
 
@@ -69,29 +68,25 @@ def bypass_proxy(hosts: Iterable[str], shell: Mapping[str, str]) -> dict[str, st
 
 
 def torch_network(address: str) -> dict[str, str]:
-    """Defaults that keep torch.distributed on the interface that has `address`."""
-    # Left alone, gloo listens wherever the host's name points.
+    """Returns the variables that keep torch.distributed on the network interface that has `address`."""
+    # By default, gloo listens on whichever address the host's name resolves to.
     interfaces = {entry.address: name for name, entries in psutil.net_if_addrs().items() for entry in entries}
     env = {"GLOO_SOCKET_IFNAME": interfaces[address]} if address in interfaces else {}
     if address == LOOPBACK:
-        env["NCCL_SOCKET_IFNAME"] = interfaces.get(address, "lo")  # Between nodes, NCCL's own choice is the better.
+        env["NCCL_SOCKET_IFNAME"] = interfaces.get(address, "lo")  # Between nodes, NCCL chooses better by itself.
         env["RES_OPTIONS"] = "attempts:0"  # For a log line, torch would ask the name server who 127.0.0.1 is.
     return env
 
 
 def safe_for_ray(env: Mapping[str, str]) -> dict[str, str]:
-    """Ray expands `$NAME` in a runtime env and has no escape, so our processes set such values themselves."""
+    """Drops values with a `$`, which Ray would expand in a runtime env. Our processes set those themselves."""
     return {name: value for name, value in env.items() if "$" not in value}
 
 
 def is_secret(name: str, value: str) -> bool:
-    """By its name, unless it is a mere switch such as HF_HUB_DISABLE_IMPLICIT_TOKEN=1."""
-    return bool(SECRET_NAME.search(name) or URL_WITH_LOGIN.search(value)) and value not in (
-        "0",
-        "1",
-        "true",
-        "false",
-    )
+    """Spots a credential by its name or a login in a URL. A switch, as HF_HUB_DISABLE_IMPLICIT_TOKEN=1, is none."""
+    is_switch = value in ("0", "1", "true", "false")
+    return bool(SECRET_NAME.search(name) or URL_WITH_LOGIN.search(value)) and not is_switch
 
 
 def parse_variables(text: str) -> dict[str, str]:
@@ -106,9 +101,8 @@ def parse_variables(text: str) -> dict[str, str]:
         words = shlex.split(text)
     except ValueError as error:
         raise InputError(f"The variables {_redacted(text)} can't be read: {error}. {forms}") from None
-    for word in words:
-        if "=" not in word:
-            raise InputError(f"The variables {_redacted(text)} hold a word that is not NAME=value. {forms}")
+    if not all("=" in word for word in words):
+        raise InputError(f"The variables {_redacted(text)} hold a word that is not NAME=value. {forms}")
     return _each_once([word.split("=", 1) for word in words])
 
 
@@ -129,11 +123,11 @@ def check_variables(variables: Mapping[Any, Any]) -> dict[str, str]:
 
 
 def _redacted(text: str) -> str:
-    """Malformed text for an error message, cut where its first value begins."""
+    """Quotes malformed text for an error message, up to its first value, which may be a secret."""
     name, *values = re.split("[=:]", text)
     return repr(name[:40] + "..." * bool(values))
 
 
 def tool_environment(address: str = LOOPBACK) -> dict[str, str]:
-    """For a converter. It only copies, so it leaves alone the GPUs, which may be another run's."""
+    """Returns a checkpoint converter's environment. It hides the GPUs, which another run may be using."""
     return {**torch_network(address), **os.environ, **python_path(os.environ), "CUDA_VISIBLE_DEVICES": ""}

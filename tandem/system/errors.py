@@ -13,7 +13,7 @@ STOPPED = 130
 
 
 class TandemError(Exception):
-    """Its message says what is wrong, where, and what to do."""
+    """An error that is shown without a traceback. Its message says what is wrong, where, and what to do."""
 
     exit_code = 1
 
@@ -25,7 +25,7 @@ class InputError(TandemError):
 
 
 class MissingPackage(InputError):
-    """The user's code imports what this machine lacks."""
+    """The user's code imports a package that this machine lacks."""
 
 
 class RunError(TandemError):
@@ -33,11 +33,11 @@ class RunError(TandemError):
 
 
 class Diverged(RunError):
-    """The trainer's weights are ruined."""
+    """Training has diverged, and the trainer's weights can't be used any more."""
 
 
 class BadBatch(RunError):
-    """The trainer refused a batch. If it had taken no update on it yet, its weights are still those of a whole step."""
+    """The trainer refused a batch. `untouched` means that no optimizer update had been made on it yet."""
 
     def __init__(self, message: str, untouched: bool = False) -> None:
         super().__init__(message)
@@ -49,33 +49,29 @@ class WrongWeights(BadBatch):
 
 
 def full_disk(error: BaseException | None) -> RunError | None:
-    """The error to show instead, if this one or one of its causes says that there is no room."""
-    while error and not (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)):
+    """Returns an error that explains a full disk, if `error` or one of its causes was raised for that."""
+    while error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            remedy = "Free some space, or lower checkpoint.keep and rollout.keep."
+            return RunError(f"The disk is full ({error}). The last checkpoint and the journal are intact. {remedy}")
         error = error.__cause__ or error.__context__
-    return (
-        None
-        if error is None
-        else RunError(
-            f"The disk is full ({error}). The last checkpoint and the journal are whole. Make room, or lower "
-            "checkpoint.keep and rollout.keep."
-        )
-    )
+    return None
 
 
 def reason_of(error: Exception) -> str:
-    """Of a library's error, in one line."""
+    """Shortens a library's error to one line."""
     return next(iter(str(error.__cause__ or error).strip().splitlines()), type(error).__name__)[:300]
 
 
 def did_you_mean(word: str, known: Iterable[str], closeness: float = 0.6) -> str:
-    """A sentence to append to an error, or nothing if no known word is close."""
+    """Returns a sentence that suggests the nearest known word, or "" if none is close."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=closeness)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 @contextmanager
 def naming_bad_paths() -> Iterator[None]:
-    """While the user's input is being read, a path that can't be used is the user's to mend."""
+    """Turns an OSError about a path into an InputError. It wraps code that reads the user's input."""
     try:
         yield
     except OSError as error:
@@ -86,13 +82,13 @@ def naming_bad_paths() -> Iterator[None]:
 
 @contextmanager
 def as_command() -> Iterator[None]:
-    """For a tool: a failure that we can explain becomes a line and an exit status."""
+    """Wraps a command-line tool, so that a TandemError ends it with one line and an exit status."""
     try:
         with naming_bad_paths():
             yield
     except Exception as raised:
-        if full_disk(raised) or "No space left on device" in str(raised):
-            sys.exit("error: The disk is full. Nothing was replaced. Make room, and run the same command again.")
+        if full_disk(raised):
+            sys.exit("error: The disk is full. Nothing was replaced. Free some space, and run the same command again.")
         if not isinstance(raised, TandemError):
             raise
         print(f"error: {printable(str(raised))}", file=sys.stderr)

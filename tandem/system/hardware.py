@@ -1,4 +1,4 @@
-"""What a node has, from `nvidia-smi` and the operating system."""
+"""Reads a node's CPUs, GPUs and memory from `nvidia-smi` and the operating system."""
 
 import os
 import re
@@ -35,21 +35,21 @@ class Node:
     cpus: float
     gpus: int = 0
     gpu_name: str | None = None
-    """None where `nvidia-smi` has not been asked, or found nothing."""
+    """It is None if `nvidia-smi` was not run, or found no GPU."""
     nvlink: bool | None = None
-    """None where `nvidia-smi` has not been asked."""
+    """It is None if `nvidia-smi` was not run."""
     gpu_bytes: int | None = None
     host_bytes: int | None = None
 
     @property
     def memory_per_gpu(self) -> int | None:
-        """No more than its row's, so that a dry run with `cluster.hardware` plans as the run does."""
+        """Caps the GPU's bytes at HARDWARE's figure, so that a dry run plans the same layout as the real run."""
         listed = HARDWARE[self.kind].gpu_bytes if self.kind else None
         return min(filter(None, [self.gpu_bytes, listed]), default=None)
 
     @property
     def kind(self) -> str | None:
-        """The node's row in HARDWARE."""
+        """The node's key in HARDWARE, such as `H100`."""
         return next((word for word in re.split(r"[\s-]+", self.gpu_name or "") if word in HARDWARE), None)
 
     def describe(self) -> str:
@@ -75,13 +75,13 @@ def this_node(address: str = "127.0.0.1") -> Node:
 
 
 def has_nvlink(topology: str) -> bool:
-    """Whether `nvidia-smi topo -m` links two GPUs. Its legend, which always has `NV#`, doesn't count."""
+    """Says whether the output of `nvidia-smi topo -m` links two GPUs. The `NV#` in its legend doesn't count."""
     rows = re.sub(r"\x1b\[[0-9;]*m", "", topology).splitlines()
     return any(re.match(r"GPU\d+\s.*\bNV\d+\b", row) for row in rows)
 
 
 def num_cpus() -> int:
-    """The processors that this process may use, within its affinity and its container's quota."""
+    """Counts the processors that this process may use, within its affinity and its container's quota."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -91,7 +91,7 @@ def num_cpus() -> int:
 
 
 def num_cores() -> int:
-    """Threads worth giving to matrix products, which gain nothing from a core's second thread."""
+    """Counts the usable physical cores. Matrix products gain nothing from a core's second thread."""
     return min(num_cpus(), psutil.cpu_count(logical=False) or num_cpus())
 
 
@@ -104,7 +104,7 @@ def _visible(names: list[str]) -> list[str]:
 
 
 def _nvidia_smi(*arguments: str) -> str:
-    """Its output, or nothing on a machine where it is missing or finds no driver."""
+    """Returns its output, or "" on a machine where it is missing or finds no driver."""
     if not shutil.which("nvidia-smi"):
         return ""
     try:

@@ -1,4 +1,4 @@
-"""What the job tells its user. It goes through the job's log, where the driver picks it out from Ray's chatter."""
+"""The job's messages to its user. A prefix lets the driver tell them from Ray's output in the job's log."""
 
 import logging
 import logging.handlers
@@ -9,16 +9,16 @@ PREFIX = "tandem: "
 OWNED = "This job has the run."
 STEP = re.compile(r"step (\d+)/(\d+) ")
 STAGE = re.compile(r"((?:Attempt|Converting|Downloading|Drawing|Evaluating|Writing) .*)\.\.\.(?: (\d+)%)?")
-"""What is under way, and perhaps how far it is."""
+"""Matches the message of a long-running stage, and its percentage if it has one."""
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 _copy = logging.Logger("tandem", logging.INFO)
-_unsaved = logging.handlers.MemoryHandler(capacity=1, flushOnClose=False)  # It holds on to all until it has a target.
+_unsaved = logging.handlers.MemoryHandler(capacity=1, flushOnClose=False)  # It buffers until `copy_to` is called.
 _copy.addHandler(_unsaved)
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, so that a model's or a user's text can't drive the terminal."""
+    """Escapes control characters, so that a model's or a user's text can't drive the terminal."""
     return CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
@@ -28,7 +28,7 @@ def say(text: str) -> None:
 
 
 def copy_to(log: Path) -> None:
-    """Keeps what was and will be said, since Ray's own log of a job goes with its cluster."""
+    """Writes all past and future messages to `log` too, since Ray's log of a job is lost with the cluster."""
     handler = logging.FileHandler(log, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s  %(message)s", "%Y-%m-%d %H:%M:%S"))
     _unsaved.setTarget(handler)
@@ -46,10 +46,10 @@ def duration(seconds: float) -> str:
 
 
 def how_to_resume(run_dir: str, idle_minutes: float | None) -> str:
-    """For the end of a job that did not finish. Without `idle_minutes`, its servers are gone."""
+    """Tells the user how to continue an unfinished run. `idle_minutes` is None if its servers have been freed."""
     if idle_minutes is None:
-        return "Nothing of the run is left on the cluster. The same command goes on with it."
+        return "Nothing of the run is left on the cluster. Run the same command to resume it."
     return (
-        f"The servers stay up for {count(idle_minutes, 'minute')}. The same command goes on with them, and "
+        f"The servers stay up for {count(idle_minutes, 'minute')}. The same command resumes with them, and "
         f"`tandem stop {run_dir}` frees them."
     )

@@ -1,4 +1,4 @@
-"""Where Tandem's own files are."""
+"""Locates Tandem's own files and its home folder."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,7 @@ INSTALLED = (PACKAGE / "_shipped").is_dir()
 
 
 def shipped(name: str) -> Path:
-    """`train.py`, a tool, a model script or an experiment, in a checkout or in an installed wheel."""
+    """Locates `train.py`, a tool, a model script or an experiment, in a checkout or in an installed wheel."""
     return (PACKAGE / "_shipped" if INSTALLED else CODE_ROOT) / name
 
 
@@ -18,12 +18,12 @@ def absolute(path: os.PathLike[str] | str) -> Path:
 
 
 def home() -> Path:
-    """The folder for the local head's state, secrets and converted checkpoints."""
+    """Returns TANDEM_HOME, which holds the local Ray head's state, secrets and converted checkpoints."""
     return Path(os.environ.get("TANDEM_HOME") or "~/.cache/tandem").expanduser().resolve()
 
 
 def tail(log: Path, num_lines: int = 20) -> str:
-    """The end of a log, to quote in an error."""
+    """Returns the last lines of a log, to quote in an error."""
     try:
         with log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - 16384))

@@ -1,4 +1,4 @@
-"""Whose this process is, and the end of processes that aren't its children."""
+"""Kills and waits for processes that aren't children of this one, and names this process's user."""
 
 import getpass
 import os
@@ -10,7 +10,7 @@ import psutil
 
 
 def wait_for_exit(processes: Iterable[psutil.Process], seconds: float) -> set[psutil.Process]:
-    """Returns those still alive. A zombie has ended: in a container, nobody may ever reap it."""
+    """Returns the processes still alive after `seconds`. A zombie counts as ended: a container may never reap it."""
 
     def alive(process: psutil.Process) -> bool:
         with suppress(psutil.Error):
@@ -25,7 +25,7 @@ def wait_for_exit(processes: Iterable[psutil.Process], seconds: float) -> set[ps
 
 
 def kill(processes: Collection[psutil.Process]) -> set[psutil.Process]:
-    """Returns those that are still alive a minute later."""
+    """Kills the processes, and returns those that are still alive a minute later."""
     for process in processes:
         with suppress(psutil.Error):
             process.kill()

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def with_progress(what: str, items: Sequence[T], size: Callable[[T], int], *, show: bool = True) -> Iterator[T]:
-    """An item counts as it is handed out, since the last one's taker may not ask for more."""
+    """Yields the items. Each counts as done when it is yielded, since the caller may stop at the last one."""
     total, done, started = max(1, sum(map(size, items))), 0, time.monotonic()
     on_terminal = sys.stderr.isatty()
     with Progress(console=Console(stderr=True), disable=not (show and on_terminal), transient=True) as bar:
@@ -21,7 +21,5 @@ def with_progress(what: str, items: Sequence[T], size: Callable[[T], int], *, sh
             before, done = done, done + size(item)
             bar.update(task, completed=done)
             if show and not on_terminal and 10 * done // total > 10 * before // total:
-                print(
-                    f"{what}: {done / total:.0%} after {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True
-                )
+                print(f"{what}: {done / total:.0%} after {time.monotonic() - started:.0f} s", file=sys.stderr)
             yield item

@@ -1,4 +1,4 @@
-"""Publish by rename: a file or folder has its final name only once it is whole."""
+"""Atomic writes: a file or folder is written as a draft, and renamed to its final name once it is complete."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ from tandem.system.errors import InputError
 
 
 def draft_of(path: Path) -> Path:
-    """Where `path` is written. The dot hides it from globs and from pyarrow."""
+    """Returns the draft's path for `path`. The leading dot hides it from globs and from pyarrow."""
     return path.with_name(f".{path.name}.partial")
 
 
@@ -38,7 +38,7 @@ def writing(path: Path, mode: int = 0o666, *, drafts: Path | None = None, durabl
 
 
 def check_vacant(path: Path, *, replace: bool, inputs: Sequence[Path]) -> None:
-    """For a folder that a user named, since publishing deletes what was there. Only a model may be replaced."""
+    """Refuses an output folder that holds anything but a model to be replaced, since publishing deletes it."""
     for each in inputs:
         if each.resolve().is_relative_to(path.resolve()):
             raise InputError(f"Writing to {path} would replace {each}, which is being read. Choose another folder.")
@@ -50,13 +50,13 @@ def check_vacant(path: Path, *, replace: bool, inputs: Sequence[Path]) -> None:
 
 
 def begin_folder(path: Path) -> None:
-    """Makes an empty draft, in place of whatever an interrupted writer left."""
+    """Creates an empty draft folder, and deletes any that an interrupted writer left."""
     shutil.rmtree(draft_of(path), ignore_errors=True)
     draft_of(path).mkdir(parents=True)
 
 
 def finish_folder(path: Path) -> None:
-    """Gives the draft its name. An older folder of that name is deleted only afterwards."""
+    """Renames the draft to `path`. An older folder of that name is deleted only afterwards."""
     older = path.with_name(f".{path.name}.replaced")
     if path.exists():
         shutil.rmtree(older, ignore_errors=True)

@@ -1,6 +1,6 @@
-"""Storage on which a node sees another's writes only after a commit there and a reload here: Modal's volumes.
+"""Syncs Modal's volumes, where a node sees another's writes only after the writer commits and the reader reloads.
 
-The launcher's process on each node does both on request. Anywhere else, these functions do nothing.
+The launcher's process on each node does both on request. On any other storage, these functions do nothing.
 """
 
 import json
@@ -23,7 +23,7 @@ def commit(*folders: Path) -> None:
 
 
 def reload(*folders: Path) -> None:
-    """It waits until no file of their volumes is open on this node, and meanwhile they may look empty."""
+    """Fetches other nodes' commits, once no file on the volumes is open here. They may look empty meanwhile."""
     _ask("reload", folders)
 
 

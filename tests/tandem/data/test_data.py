@@ -84,6 +84,9 @@ BROKEN = {
     "image.jsonl": ('{"prompt": [{"role": "user", "content": [{"image": "a"}]}], "label": 1}', "isn't text"),
     "half.jsonl": ('{"prompt": "\\ud83d", "label": 1}', "half of a character"),
     "half.json": ('[{"prompt": "\\ud83d", "label": 1}]', "half of a character"),
+    "whole.jsonl": ('{"prompt": "\\ud83d\\ude00", "label": }', "line 1: not JSON"),
+    "unmarked.jsonl": (LINES.encode("utf-16-le"), "line 1: this is not UTF-8"),
+    "utf32.jsonl": (LINES.encode("utf-32"), "line 1: this is not UTF-8"),
     "latin.jsonl": ('\n{"prompt": "é", "label": 1}'.encode("cp1252"), "line 2: this is not UTF-8"),
     "nothing.jsonl": ("\n", "has no rows"),
     "nothing.csv": ("", "has no rows"),
@@ -181,7 +184,7 @@ def test_rows_count_by_their_contents_and_outlast_an_edit(tmp_path):
 
 def test_a_large_file_is_read_once_until_it_changes_or_its_copy_is_damaged(tmp_path, monkeypatch):
     monkeypatch.setenv("TANDEM_HOME", str(tmp_path))
-    monkeypatch.setattr(spool, "WORTH_KEEPING", 2)
+    monkeypatch.setattr(spool, "MIN_CACHED_ROWS", 2)
 
     def reopened():
         rows = Rows(str(tmp_path / "x.csv"), [tmp_path / "x.csv"], DataConfig())
@@ -211,7 +214,7 @@ def test_the_lookup_task_has_true_labels_and_really_holds_prompts_out():
 
 def test_so_does_the_arithmetic_task():
     rows = arithmetic.questions(held_out=False) + arithmetic.questions(held_out=True)
-    assert len({row["prompt"] for row in rows}) == len(rows)
+    assert len({row["prompt"] for row in rows}) == len(rows) == 2048 + 32
     assert all(str(eval(row["prompt"][8:-1])) == row["label"] for row in rows)
 
 

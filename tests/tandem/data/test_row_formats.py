@@ -132,8 +132,8 @@ def test_tools_and_template_options_are_found_where_each_tool_has_them(tmp_path,
         {"messages": [Q, A], "tools": json.dumps([ADD]), "enable_thinking": False},
         {"messages": [Q, A], "metadata": {"tools": [ADD]}, "chat_template_kwargs": {"enable_thinking": False}},
     ]
-    for row in prompts_of(rows, tmp_path, qwen, response_tokens=0, **MESSAGES).rows:
-        assert (row.tools, row.options) == ([ADD], {"enable_thinking": False})
+    found = prompts_of(rows, tmp_path, qwen, response_tokens=0, **MESSAGES).rows
+    assert [(row.tools, row.options) for row in found] == [([ADD], {"enable_thinking": False})] * 2
     verl = {"prompt": [Q], "data_source": "x", "reward_model": {"ground_truth": "4"}, "extra_info": {"index": 0}}
     row = prompts_of([verl], tmp_path, qwen, label_key="reward_model.ground_truth")[0].row
     assert (row.prompt, row.label, row.metadata["extra_info"]) == ([Q], "4", {"index": 0})

@@ -102,7 +102,7 @@ def test_two_functions_of_one_name_are_logged_apart(file):
 def test_a_function_may_score_a_whole_group(file):
     short, long, unsure = scores(file.parent, ["a", "bb", "unsure"], name="mine:shortest")
     assert (short, long, "It returned None" in unsure) == (1, 0, True)
-    assert all("for each of 2" in each for each in scores(file.parent, ["a", "b"], name="mine:too_few"))
+    assert ["for each of 2" in each for each in scores(file.parent, ["a", "b"], name="mine:too_few")] == [True, True]
 
 
 def test_rewards_are_weighted_and_their_parts_are_kept(file):

@@ -42,7 +42,7 @@ def test_a_live_job_holds_its_run_and_a_killed_one_has_failed(tmp_path):
 
 def test_a_frozen_process_is_noticed_and_a_live_one_is_not(tmp_path):
     with job_in(tmp_path / "a") as (frozen, process), job_in(tmp_path / "b") as (live, _):
-        watch = heartbeat.Watch([live.heartbeat("job"), frozen.heartbeat("job")], seconds=3, started=True)
+        watch = heartbeat.HeartbeatMonitor([live.heartbeat("job"), frozen.heartbeat("job")], seconds=3, started=True)
         process.send_signal(signal.SIGSTOP)
         assert wait_for(watch.silent) == frozen.heartbeat("job")
 
