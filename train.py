@@ -8,29 +8,29 @@ from driver.entry import enter_job
 from tandem.run.metrics import Stopwatch
 
 
-def train(job: Attempt) -> None:
-    """Goes on from the trainer's checkpoint. It is called again with a new trainer if this one dies."""
-    config, trainer = job.config, job.trainer
+def train(attempt: Attempt) -> None:
+    """Trains from the newest checkpoint on. If the trainer dies, this is called again with a new attempt."""
+    config, trainer = attempt.config, attempt.trainer
 
-    job.sync_weights()
-    if trainer.step == 0 or job.due(config.eval.every):
-        job.evaluate()
+    attempt.sync_weights()
+    if trainer.step == 0 or attempt.due(config.eval.every):
+        attempt.evaluate()
 
     while trainer.step < config.run.steps:
         timed = Stopwatch()
         with timed("generate"):
-            batch = job.next_batch()
+            batch = attempt.next_batch()
         with timed("train"):
-            learned = job.train_on(batch)
-        with job.recording(batch.metrics | learned, timed), timed("sync"):
-            job.sync_weights()
+            metrics = attempt.train_on(batch)
+        with attempt.recording(batch.metrics | metrics, timed), timed("sync"):
+            attempt.sync_weights()
 
-        if job.due(config.checkpoint.every):
+        if attempt.due(config.checkpoint.every):
             trainer.save(wait=trainer.step == config.run.steps)
-        if job.due(config.eval.every):
-            job.evaluate()
+        if attempt.due(config.eval.every):
+            attempt.evaluate()
 
-    job.export()
+    attempt.export()
 
 
 if __name__ == "__main__":

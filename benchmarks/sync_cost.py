@@ -95,7 +95,7 @@ def measure(how: Measure, launch: ServerSpec, bucket_mib: int) -> Sequence[float
         tempfile.TemporaryDirectory() as scratch,
         Pair(trainer, launch, dict(os.environ), Path(scratch), bucket_mib * MIB) as pair,
     ):
-        pair.link("gloo")
+        pair.connect("gloo")
         return how(pair)
 
 

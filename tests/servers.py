@@ -1,17 +1,16 @@
 """A server that a test starts, and pushes transformers' weights to."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 
 import numpy as np
 import requests
 import torch
 
+from actors.doctor.pair import LocalTrainer
+from actors.servers import weight_sync
 from actors.servers.client import Sampling, ServerClient
 from actors.servers.process import ServerProcess, ServerSpec
-from actors.weights.buckets import buckets_of
 from actors.weights.transfer.sender import Sender
 from tandem.models.config import read_architecture
 from tandem.system.environment import LOOPBACK, torch_network
@@ -23,8 +22,9 @@ from tests.device import DEVICE
 PROMPT = [1, 40, 41, 42, 43, 44]
 
 
-class Server:
+class RunningServer(weight_sync.ServerGroup):
     def __init__(self, process, launch):
+        super().__init__([launch.size], [[(0, device) for device in range(launch.size)]], may_be_asleep=True)
         self.process, self.url, self.key, self.size = process, process.info.url, process.info.key, launch.size
 
     def call(self, endpoint, method="POST", key=None, **body):
@@ -58,33 +58,24 @@ class Server:
         gaps = [abs(tiny.logprobs(model, PROMPT, r.tokens, temperature).numpy() - r.logprobs).max() for r in replies]
         return max(gaps), {reply.weight_version for reply in replies}
 
+    def call_each(self, method, arguments):
+        return [self.ask(method, *arguments[0])]
+
     def push(self, folder, version, mode="broadcast", send_only=None, misspell=""):
-        """Plays the trainer's side. Returns its Sender."""
+        """Plays the trainer's side, which may die after `send_only` buckets. Returns its Sender."""
         model, tensors = read_architecture(folder), tiny.stored(folder)
-        buckets = buckets_of(model, "float32", 120_000)
 
         def gather(bucket, out):
             return torch.cat([tensors[name].flatten().view(torch.uint8) for name in bucket], out=out)
 
-        sender = Sender(model, gather, torch.device("cpu"), "float32", 120_000, leads=True)
-        sender.buckets = buckets[:send_only]
-        announced = [{name + "s" * (name == misspell): shape for name, shape in each.items()} for each in buckets]
-
-        with ThreadPoolExecutor() as threads:
-            link = sender.open_link(LOOPBACK, "gloo", 1 + self.size, timedelta(seconds=60))
-            joining = threads.submit(sender.join)
-            self.ask(ServerClient.join, link, 1)
-            assert joining.result() is None
-            self.ask(ServerClient.begin_update, True)
-            if mode == "broadcast":
-                threads.submit(lambda: (sender.broadcast(), send_only and sender._leave()))
-                self.ask(ServerClient.receive_broadcast, announced, "float32")
-            for number in range(len(buckets) * (mode == "handles")):
-                self.ask(ServerClient.take_handles, sender.stage(number, range(self.size)))
-            if mode == "disk":
-                sender.write_for_servers(target := self.process.info.log.with_name(version), folder)
-                self.ask(ServerClient.load_folder, target)
-        self.ask(ServerClient.end_update, version)
+        sender = Sender(model, gather, torch.device("cpu"), "float32", 120_000, is_source=True)
+        trainer = LocalTrainer(sender, folder, self.process.info.log.with_name(version))
+        trainer.buckets = [{name + "s" * (name == misspell): each[name] for name in each} for each in sender.buckets]
+        if send_only:
+            sender.buckets = sender.buckets[:send_only]
+            sender.broadcast = lambda: (Sender.broadcast(sender), sender.leave_group())
+        weight_sync.connect(trainer, self)
+        weight_sync.push(trainer, self, mode, version)
         return sender
 
 
@@ -109,7 +100,7 @@ def running(engine, model, folder, size=1, num_nodes=1, probe="health", **option
         for node, log in enumerate(logs := [folder / f"server-{node}.log" for node in range(num_nodes)]):
             launch = ServerSpec(engine, model, DEVICE, "float32", size, num_nodes, node, **theirs)
             parts.append(ServerProcess(launch, LOOPBACK, log, env, parts[0].info if parts else None))
-        server = Server(parts[0], launch)
+        server = RunningServer(parts[0], launch)
         wait_for(answers, 400)
         yield server
     finally:

@@ -1,1 +1,1 @@
-"""Places actors on a Ray cluster, gives them GPUs, and waits for their calls."""
+"""Places actors on a Ray cluster, assigns GPUs to them, and makes typed calls to them."""

@@ -1,4 +1,4 @@
-"""Which rank and which server gets which GPU. It follows the order of the nodes, and of the devices on each."""
+"""Assigns GPUs to ranks and servers, in the order of the nodes and of the devices on each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from tandem.planner.layout import Layout
 
 @dataclass(frozen=True)
 class Slot:
-    """A GPU of a placement group, or without GPUs the room for one process."""
+    """One GPU of a placement group. On a cluster without GPUs, it stands for one process."""
 
     node: str
     bundle: int
@@ -17,32 +17,32 @@ class Slot:
 
 @dataclass(frozen=True)
 class GpuAssignment:
-    """What one process has, all on one node."""
+    """The slots of one process, which are all on one node, and their CUDA device ids."""
 
     bundle: int
     slots: tuple[int, ...]
-    gpus: tuple[str, ...]
+    devices: tuple[str, ...]
 
 
-def seat_ranks(slots: Sequence[Slot], layout: Layout) -> list[GpuAssignment]:
-    """Only on a CPU are there more ranks than slots."""
-    return [_seat(slots, [rank % len(slots)]) for rank in range(layout.num_ranks)]
+def assign_ranks(slots: Sequence[Slot], layout: Layout) -> list[GpuAssignment]:
+    """Gives each rank one slot. Only on a CPU can ranks outnumber slots, and then they share them."""
+    return [_assign(slots, [rank % len(slots)]) for rank in range(layout.num_ranks)]
 
 
-def seat_servers(slots: Sequence[Slot], layout: Layout) -> list[list[GpuAssignment]]:
-    """For each server, a seat on each of its nodes. The largest choose first, so that the small ones fill the gaps."""
+def assign_servers(slots: Sequence[Slot], layout: Layout) -> list[list[GpuAssignment]]:
+    """Gives each server slots on each of its nodes. The largest go first, so that the small ones fill the gaps."""
     free: dict[str, list[int]] = {}
     for index, slot in enumerate(slots):
         free.setdefault(slot.node, []).append(index)
-    seats: list[list[GpuAssignment]] = [[] for _ in layout.server_sizes]
+    assigned: list[list[GpuAssignment]] = [[] for _ in layout.server_sizes]
     for server, size in sorted(enumerate(layout.server_sizes), key=lambda each: -each[1]):
         for part in layout.parts(size):
             indices = next(each for each in free.values() if len(each) >= part)
-            seats[server].append(_seat(slots, indices[:part]))
+            assigned[server].append(_assign(slots, indices[:part]))
             del indices[:part]
-    return seats
+    return assigned
 
 
-def _seat(slots: Sequence[Slot], indices: list[int]) -> GpuAssignment:
+def _assign(slots: Sequence[Slot], indices: list[int]) -> GpuAssignment:
     gpus = tuple(gpu for index in indices if (gpu := slots[index].gpu) is not None)
     return GpuAssignment(slots[indices[0]].bundle, tuple(indices), gpus)

@@ -8,6 +8,7 @@ import ray
 
 from actors.cluster import placement
 from actors.cluster.placement import ActorNames, end_actor, end_actors, find_group, try_to_own
+from actors.cluster.remote import start_actor
 from tandem.config.schema import RunConfig
 from tandem.plan import Plan
 from tandem.run.folder import RunFolder
@@ -17,24 +18,25 @@ POLL_SECONDS = 1
 
 
 class IdleReaper:
-    """A detached actor that starts before anything else is reserved, so that no kill can leave GPUs unwatched."""
+    """A detached actor that frees an abandoned run. It starts before any GPU is reserved, so none can be leaked."""
 
     def __init__(self, names: ActorNames, run: RunConfig) -> None:
         self._last_owned = time.monotonic()
-        self._pulse: Heartbeat | None = None
+        self._heartbeat: Heartbeat | None = None
         self.follow(run)
         threading.Thread(target=self._watch, args=(names,), daemon=True).start()
 
     def follow(self, run: RunConfig) -> None:
+        """Takes on the settings of the run's newest job."""
         self._folder = RunFolder(run.dir)
-        self._patience = run.idle_minutes * 60 if run.on_failure == "keep" else 0
-        with suppress(OSError):  # It has to keep watch on a full disk too.
-            older, self._pulse = self._pulse, Heartbeat(self._folder.heartbeat("warden"), self._facts)
+        self._idle_seconds = run.idle_minutes * 60 if run.on_failure == "keep" else 0
+        with suppress(OSError):  # The reaper has to work on a full disk too.
+            older, self._heartbeat = self._heartbeat, Heartbeat(self._folder.heartbeat("warden"), self._facts)
             if older:
                 older.close()
 
     def _seconds_left(self) -> float:
-        return self._patience - (time.monotonic() - self._last_owned)
+        return self._idle_seconds - (time.monotonic() - self._last_owned)
 
     def _facts(self) -> dict[str, int]:
         return {"idle_seconds_left": max(0, round(self._seconds_left() / 10) * 10)}
@@ -42,10 +44,10 @@ class IdleReaper:
     def _watch(self, names: ActorNames) -> None:
         while True:
             time.sleep(POLL_SECONDS)
-            with suppress(Exception):  # Whatever failed, it looks again: nobody else will.
+            with suppress(Exception):  # It keeps trying after any error, since nothing else frees the GPUs.
                 if find_group(names.owner):
                     self._last_owned = time.monotonic()
-                # It owns the run while it frees it, so that a job which starts just now waits.
+                # The reaper owns the run while it frees it, so that a job that starts just now waits.
                 elif self._abandoned() and (claim := try_to_own(names)):
                     try:
                         free_run(names)
@@ -56,15 +58,15 @@ class IdleReaper:
         return self._seconds_left() <= 0 or self._folder.stop_request.exists() or not self._folder.record_file.exists()
 
 
-def post_warden(plan: Plan) -> None:
-    names, run = ActorNames.of(plan), plan.config.run
-    lasting = {"name": names.warden, "lifetime": "detached", "get_if_exists": True, "max_restarts": -1}
-    ray.remote(IdleReaper).options(**lasting, **placement.options(plan)).remote(names, run).follow.remote(run)
+def start_reaper(plan: Plan) -> None:
+    names, run = ActorNames(plan), plan.config.run
+    detached = {"name": names.reaper, "lifetime": "detached", "get_if_exists": True, "max_restarts": -1}
+    start_actor(detached | placement.options(plan), IdleReaper, names, run).submit(IdleReaper.follow, run)
 
 
 def free_servers(names: ActorNames) -> None:
-    """Each server goes with its keeper."""
-    end_actors(names.keepers)
+    """Ends the servers' actors, whose server processes exit with them, and releases their GPUs."""
+    end_actors(names.server_actors)
     if group := find_group(names.servers):
         ray.util.remove_placement_group(group)
 
@@ -72,4 +74,4 @@ def free_servers(names: ActorNames) -> None:
 def free_run(names: ActorNames) -> None:
     end_actor(names.session)
     free_servers(names)
-    end_actor(names.warden)
+    end_actor(names.reaper)

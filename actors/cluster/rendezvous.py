@@ -1,4 +1,4 @@
-"""Where the members of a torch.distributed group find each other."""
+"""The TCP store at which the members of a torch.distributed group find each other."""
 
 import socket
 from datetime import timedelta

@@ -10,7 +10,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from actors.cluster.gpu_assignment import Slot
 from actors.cluster.placement import ActorNames, Reservation, find_group
-from actors.cluster.waiting import Meanwhile, results
+from actors.cluster.remote import Poll, wait_all
 from tandem.plan import Plan
 from tandem.system import storage
 from tandem.system.errors import RunError
@@ -19,34 +19,34 @@ from tandem.system.messages import say
 PROBE_SECONDS = 300
 
 
-def reserve(plan: Plan, meanwhile: Meanwhile) -> tuple[Reservation, Reservation | None]:
-    """GPUs for the trainer, freed with the job, and for our servers, which outlive it. Colocated runs share one."""
-    layout, names = plan.layout, ActorNames.of(plan)
+def reserve(plan: Plan, poll: Poll) -> tuple[Reservation, Reservation | None]:
+    """Returns the trainer's reservation, which ends with the job, and the servers'. If colocated, they are the same."""
+    layout, names = plan.layout, ActorNames(plan)
     if (kept := find_group(names.servers)) and not kept.wait(1):  # A killed job's request that was never met.
         ray.util.remove_placement_group(kept)
         kept = None
-    if deposed := find_group(names.trainer):
-        ray.util.remove_placement_group(deposed)
+    if stale := find_group(names.trainer):
+        ray.util.remove_placement_group(stale)
 
     sizes = {names.trainer: layout.trainer_bundles, names.servers: layout.server_bundles}
     groups = {names.servers: kept} if kept else {}
-    groups |= _wait_for_turn(plan, {name: own for name, own in sizes.items() if own and name not in groups}, meanwhile)
-    rooms = {name: Reservation(group, _slots(group, sizes[name], meanwhile)) for name, group in groups.items()}
-    return rooms.get(names.trainer) or rooms[names.servers], rooms.get(names.servers)
+    groups |= _place_groups(plan, {name: each for name, each in sizes.items() if each and name not in groups}, poll)
+    reserved = {name: Reservation(group, _slots(group, sizes[name], poll)) for name, group in groups.items()}
+    return reserved.get(names.trainer) or reserved[names.servers], reserved.get(names.servers)
 
 
-def _wait_for_turn(plan: Plan, wanted: dict[str, list[int]], meanwhile: Meanwhile) -> dict[str, PlacementGroup]:
-    cluster, names = plan.config.cluster, ActorNames.of(plan)
+def _place_groups(plan: Plan, wanted: dict[str, list[int]], poll: Poll) -> dict[str, PlacementGroup]:
+    cluster, names = plan.config.cluster, ActorNames(plan)
     deadline = time.monotonic() + cluster.wait_minutes * 60
     strategy = "SPREAD" if plan.layout.device == "cpu" and cluster.nodes > 1 else "PACK"  # GPUs spread by themselves.
 
     def placed(group: PlacementGroup, until: float) -> bool:
         while not (ready := group.wait(1)) and time.monotonic() < until:
-            meanwhile()
+            poll()
         return ready
 
     for turn in itertools.count():
-        # Two runs may each get half of what they need. So each lets go after a while, unless nodes are to come.
+        # Two runs can deadlock with half their GPUs each, so each releases its each and retries, unless nodes may come.
         until = deadline if cluster.autoscale else min(deadline, time.monotonic() + random.uniform(2, 6))
         groups = {}
         for name, sizes in wanted.items():
@@ -54,7 +54,7 @@ def _wait_for_turn(plan: Plan, wanted: dict[str, list[int]], meanwhile: Meanwhil
             if name == names.trainer and storage.needs_commits():  # Rank 0 publishes, so it sits beside the job.
                 bundles[0]["node:__internal_head__"] = 0.001
             groups[name] = ray.util.placement_group(bundles, strategy, name=name, lifetime=lifetime)
-            if not cluster.autoscale and not placed(groups[name], until):  # In turn, so the trainer's GPUs come first.
+            if not cluster.autoscale and not placed(groups[name], until):  # One by one: the trainer's come first.
                 break
         if len(groups) == len(wanted) and all(placed(group, until) for group in groups.values()):
             break
@@ -78,8 +78,8 @@ def _shortage(plan: Plan) -> str:
     )
 
 
-def _slots(group: PlacementGroup, sizes: list[int], meanwhile: Meanwhile) -> list[Slot]:
-    """By node, the job's first, and by device. Ray fills bundles in no set order, and only a task can tell its GPUs."""
+def _slots(group: PlacementGroup, sizes: list[int], poll: Poll) -> list[Slot]:
+    """Lists the GPUs by node (the job's first) and device. Ray fills bundles in any order, so a task asks each."""
     gpus: list[list[str | None]] = [[None] * size for size in sizes]
     if "GPU" in group.bundle_specs[0]:
         probe = ray.remote(num_cpus=0)(lambda: list(map(str, ray.get_gpu_ids())))
@@ -87,10 +87,10 @@ def _slots(group: PlacementGroup, sizes: list[int], meanwhile: Meanwhile) -> lis
             probe.options(num_gpus=size, scheduling_strategy=PlacementGroupSchedulingStrategy(group, index)).remote()
             for index, size in enumerate(sizes)
         ]
-        gpus = results(calls, "asking which GPUs the run has", PROBE_SECONDS, meanwhile)
+        gpus = wait_all(calls, "asking which GPUs the run has", PROBE_SECONDS, poll)
     addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
     nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
-    slots = [Slot(nodes[bundle], bundle, gpu) for bundle, own in enumerate(gpus) for gpu in own]
+    slots = [Slot(nodes[bundle], bundle, gpu) for bundle, each in enumerate(gpus) for gpu in each]
     here = ray.get_runtime_context().get_node_id()
     return sorted(
         slots, key=lambda slot: (slot.node != here, _natural(addresses[slot.node]), slot.node, _natural(slot.gpu or ""))

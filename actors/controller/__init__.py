@@ -1,1 +1,1 @@
-"""The job: it owns the run, starts attempts, and tells the trainer and the session what to do next."""
+"""The controller of a Ray job: it owns the run, starts attempts, and drives the trainer and the session."""

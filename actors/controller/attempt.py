@@ -1,11 +1,10 @@
-"""One attempt at a run: a fresh trainer, joined to the rollout. It records what happens."""
+"""One attempt at a run: a fresh trainer together with the session. `train.py` is written against this class."""
 
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from types import TracebackType
 from typing import TypeVar
 
 from actors.cluster.placement import Reservation
@@ -13,11 +12,13 @@ from actors.controller import evaluation
 from actors.controller.rollout_client import Batch, RolloutClient
 from actors.controller.stopping import Stop, Stopper
 from actors.controller.trainer_group import TrainerGroup
-from actors.controller.weight_sync import WeightSync
+from actors.controller.weight_pusher import WeightPusher
 from actors.monitor.step_logger import StepLogger
 from actors.monitor.step_timer import StepTimer, rates
-from actors.servers.fleet import NeedsWeights
-from actors.servers.monitor import Version
+from actors.rollout.session import Session
+from actors.rollout.worker import RolloutWorker
+from actors.servers.fleet import Fleet, NeedsWeights
+from actors.servers.monitor import WeightVersion
 from tandem.plan import Plan
 from tandem.run import batch_files, changes
 from tandem.run.folder import RunWriter
@@ -29,7 +30,7 @@ T = TypeVar("T")
 
 
 class Attempt:
-    """However its block ends, a trainer that can still save does, and the ranks are ended."""
+    """A context manager. On a stop or a RunError it saves a checkpoint if it can, and it always ends the ranks."""
 
     def __init__(
         self,
@@ -37,22 +38,23 @@ class Attempt:
         writer: RunWriter,
         stopper: Stopper,
         rollout: RolloutClient,
-        room: Reservation,
+        reservation: Reservation,
         ranks: type[TrainerGroup],
     ) -> None:
         self.config, self._plan = plan.config, plan
         self._writer, self._stopper, self._rollout = writer, stopper, rollout
         self._attempt = writer.begin_attempt()
-        self._commentary = StepLogger(plan.config, plan.max_logprob_gap)
+        self._logger = StepLogger(plan.config, plan.max_logprob_gap)
         say(f"Attempt {self._attempt}: starting the trainer{' and the servers' * plan.config.generates}...")
-        self.trainer = ranks(plan, room, writer.fence, self._attempt)
-        self._sync = WeightSync(plan, self.trainer, rollout, self._meanwhile)
-        self._pace, self._longest_update = StepTimer(plan, rollout, writer.fence), 0.0
+        self.trainer = ranks(plan, reservation, writer.fence, self._attempt)
+        self._pusher = WeightPusher(plan, self.trainer, rollout, self._poll)
+        self._timer = StepTimer(plan, writer.fence, lambda: rollout.call(Fleet.busy_seconds))
+        self._longest_update = 0.0
 
     def __enter__(self) -> "Attempt":
         return self
 
-    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         try:
             if isinstance(error, Stop):
                 say(f"Stopping, because {error}.")
@@ -60,7 +62,7 @@ class Attempt:
             elif isinstance(error, RunError) and self._writer.fence.held:
                 try:
                     self._save_before_leaving()
-                except Diverged as cause:  # That is what made the servers or the batch fail.
+                except Diverged as cause:  # The divergence is what made the servers or the batch fail.
                     raise cause from None
                 except (RunError, OSError):  # The first error is the one to show.
                     pass
@@ -68,6 +70,7 @@ class Attempt:
             self.trainer.end()
 
     def start(self) -> None:
+        """Loads the newest checkpoint, and starts the session."""
         plan, writer = self._plan, self._writer
         self.trainer.choose_checkpoint(self._stopper.check)
         if not plan.layout.colocated:
@@ -81,40 +84,40 @@ class Attempt:
         ahead = min(batch_files.last_step(plan.folder.rollouts), self.config.run.steps) - step
         if step or ahead > 0:
             say(f"Resuming after step {step}, with {count(max(0, ahead), 'step')} to retrain from the journal.")
-        if plan.layout.colocated:  # The servers finish their batch first, and make room.
-            self._rollout.call("sleep", meanwhile=self._stopper.check)
+        if plan.layout.colocated:  # The servers finish their batch first, and then free the GPUs.
+            self._rollout.call(Session.sleep, poll=self._stopper.check)
             self.trainer.load()
-        self.trainer.settle(self._stopper.check)
+        self.trainer.wait(self._stopper.check)
         writer.update(state="running", model_folder=str(plan.model_folder), chat=asdict(plan.chat))
 
     @property
     def replaying(self) -> bool:
-        """The newest batch that these weights could begin is journalled or under way, so the servers have had them."""
+        """Whether this step is being retrained: the newest batch that its weights may sample is done or under way."""
         step = self.trainer.step + 1 + self.config.rollout.max_staleness
-        return step <= self.config.run.steps and self._rollout.call("has_begun", step, meanwhile=self._meanwhile)
+        return step <= self.config.run.steps and self._rollout.call(Session.has_begun, step, poll=self._poll)
 
     def due(self, every: int) -> bool:
-        """Every so many steps, and at the last one."""
+        """Whether the current step is a multiple of `every`, or the last one."""
         step = self.trainer.step
         return step == self.config.run.steps or (every > 0 and step % every == 0)
 
     def next_batch(self) -> Batch:
         self._check_stop()
-        self._pace.begin_step()
-        return self._with_weights(lambda: self._rollout.batch(self.trainer.position, self._meanwhile))
+        self._timer.begin_step()
+        return self._with_weights(lambda: self._rollout.batch(self.trainer.position, self._poll))
 
     def train_on(self, batch: Batch) -> Metrics:
         self._check_stop()
         started = time.monotonic()
         if self._plan.layout.colocated:
-            self._rollout.call("sleep", meanwhile=self.trainer.tend)
+            self._rollout.call(Session.sleep, poll=self.trainer.poll)
         try:
-            learned = self.trainer.train(batch.shares, batch.next_group)
+            metrics = self.trainer.train(batch.shards, batch.next_group)
         except WrongWeights:
-            self._rollout.call("discard", self.trainer.step + 1)
+            self._rollout.call(Session.discard, self.trainer.step + 1)
             raise
         self._longest_update = max(self._longest_update, time.monotonic() - started)
-        return learned
+        return metrics
 
     def sync_weights(self) -> None:
         if self.config.generates and not self.replaying:
@@ -127,21 +130,21 @@ class Attempt:
         started = time.monotonic()
         say(f"Evaluating step {step}...")
         if self.config.generates:
-            by_set = self._with_weights(lambda: self._rollout.call("evaluate", step, meanwhile=self._meanwhile))
+            by_set = self._with_weights(lambda: self._rollout.call(RolloutWorker.evaluate, step, poll=self._poll))
         else:
             by_set = {name: self._held_out_loss(name) for name in self.config.eval_sets}
         evaluation.record(self._plan, self._writer, step, by_set, time.monotonic() - started)
 
     @contextmanager
     def recording(self, values: Metrics, timed: Stopwatch) -> Iterator[None]:
-        """Writes the step's line after the block, also if that is cut short: the step may be saved all the same."""
+        """Logs the step's metrics after the block, even if the block raises, since the step may still be saved."""
         try:
             yield
-            values = values | self._pace.server_idle()
+            values = values | self._timer.server_idle()
         finally:
             values = values | timed.read()
             self._record_step(values | rates(values))
-        self._pace.write_trace(self.trainer.step)
+        self._timer.write_trace(self.trainer.step, lambda since: self._rollout.call(RolloutWorker.trace_events, since))
 
     def export(self) -> None:
         say("Writing the model...")
@@ -151,17 +154,16 @@ class Attempt:
         step = self.trainer.step
         self._writer.add_metrics({"step": step, **values})
         self._writer.update(step=step)
-        say("\n".join(self._commentary.on_step(step, values)))
+        say("\n".join(self._logger.on_step(step, values)))
         evaluation.report_failures(self._plan, values)
 
     def _held_out_loss(self, name: str) -> Metrics:
-        samples, values = self._rollout.call("held_out", name, meanwhile=self._meanwhile)
-        return {
-            "loss": statistics.fmean(self.trainer.measure(samples), [each.num_trained for each in samples])
-        } | values
+        samples, values = self._rollout.call(RolloutWorker.held_out, name, poll=self._poll)
+        loss = statistics.fmean(self.trainer.measure(samples), [each.num_trained for each in samples])
+        return {"loss": loss} | values
 
     def _with_weights(self, ask: Callable[[], T]) -> T:
-        """A server that was replaced in the meantime gets its weights without waiting for the next step."""
+        """Calls `ask`, and pushes weights whenever a replaced server needs them, without waiting for the next step."""
         while True:
             try:
                 return ask()
@@ -174,10 +176,10 @@ class Attempt:
         self._writer.fence.check()
         if self._plan.layout.colocated:
             self.trainer.sleep()
-        self._sync.push(Version(self._attempt, self.trainer.step))
+        self._pusher.push(WeightVersion(self._attempt, self.trainer.step))
 
-    def _meanwhile(self) -> None:
-        self.trainer.tend()
+    def _poll(self) -> None:
+        self.trainer.poll()
         self._check_stop()
 
     def _check_stop(self) -> None:

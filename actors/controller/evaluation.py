@@ -3,15 +3,18 @@
 import time
 from contextlib import suppress
 
-from actors.cluster.waiting import Meanwhile
+from actors.cluster.remote import Poll
 from actors.controller.rollout_client import RolloutClient
+from actors.controller.weight_pusher import RemoteServers
+from actors.rollout.session import Session
+from actors.rollout.worker import RolloutWorker
+from actors.servers import weight_sync
 from actors.servers.client import ServerClient
-from actors.servers.fleet import NeedsWeights
-from actors.servers.monitor import Version
+from actors.servers.fleet import Fleet, NeedsWeights
+from actors.servers.monitor import WeightVersion
 from tandem.plan import Plan
 from tandem.run.folder import RunWriter
 from tandem.run.metrics import Metrics, eval_key
-from tandem.system.errors import RunError
 from tandem.system.messages import count, say
 
 
@@ -31,19 +34,19 @@ def report_failures(plan: Plan, values: Metrics) -> None:
         say(f"The {culprit} failed on {count(failures, 'sample')}, left out. See {plan.folder.logs}/session.log.")
 
 
-def evaluate_alone(plan: Plan, writer: RunWriter, rollout: RolloutClient, meanwhile: Meanwhile) -> None:
-    """Our own servers have loaded the model themselves. Someone else's are told to."""
-    version = Version(writer.begin_attempt(), 0)
-    rollout.start_session(None, meanwhile)
+def evaluate_alone(plan: Plan, writer: RunWriter, rollout: RolloutClient, poll: Poll) -> None:
+    """Evaluates without a trainer. The run's own servers have loaded the model, and external ones are told to."""
+    version = WeightVersion(writer.begin_attempt(), 0)
+    rollout.start_session(None, poll)
     writer.save_config(plan.config)
     writer.update(state="running")
-    arguments = str(version), plan.model_folder if plan.config.rollout.urls else None
     while True:
-        ids = [target.id for target in rollout.call("wanting", version, meanwhile=meanwhile)]
-        outcome = rollout.call("update", ServerClient.adopt, dict.fromkeys(ids, arguments), meanwhile=meanwhile)
-        if isinstance(outcome, str):
-            raise RunError(outcome)
-        rollout.call("admit", ids, version)
+        servers = RemoteServers(plan, rollout, rollout.call(Session.servers_to_update, version, poll=poll), poll)
+        if plan.config.rollout.urls:
+            weight_sync.push_folder(plan.model_folder, servers, str(version))
+        else:
+            servers.call_all(ServerClient.set_version, str(version))
+        rollout.call(Fleet.admit, servers.ids, version)
         with suppress(NeedsWeights):  # A server was replaced.
-            started, by_set = time.monotonic(), rollout.call("evaluate", 0, meanwhile=meanwhile)
+            started, by_set = time.monotonic(), rollout.call(RolloutWorker.evaluate, 0, poll=poll)
             return record(plan, writer, 0, by_set, time.monotonic() - started)

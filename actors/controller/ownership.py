@@ -1,4 +1,4 @@
-"""One job owns a run: on its cluster by a name that Ray gives out once, and everywhere by the folder's fence."""
+"""Lets only one job own a run: by a lock in Ray on its cluster, and by the run folder's fence everywhere."""
 
 import time
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from tandem.system.messages import copy_to
 from tandem.system.processes import user_name
 
 CLAIM_SECONDS = 10
-"""How long Ray may take to notice that the last job was killed. A holder that shows no life by then is frozen."""
+"""How long Ray may take to notice that the last job was killed. An owner with no heartbeat by then has hung."""
 
 
 @contextmanager
@@ -34,13 +34,13 @@ def owning(plan: Plan) -> Iterator[RunWriter]:
         for request in (folder.stop_request, folder.pause_request):
             request.unlink(missing_ok=True)
         held.callback(Heartbeat(folder.heartbeat("job")).close)
-        Fence.take(folder.checkpoints).release()  # A deposed job's ranks may be saving.
+        Fence.take(folder.checkpoints).release()  # This fences off a replaced job's ranks, which may be saving.
         status.register(folder)
         yield writer
 
 
 def _claim(plan: Plan) -> PlacementGroup:
-    names, deadline = ActorNames.of(plan), time.monotonic() + CLAIM_SECONDS
+    names, deadline = ActorNames(plan), time.monotonic() + CLAIM_SECONDS
     while True:
         if claim := try_to_own(names):
             return claim

@@ -1,19 +1,34 @@
-"""The job's handle on what outlives it: the servers' keepers and the session, as detached Ray actors."""
+"""The job's handle on the detached Ray actors that outlive it: the session, and those that own the servers."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
-
-import ray
+from typing import Any, TypeVar
 
 from actors.cluster import placement
-from actors.cluster.gpu_assignment import seat_servers
+from actors.cluster.gpu_assignment import assign_servers
 from actors.cluster.idle_reaper import free_servers
 from actors.cluster.placement import ActorNames, Reservation, actors_named, end_actor, find_actor
-from actors.cluster.waiting import Died, Late, Meanwhile, are_done, results
+from actors.cluster.remote import (
+    Actor,
+    Args,
+    Poll,
+    ProcessDied,
+    R,
+    Ref,
+    TimedOut,
+    are_done,
+    as_argument,
+    start_actor,
+    wait_all,
+)
+from actors.rollout.session import Session
 from actors.rollout.session_actor import SessionActor
+from actors.rollout.worker import RolloutWorker
+from actors.servers.client import ServerInfo
+from actors.servers.fleet import Fleet
 from actors.servers.server_actor import ServerActor, serving_settings
+from tandem.batch.shards import Shard
 from tandem.plan import Plan
 from tandem.run import changes
 from tandem.run.checkpoints import Position
@@ -24,88 +39,91 @@ from tandem.run.metrics import Metrics
 from tandem.system.errors import RunError
 from tandem.system.messages import count, say
 
-MAX_SESSIONS_A_CALL = 4
+MAX_SESSIONS_PER_CALL = 4
+
+Hosted = TypeVar("Hosted", RolloutWorker, Session, Fleet)
+"""The classes in the session's process whose methods the job may call."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    shares: list[ray.ObjectRef]
-    """One for each replica. They go from the session to the ranks without passing through the job."""
+    shards: list[Ref[Shard]]
+    """One shard for each replica. They go from the session to the ranks without passing through the job."""
     next_group: int
     metrics: Metrics
 
 
 class RolloutClient:
-    """It serves all attempts of a job. A session that dies or freezes is replaced, and the call is made again."""
+    """All attempts of a job share one client. It replaces a session that dies or hangs, and repeats the call."""
 
     def __init__(self, plan: Plan, owner: Fence) -> None:
-        self._plan, self._names, self._owner = plan, ActorNames.of(plan), owner
+        self._plan, self._names, self._owner = plan, ActorNames(plan), owner
         self._timeout = plan.config.rollout.timeout_seconds
-        self._session: Any = None
+        self._has_session = False
 
-    def drop_unfit_servers(self, meanwhile: Meanwhile) -> None:
-        """Frees an earlier job's servers if their settings aren't this one's."""
-        if keeper := next(map(find_actor, actors_named(self._names.keepers)), None):
+    def free_outdated_servers(self, poll: Poll) -> None:
+        """Frees an earlier job's servers if their settings differ from this job's."""
+        if actor := next(map(find_actor, actors_named(self._names.server_actors)), None):
             theirs: dict[str, Any] = {}
-            with suppress(Died, Late):
-                [theirs] = results([keeper.settings.remote()], "asking a keeper", 60, meanwhile)
+            with suppress(ProcessDied, TimedOut):
+                [theirs] = wait_all([actor.submit(ServerActor.settings)], "reading the servers' settings", 60, poll)
             if not (changed := [key for key, ours in serving_settings(self._plan).items() if theirs.get(key) != ours]):
                 say("Attaching to the servers that are still running.")
                 return
             say(f"Restarting the servers, for a change in their {' and '.join(changed)}.")
             if not changes.differences(self._plan.folder.record().get("learning", {}), self._plan.learning):
-                self._drain(meanwhile)
+                self._drain(poll)
             end_actor(self._names.session)
         free_servers(self._names)
 
-    def start_servers(self, room: Reservation | None) -> None:
+    def start_servers(self, reservation: Reservation | None) -> None:
+        """Starts the servers that are not running yet, without waiting for them."""
         plan, settings = self._plan, serving_settings(self._plan)
-        lasting = {"lifetime": "detached", "get_if_exists": True, "max_restarts": -1, "max_task_retries": -1}
-        self.seats = seat_servers(room.slots, plan.layout) if room else []
-        self._keepers: list[list[Any]] = []
-        self._starting: list[ray.ObjectRef] = []
-        for index, seats in enumerate(self.seats):
-            nodes = [room.slots[seat.slots[0]].node for seat in seats] if room else []
-            keepers = [
-                ray.remote(ServerActor)
-                .options(name=f"{self._names.keepers}{index}-{node}", **lasting, **placement.options(plan, room, seat))
-                .remote(index, node, seat, nodes, settings)
-                for node, seat in enumerate(seats)
-            ]
-            leader = keepers[0].start.remote(plan)
-            self._keepers.append(keepers)
-            self._starting += [leader, *(keeper.start.remote(plan, leader) for keeper in keepers[1:])]
+        detached = {"lifetime": "detached", "get_if_exists": True, "max_restarts": -1, "max_task_retries": -1}
+        self.server_gpus = assign_servers(reservation.slots, plan.layout) if reservation else []
+        self._servers: list[list[Actor[ServerActor]]] = []
+        self._starting: list[Ref[ServerInfo]] = []
+        for index, parts in enumerate(self.server_gpus):
+            nodes, actors = [reservation.slots[gpus.slots[0]].node for gpus in parts] if reservation else [], []
+            for node, gpus in enumerate(parts):
+                options = placement.options(plan, reservation, gpus) | detached
+                options["name"] = f"{self._names.server_actors}{index}-{node}"
+                actors.append(start_actor(options, ServerActor, index, node, gpus, nodes, settings))
+            self._servers.append(actors)
+            self._starting.append(leader := actors[0].submit(ServerActor.start, plan))
+            self._starting += [actor.submit(ServerActor.start, plan, as_argument(leader)) for actor in actors[1:]]
 
-    def start_session(self, last_valid_batch: int | None, meanwhile: Meanwhile) -> None:
-        """An earlier job's session has that job's code and settings, so it finishes its batch and is replaced."""
-        if self._session and last_valid_batch is None:
+    def start_session(self, last_valid_batch: int | None, poll: Poll) -> None:
+        """Starts this job's session. An earlier job's runs that job's code, so it finishes its batch and is ended."""
+        if self._has_session and last_valid_batch is None:
             return
-        results(self._starting, "starting the servers", self._timeout, meanwhile)
+        wait_all(self._starting, "starting the servers", self._timeout, poll)
         if last_valid_batch is None:
-            self._drain(meanwhile)
+            self._drain(poll)
         self._open_session(last_valid_batch)
 
-    def batch(self, after: Position, meanwhile: Meanwhile) -> Batch:
+    def batch(self, after: Position, poll: Poll) -> Batch:
         def ask() -> Batch:
-            summary, *shares = self._session.batch.options(num_returns=1 + self._plan.layout.parallel.dp).remote(after)
-            return Batch(shares, *self._wait(summary, f"generating batch {after.step + 1}", meanwhile))
+            size = 1 + self._plan.layout.parallel.dp
+            summary, *shards = self._session.submit_split(size, SessionActor.call, RolloutWorker.batch, after)
+            return Batch(shards, *self._wait(summary, f"generating batch {after.step + 1}", poll))
 
-        return self._insisting(ask, meanwhile)
+        return self._retrying(ask, poll)
 
-    def call(self, method: str, *arguments: object, meanwhile: Meanwhile | None = None) -> Any:
-        def ask() -> Any:
-            call = getattr(self._session, method).remote(*arguments)
-            return self._wait(call, f"waiting for the session's {method}", meanwhile)
+    def call(self, method: Callable[[Hosted, *Args], Awaitable[R]], *arguments: *Args, poll: Poll | None = None) -> R:
+        """Calls a method in the session's process, and waits for its result."""
+        what = f"waiting for the session's {method.__name__}"
+        return self._retrying(
+            lambda: self._wait(self._session.submit(SessionActor.call, method, *arguments), what, poll), poll
+        )
 
-        return self._insisting(ask, meanwhile)
-
-    def _insisting(self, ask: Callable[[], Any], meanwhile: Meanwhile | None) -> Any:
-        sessions_left = MAX_SESSIONS_A_CALL
+    def _retrying(self, ask: Callable[[], R], poll: Poll | None) -> R:
+        sessions_left = MAX_SESSIONS_PER_CALL
         while True:
             try:
-                self._wait(self._opening, "reading the prompts", meanwhile)
+                self._wait(self._opening, "reading the prompts", poll)
                 return ask()
-            except Died as error:
+            except ProcessDied as error:
                 if not (sessions_left := sessions_left - 1):
                     raise RunError(f"{error}\nSee {self._plan.folder.logs / 'session.log'}.") from None
                 self._owner.check()
@@ -119,45 +137,41 @@ class RolloutClient:
         if last_valid_batch is not None and (steps := Journal(fence).set_aside(last_valid_batch)):
             say(f"Set aside {count(len(steps), 'journalled step')} from {steps[0]} on. Their prompts are drawn again.")
         options = placement.options(plan) | {"name": self._names.session, "lifetime": "detached"}
-        self._watch = HeartbeatMonitor([plan.folder.heartbeat("session")], plan.config.run.hang_seconds)
-        self._session = ray.remote(SessionActor).options(**options).remote()
-        self._opening = self._session.start.remote(plan, self._keepers, fence)
-        self._news = self._session.news.remote()
+        self._heartbeat = HeartbeatMonitor([plan.folder.heartbeat("session")], plan.config.run.hang_seconds)
+        self._session: Actor[SessionActor] = start_actor(options, SessionActor)
+        self._opening = self._session.submit(SessionActor.start, plan, self._servers, fence)
+        self._messages, self._has_session = self._session.submit(SessionActor.take_messages), True
 
-    def _wait(self, call: ray.ObjectRef, what: str, meanwhile: Meanwhile | None) -> Any:
-        def look() -> None:
-            self._pass_on_news()
-            self._check_pulse(self._watch)
-            if meanwhile:
-                meanwhile()
+    def _wait(self, call: Ref[R], what: str, poll: Poll | None) -> R:
+        def check() -> None:
+            self._print_messages()
+            self._check_alive(self._heartbeat, poll)
 
         try:
-            return results([call], what, self._timeout, look)[0]
+            return wait_all([call], what, self._timeout, check)[0]
         finally:
-            self._pass_on_news()
+            self._print_messages()
 
-    def _pass_on_news(self) -> None:
-        if are_done([self._news]):
-            with suppress(Died):
-                for text in results([self._news], "asking for news", self._timeout)[0]:
+    def _print_messages(self) -> None:
+        if are_done([self._messages]):
+            with suppress(ProcessDied):
+                for text in wait_all([self._messages], "fetching the session's messages", self._timeout)[0]:
                     say(text)
-                self._news = self._session.news.remote()
+                self._messages = self._session.submit(SessionActor.take_messages)
 
-    def _check_pulse(self, watch: HeartbeatMonitor) -> None:
-        if watch.silent():
-            raise Died(f"The session gave no sign of life for {self._plan.config.run.hang_seconds:g} seconds.")
+    def _check_alive(self, heartbeat: HeartbeatMonitor, poll: Poll | None) -> None:
+        if heartbeat.silent():
+            raise ProcessDied(f"The session gave no sign of life for {self._plan.config.run.hang_seconds:g} seconds.")
+        if poll:
+            poll()
 
-    def _drain(self, meanwhile: Meanwhile) -> None:
+    def _drain(self, poll: Poll) -> None:
+        """Lets an earlier job's session finish the batch that it is generating."""
         if not (earlier := find_actor(self._names.session)):
             return
-        closing, plan = earlier.close.remote(), self._plan
-        watch = HeartbeatMonitor([plan.folder.heartbeat("session")], plan.config.run.hang_seconds, started=True)
+        closing, plan = earlier.submit(SessionActor.close), self._plan
+        heartbeat = HeartbeatMonitor([plan.folder.heartbeat("session")], plan.config.run.hang_seconds, started=True)
         if not are_done([closing], seconds=2):
             say("Waiting for the batch that the servers are still generating.")
-
-        def look() -> None:
-            self._check_pulse(watch)
-            meanwhile()
-
-        with suppress(Died, Late):  # What it had finished is on disk, and the rest is generated again.
-            results([closing], "finishing the last job's batch", self._timeout, look)
+        with suppress(ProcessDied, TimedOut):  # Its finished groups are on disk, and the rest is generated again.
+            wait_all([closing], "finishing the last batch", self._timeout, lambda: self._check_alive(heartbeat, poll))

@@ -1,4 +1,4 @@
-"""When a job should checkpoint and leave: on `tandem stop`, on a signal, or before its time is up."""
+"""Decides when a job should save a checkpoint and exit: on `tandem stop`, on a signal, or before its time is up."""
 
 import os
 import signal
@@ -20,7 +20,7 @@ class Stop(BaseException):
 
 
 class Stopper:
-    """Nothing is interrupted: the job calls `check` wherever it can leave without loss."""
+    """Interrupts nothing: the job calls `check` wherever it can stop without losing work."""
 
     def __init__(self, plan: Plan, fence: Fence) -> None:
         self._folder, self._hours, self._fence = plan.folder, plan.config.run.hours, fence
@@ -30,7 +30,7 @@ class Stopper:
             signal.signal(each, lambda number, _: setattr(self, "_signal", signal.Signals(number)))
 
     def check(self, seconds_needed: float = 0) -> None:
-        """`seconds_needed` is how long it may take from now to the next checkpoint."""
+        """Raises Stop if the job should end. `seconds_needed` is how long it may take to reach the next checkpoint."""
         self._fence.check()
         if (frees := self._folder.stop_request.exists()) or self._folder.pause_request.exists():
             raise Stop("`tandem stop` asked for it", frees_servers=frees)
@@ -40,6 +40,5 @@ class Stopper:
             budget = self._hours * 3600
             margin = min(300, budget / 20) + 3  # for a first step or save, whose time nobody knows, and for leaving
             if time.time() + seconds_needed + margin > self._started + budget:
-                raise Stop(
-                    f"its {count(self._hours, 'hour')} (run.hours) are nearly up", frees_servers=True, exit_code=0
-                )
+                reason = f"its {count(self._hours, 'hour')} (run.hours) are nearly up"
+                raise Stop(reason, frees_servers=True, exit_code=0)

@@ -1,4 +1,4 @@
-"""Runs attempts until one finishes, the job is stopped, or trying again is no use."""
+"""Runs attempts until one finishes, the job is stopped, or an error comes that a restart would not cure."""
 
 import sys
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from contextlib import suppress
 import ray
 
 from actors.cluster import placement
-from actors.cluster.idle_reaper import free_run, post_warden
+from actors.cluster.idle_reaper import free_run, start_reaper
 from actors.cluster.placement import ActorNames
 from actors.cluster.reservation import reserve
 from actors.controller.attempt import Attempt
@@ -17,7 +17,7 @@ from actors.controller.rollout_client import RolloutClient
 from actors.controller.stopping import Stop, Stopper
 from actors.controller.trainer_group import TrainerGroup, TrainerLost
 from actors.monitor.hub_uploads import Uploader
-from actors.monitor.step_logger import farewell
+from actors.monitor.step_logger import final_summary
 from actors.monitor.wandb_process import tracking
 from tandem.plan import Plan
 from tandem.report.page import reporting
@@ -29,62 +29,62 @@ from tandem.system.messages import OWNED, count, how_to_resume, say
 
 
 def supervise(plan: Plan, train: Callable[[Attempt], None], ranks: type[TrainerGroup] = TrainerGroup) -> None:
-    """`ranks` lets a simulation stand in for the trainer."""
+    """Owns the run, and calls `train` once for each attempt. A simulation passes its own trainer as `ranks`."""
     with owning(plan) as writer:
         stopper, uploader = Stopper(plan, writer.fence), Uploader(plan.config.checkpoint, plan.folder)
         with tracking(plan, writer), reporting(plan.folder, writer.fence):
             try:
                 placement.show_to_other_nodes(plan.folder.path, plan.model_folder, paths.home())
-                post_warden(plan)
-                _attempts(plan, writer, stopper, train, ranks)
+                start_reaper(plan)
+                _run_attempts(plan, writer, stopper, train, ranks)
             except Stop as stop:
-                say(_leave(plan, writer, state="stopped", free=stop.frees_servers))
+                say(_end_run(plan, writer, state="stopped", free=stop.frees_servers))
                 writer.note_end(f"Stopped, because {stop}.")
-                uploader.finish(patient=False)
+                uploader.finish(wait_long=False)
                 sys.exit(stop.exit_code)
             except Exception as error:
                 writer.fence.check()  # If another job has the run now, nothing is ours to record or to free.
                 summary = str(full_disk(error) or error).partition("\n")[0]
-                error.add_note(_leave(plan, writer, state="failed", error=summary))
+                error.add_note(_end_run(plan, writer, state="failed", error=summary))
                 writer.note_end(summary)
                 raise
-            _leave(plan, writer, state="finished", free=True)
+            _end_run(plan, writer, state="finished", free=True)
             writer.note_end("Finished.")
-        uploader.finish(patient=True)
-        say(farewell(plan))
+        uploader.finish(wait_long=True)
+        say(final_summary(plan))
 
 
-def _attempts(
+def _run_attempts(
     plan: Plan, writer: RunWriter, stopper: Stopper, train: Callable[[Attempt], None], ranks: type[TrainerGroup]
 ) -> None:
-    rollout, most = RolloutClient(plan, writer.fence), plan.config.run.max_restarts
+    rollout, limit = RolloutClient(plan, writer.fence), plan.config.run.max_restarts
     say(f"{OWNED} Its logs are in {plan.folder.logs}.")
-    rollout.drop_unfit_servers(stopper.check)
-    trainer_room, server_room = reserve(plan, stopper.check)
+    rollout.free_outdated_servers(stopper.check)
+    for_trainer, for_servers = reserve(plan, stopper.check)
     try:
-        rollout.start_servers(server_room)
+        rollout.start_servers(for_servers)
         if plan.config.eval.only:
             return evaluate_alone(plan, writer, rollout, stopper.check)
-        for restarts in range(most + 1):
+        for restarts in range(limit + 1):
             try:
-                with Attempt(plan, writer, stopper, rollout, trainer_room, ranks) as job:
-                    job.start()
-                    return train(job)
+                with Attempt(plan, writer, stopper, rollout, for_trainer, ranks) as attempt:
+                    attempt.start()
+                    return train(attempt)
             except TrainerLost as error:
                 writer.fence.check()
-                if restarts == most:
-                    raise RunError(f"{error}\nIt is not replaced: run.max_restarts is {most}.") from None
+                if restarts == limit:
+                    raise RunError(f"{error}\nIt is not replaced: run.max_restarts is {limit}.") from None
                 writer.note_end(str(error).partition("\n")[0])
-                say(f"{error}\nReplacing the trainer: {count(most - restarts - 1, 'more restart')} left.")
+                say(f"{error}\nReplacing the trainer: {count(limit - restarts - 1, 'more restart')} left.")
     finally:
-        if trainer_room is not server_room:
-            ray.util.remove_placement_group(trainer_room.group)
+        if for_trainer is not for_servers:
+            ray.util.remove_placement_group(for_trainer.group)
 
 
-def _leave(plan: Plan, writer: RunWriter, *, state: str, error: str | None = None, free: bool = False) -> str:
-    """Returns what to tell a user who wants to go on."""
-    names, run = ActorNames.of(plan), plan.config.run
-    is_up = placement.actors_named(names.keepers) or placement.find_actor(names.session)
+def _end_run(plan: Plan, writer: RunWriter, *, state: str, error: str | None = None, free: bool = False) -> str:
+    """Records the run's state, and frees or keeps its servers. Returns a note on how to resume."""
+    names, run = ActorNames(plan), plan.config.run
+    is_up = placement.actors_named(names.server_actors) or placement.find_actor(names.session)
     keep = not free and run.on_failure == "keep" and bool(is_up) and plan.config.generates and not plan.config.eval.only
     with suppress(OSError):  # A full disk may be why we are here.
         if not keep:

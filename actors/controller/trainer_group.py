@@ -1,19 +1,36 @@
-"""The job's handle on the trainer's ranks."""
+"""The job's handle on the trainer's ranks. It is also the `TrainerSide` of a run's weight syncs."""
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import ray
 
 from actors.cluster import placement
-from actors.cluster.gpu_assignment import seat_ranks
+from actors.cluster.gpu_assignment import assign_ranks
 from actors.cluster.placement import ActorNames, Reservation
-from actors.cluster.waiting import Died, Late, Meanwhile, are_done, results
-from actors.trainer.rank_actor import DeviceFault, RankActor
-from actors.weights.transfer.link import Checksums, Link, Sharding
+from actors.cluster.remote import (
+    Actor,
+    Args,
+    Poll,
+    ProcessDied,
+    R,
+    Ref,
+    TimedOut,
+    are_done,
+    as_argument,
+    start_actor,
+    wait_all,
+)
+from actors.servers.weight_sync import ServerGpus
+from actors.trainer.rank import DeviceFault, Rank
+from actors.trainer.rank_actor import RankActor
+from actors.weights.buckets import buckets_of
+from actors.weights.transfer.protocol import Checksums, Sharding, SyncInterrupted, UpdateGroup
+from tandem.batch.shards import Shard
 from tandem.plan import Plan
 from tandem.run import checkpoints
 from tandem.run.checkpoints import Position
@@ -24,78 +41,77 @@ from tandem.sample import Sample
 from tandem.system.errors import BadBatch, Diverged, InputError, RunError
 from tandem.system.messages import say
 
+if TYPE_CHECKING:
+    from actors.weights.transfer.sender import Sender
+
 
 class TrainerLost(RunError):
-    """A rank died or hung. Unlike an exception in its code, that may not happen again."""
+    """A rank died or hung. Unlike an exception in its code, this may not happen again, so the trainer is restarted."""
 
 
 class TrainerGroup:
-    """Loading and saving go on in the background. The next call waits for them, and raises their errors."""
+    """Loading and saving run in the background. The next call waits for them, and raises their errors."""
 
-    def __init__(self, plan: Plan, room: Reservation, owner: Fence, attempt: int) -> None:
+    def __init__(self, plan: Plan, reservation: Reservation, owner: Fence, attempt: int) -> None:
         self._plan, self._owner, self._timeout = plan, owner, plan.config.trainer.timeout_seconds
-        self._fence = Fence.take(plan.folder.checkpoints)
-        numbers = range(plan.layout.num_ranks)
-        self._watch = HeartbeatMonitor(
-            [plan.folder.heartbeat(f"trainer-{rank}") for rank in numbers], plan.config.run.hang_seconds
-        )
-        actor, name, seats = ray.remote(RankActor), ActorNames.of(plan).ranks, seat_ranks(room.slots, plan.layout)
-        placement.end_actors(name)  # A deposed job's may still be there, and keep their names while it is frozen.
+        self._fence, layout, prefix = Fence.take(plan.folder.checkpoints), plan.layout, ActorNames(plan).ranks
+        files = [plan.folder.heartbeat(f"trainer-{rank}") for rank in range(layout.num_ranks)]
+        self._heartbeats = HeartbeatMonitor(files, plan.config.run.hang_seconds)
+        placement.end_actors(prefix)  # A job that hung and was replaced may have left its ranks.
         placement.show_to_other_nodes(plan.folder.checkpoints)
-        self._ranks = [
-            actor.options(name=f"{name}{attempt}-{rank}", **placement.options(plan, room, seat)).remote(
-                plan, rank, attempt
-            )
-            for rank, seat in enumerate(seats)
-        ]
-        self._first = self._ranks[0]
-        self._replica = [self._ranks[rank] for rank in plan.layout.parallel.one_copy]  # They alone send and export.
-        entering = [rank.enter.remote(seat) for rank, seat in zip(self._ranks, seats, strict=True)]
-        self._background: tuple[list[ray.ObjectRef], str] = entering, "starting"
-        self._sending: list[ray.ObjectRef] = []
-        self._saved_step = 0
-        self.position = Position()
+        self._ranks: list[Actor[RankActor]] = []
+        entering = []
+        for rank, gpus in enumerate(assign_ranks(reservation.slots, layout)):
+            options = placement.options(plan, reservation, gpus) | {"name": f"{prefix}{attempt}-{rank}"}
+            self._ranks.append(start_actor(options, RankActor, plan, rank, attempt))
+            entering.append(self._ranks[rank].submit(RankActor.enter, gpus))
+        self._senders = [self._ranks[rank] for rank in layout.parallel.one_copy]  # They alone send and export.
+        self._background: tuple[Sequence[Ref[float | None]], str] = entering, "starting"
+        self._sending: list[Ref[None]] = []
+        self._saved_step, self.position = 0, Position()
+        self.buckets, self.dtype = buckets_of(plan.architecture, layout.dtype, layout.bucket_bytes), layout.dtype
         self.intact = False
-        """The ranks have trained, hold the weights of a whole step, and can save them."""
+        """Whether the ranks have trained, hold the weights of a whole step, and can save them."""
         self.save_seconds = 0.0
-        """The longest that a checkpoint has taken."""
+        """The longest time that a checkpoint has taken."""
 
     @property
     def step(self) -> int:
         """How many batches the weights have been trained on."""
         return self.position.step
 
-    def choose_checkpoint(self, meanwhile: Meanwhile) -> None:
-        """The newest that is whole."""
-        self.settle(meanwhile)
-        folder, own = self._plan.folder.checkpoints, None
-        while not own and (step := checkpoints.latest_step(folder)):
-            if damage := self._damage(path := checkpoints.path_of(folder, step), meanwhile):
+    def choose_checkpoint(self, poll: Poll) -> None:
+        """Picks the newest undamaged checkpoint, or else the run's initial one, for `load`."""
+        self.wait(poll)
+        folder, resumed = self._plan.folder.checkpoints, None
+        while not resumed and (step := checkpoints.latest_step(folder)):
+            if damage := self._find_damage(path := checkpoints.path_of(folder, step), poll):
                 aside = checkpoints.set_aside(self._fence, step)
                 say(f"WARNING: {path} is damaged: {damage}. It is now {aside.name}. Going back to the one before.")
             else:
-                own, self.position, self._saved_step = path, checkpoints.position_of(path), step
-        source = own or self._plan.initial_checkpoint
+                resumed, self.position, self._saved_step = path, checkpoints.position_of(path), step
+        source = resumed or self._plan.initial_checkpoint
         if source is None:
             raise RunError(f"No checkpoint in {folder} is whole. The same command trains the run from its start.")
-        if not own and (source / checkpoints.MANIFEST).exists() and (damage := self._damage(source, meanwhile)):
+        if not resumed and (source / checkpoints.MANIFEST).exists() and (damage := self._find_damage(source, poll)):
             raise InputError(f"checkpoint.load: {source} is damaged: {damage}.")
-        self._origin = self._first.host.remote(), source, bool(own) or self._plan.config.checkpoint.load_optimizer
+        with_optimizer = bool(resumed) or self._plan.config.checkpoint.load_optimizer
+        self._origin = as_argument(self._ranks[0].submit(Rank.host_rendezvous)), source, with_optimizer
 
     def load(self) -> None:
-        self._background = self._all("start", *self._origin), "loading"
+        self._background = self._all(Rank.start, *self._origin), "loading"
 
     def sleep(self) -> None:
-        """Until it next trains."""
-        self.settle()
-        self._wait(self._all("sleep"), "making room for the servers")
+        """Offloads the trainer from its GPUs until it next trains."""
+        self.wait()
+        self._wait(self._all(Rank.sleep), "making room for the servers")
 
-    def train(self, shares: Sequence[ray.ObjectRef], next_group: int) -> Metrics:
-        """One for each replica."""
-        self.settle()
+    def train(self, shards: Sequence[Ref[Shard]], next_group: int) -> Metrics:
+        """Trains one step, on one shard for each replica."""
+        self.wait()
         step, self.intact = self.step + 1, False
-        replicas = map(self._plan.layout.parallel.replica_of, range(len(self._ranks)))
-        calls = [rank.train.remote(shares[replica], step) for rank, replica in zip(self._ranks, replicas, strict=True)]
+        of = self._plan.layout.parallel.replica_of
+        calls = [rank.submit(Rank.train, as_argument(shards[of(n)]), step) for n, rank in enumerate(self._ranks)]
         try:
             metrics = self._wait(calls, f"training step {step}")[0]
         except BadBatch as error:
@@ -105,16 +121,16 @@ class TrainerGroup:
         return metrics
 
     def measure(self, samples: Sequence[Sample]) -> list[float]:
-        """The log-prob gap of each sample."""
-        self.settle()
-        return self._wait(self._all("measure", samples), "computing log-probs")[0]
+        """Returns the log-prob gap of each sample."""
+        self.wait()
+        return self._wait(self._all(Rank.measure, samples), "computing log-probs")[0]
 
     def check_weights(self) -> None:
-        """Ruined ones are never saved, so they take the place of no good checkpoint."""
-        self.settle()
-        if not self._wait(self._all("has_diverged"), "checking the weights")[0]:
+        """Raises if the weights have diverged, so that they never replace a good checkpoint."""
+        self.wait()
+        if not self._wait(self._all(Rank.has_diverged), "checking the weights")[0]:
             return
-        self._wait(self._all("finish_saving", True), f"saving step {self._saved_step}")
+        self._wait(self._all(Rank.finish_saving, True), f"saving step {self._saved_step}")
         self.intact, start = False, f"the checkpoint of step {self._saved_step}" if self._saved_step else "the start"
         raise Diverged(
             f"The weights have diverged by step {self.step}, and were not saved. The likely cause is optimizer.lr, "
@@ -123,135 +139,151 @@ class TrainerGroup:
         )
 
     def save(self, *, wait: bool = False) -> None:
-        """Unless told to wait, the ranks copy their state while the servers generate, and write it in a thread."""
-        self.settle()
+        """Saves a checkpoint. Without `wait`, the ranks copy their state during generation, and a thread writes it."""
+        self.wait()
         what = f"saving step {self.step}"
         if self.step != self._saved_step:
             self.check_weights()
-            calls = self._all("save", self._fence, self.position, wait)
+            calls = self._all(Rank.save, self._fence, self.position, wait)
             if self._plan.config.checkpoint.hub_repo:
                 calls += self._export(self._plan.folder.upload(self.step))
             if target := self._plan.config.checkpoint.export_of(self.step):
-                calls += [rank.export_elsewhere.remote(self._owner, target) for rank in self._replica]
+                calls += [rank.submit(Rank.export_elsewhere, self._owner, target) for rank in self._senders]
             self._background, self._saved_step = (calls, what), self.step
         if wait:
-            self.settle()
-            self._wait(self._all("finish_saving", True), what)
+            self.wait()
+            self._wait(self._all(Rank.finish_saving, True), what)
 
     def export(self) -> None:
         self.save(wait=True)
         self._wait(self._export(self._plan.folder.hf), "writing the final model")
 
-    def open_link(self, size: int) -> Link:
-        self.settle()
-        return self._wait([self._first.open_link.remote(size)], "opening the weights' link")[0]
+    def open_group(self, size: int) -> UpdateGroup:
+        self.wait()
+        return self._wait([self._ranks[0].submit(Rank.open_group, size)], "opening the weight update group")[0]
 
-    def begin_on_link(self, method: str) -> None:
-        self._sending = self._send(method)
+    def join_group(self, servers_side: Callable[[], object]) -> None:
+        self._send_during(servers_side, lambda sender: sender.join_group())
 
-    def finish_on_link(self) -> str | None:
-        """For when the servers' side is over. Returns what went wrong."""
-        calls, self._sending = self._sending, []
-        return self._wait(calls, "sending weights", seconds=self._plan.config.run.hang_seconds + 30)[0]
+    def broadcast(self, servers_side: Callable[[], object]) -> None:
+        self._send_during(servers_side, lambda sender: sender.broadcast())
 
-    def stage(self, bucket: int, takers: list[list[tuple[int, int]]]) -> Callable[[], list[list[str]]]:
-        """For each server's ranks, a slot and their number for its GPU. The result waits for their handles."""
-        self.settle()
+    def stage(self, bucket: int, gpus: ServerGpus) -> Callable[[], list[list[str]]]:
+        """Has the rank on each server GPU fill a bucket. The function that is returned waits for the handles."""
+        self.wait()
         size = len(self._ranks)
-        devices = [[device for own in takers for slot, device in own if slot % size == rank] for rank in range(size)]
-        calls = [rank.send.remote("stage", bucket, own) for rank, own in zip(self._ranks, devices, strict=True)]
+
+        def stage_on(rank: int) -> Ref[list[str]]:
+            devices = [device for server in gpus for slot, device in server if slot % size == rank]
+            return self._send([self._ranks[rank]], lambda sender: sender.stage(bucket, devices))[0]
 
         def handles() -> list[list[str]]:
-            given = list(map(iter, self._wait(calls, "sending weights")))
-            return [[next(given[slot % size]) for slot, _ in own] for own in takers]
+            given = [iter(each) for each in self._wait(calls, "sending weights")]
+            return [[next(given[slot % size]) for slot, _ in server] for server in gpus]
 
+        calls = list(map(stage_on, range(size)))
         return handles
 
     def unstage(self) -> None:
-        self._wait(self._all("send", "unstage"), "sending weights")
+        self._wait(self._send(self._ranks, lambda sender: sender.unstage()), "sending weights")
 
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
-        """The model, for as long as the block runs."""
-        folder = self._fence.drafts / "sync"
+        """Writes the model to a folder that exists for as long as the block runs."""
+        folder, origin = self._fence.drafts / "sync", self._plan.model_folder
         try:
-            self._wait(self._send("write_for_servers", folder, self._plan.model_folder), "writing weights")
+            calls = self._send(self._senders, lambda sender: sender.write_for_servers(folder, origin))
+            self._wait(calls, "writing weights")
             yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
     def checksums(self, shardings: set[Sharding]) -> dict[Sharding, Checksums]:
-        return self._wait(self._send("checksums", shardings), "checking the servers' weights")[0]
+        calls = self._send(self._senders, lambda sender: sender.checksums(shardings))
+        return self._wait(calls, "checking the servers' weights")[0]
 
-    def tend(self) -> None:
-        """For while the job waits for something else: publishes a written checkpoint, and notices a lost rank."""
+    def poll(self) -> None:
+        """Publishes a written checkpoint and notices a lost rank. The job calls it while it waits for the session."""
         if self._sending and are_done(self._sending):
-            self._wait(self._sending, "sending weights")
+            with suppress(SyncInterrupted):  # `_send_during` raises it, once the servers' side is over.
+                self._wait(self._sending, "sending weights")
         if not self._sending and are_done(self._background[0]):
-            self.settle()
-            self._background = self._all("finish_saving", False), "waiting for the servers"
-        self._check_pulses("waiting for the servers")
+            self.wait()
+            self._background = self._all(Rank.finish_saving, False), "waiting for the servers"
+        self._check_heartbeats("waiting for the servers")
 
-    def settle(self, meanwhile: Meanwhile | None = None) -> None:
+    def wait(self, poll: Poll | None = None) -> None:
+        """Waits for the calls that run in the background."""
         calls, what = self._background
-        for seconds in filter(None, self._wait(calls, what, meanwhile)):
+        for seconds in filter(None, self._wait(calls, what, poll)):
             self.save_seconds = max(self.save_seconds, seconds)
         self._background = [], ""
 
     def end(self) -> None:
         for rank in self._ranks:
-            ray.kill(rank)
+            ray.kill(rank.handle)
         self._fence.release()
 
-    def _all(self, method: str, *arguments: object) -> list[ray.ObjectRef]:
-        return [getattr(rank, method).remote(*arguments) for rank in self._ranks]
+    def _all(self, method: Callable[[Rank, *Args], R], *arguments: *Args) -> list[Ref[R]]:
+        return [rank.submit(method, *arguments) for rank in self._ranks]
 
-    def _export(self, target: Path) -> list[ray.ObjectRef]:
-        return [rank.export.remote(self._owner, target) for rank in self._replica]
+    def _export(self, target: Path) -> list[Ref[None]]:
+        return [rank.submit(Rank.export, self._owner, target) for rank in self._senders]
 
-    def _send(self, method: str, *arguments: object) -> list[ray.ObjectRef]:
-        self.settle()
-        return [rank.send.remote(method, *arguments) for rank in self._replica]
+    def _send(self, ranks: list[Actor[RankActor]], step: Callable[["Sender"], R]) -> list[Ref[R]]:
+        """Runs `step` on these ranks' Senders. It is pickled, so it must not refer to `self`."""
+        self.wait()
+        return [rank.submit(Rank.send, step) for rank in ranks]
 
-    def _damage(self, path: Path, meanwhile: Meanwhile) -> str | None:
-        return next(filter(None, self._wait(self._all("damage", path), f"checking {path.name}", meanwhile)), None)
+    def _send_during(self, servers_side: Callable[[], object], step: Callable[["Sender"], None]) -> None:
+        """Runs both sides of a collective. If both fail, the servers' error is raised, since it names the cause."""
+        self._sending = calls = self._send(self._senders, step)
+        finish = partial(self._wait, calls, "sending weights", seconds=self._plan.config.run.hang_seconds + 30)
+        try:
+            servers_side()
+        except SyncInterrupted:
+            self._sending = []
+            with suppress(SyncInterrupted):
+                finish()
+            raise
+        self._sending = []
+        finish()
 
-    def _wait(
-        self, calls: list[ray.ObjectRef], what: str, meanwhile: Meanwhile | None = None, seconds: float | None = None
-    ) -> list[Any]:
-        def look() -> None:
-            self._check_pulses(what)
-            if meanwhile:
-                meanwhile()
+    def _find_damage(self, path: Path, poll: Poll) -> str | None:
+        return next(filter(None, self._wait(self._all(Rank.find_damage, path), f"checking {path.name}", poll)), None)
+
+    def _wait(self, calls: Sequence[Ref[R]], what: str, poll: Poll | None = None, seconds: float = 0) -> list[R]:
+        def check() -> None:
+            self._check_heartbeats(what)
+            if poll:
+                poll()
 
         try:
-            return results(calls, what, seconds or self._timeout, look)
+            return wait_all(calls, what, seconds or self._timeout, check)
+        except SyncInterrupted:
+            raise
         except RunError as error:
             self.intact = False
             if isinstance(error, TrainerLost | BadBatch):
                 raise
-            # When a rank dies, the others' collectives raise, and their error may come first.
-            if dead := self._find_dead(what):
-                raise TrainerLost(dead) from None
-            if isinstance(error, Died | Late | DeviceFault):
+            self._check_for_dead_rank(what)  # Its death makes the others' collectives raise, which may come first.
+            if isinstance(error, ProcessDied | TimedOut | DeviceFault):
                 raise TrainerLost(f"The trainer was lost. {error}") from None
             raise
 
-    def _check_pulses(self, what: str) -> None:
-        if silent := self._watch.silent():
+    def _check_heartbeats(self, what: str) -> None:
+        if silent := self._heartbeats.silent():
             self.intact = False
             raise TrainerLost(
                 f"Rank {silent.stem.removeprefix('trainer-')} gave no sign of life for "
                 f"{self._plan.config.run.hang_seconds:g} seconds (run.hang_seconds) while {what}."
             )
 
-    def _find_dead(self, what: str) -> str | None:
-        pings = self._all("__ray_ready__")
+    def _check_for_dead_rank(self, what: str) -> None:
+        pings = [rank.handle.__ray_ready__.remote() for rank in self._ranks]
         are_done(pings, seconds=3)  # A rank that is stuck in a collective never answers.
         for rank, ping in enumerate(pings):
             try:
-                results([ping] if are_done([ping]) else [], what, self._timeout)
-            except Died as error:
-                log = self._plan.folder.logs / f"trainer-{rank}.log"
-                return f"{str(error).replace('A process', f'Rank {rank}', 1)} Its log is {log}."
-        return None
+                wait_all([ping] if are_done([ping]) else [], what, self._timeout, who=f"Rank {rank}")
+            except ProcessDied as error:
+                raise TrainerLost(f"{error} Its log is {self._plan.folder.logs / f'trainer-{rank}.log'}.") from None

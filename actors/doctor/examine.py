@@ -44,9 +44,9 @@ def examine(kind: str, scratch: Path, sglang: str | None, options: dict[str, Any
     report.check("trainer memory", training.memory, trainer, compute)
 
     for engine in ["embedded", "sglang"] if sglang else ["embedded"]:
-        launch = ServerSpec(engine, folder, kind, dtype, colocated=True, python=sglang, options=options)
+        spec = ServerSpec(engine, folder, kind, dtype, colocated=True, python=sglang, options=options)
         trainer.offload.sleep()
-        with report.trying(f"{engine} start"), Pair(trainer, launch, os.environ, scratch, BUCKET_BYTES) as pair:
+        with report.trying(f"{engine} start"), Pair(trainer, spec, os.environ, scratch, BUCKET_BYTES) as pair:
             report.check(f"{engine} memory", serving.memory, pair, compute)
             for mode, name in (("handles", "handles"), ("disk", "disk"), ("broadcast", "gloo")):
                 report.check(f"{engine} sync by {name}", serving.sync, pair, mode, "gloo", limit)
@@ -56,8 +56,8 @@ def examine(kind: str, scratch: Path, sglang: str | None, options: dict[str, Any
             report.line("skipped", f"{engine} sync by NCCL", "it needs two GPUs")
             continue
         env = os.environ | {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[1]}
-        launch = ServerSpec(engine, folder, kind, dtype, python=sglang, options=options)
-        with report.trying(f"{engine} start"), Pair(trainer, launch, env, scratch, BUCKET_BYTES) as pair:
+        spec = ServerSpec(engine, folder, kind, dtype, python=sglang, options=options)
+        with report.trying(f"{engine} start"), Pair(trainer, spec, env, scratch, BUCKET_BYTES) as pair:
             report.check(f"{engine} sync by NCCL", serving.sync, pair, "broadcast", "nccl", limit)
     if not sglang:
         report.line("skipped", "sglang", "it is not installed: `make setup-gpu`, or give --rollout.python")

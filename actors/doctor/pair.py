@@ -1,42 +1,86 @@
-"""A trainer in this process and a server in another, joined as in a run, but without Ray."""
+"""A trainer in this process and a server in another, which sync weights as in a run, but without Ray."""
 
 import asyncio
 import shutil
 import threading
 import time
-from collections.abc import Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+from actors.servers import weight_sync
 from actors.servers.client import ServerClient, ServerError
-from actors.servers.fleet import Action
 from actors.servers.process import ServerProcess, ServerSpec
-from actors.trainer.trainer import Trainer
+from actors.servers.weight_sync import Args, ClientMethod, R, ServerGpus, ServerGroup
+from actors.weights.transfer.protocol import SyncInterrupted, UpdateGroup
 from actors.weights.transfer.sender import Sender
 from tandem.models.config import read_architecture
 from tandem.system.environment import LOOPBACK
-from tandem.system.errors import RunError
 
-PATIENCE_SECONDS = 900
+if TYPE_CHECKING:
+    from actors.trainer.trainer import Trainer
+
+TIMEOUT_SECONDS = 900
 
 
-class Pair:
+class LocalTrainer:
+    """The `TrainerSide` of a weight sync, for a Sender in this process."""
+
+    def __init__(self, sender: Sender, origin: Path, folder: Path, backend: str = "gloo") -> None:
+        """A sync through the disk writes to `folder`, and copies the other files from the model in `origin`."""
+        self.sender, self._origin, self._folder, self.backend = sender, origin, folder, backend
+        self.buckets, self.dtype, self.unstage = sender.buckets, sender.dtype, sender.unstage
+
+    def open_group(self, size: int) -> UpdateGroup:
+        return self.sender.open_group(LOOPBACK, self.backend, size, timedelta(minutes=2))
+
+    def join_group(self, servers_side: Callable[[], object]) -> None:
+        _run_both(self.sender.join_group, servers_side)
+
+    def broadcast(self, servers_side: Callable[[], object]) -> None:
+        _run_both(self.sender.broadcast, servers_side)
+
+    def stage(self, bucket: int, gpus: ServerGpus) -> Callable[[], list[list[str]]]:
+        handles = [self.sender.stage(bucket, [device for _, device in server]) for server in gpus]
+        return lambda: handles
+
+    @contextmanager
+    def on_disk(self) -> Iterator[Path]:
+        self.sender.write_for_servers(self._folder, self._origin)
+        yield self._folder
+        shutil.rmtree(self._folder)
+
+
+def _run_both(trainer_side: Callable[[], None], servers_side: Callable[[], object]) -> None:
+    """Runs the servers' side in a thread. If both fail, the servers' error is raised, since it names the cause."""
+    pending = ThreadPoolExecutor(1).submit(servers_side)
+    try:
+        trainer_side()
+    except SyncInterrupted:
+        pending.result()
+        raise
+    pending.result()
+
+
+class Pair(ServerGroup):
     def __init__(
-        self, trainer: Trainer, launch: ServerSpec, env: Mapping[str, str], scratch: Path, bucket_bytes: int
+        self, trainer: "Trainer", spec: ServerSpec, env: Mapping[str, str], scratch: Path, bucket_bytes: int
     ) -> None:
-        self.trainer, self._launch, self._scratch = trainer, launch, scratch
-        self.model = read_architecture(launch.model)
+        super().__init__([spec.size], [[(0, 0)] * spec.size], spec.colocated)
+        self.trainer, self.model = trainer, read_architecture(spec.model)
         device = next(trainer.policy.parameters()).device
-        self.sender = Sender(self.model, trainer.gather, device, launch.dtype, bucket_bytes, leads=True)
-        self.process = ServerProcess(launch, LOOPBACK, scratch / f"{launch.engine}.log", env)
+        self.sender = Sender(self.model, trainer.gather, device, spec.dtype, bucket_bytes, is_source=True)
+        self._trainer_side = LocalTrainer(self.sender, spec.model, scratch / "sync")
+        self.process = ServerProcess(spec, LOOPBACK, scratch / f"{spec.engine}.log", env)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     def __enter__(self) -> "Pair":
         try:
-            asyncio.run_coroutine_threadsafe(self._connect(), self._loop).result()
+            asyncio.run_coroutine_threadsafe(self._wait_for_server(), self._loop).result()
         except BaseException:
             self.__exit__()
             raise
@@ -47,38 +91,28 @@ class Pair:
         self.ask(ServerClient.close)
         self._loop.call_soon_threadsafe(self._loop.stop)
 
-    def ask(self, action: Action, *arguments: object) -> Any:
-        return self.begin(action, *arguments).result()
-
-    def begin(self, action: Action, *arguments: object) -> Future[Any]:
-        async def call() -> Any:
-            return await action(self._client, *arguments)
+    def submit(self, method: ClientMethod[*Args, R], *arguments: *Args) -> Future[R]:
+        async def call() -> R:
+            return await method(self._client, *arguments)
 
         return asyncio.run_coroutine_threadsafe(call(), self._loop)
 
-    def link(self, backend: str) -> None:
-        link = self.sender.open_link(LOOPBACK, backend, 1 + self._launch.size, timedelta(minutes=2))
-        self._together(self.begin(ServerClient.join, link, 1), self.sender.join())
+    def ask(self, method: ClientMethod[*Args, R], *arguments: *Args) -> R:
+        return self.submit(method, *arguments).result()
+
+    def call_each(self, method: ClientMethod[*Args, R], arguments: Sequence[tuple[*Args]]) -> list[R]:
+        return [self.ask(method, *arguments[0])]
+
+    def connect(self, backend: str) -> None:
+        self._trainer_side.backend = backend
+        weight_sync.connect(self._trainer_side, self)
 
     def push(self, mode: str, version: str) -> None:
-        """`broadcast` needs a link first."""
-        self.ask(ServerClient.begin_update, self._launch.colocated)
-        if mode == "broadcast":
-            receiving = self.begin(ServerClient.receive_broadcast, self.sender.buckets, self._launch.dtype)
-            self._together(receiving, self.sender.broadcast())
-        elif mode == "handles":
-            for number in range(len(self.sender.buckets)):
-                self.ask(ServerClient.take_handles, self.sender.stage(number, [0] * self._launch.size))
-            self.sender.unstage()
-        else:
-            self.sender.write_for_servers(self._scratch / "sync", self._launch.model)
-            self.ask(ServerClient.load_folder, self._scratch / "sync")
-            shutil.rmtree(self._scratch / "sync")
-        self.ask(ServerClient.end_update, version)
+        weight_sync.push(self._trainer_side, self, mode, version)
 
-    async def _connect(self) -> None:
-        self._client = ServerClient(self.process.info, PATIENCE_SECONDS, PATIENCE_SECONDS)
-        deadline = time.monotonic() + PATIENCE_SECONDS
+    async def _wait_for_server(self) -> None:
+        self._client = ServerClient(self.process.info, TIMEOUT_SECONDS, TIMEOUT_SECONDS)
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while True:
             try:
                 return await self._client.describe()
@@ -86,8 +120,3 @@ class Pair:
                 if self.process.exit_code() is not None or time.monotonic() > deadline:
                     raise self._client.failure("did not start", log_lines=30) from None
             await asyncio.sleep(0.5)
-
-    def _together(self, theirs: Future[Any], our_problem: str | None) -> None:
-        theirs.result()
-        if our_problem:
-            raise RunError(our_problem)

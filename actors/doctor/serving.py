@@ -15,12 +15,12 @@ def sync(pair: Pair, mode: str, backend: str, limit: float) -> str:
     """The weights move, and are sent. The server must then hold them, and sample as the trainer computes."""
     pair.trainer.train(make_batch(1, 16), 1)
     if mode == "broadcast":
-        pair.link(backend)
+        pair.connect(backend)
     started = time.perf_counter()
     pair.push(mode, version=mode)
     seconds = time.perf_counter() - started
 
-    held = pair.ask(ServerClient.holding, pair.model)
+    held = pair.ask(ServerClient.inspect_weights, pair.model)
     problem = name_mismatch(pair.model, held.names) or held.differs_from(pair.sender.checksums([held.sharding]))
     expect(not problem, f"the server {problem}")
     prompt = random_tokens(24, seed=0)
@@ -34,7 +34,7 @@ def speed(pair: Pair, length: int) -> str:
     def generate(seed: int) -> int:
         groups = [[random_tokens(length, seed + group)] * GROUP_SIZE for group in range(8)]
         sampling = Sampling(length, temperature=1, seeded=False)
-        requests = [pair.begin(ServerClient.generate, prompts, range(GROUP_SIZE), sampling) for prompts in groups]
+        requests = [pair.submit(ServerClient.generate, prompts, range(GROUP_SIZE), sampling) for prompts in groups]
         return sum(len(reply.tokens) for request in requests for reply in request.result())
 
     generate(seed=0)

@@ -15,7 +15,7 @@ from actors.weights.transfer import flat
 from actors.weights.transfer.broadcast import BroadcastGroup
 from actors.weights.transfer.checksums import served_checksums
 from actors.weights.transfer.handles import open_handle
-from actors.weights.transfer.link import JOIN_SECONDS, Sharding
+from actors.weights.transfer.protocol import JOIN_SECONDS, Sharding
 from tandem.models.served import served_tensors
 from tandem.models.weights import check_weights
 from tandem.system.errors import InputError

@@ -28,13 +28,13 @@ class Uploader:
         if self._repo:
             self._thread.start()
 
-    def finish(self, *, patient: bool) -> None:
+    def finish(self, *, wait_long: bool) -> None:
         if not self._repo:
             return
         self._ending.set()
         if waiting := self._waiting():
             say(f"Waiting for {count(len(waiting), 'upload')} to {self._repo}.")
-        self._thread.join(min(self._settings.hub_minutes * 60, float("inf") if patient else HURRY_SECONDS))
+        self._thread.join(min(self._settings.hub_minutes * 60, float("inf") if wait_long else HURRY_SECONDS))
         for model in self._waiting():
             command = shlex.join(
                 ["hf", "upload", self._repo, str(model), ".", *["--private"] * self._settings.hub_private]

@@ -57,7 +57,7 @@ class StepLogger:
         return [f"WARNING: The log-prob gap has grown from {usual:.1e} to {now:.1e}. {cause}"]
 
 
-def farewell(plan: Plan) -> str:
+def final_summary(plan: Plan) -> str:
     folder = plan.folder
     if plan.config.eval.only:
         return f"Finished. The figures are in {folder.metrics}, and the responses in {folder.rollouts}/_eval."

@@ -53,10 +53,10 @@ class Mirror:
         try:
             run.finish(self._exit_code)
         except TimeoutError:
-            _tell(f"WARNING: W&B has not taken all of the run. To upload the rest: {sync}")
+            _say(f"WARNING: W&B has not taken all of the run. To upload the rest: {sync}")
         else:
             if offline:
-                _tell(f"W&B has the run offline. To upload it: {sync}")
+                _say(f"W&B has the run offline. To upload it: {sync}")
 
     def _connect(self) -> Any:
         """None if the job ends first, or if trying again is no use."""
@@ -70,13 +70,13 @@ class Mirror:
                 hopeless = isinstance(error, wandb.errors.UsageError | wandb.errors.AuthenticationError)
                 if hopeless or pause == FIRST_PAUSE:
                     what = "recorded offline" if hopeless else "sent once it answers"
-                    _tell(f"WARNING: W&B did not take the run, which goes on and is {what}: {reason_of(error)}")
+                    _say(f"WARNING: W&B did not take the run, which goes on and is {what}: {reason_of(error)}")
                 wandb.teardown()
                 if hopeless or self._ended.wait(pause):
                     return None
                 pause = min(2 * pause, LONGEST_PAUSE)
             else:
-                _tell(f"W&B has the run at {run.url}")
+                _say(f"W&B has the run at {run.url}")
                 return run
 
     def _open_offline(self) -> Any:
@@ -143,7 +143,7 @@ class Mirror:
         self._ended.set()
 
 
-def _tell(text: str) -> None:
+def _say(text: str) -> None:
     with suppress(OSError):  # The job is gone.
         os.write(sys.stdout.fileno(), f"{text}\n".encode(errors="replace"))
 

@@ -37,7 +37,7 @@ class DynamicSampler:
                     task.add_done_callback(finished.put_nowait)
                 seen.append((await finished.get()).result())
                 if len(seen) == self._wanted:
-                    insist_on_a_reward([each for group in seen for each in group])
+                    require_a_reward([each for group in seen for each in group])
                 num_worthy += self._worthy(seen[-1])
                 share = (num_worthy + self._share * self._wanted) / (len(seen) + self._wanted)
                 while missing and len(batch) < len(tasks) and tasks[len(batch)].done():
@@ -47,7 +47,7 @@ class DynamicSampler:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-        insist_on_a_reward(scored := [each for group in batch for each in group])
+        require_a_reward(scored := [each for group in batch for each in group])
         self._share = max(share, self._wanted / self._most)
         return [each.sample for each in scored]
 
@@ -55,7 +55,7 @@ class DynamicSampler:
         return not self._picky or is_informative([each.sample for each in group])
 
 
-def insist_on_a_reward(scored: list[Scored]) -> None:
+def require_a_reward(scored: list[Scored]) -> None:
     if all(each.failure for each in scored):
         culprit = "agent" if scored[0].sample.finish_reason == "error" else "reward"
         raise RunError(f"The {culprit} failed on all {len(scored)} samples. The first was {describe(scored[0])}")

@@ -20,9 +20,9 @@ FLAT_BATCHES = 3
 
 class Reviewer:
     def __init__(
-        self, algorithm: Algorithm, num_groups: int, tell: Callable[[str], None], muted: Collection[str] = ()
+        self, algorithm: Algorithm, num_groups: int, notify: Callable[[str], None], muted: Collection[str] = ()
     ) -> None:
-        self._algorithm, self._wanted, self._tell, self._muted = algorithm, num_groups, tell, muted
+        self._algorithm, self._wanted, self._notify, self._muted = algorithm, num_groups, notify, muted
         self._num_barren = self._num_flat = self._num_cut = self._num_short = 0
         self._dropped: dict[int, int] = {}
         """By step, since a new trainer asks for some again."""
@@ -34,7 +34,7 @@ class Reviewer:
         if dropped:
             before, self._dropped[after.step] = sum(self._dropped.values()), dropped
             if before.bit_length() < (total := sum(self._dropped.values())).bit_length():
-                self._tell(f"Dropped {count(total, 'prompt')} so far: {prompts.why_dropped}.")
+                self._notify(f"Dropped {count(total, 'prompt')} so far: {prompts.why_dropped}.")
         if self._algorithm.supervised:
             return drawn, metrics | count_tokens(drawn)
 
@@ -61,7 +61,7 @@ class Reviewer:
         if self._num_barren.bit_count() == 1:
             batches = "this whole batch" if self._num_barren == 1 else f"{self._num_barren} whole batches in a row"
             cut = sum(sample.finish_reason == "length" for sample in scored) / len(scored)
-            self._tell(
+            self._notify(
                 f"WARNING: Every sample of {batches} scored {first.reward:g}, so nothing is learned. The reward may "
                 f"want a form that the model never writes. {cut:.0%} were cut off by rollout.max_tokens. For the label "
                 f"{_abridged(first.label, 60)}, one response was:\n  {_abridged(first.response, 300)}"
@@ -80,21 +80,23 @@ class Reviewer:
             cause = (
                 "Each prompt is always solved or never: try more rollout.samples, or prompts of middling difficulty."
             )
-        self._tell(f"WARNING: In {self._num_flat} batches, no group's rewards differed, so nothing is learned. {cause}")
+        self._notify(
+            f"WARNING: In {self._num_flat} batches, no group's rewards differed, so nothing is learned. {cause}"
+        )
 
     def _warn_if_cut_off(self, scored: list[Sample]) -> None:
         if (share := fmean(each.finish_reason == "length" for each in scored)) > 0.5:
             self._num_cut += 1
             if self._num_cut in (1, 10, 100, 1000):
                 cause = "the model loops or never writes its end token, as a base model under a chat template does"
-                self._tell(
+                self._notify(
                     f"WARNING: {share:.0%} of the responses were cut off. rollout.max_tokens is too low, or {cause}."
                 )
 
     def _warn_if_short(self, num_kept: int, num_drawn: int) -> None:
         self._num_short = (self._num_short + 1) * (num_kept < self._wanted)
         if self._num_short.bit_count() == 1:
-            self._tell(
+            self._notify(
                 f"WARNING: Only {num_kept} of {num_drawn} groups had rewards that differ, and a step wants "
                 f"{self._wanted}. It trains on those. The prompts are too easy or too hard, "
                 "or algorithm.max_draws is too low."

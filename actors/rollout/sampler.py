@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from actors.servers.client import Sampling
-from actors.servers.fleet import Fleet, Home
+from actors.servers.fleet import Affinity, Fleet
 from tandem.agents.talk import OutOfTokens, Talk
 from tandem.algorithms.advantages import KEPT
 from tandem.data.order import sample_seed
@@ -61,20 +61,26 @@ class Sampler:
         rewards: RewardPool,
         prompts: Prompts,
         agent: Agent | None = None,
-        keeps: Filter | None = None,
+        group_filter: Filter | None = None,
     ) -> None:
         """Of `prompts`, only the model and its template count."""
-        self._fleet, self.rewards, self._prompts, self._agent, self._keeps = fleet, rewards, prompts, agent, keeps
+        self._fleet, self.rewards, self._prompts, self._agent, self._group_filter = (
+            fleet,
+            rewards,
+            prompts,
+            agent,
+            group_filter,
+        )
 
-    async def groups(self, steps: range, orders: Sequence[GroupRequest], sampling: Sampling) -> list[Scored]:
+    async def groups(self, steps: range, requests: Sequence[GroupRequest], sampling: Sampling) -> list[Scored]:
         """From the weights of any of `steps`. Without an agent, they all go to a server in one request."""
         if self._agent:
-            scored = await gather(self._with_agent(steps, order, sampling) for order in orders)
+            scored = await gather(self._with_agent(steps, request, sampling) for request in requests)
         else:
-            contexts = [order.prompt.tokens for order in orders for _ in range(order.size)]
-            seeds = [order.seed(number) for order in orders for number in range(order.size)]
-            replies = iter(await self._generate(steps, contexts, seeds, sampling, Home()))
-            groups = [[self.sample(order, next(replies)) for _ in range(order.size)] for order in orders]
+            contexts = [request.prompt.tokens for request in requests for _ in range(request.size)]
+            seeds = [request.seed(number) for request in requests for number in range(request.size)]
+            replies = iter(await self._generate(steps, contexts, seeds, sampling, Affinity()))
+            groups = [[self.sample(request, next(replies)) for _ in range(request.size)] for request in requests]
             with trace.span("score"):
                 scored = await gather(map(self.rewards.score, groups))
         for each in (each for group in scored for each in group if each.failure):
@@ -83,33 +89,33 @@ class Sampler:
 
     async def filtered(self, group: list[Scored]) -> list[Scored]:
         """With the verdict of `algorithm.filter`, which the journal then keeps."""
-        if not (self._keeps and (samples := [each.sample for each in group if not each.failure])):
+        if not (self._group_filter and (samples := [each.sample for each in group if not each.failure])):
             return group
         try:
-            verdict = self._keeps(samples)
+            verdict = self._group_filter(samples)
             kept = {KEPT: float(bool(await verdict if inspect.isawaitable(verdict) else verdict))}
         except Exception as error:
             raise RunError(f"algorithm.filter failed on row {samples[0].row}:\n{users_traceback(error)}") from None
         return [each._replace(sample=replace(each.sample, parts=each.sample.parts | kept)) for each in group]
 
-    def sample(self, order: GroupRequest, reply: Reply) -> Sample:
+    def sample(self, request: GroupRequest, reply: Reply) -> Sample:
         return Sample(
-            group=order.group,
-            row=order.prompt.row.index,
-            prompt=order.prompt.text,
-            prompt_tokens=order.prompt.tokens,
+            group=request.group,
+            row=request.prompt.row.index,
+            prompt=request.prompt.text,
+            prompt_tokens=request.prompt.tokens,
             response=self._prompts.text_of(reply.tokens.tolist()),
             response_tokens=reply.tokens,
             logprobs=reply.logprobs,
             finish_reason=reply.finish_reason,
             weight_version=reply.weight_version,
             later_versions=reply.later_versions,
-            label=order.prompt.row.label,
-            metadata=order.prompt.row.metadata,
+            label=request.prompt.row.label,
+            metadata=request.prompt.row.metadata,
         )
 
     async def _generate(
-        self, steps: range, contexts: list[Tokens], seeds: list[int], sampling: Sampling, home: Home
+        self, steps: range, contexts: list[Tokens], seeds: list[int], sampling: Sampling, affinity: Affinity
     ) -> list[Reply]:
         """What a server breaks off, as it does for new weights, is continued, so that no token is sampled twice."""
 
@@ -117,11 +123,11 @@ class Sampler:
             if not (left := sampling.max_tokens - len(reply.tokens)):
                 return replace(reply, finish_reason="length")
             so_far, fresh_seed = np.concatenate([context, reply.tokens]), seed and seed ^ len(reply.tokens)
-            [rest] = await self._generate(steps, [so_far], [fresh_seed], replace(sampling, max_tokens=left), home)
+            [rest] = await self._generate(steps, [so_far], [fresh_seed], replace(sampling, max_tokens=left), affinity)
             return reply.continued(rest)
 
         replies = await self._fleet.generate(
-            steps, lambda client: client.generate(contexts, seeds, sampling), len(contexts), home
+            steps, lambda client: client.generate(contexts, seeds, sampling), len(contexts), affinity
         )
         aborted = [at for at, reply in enumerate(replies) if reply.finish_reason == "abort"]
         finished = await gather(finish(replies[at], contexts[at], seeds[at]) for at in aborted)
@@ -129,15 +135,17 @@ class Sampler:
             replies[at] = reply
         return replies
 
-    async def _with_agent(self, steps: range, order: GroupRequest, sampling: Sampling) -> list[Scored]:
-        home = Home()
-        talks = await gather(self._talk(steps, order, number, sampling, home) for number in range(order.size))
+    async def _with_agent(self, steps: range, request: GroupRequest, sampling: Sampling) -> list[Scored]:
+        affinity = Affinity()
+        talks = await gather(self._talk(steps, request, number, sampling, affinity) for number in range(request.size))
         unscored = [at for at, each in enumerate(talks) if not each.failure and each.sample.reward is None]
         for at, scored in zip(unscored, await self.rewards.score([talks[at].sample for at in unscored]), strict=True):
             talks[at] = scored
         return _with_one_prompt(talks)
 
-    async def _talk(self, steps: range, order: GroupRequest, number: int, sampling: Sampling, home: Home) -> Scored:
+    async def _talk(
+        self, steps: range, request: GroupRequest, number: int, sampling: Sampling, affinity: Affinity
+    ) -> Scored:
         assert self._agent
         seconds, turns = self._agent.seconds, itertools.count()
         deadline = asyncio.timeout(seconds)
@@ -145,19 +153,19 @@ class Sampler:
         async def generate(context: Tokens, max_tokens: int) -> Reply:
             deadline.reschedule(None)  # The servers' time is not the agent's.
             try:
-                seed, limited = order.seed(number, next(turns)), replace(sampling, max_tokens=max_tokens)
-                return (await self._generate(steps, [context], [seed], limited, home))[0]
+                seed, limited = request.seed(number, next(turns)), replace(sampling, max_tokens=max_tokens)
+                return (await self._generate(steps, [context], [seed], limited, affinity))[0]
             except RunError as error:
                 raise ServersFailed(error) from None
             finally:
                 with suppress(RuntimeError):  # The agent has ended, and left this call behind.
                     deadline.reschedule(asyncio.get_running_loop().time() + seconds)
 
-        talk = Talk(order.prompt, self._prompts, sampling.max_tokens, generate, (order.group, number))
+        talk = Talk(request.prompt, self._prompts, sampling.max_tokens, generate, (request.group, number))
         try:
             async with deadline:
-                own = await _lead(self._agent, talk)
-            sample = replace(own, group=order.group) if isinstance(own, Sample) else talk.as_sample(order.group)
+                own = await _run_agent(self._agent, talk)
+            sample = replace(own, group=request.group) if isinstance(own, Sample) else talk.as_sample(request.group)
             if sample.reward is not None:
                 if not math.isfinite(sample.reward):
                     raise ValueError(f"The agent's reward is {sample.reward}.")
@@ -171,13 +179,16 @@ class Sampler:
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
                 raise  # Otherwise it is one of the agent's own tasks that was cancelled.
-            row, late = order.prompt.row, f"The agent asked for no turn in {seconds:g} seconds (rollout.agent_seconds)."
+            row, late = (
+                request.prompt.row,
+                f"The agent asked for no turn in {seconds:g} seconds (rollout.agent_seconds).",
+            )
             plain: dict[str, Any] = {"label": row.label, "metadata": row.metadata, "messages": []}
-            sample = replace(talk.as_sample(order.group), finish_reason="error", **plain)
+            sample = replace(talk.as_sample(request.group), finish_reason="error", **plain)
             return Scored(sample, late if deadline.expired() else users_traceback(error))
 
 
-async def _lead(agent: Agent, talk: Talk) -> object:
+async def _run_agent(agent: Agent, talk: Talk) -> object:
     """An agent that keeps its own tokens returns its Sample. What ends one may come wrapped by its TaskGroups."""
     try:
         return await agent.lead(talk)

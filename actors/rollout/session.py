@@ -8,11 +8,11 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from actors.rollout.dynamic_sampling import DynamicSampler, insist_on_a_reward
+from actors.rollout.dynamic_sampling import DynamicSampler, require_a_reward
 from actors.rollout.sampler import GroupRequest, Sampler, gather
 from actors.servers.client import Sampling
 from actors.servers.fleet import Fleet, NeedsWeights
-from actors.servers.monitor import Version
+from actors.servers.monitor import WeightVersion
 from tandem.algorithms.presets import Algorithm
 from tandem.config.schema import RolloutConfig
 from tandem.data.order import Draw, draw_prompts
@@ -30,7 +30,7 @@ PROBE_TOKENS = 16
 
 
 @dataclass(frozen=True)
-class Questions:
+class PromptSet:
     """What to ask the servers, and how."""
 
     prompts: Prompts
@@ -39,9 +39,9 @@ class Questions:
 
 
 @dataclass(frozen=True)
-class Task:
-    train: Questions | None
-    held_out: Mapping[str, Questions]
+class SessionSpec:
+    train: PromptSet | None
+    held_out: Mapping[str, PromptSet]
     rollout: RolloutConfig
     algorithm: Algorithm
     seed: int
@@ -50,7 +50,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Target:
+class SyncTarget:
     """A server that is to get weights."""
 
     id: str
@@ -60,7 +60,7 @@ class Target:
 
 
 @dataclass(frozen=True, eq=False)
-class Work:
+class RolloutTask:
     """A batch or an evaluation. It goes on when whoever asked for it dies, and the next one who asks gets it."""
 
     steps: range
@@ -75,19 +75,19 @@ class Work:
 
 
 class Session:
-    """Each batch is the next prompts in order, however long they take, so running ahead favours no short response."""
+    """Each batch is the next prompts in request, however long they take, so running ahead favours no short response."""
 
     def __init__(
-        self, task: Task, fleet: Fleet, sampler: Sampler, journal: Journal, tell: Callable[[str], None]
+        self, task: SessionSpec, fleet: Fleet, sampler: Sampler, journal: Journal, notify: Callable[[str], None]
     ) -> None:
-        self._task, self.fleet, self._sampler, self.journal, self._tell = task, fleet, sampler, journal, tell
-        self._filler = DynamicSampler(task.rollout.prompts, task.algorithm)
-        self._batches: dict[int, Work] = {}
-        self._evaluation: Work | None = None
+        self._spec, self.fleet, self._sampler, self.journal, self._notify = task, fleet, sampler, journal, notify
+        self._dynamic_sampler = DynamicSampler(task.rollout.prompts, task.algorithm)
+        self._batches: dict[int, RolloutTask] = {}
+        self._evaluation: RolloutTask | None = None
         self._last_written = -1
         """Saves listing the journal at each step."""
 
-    def has_begun(self, step: int) -> bool:
+    async def has_begun(self, step: int) -> bool:
         return step in self.journal or (step in self._batches and self._batches[step].running)
 
     async def batch(self, after: Position) -> list[Sample]:
@@ -99,7 +99,7 @@ class Session:
                 await self._run_ahead(step, samples[-1].group + 1, after.step)
                 return samples
             except RunError as error:
-                self._tell(f"{error} That batch and the later ones are generated again.")
+                self._notify(f"{error} That batch and the later ones are generated again.")
                 await self.discard(step)
         await self._drop(lambda work: work is self._evaluation)
         if step not in self._batches:
@@ -114,35 +114,35 @@ class Session:
 
     async def evaluate(self, step: int) -> dict[str, list[Sample]]:
         async def all_sets() -> dict[str, list[Sample]]:
-            names = list(self._task.held_out)
+            names = list(self._spec.held_out)
             return dict(zip(names, await gather(self._evaluate(name, step) for name in names), strict=True))
 
         steps = range(step, step + 1)
         await self._drop(lambda work: work is self._evaluation and work.steps != steps)
-        work = self._evaluation = self._evaluation or Work(steps, asyncio.create_task(all_sets()))
+        work = self._evaluation = self._evaluation or RolloutTask(steps, asyncio.create_task(all_sets()))
         return await self._finish(work, lambda: self.fleet.lacks(steps))
 
-    async def wanting(self, version: Version) -> list[Target]:
+    async def servers_to_update(self, version: WeightVersion) -> list[SyncTarget]:
         """The servers that should get these weights now. Those that are at work with equal ones are left to it."""
         await self._drop(lambda work: version.step not in work.steps)
         servers, same = await self.fleet.up(), range(version.step, version.step + 1)
         busy = any(work.running for work in self._all_work())
         return [
-            Target(each.id, each.index, each.client.server.url, each.client.size)
+            SyncTarget(each.id, each.index, each.client.server.url, each.client.size)
             for each in servers
             if not (each.serves(same) and (busy or each.version == version))
         ]
 
-    async def probe(self, ids: list[str], version: Version) -> dict[str, Sample]:
+    async def probe(self, ids: list[str], version: WeightVersion) -> dict[str, Sample]:
         """A short sample from each server."""
-        train = self._task.train
+        train = self._spec.train
         assert train
-        order = GroupRequest(0, next(draw_prompts(train.prompts, 0, seed=0, shuffle=False))[1])
+        request = GroupRequest(0, next(draw_prompts(train.prompts, 0, seed=0, shuffle=False))[1])
         short = replace(train.sampling, max_tokens=min(PROBE_TOKENS, train.sampling.max_tokens))
         replies = await self.fleet.probe(
-            ids, version, lambda client: client.generate([order.prompt.tokens], [0], short)
+            ids, version, lambda client: client.generate([request.prompt.tokens], [0], short)
         )
-        return {server.id: self._sampler.sample(order, reply) for server, reply in replies.items()}
+        return {server.id: self._sampler.sample(request, reply) for server, reply in replies.items()}
 
     async def discard(self, step: int) -> None:
         """Sets aside this batch and the later ones, and trusts no server until it has had weights again."""
@@ -170,12 +170,12 @@ class Session:
     def _none_serves(self, steps: range) -> bool:
         return not any(server.serves(steps) for server in self.fleet.servers)
 
-    def _all_work(self) -> list[Work]:
+    def _all_work(self) -> list[RolloutTask]:
         return [*self._batches.values(), *filter(None, [self._evaluation])]
 
     async def _run_ahead(self, known: int, next_group: int | None, trained: int) -> None:
         """Begins each batch after `known` for which the weights of step `trained` are new enough."""
-        last = min(trained + 1 + self._task.rollout.max_staleness, self._task.last_step)
+        last = min(trained + 1 + self._spec.rollout.max_staleness, self._spec.last_step)
         if last in self.journal:
             return
         for step in range(known + 1, last + 1):
@@ -189,19 +189,21 @@ class Session:
                 self._batches[step] = self._begin(step, next_group)
             next_group = self._batches[step].next_group
 
-    def _begin(self, step: int, first_group: int | None) -> Work:
-        task, steps, next_group = self._task, range(step - 1 - self._task.rollout.max_staleness, step), None
+    def _begin(self, step: int, first_group: int | None) -> RolloutTask:
+        task, steps, next_group = self._spec, range(step - 1 - self._spec.rollout.max_staleness, step), None
         earlier = self._batches.get(step - 1)
         if first_group is not None and task.rollout.max_staleness and not task.algorithm.dynamic_sampling:
             *_, (last, _) = islice(self._draws(first_group), task.rollout.prompts)
             next_group = last.group + 1
-        return Work(steps, asyncio.create_task(self._generate_batch(step, steps, first_group, earlier)), next_group)
+        return RolloutTask(
+            steps, asyncio.create_task(self._generate_batch(step, steps, first_group, earlier)), next_group
+        )
 
     def _draws(self, first_group: int) -> Iterator[tuple[Draw, Prompt]]:
-        assert self._task.train
-        return draw_prompts(self._task.train.prompts, first_group, self._task.seed, self._task.shuffle)
+        assert self._spec.train
+        return draw_prompts(self._spec.train.prompts, first_group, self._spec.seed, self._spec.shuffle)
 
-    async def _finish(self, work: Work, stuck: Callable[[], bool]) -> Any:
+    async def _finish(self, work: RolloutTask, stuck: Callable[[], bool]) -> Any:
         watching = asyncio.create_task(self.fleet.until(stuck))
         try:
             await asyncio.wait([work.task, watching], return_when=asyncio.FIRST_COMPLETED)
@@ -213,7 +215,7 @@ class Session:
             raise RunError(f"The work after step {work.steps[-1]} was dropped for other work.")
         return work.task.result()
 
-    async def _drop(self, chosen: Callable[[Work], bool]) -> None:
+    async def _drop(self, chosen: Callable[[RolloutTask], bool]) -> None:
         dropped = list(filter(chosen, self._all_work()))
         self._batches = {step: work for step, work in self._batches.items() if work not in dropped}
         self._evaluation = None if self._evaluation in dropped else self._evaluation
@@ -221,25 +223,27 @@ class Session:
             work.task.cancel()
         await asyncio.gather(*(work.task for work in dropped), return_exceptions=True)
 
-    async def _generate_batch(self, step: int, steps: range, first: int | None, earlier: Work | None) -> list[Sample]:
-        task, train = self._task, self._task.train
+    async def _generate_batch(
+        self, step: int, steps: range, first: int | None, earlier: RolloutTask | None
+    ) -> list[Sample]:
+        task, train = self._spec, self._spec.train
         assert train
         if first is None:  # With dynamic sampling, only the batch before can tell.
             assert earlier
             first = (await asyncio.shield(earlier.task))[-1].group + 1
         saved = await asyncio.to_thread(self.journal.read_groups, step)
 
-        async def make(order: GroupRequest) -> list[Scored]:
-            if order.group in saved:
-                return list(map(Scored, saved[order.group]))
-            group = await self._sampler.filtered(await self._sampler.groups(steps, [order], train.sampling))
+        async def make(request: GroupRequest) -> list[Scored]:
+            if request.group in saved:
+                return list(map(Scored, saved[request.group]))
+            group = await self._sampler.filtered(await self._sampler.groups(steps, [request], train.sampling))
             if not all(each.failure for each in group):
                 with trace.span("journal"):
                     await asyncio.to_thread(self.journal.write_group, step, [each.sample for each in group])
             return group
 
         with trace.span("batch", step=step):
-            samples = await self._filler.fill(
+            samples = await self._dynamic_sampler.fill(
                 partial(make, GroupRequest(draw.group, prompt, train.samples, (task.seed, draw.epoch)))
                 for draw, prompt in self._draws(first)
             )
@@ -251,16 +255,14 @@ class Session:
         return samples
 
     async def _evaluate(self, name: str, step: int) -> list[Sample]:
-        asked = self._task.held_out[name]
-        seeds = (self._task.seed, EVAL_EPOCH) if asked.sampling.temperature else None
+        asked = self._spec.held_out[name]
+        seeds = (self._spec.seed, EVAL_EPOCH) if asked.sampling.temperature else None
         prompts = await asyncio.to_thread(asked.prompts.all_that_fit)
-        orders = [GroupRequest(number, prompt, asked.samples, seeds) for number, prompt in enumerate(prompts)]
+        requests = [GroupRequest(number, prompt, asked.samples, seeds) for number, prompt in enumerate(prompts)]
         size = max(1, EVAL_SAMPLES_PER_REQUEST // asked.samples)
-        requests = (orders[at : at + size] for at in range(0, len(orders), size))
-        parts = await gather(
-            self._sampler.groups(range(step, step + 1), request, asked.sampling) for request in requests
-        )
-        insist_on_a_reward(scored := [each for part in parts for each in part])
+        chunks = (requests[at : at + size] for at in range(0, len(requests), size))
+        parts = await gather(self._sampler.groups(range(step, step + 1), chunk, asked.sampling) for chunk in chunks)
+        require_a_reward(scored := [each for part in parts for each in part])
         samples = [each.sample for each in scored]
         await asyncio.to_thread(self.journal.write_evaluation, step, name, samples)
         return samples

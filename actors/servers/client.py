@@ -15,7 +15,7 @@ import numpy as np
 import orjson
 
 from actors.weights.buckets import Bucket
-from actors.weights.transfer.link import GROUP_NAME, JOIN_SECONDS, Checksums, Link, Sharding
+from actors.weights.transfer.protocol import GROUP_NAME, JOIN_SECONDS, Checksums, Sharding, UpdateGroup
 from tandem.models.architecture import Architecture
 from tandem.models.served import spot_checked
 from tandem.models.table import tensor_dtype
@@ -33,7 +33,7 @@ class ServerInfo:
     key: str = field(repr=False)
     pid: int | None = None
     log: Path | None = None
-    meeting_point: str | None = None
+    rendezvous: str | None = None
     """Of its parts, if it spans nodes."""
 
 
@@ -71,7 +71,7 @@ class ServerError(RunError):
     """The server's fault and not the request's, so another server may answer it."""
 
 
-class Unready(ServerError):
+class ServerUnavailable(ServerError):
     """It answered, with status 503."""
 
 
@@ -79,7 +79,7 @@ class ServerClient:
     def __init__(self, server: ServerInfo, timeout_seconds: float, hang_seconds: float) -> None:
         """Generating may take `timeout_seconds`, and any other request `hang_seconds`."""
         self.server = server
-        self._facts: dict[str, Any] = {}
+        self._info: dict[str, Any] = {}
         self._reading = asyncio.Lock()
         self._timeout_seconds, self._hang_seconds = timeout_seconds, hang_seconds
         # aiohttp ignores HTTP_PROXY unless told otherwise. SGLang closes idle connections after 5 seconds.
@@ -90,15 +90,15 @@ class ServerClient:
 
     @property
     def size(self) -> int:
-        return self._facts.get("tp_size", 1)
+        return self._info.get("tp_size", 1)
 
     @property
     def max_length(self) -> int | None:
         """Of a prompt with its response. A small KV cache makes it less than the model's context."""
-        return self._facts.get("max_req_len")
+        return self._info.get("max_req_len")
 
     async def describe(self) -> None:
-        self._facts = orjson.loads(await self._send("server_info", None, self._hang_seconds))
+        self._info = orjson.loads(await self._send("server_info", None, self._hang_seconds))
 
     async def generate(self, prompts: Sequence[Tokens], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
         """One request, so that equal prompts reach the server together and are computed once."""
@@ -112,7 +112,7 @@ class ServerClient:
         shared |= {"stop_token_ids": sampling.stop_tokens} if sampling.stop_tokens else {}
         shared |= {"ignore_eos": True} if sampling.ignore_eos else {}
         # A deterministic SGLang gives one seed to all that have none, and a group's samples would be equal.
-        seeded = sampling.seeded or self._facts.get("enable_deterministic_inference")
+        seeded = sampling.seeded or self._info.get("enable_deterministic_inference")
         params = [shared | {"sampling_seed": seed} if seeded else shared for seed in seeds]
         body = {"input_ids": list(prompts), "sampling_params": params, "return_logprob": True}
         content = await self._send("generate", body, self._timeout_seconds)
@@ -128,17 +128,17 @@ class ServerClient:
     async def ping(self) -> None:
         await self._send("model_info", None, self._hang_seconds)
 
-    async def leave_link(self) -> None:
+    async def leave_group(self) -> None:
         """Clears what a dead trainer or a broken push may have left open."""
         await self._post("end_weight_update", may_refuse=True)
-        if (self._facts.get("dp_size") or 1) == 1:  # A data-parallel SGLang has no group, and answers 500.
+        if (self._info.get("dp_size") or 1) == 1:  # A data-parallel SGLang has no group, and answers 500.
             await self._post("destroy_weights_update_group", may_refuse=True, group_name=GROUP_NAME)
 
-    async def join(self, link: Link, first_rank: int) -> None:
+    async def join_group(self, group: UpdateGroup, first_rank: int) -> None:
         """Joins a trainer's broadcast group."""
-        await self.leave_link()
-        body = {"master_address": link.address, "master_port": link.port, "world_size": link.size}
-        body |= {"rank_offset": first_rank, "group_name": GROUP_NAME, "backend": link.backend}
+        await self.leave_group()
+        body = {"master_address": group.address, "master_port": group.port, "world_size": group.size}
+        body |= {"rank_offset": first_rank, "group_name": GROUP_NAME, "backend": group.backend}
         await self._send("init_weights_update_group", body, self._hang_seconds + 2 * JOIN_SECONDS)
 
     async def sleep(self) -> None:
@@ -174,18 +174,13 @@ class ServerClient:
         """The version is set last, so mixed weights never bear it."""
         await self._post("end_weight_update")
         await self._when_idle("flush_cache")
-        await self._post("update_weight_version", new_version=version)
+        await self.set_version(version)
         await self._post("continue_generation")
 
-    async def adopt(self, version: str, folder: Path | None) -> None:
-        """Gives a version to the weights that it has, or to those of a folder."""
-        if folder is None:
-            return await self._post("update_weight_version", new_version=version)
-        await self.begin_update(may_be_asleep=False)
-        await self.load_folder(folder)
-        return await self.end_update(version)
+    async def set_version(self, version: str) -> None:
+        await self._post("update_weight_version", new_version=version)
 
-    async def holding(self, model: Architecture) -> ServedWeights:
+    async def inspect_weights(self, model: Architecture) -> ServedWeights:
         async def ask(**body: object) -> list[dict[str, Any]]:
             return orjson.loads(await self._send("weights_checker", body, self._timeout_seconds))["ranks"]
 
@@ -207,13 +202,13 @@ class ServerClient:
     @property
     def _is_sglang_on_cpu(self) -> bool:
         """The embedded engine gives no `version`."""
-        return self._facts.get("device") == "cpu" and "version" in self._facts
+        return self._info.get("device") == "cpu" and "version" in self._info
 
     def _rearranges(self, model: Architecture) -> bool:
-        facts = self._facts
-        for_cpu = self._is_sglang_on_cpu and (model.num_kv_heads % self.size or facts.get("dtype") != "float32")
-        shares_attention = (facts.get("attn_dp_size") or 1) > 1
-        return bool(for_cpu or shares_attention or facts.get("quantization"))
+        info = self._info
+        for_cpu = self._is_sglang_on_cpu and (model.num_kv_heads % self.size or info.get("dtype") != "float32")
+        shares_attention = (info.get("attn_dp_size") or 1) > 1
+        return bool(for_cpu or shares_attention or info.get("quantization"))
 
     def _read(self, meta_info: dict[str, Any]) -> Reply:
         entries = meta_info.get("output_token_logprobs") or []
@@ -275,5 +270,5 @@ class ServerClient:
             raise self.failure(f"was lost during /{endpoint}: {error}") from None
         if response.status != 200 and not (may_refuse and response.status == 400):
             what = f"answered /{endpoint} with {response.status}: {content[:500].decode(errors='replace')}"
-            raise self.failure(what, {400: RunError, 503: Unready}.get(response.status, ServerError))
+            raise self.failure(what, {400: RunError, 503: ServerUnavailable}.get(response.status, ServerError))
         return content

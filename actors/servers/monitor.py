@@ -8,16 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from actors.servers.client import ServerClient, ServerError, ServerInfo, Unready
+from actors.servers.client import ServerClient, ServerError, ServerInfo, ServerUnavailable
 from tandem.system.errors import RunError
-from tandem.system.paths import tail
 
 MAX_FAILURES = 4
 """In a row, of one server's place or of one request. By then the cause is not bad luck."""
 PROBE_SECONDS = 1
 
 
-class Owner(Protocol):
+class ServerOwner(Protocol):
     """Of a server's process."""
 
     async def start(self) -> ServerInfo:
@@ -44,7 +43,7 @@ class ExternalOwner:
         return None
 
 
-class Version(NamedTuple):
+class WeightVersion(NamedTuple):
     attempt: int
     step: int
 
@@ -52,7 +51,7 @@ class Version(NamedTuple):
         return f"{self.attempt}.{self.step}"
 
 
-class State(enum.Enum):
+class ServerState(enum.Enum):
     STARTING = enum.auto()
     EMPTY = enum.auto()
     """Its weights are unknown, mixed or not checked yet."""
@@ -63,12 +62,12 @@ class State(enum.Enum):
 
 
 @dataclass(eq=False)
-class Server:
+class FleetServer:
     index: int
     client: ServerClient
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    state: State = State.STARTING
-    version: Version | None = None
+    state: ServerState = ServerState.STARTING
+    version: WeightVersion | None = None
     load: int = 0
     has_worked: bool = False
     num_pauses: int = 0
@@ -76,10 +75,10 @@ class Server:
     failure: asyncio.Future[RunError] = field(default_factory=asyncio.Future)
 
     def serves(self, steps: range) -> bool:
-        return self.state is State.SERVING and self.version is not None and self.version.step in steps
+        return self.state is ServerState.SERVING and self.version is not None and self.version.step in steps
 
     def lacks(self, steps: range) -> bool:
-        return self.state not in (State.STARTING, State.UPDATING) and not self.serves(steps)
+        return self.state not in (ServerState.STARTING, ServerState.UPDATING) and not self.serves(steps)
 
     def fail(self, error: RunError) -> None:
         if not self.failure.done():
@@ -93,7 +92,7 @@ class ServerLimits:
     timeout_seconds: float
 
 
-class Hopeless(RunError):
+class ServerStartError(RunError):
     """Another start would fail in the same way."""
 
 
@@ -101,76 +100,79 @@ class ServerMonitor:
     def __init__(
         self,
         index: int,
-        owner: Owner,
+        owner: ServerOwner,
         limits: ServerLimits,
         may_start: asyncio.Event,
         changed: Callable[[], None],
-        tell: Callable[[str], None],
+        notify: Callable[[str], None],
     ) -> None:
-        self._index, self._owner, self._limits, self._changed, self._tell = index, owner, limits, changed, tell
-        self._server: Server | None = None
-        self._vacant = False
-        self.awaited = True
+        self._index, self._owner, self._limits, self._changed, self._notify = index, owner, limits, changed, notify
+        self._server: FleetServer | None = None
+        self._stopped = False
+        self.first_start = True
         """Only a first start is waited for while others could work."""
         self.given_up: RunError | None = None
-        self.task = asyncio.create_task(self._keep(may_start))
+        self.task = asyncio.create_task(self._supervise(may_start))
 
     @property
-    def server(self) -> Server | None:
+    def server(self) -> FleetServer | None:
         return None if self._server is None or self._server.failure.done() else self._server
 
     @property
-    def settled(self) -> bool:
+    def memory_is_stable(self) -> bool:
         """Its memory is not about to change."""
-        return self._vacant or bool(self.server and self.server.state not in (State.STARTING, State.UPDATING))
+        return self._stopped or bool(
+            self.server and self.server.state not in (ServerState.STARTING, ServerState.UPDATING)
+        )
 
-    async def _keep(self, may_start: asyncio.Event) -> None:
+    async def _supervise(self, may_start: asyncio.Event) -> None:
         failures = 0
         try:
             while True:
-                self._vacant = False
+                self._stopped = False
                 server, problem = await self._serve()
-                self._vacant = True
+                self._stopped = True
                 self._changed()
                 if (failures := 1 if server.has_worked else failures + 1) == MAX_FAILURES or isinstance(
-                    problem, Hopeless
+                    problem, ServerStartError
                 ):
                     break
                 # Why it didn't start is in its log, whose end is shown once.
                 summary, _, log = str(problem).partition("\n")
                 remedy = "Waiting for it." if isinstance(self._owner, ExternalOwner) else "Replacing it."
-                self._tell(
-                    f"{summary} {remedy}" + (f"\n{log}" if server.state is State.STARTING and failures == 1 else "")
+                self._notify(
+                    f"{summary} {remedy}"
+                    + (f"\n{log}" if server.state is ServerState.STARTING and failures == 1 else "")
                 )
                 while not may_start.is_set():
                     await may_start.wait()
         except Exception as error:  # It comes from another process, and may be anything.
             problem = RunError(f"Server {self._index} could not be started: {error}")
-        self._vacant, self.awaited, self.given_up = True, False, problem
-        self._tell(f"Server {self._index} is given up. {str(problem).splitlines()[0]}")
+        self._stopped, self.first_start, self.given_up = True, False, problem
+        self._notify(f"Server {self._index} is given up. {str(problem).splitlines()[0]}")
         self._changed()
 
-    async def _serve(self) -> tuple[Server, RunError]:
+    async def _serve(self) -> tuple[FleetServer, RunError]:
         """From a server's start to its end."""
         info = await self._owner.start()
         client = ServerClient(info, self._limits.timeout_seconds, self._limits.hang_seconds)
-        server = self._server = Server(self._index, client)
+        server = self._server = FleetServer(self._index, client)
         watching = asyncio.create_task(self._watch(server))
         try:
             problem = await server.failure
         finally:
             watching.cancel()
             await client.close()  # Its requests fail now, and go elsewhere.
-        self.awaited = False
+        self.first_start = False
         self._changed()
         await self._owner.stop(info)
         return server, problem
 
-    async def _watch(self, server: Server) -> None:
+    async def _watch(self, server: FleetServer) -> None:
         try:
             await self._wait_for_start(server.client)
-            await server.client.leave_link()
-            self.awaited, server.state = False, State.EMPTY
+            await server.client.leave_group()
+            self.first_start, server.state = False, ServerState.EMPTY
             self._changed()
             await self._check_health(server)
         except Exception as error:  # Its owner is another process, and may raise anything.
@@ -184,27 +186,24 @@ class ServerMonitor:
             except ServerError:
                 if (code := await self._owner.exit_code(client.server)) is not None:
                     how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-                    # When its scheduler raises, SGLang ends itself with SIGKILL.
-                    if client.server.log and "Scheduler hit an exception" in tail(client.server.log, 200):
-                        code, how = 1, "crashed"
-                    kind = Hopeless if code > 0 and self.awaited else ServerError
+                    kind = ServerStartError if code > 0 and self.first_start else ServerError
                     raise client.failure(f"{how} as it started", kind, log_lines=30) from None
                 if time.monotonic() > deadline:
                     what = f"is not up after {self._limits.timeout_seconds:g} seconds (rollout.timeout_seconds)"
-                    raise client.failure(what, Hopeless, log_lines=30) from None
+                    raise client.failure(what, ServerStartError, log_lines=30) from None
             await asyncio.sleep(PROBE_SECONDS / 2)
 
-    async def _check_health(self, server: Server) -> None:
+    async def _check_health(self, server: FleetServer) -> None:
         patience, last_answer = self._limits.hang_seconds, time.monotonic()
         while True:
             await asyncio.sleep(PROBE_SECONDS)
             # A paused SGLang fails /health, so one that isn't serving only has to answer.
-            before = server.state is State.SERVING, server.version
+            before = server.state is ServerState.SERVING, server.version
             try:
                 await (server.client.check_health() if before[0] else server.client.ping())
                 last_answer = time.monotonic()
             except ServerError as error:
-                was_paused = before[0] and before != (server.state is State.SERVING, server.version)
-                allowed = 2 * patience if was_paused else patience if isinstance(error, Unready) else 0
+                was_paused = before[0] and before != (server.state is ServerState.SERVING, server.version)
+                allowed = 2 * patience if was_paused else patience if isinstance(error, ServerUnavailable) else 0
                 if time.monotonic() - last_answer > allowed:
                     raise

@@ -47,32 +47,32 @@ class ServerProcess:
     """It returns at once, and the server answers when it has loaded its model."""
 
     def __init__(
-        self, launch: ServerSpec, address: str, log: Path, env: Mapping[str, str], leader: ServerInfo | None = None
+        self, spec: ServerSpec, address: str, log: Path, env: Mapping[str, str], leader: ServerInfo | None = None
     ) -> None:
         """A part on a further node gets the first part's info as `leader`, and goes by that."""
         self._held, self._address = ExitStack(), address
-        key, port, meeting_point = leader.key if leader else secrets.token_hex(24), self._hold_port(), None
+        key, port, rendezvous = leader.key if leader else secrets.token_hex(24), self._hold_port(), None
         env, descriptors = {**env, SERVER_KEY: key}, []
-        if launch.engine == "sglang":
-            if launch.num_nodes > 1:
-                meeting_point = leader.meeting_point if leader else f"{address}:{self._hold_port().getsockname()[1]}"
-            command = _sglang_command(launch, address, port.getsockname()[1], meeting_point)
-            env = self._sglang_defaults(launch) | env
+        if spec.engine == "sglang":
+            if spec.num_nodes > 1:
+                rendezvous = leader.rendezvous if leader else f"{address}:{self._hold_port().getsockname()[1]}"
+            command = _sglang_command(spec, address, port.getsockname()[1], rendezvous)
+            env = self._sglang_defaults(spec) | env
             if env.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":  # That is for Megatron, and would queue SGLang's streams.
                 del env["CUDA_DEVICE_MAX_CONNECTIONS"]
             env["PATH"] = os.pathsep.join([str(Path(command[0]).parent), env.get("PATH", os.defpath)])  # for its ninja
         else:
             port.listen(1024)  # Requests queue here while it loads.
             descriptors = [port.fileno()]
-            command = [sys.executable, "-P", "-m", "actors.engine", f"--model-path={launch.model}"]
-            command += [f"--device={launch.device}", f"--dtype={launch.dtype}", f"--socket-fd={port.fileno()}"]
-            command += [f"--mem-fraction-static={COLOCATED_FRACTION}"] * launch.colocated
+            command = [sys.executable, "-P", "-m", "actors.engine", f"--model-path={spec.model}"]
+            command += [f"--device={spec.device}", f"--dtype={spec.dtype}", f"--socket-fd={port.fileno()}"]
+            command += [f"--mem-fraction-static={COLOCATED_FRACTION}"] * spec.colocated
         with log.open("ab") as output:
             self._process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=output, stderr=output, pass_fds=descriptors, env=env
             )
         self.pid, self._children = self._process.pid, set[psutil.Process]()
-        self.info = leader or ServerInfo(f"http://{address}:{port.getsockname()[1]}", key, self.pid, log, meeting_point)
+        self.info = leader or ServerInfo(f"http://{address}:{port.getsockname()[1]}", key, self.pid, log, rendezvous)
         if descriptors:
             port.close()  # Or a dead server's port would go on taking connections.
 
@@ -101,35 +101,35 @@ class ServerProcess:
         held.bind((self._address, 0))
         return held
 
-    def _sglang_defaults(self, launch: ServerSpec) -> dict[str, str]:
+    def _sglang_defaults(self, spec: ServerSpec) -> dict[str, str]:
         # Left alone, it finds its address by a route to a public one.
-        env = {"SGLANG_HOST_IP": self._address, "SGLANG_HEALTH_CHECK_TIMEOUT": str(math.ceil(launch.hang_seconds))}
-        if launch.num_nodes == 1:  # Its ranks would otherwise meet at a port that is open on every interface.
+        env = {"SGLANG_HOST_IP": self._address, "SGLANG_HEALTH_CHECK_TIMEOUT": str(math.ceil(spec.hang_seconds))}
+        if spec.num_nodes == 1:  # Its ranks would otherwise meet at a port that is open on every interface.
             folder = self._held.enter_context(tempfile.TemporaryDirectory(prefix="tandem-sglang-"))
             env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/store"
         # With data-parallel attention its parts unpickle what reaches them over TCP, so only they may connect.
-        peers = dict.fromkeys([LOOPBACK, self._address, *launch.peers])
+        peers = dict.fromkeys([LOOPBACK, self._address, *spec.peers])
         env |= {"SGLANG_ZMQ_ALLOWED_PEERS": ",".join(peers), "SGLANG_ZMQ_SOURCE_IP": self._address}
-        if launch.colocated and launch.device == "cuda":  # Or its graphs' memory would stay while it sleeps.
+        if spec.colocated and spec.device == "cuda":  # Or its graphs' memory would stay while it sleeps.
             env["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"
-        return env | ({"SGLANG_USE_CPU_ENGINE": "1"} if launch.device == "cpu" else {})
+        return env | ({"SGLANG_USE_CPU_ENGINE": "1"} if spec.device == "cpu" else {})
 
 
-def _sglang_command(launch: ServerSpec, address: str, port: int, meeting_point: str | None) -> list[str]:
+def _sglang_command(spec: ServerSpec, address: str, port: int, rendezvous: str | None) -> list[str]:
     # Our first pause could abort its warm-up request, and that ends the server. Our probe warms it up instead.
     options: dict[str, Any] = {"skip_server_warmup": True, "log_level_http": "warning"}
-    if launch.colocated and launch.device == "cuda":
+    if spec.colocated and spec.device == "cuda":
         options |= {"enable_memory_saver": True, "mem_fraction_static": COLOCATED_FRACTION}
-    if launch.device == "cpu":
+    if spec.device == "cpu":
         options["sleep_on_idle"] = True  # Or it would spin on a core that the trainer needs.
-    options |= launch.options
-    if correction := read_architecture(launch.model).rope.sglang_correction:
+    options |= spec.options
+    if correction := read_architecture(spec.model).rope.sglang_correction:
         given = options.get("json_model_override_args") or {}
         given = json.loads(given) if isinstance(given, str) else given
         options["json_model_override_args"] = {"rope_scaling": correction} | given
-    options |= {"model_path": launch.model, "device": launch.device, "dtype": launch.dtype, "tp_size": launch.size}
+    options |= {"model_path": spec.model, "device": spec.device, "dtype": spec.dtype, "tp_size": spec.size}
     options |= {"host": address, "port": port}
-    if meeting_point:
-        options |= {"nnodes": launch.num_nodes, "node_rank": launch.node_rank, "dist_init_addr": meeting_point}
+    if rendezvous:
+        options |= {"nnodes": spec.num_nodes, "node_rank": spec.node_rank, "dist_init_addr": rendezvous}
     script = Path(__file__).with_name("start_sglang.py")
-    return [launch.python or sys.executable, "-P", str(script), *as_arguments(options)]
+    return [spec.python or sys.executable, "-P", str(script), *as_arguments(options)]

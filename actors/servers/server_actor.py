@@ -1,13 +1,16 @@
-"""A keeper owns one server process and nothing else, so that no edit of the user's ever has to replace it."""
+"""The Ray actor that owns one server process. It runs no code of the user's, so no edit ever has to replace it."""
 
+import asyncio
 import os
 import signal
+from dataclasses import dataclass
 from typing import Any
 
 import ray
 
 from actors.cluster.gpu_assignment import GpuAssignment
 from actors.cluster.node import enter_node, share_cores
+from actors.cluster.remote import Actor
 from actors.servers.client import ServerInfo
 from actors.servers.process import ServerProcess, ServerSpec
 from tandem.plan import Plan
@@ -17,7 +20,7 @@ from tandem.system.paths import CODE_ROOT
 
 
 def serving_settings(plan: Plan) -> dict[str, Any]:
-    """Servers that were started with other values than these are replaced."""
+    """Returns the settings that shape a server. A new job replaces servers that were started with other values."""
     layout, rollout = plan.layout, plan.config.rollout
     # A launcher stages Tandem in another folder after each edit.
     libraries = [entry for entry in plan.env.get("PYTHONPATH", "").split(os.pathsep) if entry != str(CODE_ROOT)]
@@ -29,33 +32,34 @@ def serving_settings(plan: Plan) -> dict[str, Any]:
         "engine": (layout.engine, code_digest("server") if layout.engine == "embedded" else rollout.python),
         "options": rollout.sglang,
         "environment": plan.env | {"PYTHONPATH": libraries},
+        "Tandem release": ServerInfo.__module__,  # Releases can exchange pickles only if their modules agree.
     }
 
 
 class ServerActor:
-    """A server that spans nodes has a keeper on each. The first one's is the server's info."""
+    """A server that spans nodes has one of these on each. The first node's is the leader, and has the server's URL."""
 
     def __init__(
-        self, index: int, node_rank: int, seat: GpuAssignment, nodes: list[str], settings: dict[str, Any]
+        self, index: int, node_rank: int, gpus: GpuAssignment, nodes: list[str], settings: dict[str, Any]
     ) -> None:
-        """`nodes` are Ray's ids for those of all the server's parts."""
-        self._index, self._node_rank, self._seat, self._settings = index, node_rank, seat, settings
+        """`nodes` are Ray's ids of all the nodes that the server spans."""
+        self._index, self._node_rank, self._gpus, self._settings = index, node_rank, gpus, settings
         self._nodes = nodes
         self._process: ServerProcess | None = None
-        self._pulse: Heartbeat | None = None
+        self._heartbeat: Heartbeat | None = None
 
     def settings(self) -> dict[str, Any]:
         return self._settings
 
     def start(self, plan: Plan, leader: ServerInfo | None = None) -> ServerInfo:
-        """Unless it is running."""
+        """Starts the server, unless it is running already."""
         if self._process and (self._process.exit_code() is not None or leader not in (None, self._process.info)):
             self.stop(self._process.info)
         self._process = self._process or self._launch(plan, leader)
         if not leader:
-            info, older = self._process.info, self._pulse
-            gpus = plan.layout.server_sizes[self._index] if self._seat.gpus else 0
-            self._pulse = Heartbeat(
+            info, older = self._process.info, self._heartbeat
+            gpus = plan.layout.server_sizes[self._index] if self._gpus.devices else 0
+            self._heartbeat = Heartbeat(
                 plan.folder.heartbeat(f"server-{self._index}"), lambda: {"url": info.url, "gpus": gpus}, info.pid
             )
             if older:
@@ -73,9 +77,9 @@ class ServerActor:
     def _launch(self, plan: Plan, leader: ServerInfo | None) -> ServerProcess:
         layout, rollout, size = plan.layout, plan.config.rollout, plan.layout.server_sizes[self._index]
         name = f"server-{self._index}{f'-node-{self._node_rank}' if leader else ''}"
-        address, log = enter_node(plan, name, self._seat)
+        address, log = enter_node(plan, name, self._gpus)
         share_cores(plan, sum(layout.server_sizes))
-        launch = ServerSpec(
+        spec = ServerSpec(
             layout.engine,
             plan.model_folder,
             layout.device,
@@ -89,4 +93,24 @@ class ServerActor:
             hang_seconds=plan.config.run.hang_seconds,
             peers=tuple(node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] in self._nodes),
         )
-        return ServerProcess(launch, address, log, os.environ, leader)
+        return ServerProcess(spec, address, log, os.environ, leader)
+
+
+@dataclass(frozen=True)
+class ActorOwner:
+    """The ServerOwner of a server that the run started. It calls the server's actor on each of its nodes."""
+
+    actors: list[Actor[ServerActor]]
+    plan: Plan
+
+    async def start(self) -> ServerInfo:
+        info = await self.actors[0].submit(ServerActor.start, self.plan)
+        await asyncio.gather(*(actor.submit(ServerActor.start, self.plan, info) for actor in self.actors[1:]))
+        return info
+
+    async def stop(self, info: ServerInfo) -> None:
+        await asyncio.gather(*(actor.submit(ServerActor.stop, info) for actor in self.actors))
+
+    async def exit_code(self, info: ServerInfo) -> int | None:
+        codes = await asyncio.gather(*(actor.submit(ServerActor.exit_code, info) for actor in self.actors))
+        return next((code for code in codes if code is not None), None)

@@ -5,8 +5,10 @@ SGLang's interpreter runs this file by its path. That may be another venv's, so 
 
 import os
 import runpy
+import signal
 import sys
 import threading
+from collections.abc import Callable
 
 
 def exit_with_owner() -> None:
@@ -15,7 +17,15 @@ def exit_with_owner() -> None:
     os._exit(0)
 
 
+def kill_or_exit(pid: int, number: int, kill: Callable[[int, int], None] = os.kill) -> None:
+    """SGLang SIGKILLs itself when its scheduler raises. Exit status 1 tells such a crash from a kill by others."""
+    if (pid, number) == (os.getpid(), signal.SIGKILL):
+        os._exit(1)
+    kill(pid, number)
+
+
 if __name__ == "__main__":
+    os.kill = kill_or_exit
     threading.Thread(target=exit_with_owner, daemon=True).start()
     key = os.environ["TANDEM_SERVER_KEY"]
     sys.argv += [f"--api-key={key}", f"--admin-api-key={key}"]

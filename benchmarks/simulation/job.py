@@ -41,12 +41,12 @@ class SimulatedRanks:
     def step(self) -> int:
         return self.position.step
 
-    def train(self, shares: Sequence[ray.ObjectRef], next_group: int) -> Metrics:
+    def train(self, shards: Sequence[ray.ObjectRef], next_group: int) -> Metrics:
         end, num_packed = time.monotonic() + float(sys.argv[1]), 0
-        for share in ray.get(list(shares)):
-            samples = share.samples()
+        for shard in ray.get(list(shards)):
+            samples = shard.samples()
             model, budget = self._plan.architecture, self._plan.layout.token_budget
-            plan = plan_micro_batches(samples, [0, *share.ends[:-1]], model, budget)
+            plan = plan_micro_batches(samples, [0, *shard.ends[:-1]], model, budget)
             num_packed += sum(len(pack(families).targets) for families in plan if families)
         used = {key: value - self._before[key] for key, value in self._used().items()}
         time.sleep(max(0, end - time.monotonic()))
@@ -64,7 +64,7 @@ class SimulatedRanks:
     def _nothing(self, *_: object, **__: object) -> None:
         pass
 
-    choose_checkpoint = load = settle = tend = save = export = end = _nothing
+    choose_checkpoint = load = wait = poll = save = export = end = _nothing
 
     def _session(self) -> psutil.Process:
         found = heartbeat.local_process(self._plan.folder.heartbeat("session"))

@@ -36,7 +36,7 @@ class Workload:
         return max(HEAD, round(self.median * math.exp(draw)))
 
 
-class Filler:
+class ReplyEntries:
     """Entries of a reply, already as JSON, so that the simulation takes little of the cores that it measures."""
 
     def __init__(self, vocab_size: int, most: int = BASE**2) -> None:
@@ -51,9 +51,9 @@ class Filler:
         return orjson.Fragment(b"[%b]" % b",".join(own + self._entries[offset + max(start, HEAD) : offset + end]))
 
 
-class Server:
-    def __init__(self, workload: Workload, filler: Filler, facts: dict[str, Any]) -> None:
-        self._workload, self._filler, self._facts = workload, filler, facts
+class SimulatedServer:
+    def __init__(self, workload: Workload, entries: ReplyEntries, facts: dict[str, Any]) -> None:
+        self._workload, self._entries, self._facts = workload, entries, facts
         self._slots, self._version = asyncio.Semaphore(workload.slots), "none"
         self._paused, self._going = asyncio.Event(), asyncio.Event()
         self._going.set()
@@ -93,7 +93,7 @@ class Server:
                 reason, end = "abort", reached if reached >= HEAD else 0
             except TimeoutError:
                 pass
-        entries = self._filler.entries(length, done, end)
+        entries = self._entries.entries(length, done, end)
         meta_info = {"finish_reason": {"type": reason}, "weight_version": version, "output_token_logprobs": entries}
         return {"meta_info": meta_info}
 
@@ -103,9 +103,9 @@ async def serve(model: Path, number: int, workload: Workload) -> None:
     shape, urls = read_architecture(model), []
     facts = {"model_type": shape.family, "tokenizer_path": "", "dtype": "float32", "device": "cpu", "tp_size": 1}
     checksums = {"ranks": [{"checksums": dict.fromkeys(served_tensors(shape), "")}]}
-    filler = Filler(shape.vocab_size)
+    entries = ReplyEntries(shape.vocab_size)
     for _ in range(number):
-        server = Server(workload, filler, facts | checksums)
+        server = SimulatedServer(workload, entries, facts | checksums)
         await (runner := web.ServerRunner(web.Server(server.handle, access_log=None))).setup()
         await web.SockSite(runner, listener := socket.create_server((LOOPBACK, 0)), backlog=1024).start()
         urls.append(f"http://{LOOPBACK}:{listener.getsockname()[1]}")

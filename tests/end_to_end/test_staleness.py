@@ -39,7 +39,7 @@ def test_weights_change_under_running_requests_and_a_killed_trainer_loses_no_sam
     train, product = slices["train"], slices["aten::mm"]
     assert train["ts"] < product["ts"] < train["ts"] + train["dur"]  # The job's and the rank's clocks agree.
     assert train["dur"] / 1e6 == pytest.approx(steps_of(drill.dir)[-2]["train_seconds"], abs=0.01)
-    assert slices.keys() >= {"generate", "sync", "server 0", "deal"}
+    assert slices.keys() >= {"generate", "sync", "server 0", "shard"}
 
 
 @pytest.mark.services

@@ -17,7 +17,7 @@ from actors.servers.process import ServerSpec
 from actors.trainer import trainer as trainer_module
 from actors.trainer.patches.setup import start_megatron
 from actors.weights.transfer.broadcast import BroadcastGroup
-from actors.weights.transfer.link import Sharding
+from actors.weights.transfer.protocol import Sharding
 from actors.weights.transfer.sender import Sender
 from tandem.batch.packing import PrefixGroup, pack, padded
 from tandem.planner.parallelism import Parallelism
@@ -63,11 +63,11 @@ def lead_sync(trainer, folder):
         tempfile.TemporaryDirectory() as scratch,
         Pair(trainer, launch, shell_env(), Path(scratch), BUCKET_BYTES) as pair,
     ):
-        pair.link("nccl")
+        pair.connect("nccl")
         with counting() as counts:
             pair.push("broadcast", "1.2")
         found = {"buckets": len(pair.sender.buckets), "collectives": counts.collectives, "order": order.copy()}
-        held = pair.ask(ServerClient.holding, pair.model)
+        held = pair.ask(ServerClient.inspect_weights, pair.model)
         same = held.checksums and not held.differs_from(pair.sender.checksums([Sharding()]))
     return found | {"the server holds our weights": bool(same)}
 
@@ -83,7 +83,7 @@ def main(folder):
         Path("counts.json").write_text(json.dumps(found | lead_sync(trainer, folder)))
     else:
         sender = Sender(
-            trainer.policy.architecture, trainer.gather, compute.device, "bfloat16", BUCKET_BYTES, leads=False
+            trainer.policy.architecture, trainer.gather, compute.device, "bfloat16", BUCKET_BYTES, is_source=False
         )
         sender.broadcast()
         sender.checksums([Sharding()])

@@ -48,10 +48,10 @@ def place(model, arguments, number):
     logs.mkdir()
     plan.folder.live.mkdir()
 
-    trainer_room, server_room = reserve(plan, lambda: None)
-    RolloutClient(plan, writer.fence).start_servers(server_room)
-    ranks = TrainerGroup(plan, trainer_room, writer.fence, attempt=1)
-    ranks.settle()
+    for_trainer, for_servers = reserve(plan, lambda: None)
+    RolloutClient(plan, writer.fence).start_servers(for_servers)
+    ranks = TrainerGroup(plan, for_trainer, writer.fence, attempt=1)
+    ranks.wait()
 
     def rank(number):
         where, _, variables = (logs / f"trainer-{number}.log").read_text().partition(", with the variables ")
@@ -66,8 +66,8 @@ def place(model, arguments, number):
     ]
     found = {"ranks": list(map(rank, range(layout.num_ranks))), "servers": servers, "colocated": layout.colocated}
     ranks.end()
-    free_servers(ActorNames.of(plan))
-    ray.util.remove_placement_group(trainer_room.group)
+    free_servers(ActorNames(plan))
+    ray.util.remove_placement_group(for_trainer.group)
     return found
 
 

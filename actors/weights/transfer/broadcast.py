@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from actors.weights.transfer.link import JOIN_SECONDS
+from actors.weights.transfer.protocol import JOIN_SECONDS
 
 ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 

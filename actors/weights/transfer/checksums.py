@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from actors.weights.transfer.link import Sharding
+from actors.weights.transfer.protocol import Sharding
 from tandem.models.architecture import Architecture
 from tandem.models.table import EMBEDDING, HEAD
 

@@ -1,7 +1,7 @@
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from actors.cluster.gpu_assignment import Slot, seat_ranks, seat_servers
+from actors.cluster.gpu_assignment import Slot, assign_ranks, assign_servers
 from tests.tandem.planner.test_planning import layout
 
 
@@ -11,12 +11,12 @@ def test_colocated_servers_of_any_sizes_fill_whole_nodes_in_order_and_never_over
     arguments = f"--cluster.nodes {num_nodes} --rollout.colocate --rollout.tp {','.join(map(str, sizes))}"
     chosen = layout([(64, per_node)] * num_nodes, arguments)
     slots = [Slot(str(node), node, str(gpu)) for node in range(num_nodes) for gpu in range(per_node)]
-    servers, ranks = seat_servers(slots, chosen), seat_ranks(slots, chosen)
+    servers, ranks = assign_servers(slots, chosen), assign_ranks(slots, chosen)
 
-    assert sorted(slot for seats in servers for seat in seats for slot in seat.slots) == list(range(sum(sizes)))
-    for seats, size in zip(servers, sizes, strict=True):
-        assert [len(seat.gpus) for seat in seats] == [min(size, per_node)] * max(1, size // per_node)
-        for seat in seats:  # The rank that makes a GPU's handle sits on that GPU.
-            assert [(ranks[slot].bundle, *ranks[slot].gpus) for slot in seat.slots] == [
-                (seat.bundle, gpu) for gpu in seat.gpus
+    assert sorted(slot for parts in servers for part in parts for slot in part.slots) == list(range(sum(sizes)))
+    for parts, size in zip(servers, sizes, strict=True):
+        assert [len(part.devices) for part in parts] == [min(size, per_node)] * max(1, size // per_node)
+        for part in parts:  # The rank that makes a GPU's handle sits on that GPU.
+            assert [(ranks[slot].bundle, *ranks[slot].devices) for slot in part.slots] == [
+                (part.bundle, gpu) for gpu in part.devices
             ]

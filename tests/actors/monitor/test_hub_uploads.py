@@ -35,7 +35,7 @@ def test_models_arrive_in_order_after_an_outage(hub, tmp_path, capsys):
     uploader = start(folder := RunFolder(tmp_path), [9, 10])
     wait_for(lambda: len(hub.requests) > 2)
     hub.refusing = None
-    uploader.finish(patient=True)
+    uploader.finish(wait_long=True)
     assert [(tag, files["model.safetensors"]) for tag, files in hub.tags.items()] == [
         ("step-9", b"weights of 9"),
         ("step-10", b"weights of 10"),
@@ -46,24 +46,24 @@ def test_models_arrive_in_order_after_an_outage(hub, tmp_path, capsys):
 
 def test_a_hub_that_stays_away_costs_no_model(hub, tmp_path, capsys):
     hub.refusing = 401
-    start(folder := RunFolder(tmp_path), range(1, 7)).finish(patient=True)
+    start(folder := RunFolder(tmp_path), range(1, 7)).finish(wait_long=True)
     said = capsys.readouterr().out
     assert f"hf upload team/model {folder.upload(1)} . --private" in said
     assert "hf_madeup" not in said
     hub.refusing = None
-    start(folder, []).finish(patient=True)
+    start(folder, []).finish(wait_long=True)
     assert list(hub.tags) == [f"step-{step}" for step in range(1, 7)]
 
 
 def test_a_tag_that_is_there_stays(hub, tmp_path):
     hub.tags |= {"step-1": "an earlier run's", "step-1-2": "another's"}
-    start(RunFolder(tmp_path), [1]).finish(patient=True)
+    start(RunFolder(tmp_path), [1]).finish(wait_long=True)
     assert hub.tags == {"step-1": "an earlier run's", "step-1-2": "another's", "step-1-3": hub.commits[0]}
 
 
 def test_a_public_repo_gets_no_private_model(hub, tmp_path, capsys):
     hub.private = False
-    start(folder := RunFolder(tmp_path), [1]).finish(patient=True)
+    start(folder := RunFolder(tmp_path), [1]).finish(wait_long=True)
     said = capsys.readouterr().out
     assert ("it is public" in said, "hf upload" in said, hub.commits) == (True, False, [])
     assert folder.upload(1).is_dir()

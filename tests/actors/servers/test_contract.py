@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from actors.servers import weight_sync
 from actors.servers.client import Sampling, ServerClient
 from tandem.models.config import read_architecture
 from tandem.models.served import name_mismatch
@@ -24,7 +25,7 @@ def server(request, qwen, tmp_path_factory):
 
 def problem_of(server, sender, folder):
     model = read_architecture(folder)
-    held = server.ask(ServerClient.holding, model)
+    held = server.ask(ServerClient.inspect_weights, model)
     assert len(held.checksums) == server.size
     return name_mismatch(model, held.names) or held.differs_from(sender.checksums([held.sharding]))
 
@@ -125,7 +126,7 @@ def test_an_aborted_request_answers_with_what_it_has(server):
 
 def test_a_server_adopts_a_version_for_its_own_weights_or_for_a_folders(server, qwen, other_qwen):
     for version, folder, held in (("7.0", other_qwen, other_qwen), ("8.0", None, other_qwen), ("9.0", qwen, qwen)):
-        server.ask(ServerClient.adopt, version, folder)
+        weight_sync.push_folder(folder, server, version) if folder else server.ask(ServerClient.set_version, version)
         gap, versions = server.gap(held)
         assert (gap < 1e-4, versions) == (True, {version})
 

@@ -39,7 +39,7 @@ def count_collectives():
     start_megatron(compute := Compute(torch.device("meta"), torch.bfloat16), parallel)
     gather = Gather(PackedGPT(model, compute, parallel))
 
-    class Link(sender.BroadcastGroup):
+    class CountingGroup(sender.BroadcastGroup):
         def __init__(self, *_):
             self._device, self._under_way = compute.device, None
 
@@ -49,10 +49,10 @@ def count_collectives():
     for name in ("all_gather_into_tensor", "all_reduce", "all_to_all_single", "broadcast", "gather"):
         setattr(dist, name, lambda *_, name=name, **__: counts.update([name]))
     ours = sender.Sender(
-        model, lambda bucket, _: gather(bucket, "bfloat16"), compute.device, "bfloat16", 512 << 20, leads=True
+        model, lambda bucket, _: gather(bucket, "bfloat16"), compute.device, "bfloat16", 512 << 20, is_source=True
     )
-    ours._group = Link()
-    assert ours.broadcast() is None
+    ours._group = CountingGroup()
+    ours.broadcast()
     print(json.dumps(counts))
 
 

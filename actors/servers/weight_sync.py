@@ -1,0 +1,93 @@
+"""The order of a weight sync. Runs, evaluations, the doctor and the benchmarks all follow it from here.
+
+The servers pause, receive the weights, flush their caches, take the new version and go on. Nothing here imports Ray
+or torch: `TrainerSide` and `ServerGroup` hide whether the two sides are actors or objects of this process.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Protocol, TypeVar, TypeVarTuple
+
+from actors.servers.client import ServerClient
+from actors.weights.buckets import Bucket
+from actors.weights.transfer.protocol import UpdateGroup
+
+R = TypeVar("R")
+Args = TypeVarTuple("Args")
+ClientMethod = Callable[[ServerClient, *Args], Awaitable[R]]
+
+ServerGpus = Sequence[Sequence[tuple[int, int]]]
+"""For each rank of each server: its GPU's slot in the reservation, and that GPU's device number in the server."""
+
+
+class TrainerSide(Protocol):
+    """The sending side. `join_group` and `broadcast` are collective, so they run `servers_side` at the same time."""
+
+    buckets: list[Bucket]
+    dtype: str
+
+    def open_group(self, size: int) -> UpdateGroup: ...
+    def join_group(self, servers_side: Callable[[], object]) -> None: ...
+    def broadcast(self, servers_side: Callable[[], object]) -> None: ...
+    def stage(self, bucket: int, gpus: ServerGpus) -> Callable[[], list[list[str]]]: ...
+    def unstage(self) -> None: ...
+    def on_disk(self) -> AbstractContextManager[Path]: ...
+
+
+@dataclass
+class ServerGroup(ABC):
+    """The receiving side: the servers of one sync, with the number of ranks of each."""
+
+    sizes: list[int]
+    gpus: ServerGpus
+    may_be_asleep: bool
+
+    @abstractmethod
+    def call_each(self, method: ClientMethod[*Args, R], arguments: Sequence[tuple[*Args]]) -> list[R]:
+        """Calls a method of every server's client at the same time, each with its own arguments."""
+
+    def call_all(self, method: ClientMethod[*Args, R], *arguments: *Args) -> list[R]:
+        return self.call_each(method, [arguments] * len(self.sizes))
+
+
+def connect(trainer: TrainerSide, servers: ServerGroup) -> None:
+    """Forms the process group that a broadcast needs. The trainer is its rank 0."""
+    *first_ranks, size = accumulate(servers.sizes, initial=1)
+    group = trainer.open_group(size)
+    trainer.join_group(lambda: servers.call_each(ServerClient.join_group, [(group, rank) for rank in first_ranks]))
+
+
+def push(trainer: TrainerSide, servers: ServerGroup, mode: str, version: str) -> None:
+    """Sends the trainer's weights by `broadcast` (after `connect`), by `handles` or through the `disk`."""
+    if mode == "broadcast":
+        with _updating(servers, version):
+            trainer.broadcast(lambda: servers.call_all(ServerClient.receive_broadcast, trainer.buckets, trainer.dtype))
+    elif mode == "handles":
+        staged = trainer.stage(0, servers.gpus)
+        with _updating(servers, version):
+            for following in range(1, len(trainer.buckets) + 1):
+                handles = staged()
+                if following < len(trainer.buckets):  # The trainer fills it while the servers read this one.
+                    staged = trainer.stage(following, servers.gpus)
+                servers.call_each(ServerClient.take_handles, [(each,) for each in handles])
+            trainer.unstage()
+    else:
+        with trainer.on_disk() as folder:
+            push_folder(folder, servers, version)
+
+
+def push_folder(folder: Path, servers: ServerGroup, version: str) -> None:
+    """Makes the servers load a Hugging Face folder."""
+    with _updating(servers, version):
+        servers.call_all(ServerClient.load_folder, folder)
+
+
+@contextmanager
+def _updating(servers: ServerGroup, version: str) -> Iterator[None]:
+    servers.call_all(ServerClient.begin_update, servers.may_be_asleep)
+    yield
+    servers.call_all(ServerClient.end_update, version)

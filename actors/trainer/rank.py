@@ -1,0 +1,219 @@
+"""One rank of a run's trainer: builds a Trainer from the plan, saves, exports and sends it, and explains its errors.
+
+The job imports this module too, and a rank sets its environment after importing it, so torch is imported in methods.
+"""
+
+import faulthandler
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from actors.compute.quick_imports import quick_imports
+from actors.weights.transfer.protocol import UpdateGroup
+from tandem.algorithms.presets import Algorithm
+from tandem.batch.shards import Shard
+from tandem.plan import Plan
+from tandem.run import checkpoints, heartbeat
+from tandem.run.checkpoints import Position
+from tandem.run.fence import Fence
+from tandem.run.metrics import Metrics
+from tandem.sample import Sample
+from tandem.system import storage
+from tandem.system.environment import LOOPBACK
+from tandem.system.errors import BadBatch, RunError, WrongWeights
+from tandem.system.processes import wait_for_exit
+from tandem.system.publish import check_vacant
+
+if TYPE_CHECKING:
+    from actors.weights.transfer.sender import Sender
+
+R = TypeVar("R")
+EXIT_SECONDS = 120
+
+
+class DeviceFault(RunError):
+    """An error of a GPU or of the network between the ranks."""
+
+
+class Rank:
+    def __init__(self, plan: Plan, rank: int, attempt: int) -> None:
+        self.plan, self.rank, self._attempt, self.address = plan, rank, attempt, LOOPBACK
+        self._timeout = timedelta(seconds=plan.config.trainer.timeout_seconds)
+
+    def take_over(self, num_gpus: int) -> None:
+        """Waits until the ranks of earlier attempts have left this machine's GPUs, and starts the heartbeat."""
+        plan = self.plan
+        found = filter(None, map(heartbeat.local_process, plan.folder.live.glob("trainer-*")))
+        earlier = [process for process, facts in found if facts["attempt"] < self._attempt]
+        if left := wait_for_exit(earlier, EXIT_SECONDS):
+            raise RunError(f"The last trainer's process {left.pop().pid} is still there after {EXIT_SECONDS} seconds.")
+        facts = {"attempt": self._attempt, "gpus": 0 if plan.layout.colocated else num_gpus}
+        heartbeat.Heartbeat(plan.folder.heartbeat(f"trainer-{self.rank}"), lambda: facts)
+
+    def find_damage(self, path: Path) -> str | None:
+        """Verifies this rank's part of a checkpoint's files, and describes the first damaged one."""
+        return checkpoints.damage(path, slice(self.rank, None, self.plan.layout.num_ranks))
+
+    def host_rendezvous(self) -> tuple[str, int]:
+        """Opens the store at which the ranks meet. Called on rank 0, before `start`."""
+        with quick_imports(on_cpu=self.plan.layout.device == "cpu"):
+            from actors.cluster.rendezvous import host_store
+
+        self._store = host_store(self.address, self.plan.layout.num_ranks, self._timeout)
+        return self.address, self._store.port
+
+    def start(self, rendezvous: tuple[str, int], source: Path, with_optimizer: bool) -> float:
+        """Builds the trainer and loads `source`. Returns a first estimate of the seconds that a save takes."""
+        with quick_imports(on_cpu=self.plan.layout.device == "cpu"):
+            import torch.distributed as dist
+
+            from actors.cluster.rendezvous import join_store
+            from actors.compute import device
+            from actors.trainer.checkpoint import Saving
+            from actors.trainer.patches.setup import start_megatron
+            from actors.trainer.trainer import StepSettings, Trainer
+            from actors.weights.transfer.sender import Sender
+
+        plan, config, layout = self.plan, self.plan.config, self.plan.layout
+        self._saving: tuple[Saving, Fence, Position] | None = None
+        settings = StepSettings(
+            Algorithm.of(config.algorithm, config.rollout.max_tokens),
+            1 if config.algorithm.supervised else config.rollout.temperature,
+            layout.token_budget,
+            config.trainer.skip_zero_advantage,
+            config.run.steps,
+        )
+        with self._phase("loading the model", f"Divide it further than {layout.parallel.flags()}."):
+            compute = self._compute = device.choose(
+                layout.device, layout.dtype, transformer_engine=config.trainer.transformer_engine
+            )
+            store = join_store(*rendezvous, layout.num_ranks, self._timeout)
+            dist.init_process_group(
+                compute.backend, store=store, rank=self.rank, world_size=layout.num_ranks, timeout=self._timeout
+            )
+            start_megatron(compute, layout.parallel)
+            self._trainer = Trainer(
+                plan.architecture, compute, layout.parallel, config.optimizer, settings, self._expect_progress
+            )
+            started = time.monotonic()
+            optimizer = "with its" if self._trainer.load(source, with_optimizer=with_optimizer) else "with a fresh"
+            if self._trainer.reference:
+                assert plan.reference_checkpoint
+                self._trainer.reference.load(plan.reference_checkpoint)
+        kernels = f"Layers: {compute.layers}. Attention: {self._trainer.policy.kernels.description}."
+        print(f"Loaded {source} {optimizer} optimizer: {compute}. {kernels}", flush=True)
+        gather, is_source = self._trainer.gather, self.rank == 0
+        self._sender = Sender(plan.architecture, gather, compute.device, layout.dtype, layout.bucket_bytes, is_source)
+        return 3 * (time.monotonic() - started)
+
+    def train(self, shard: Shard, step: int) -> Metrics:
+        plan = self.plan
+        if step in plan.config.trainer.skip_steps:
+            return {"skipped": 1}
+        # The gap is checked only on-policy: older weights, or an earlier attempt's layout or code, rightly differ.
+        on_policy = shard.versions == {f"{self._attempt}.{step - 1}"}
+        try:
+            remedy = f"Lower trainer.token_budget from {plan.layout.token_budget}, or add --trainer.recompute."
+            with self._phase(f"training step {step}", remedy), self._profiling(step):
+                started = time.monotonic()
+                metrics = self._trainer.train(shard, step, plan.max_logprob_gap if on_policy else None)
+                seconds = time.monotonic() - started
+        except BadBatch as error:
+            skipped = ",".join(map(str, [*plan.config.trainer.skip_steps, step]))
+            advice = f"To go on without this batch, add --trainer.skip_steps {skipped} --resume, or lower optimizer.lr."
+            if isinstance(error, WrongWeights):
+                advice = "The batch is set aside. If such a gap is expected, raise trainer.max_logprob_gap."
+            raise type(error)(f"Step {step}: {error} {advice}", error.untouched) from None
+        self.finish_saving(wait=False)
+        mfu = metrics["flops"] / (seconds * plan.layout.num_ranks * self._compute.peak_flops)
+        return metrics | {"update_seconds": seconds, "mfu": mfu}
+
+    def measure(self, samples: Sequence[Sample]) -> list[float]:
+        with self._phase("computing log-probs", "Lower trainer.token_budget or data.max_tokens."):
+            return self._trainer.measure(samples)
+
+    def has_diverged(self) -> bool:
+        with self._phase("checking the weights", "Lower trainer.token_budget."):
+            return self._trainer.has_diverged()
+
+    def save(self, fence: Fence, position: Position, wait: bool) -> float | None:
+        self.finish_saving(wait=True)
+        fence.check()
+        draft = checkpoints.path_of(fence.drafts, position.step)
+        with self._phase(f"saving step {position.step}", "The node needs room for a copy of weights and optimizer."):
+            self._saving = self._trainer.begin_save(draft, copy=not wait), fence, position
+        return self.finish_saving(wait)
+
+    def finish_saving(self, wait: bool) -> float | None:
+        """Publishes the checkpoint if every rank has written its part. Returns the seconds that it took."""
+        if not self._saving or not (wait or self._saving[0].written()):
+            return None
+        (saving, fence, position), self._saving = self._saving, None
+        sums = saving.finish()
+        if self.rank == 0:
+            checkpoints.publish(fence, saving.folder, position, sums, self.plan.config.checkpoint.keep)
+            storage.commit(self.plan.folder.path, fence.folder)
+        saving.wait_for_all()
+        return saving.seconds
+
+    def export(self, fence: Fence, target: Path) -> None:
+        draft = fence.drafts / f"hf-{self._attempt}"
+        fence.check()
+        self._sender.write(draft, self.plan.model_folder, chat=self.plan.chat)
+        if self.rank == 0:
+            target.parent.mkdir(exist_ok=True)
+            fence.move(draft, target)
+
+    def export_elsewhere(self, fence: Fence, target: Path) -> None:
+        """Exports to a folder of the user's. It may be on another file system, so no fenced rename is possible."""
+        fence.check()
+        check_vacant(target, replace=True, inputs=[self.plan.model_folder, self.plan.folder.path])
+        self._sender.write(target, self.plan.model_folder, chat=self.plan.chat)
+
+    def sleep(self) -> None:
+        with self._phase("making room for the servers", "The node needs room for the optimizer of all its ranks."):
+            self._trainer.offload.sleep()
+
+    def open_group(self, size: int) -> UpdateGroup:
+        timeout = timedelta(seconds=self.plan.config.run.hang_seconds)
+        return self._sender.open_group(self.address, self.plan.layout.sync_backend, size, timeout)
+
+    def send(self, step: Callable[["Sender"], R]) -> R:
+        """Runs one step of a weight sync. It comes as a function, since the job can't import Sender without torch."""
+        with self._phase("sending weights", "Lower rollout.bucket_mib, or the servers' share of a GPU."):
+            return step(self._sender)
+
+    def _expect_progress(self) -> None:
+        """Unless this is called again in time, the process writes its stacks to the log and exits."""
+        faulthandler.dump_traceback_later(self.plan.config.trainer.stall_seconds, exit=True, file=2)
+
+    @contextmanager
+    def _profiling(self, step: int) -> Iterator[None]:
+        import torch
+
+        if self.rank or step not in self.plan.config.run.profile:
+            yield
+            return
+        with torch.profiler.profile() as profiler:
+            yield
+        (file := self.plan.folder.profile(step, of_rank=True)).parent.mkdir(exist_ok=True)
+        profiler.export_chrome_trace(str(file))
+
+    @contextmanager
+    def _phase(self, what: str, remedy: str) -> Iterator[None]:
+        """Explains running out of memory and device faults. For a CPU allocation, torch raises a bare RuntimeError."""
+        import torch
+
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+                raise RunError(f"Rank {self.rank} ran out of memory while {what}. {remedy}\n{error}") from None
+            if isinstance(error, torch.distributed.DistError | torch.AcceleratorError):
+                raise DeviceFault(f"Rank {self.rank} failed while {what}: {error}") from None
+            raise
+        finally:
+            faulthandler.cancel_dump_traceback_later()
