@@ -14,8 +14,7 @@ from benchmarks.timed import Timed, print_table
 from driver.cluster import head
 from driver.prepare.hub import ModelSource
 from driver.settings.load import model_name
-from tandem.batch.balance import plan_micro_batches
-from tandem.batch.packing import pack
+from tandem.batch.packing import pack_all
 from tandem.models.config import read_architecture
 from tandem.run.journal import read_batch
 
@@ -28,8 +27,7 @@ def floor_flops(run: Timed, model: Path) -> float:
     shape, totals = read_architecture(model), []
     for line in run.steps[1:]:
         samples = read_batch(run.folder / "rollouts", line["step"])
-        [groups] = plan_micro_batches(samples, [0] * len(samples), shape, budget=sys.maxsize)
-        totals.append(pack(groups).flops(shape) + line["flops"])
+        totals.append(pack_all(samples).flops(shape) + line["flops"])
     return statistics.fmean(totals)
 
 

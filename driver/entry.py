@@ -80,7 +80,7 @@ def _plan(arguments: Sequence[str]) -> Plan:
         architecture=checked.description.architecture,
         model_folder=prepared.model_folder,
         initial_checkpoint=prepared.initial_checkpoint,
-        reference_checkpoint=prepared.reference_checkpoint,
+        frozen_checkpoints=prepared.frozen_checkpoints,
         data_files=checked.data_files,
         user_code=checked.user_code,
         layout=checked.layout,

@@ -21,8 +21,8 @@ class Plan:
     """The folder with the model's Hugging Face files."""
     initial_checkpoint: Path | None
     """The converted model, or `checkpoint.load`. It may be gone once the run has checkpoints of its own."""
-    reference_checkpoint: Path | None
-    """The reference model's checkpoint, if the algorithm has a KL term."""
+    frozen_checkpoints: Mapping[str, Path]
+    """The weights of each model that the ranks hold beside the policy, by its role."""
     data_files: Mapping[str, Sequence[Path]]
     """The local files of each data source, by the source's name."""
     user_code: UserCode

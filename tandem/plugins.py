@@ -1,4 +1,4 @@
-"""Finds a user's function by its name. This runs the user's code, so the driver leaves it to another process."""
+"""Imports a user's function by its name. That runs the user's code, so the driver leaves it to another process."""
 
 import hashlib
 import importlib
@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,21 +22,21 @@ from tandem.system.errors import InputError, MissingPackage, did_you_mean
 class UserCode:
     workdir: Path
     files: dict[str, str] = field(default_factory=dict)
-    """As they were when the job began. A process that is replaced must not pick up an edit."""
+    """The text of the plug-ins' files when the job began. A process that is replaced must not pick up an edit."""
     args: dict[str, Any] = field(default_factory=dict)
-    """For hooks in slime's form."""
+    """The `args` that hooks in slime's form get."""
 
 
 @dataclass(frozen=True)
 class Plugin:
     function: Callable[[Any], Any]
     identity: str
-    """Changes when the function's file does, and not when it moves."""
+    """It changes when the function's file is edited, and not when the file is moved."""
     files: dict[str, str] = field(default_factory=dict)
 
 
 def load_plugin(kind: str, name: str, code: UserCode, argument: str) -> Plugin:
-    """`kind` is reward, agent or filter. A function in slime's form is wrapped into ours."""
+    """Imports a function of one `argument`. A reward, agent or filter in slime's form is wrapped into ours."""
     source, colon, attribute = name.rpartition(":")
     if not colon:
         raise InputError(f"The {kind} {name!r} should be named as file.py:function or package.module:function.")
@@ -45,7 +46,7 @@ def load_plugin(kind: str, name: str, code: UserCode, argument: str) -> Plugin:
         module = _import(source, code)
     except (Exception, SystemExit) as error:
         lacks = isinstance(error, ModuleNotFoundError)
-        hint = ". docs/slime.md says what to import in its place" * ("No module named 'slime'" in str(error))
+        hint = ". docs/slime.md says what to import in its place" * (getattr(error, "name", None) == "slime")
         raise (MissingPackage if lacks and not hint else InputError)(
             f"The {kind} {name} can't be imported: {type(error).__name__}: {error}{hint}"
         ) from None
@@ -55,10 +56,9 @@ def load_plugin(kind: str, name: str, code: UserCode, argument: str) -> Plugin:
     if not _takes(function, 1):
         from tandem.slime import hooks
 
-        num_arguments, wrap = hooks.FORMS[kind]
-        if not (
-            _takes(function, num_arguments) and next(iter(inspect.signature(function).parameters)).endswith("args")
-        ):
+        num_arguments, wrap = hooks.FORMS.get(kind, (1, None))
+        first = next(iter(inspect.signature(function).parameters), "")
+        if not (wrap and _takes(function, num_arguments) and first.endswith("args")):
             raise InputError(f"The {kind} {name} should take one argument, the {argument}.")
         function = wrap(function, hooks.namespace({key: revealed(each, os.environ) for key, each in code.args.items()}))
     file = module.__file__ or ""
@@ -75,18 +75,26 @@ def load_agent(name: str, code: UserCode) -> Plugin:
     return agent
 
 
-def load_filter(name: str, code: UserCode) -> Plugin:
-    return load_plugin("filter", name, code, "group")
-
-
-LOADERS = {"rollout.agent": load_agent, "algorithm.filter": load_filter}
+LOADERS: dict[str, Callable[[str, UserCode], Plugin]] = {
+    "rollout.agent": load_agent,
+    "algorithm.filter": partial(load_plugin, "filter", argument="group"),
+    "algorithm.advantage": partial(load_plugin, "advantage function", argument="group"),
+    "algorithm.loss": partial(load_plugin, "loss", argument="tokens"),
+}
 
 
 def users_traceback(error: BaseException) -> str:
-    """Without the frames that called the user's function."""
+    """Formats an error in a user's function, without our frames that called it."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    ours = ("/asyncio/", "/actors/rollout/", "/actors/servers/", "/tandem/rewards/worker.py", "/tandem/slime/")
+    ours = (
+        "/asyncio/",
+        "/actors/rollout/",
+        "/actors/servers/",
+        "/tandem/rewards/worker.py",
+        "/tandem/slime/",
+        "/tandem/algorithms/",
+    )
     frames = [each for each in traceback.extract_tb(error.__traceback__) if not any(map(each.filename.count, ours))]
     return "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)])[-8000:]
 

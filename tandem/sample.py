@@ -1,5 +1,9 @@
-"""The one type that goes from a server, through the reward and the journal, to the trainer."""
+"""The first two forms of a sample: a server's `Reply`, and the scored `Sample` that rewards and the journal see.
 
+The other two are in `tandem.batch`: a replica's `Shard`, and a `MicroBatch`.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,18 +13,32 @@ from numpy.typing import NDArray
 Tokens = NDArray[np.int32]
 Message = dict[str, Any]
 Messages = list[Message]
+Columns = dict[str, np.ndarray]
+"""Named arrays with an entry for each token. They go with a sample through the journal and packing, to the loss."""
+LOGPROBS = "logprobs"
+"""The column that every sample has: the server's log-probs."""
 Versions = list[tuple[int, str]]
-"""Weights, each with the place of the first token that it sampled."""
+"""Weight versions, each with the index of the first token that it sampled."""
 
 
-def extended(versions: Versions, offset: int, more: Versions) -> Versions:
-    """For tokens that follow from `offset` on."""
+def join_columns(parts: Sequence[Columns]) -> Columns:
+    """Concatenates the columns of consecutive runs of tokens."""
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def pad_columns(columns: Columns, num_tokens: int) -> Columns:
+    """Puts zeros in front, for tokens that no server sampled, such as a tool's result."""
+    return {name: np.pad(values, (num_tokens, 0)) for name, values in columns.items()}
+
+
+def join_versions(versions: Versions, offset: int, more: Versions) -> Versions:
+    """Appends the versions of the tokens that follow from `offset` on."""
     later = [(offset + first, version) for first, version in more]
     return versions + later[bool(versions and later and versions[-1][1] == later[0][1]) :]
 
 
 def step_of(version: str) -> int:
-    """A version is ATTEMPT.STEP."""
+    """Returns the step of a weight version, which is written ATTEMPT.STEP."""
     return int(version.rpartition(".")[2])
 
 
@@ -29,43 +47,50 @@ class Reply:
     """What a server sampled for one request."""
 
     tokens: Tokens
-    logprobs: NDArray[np.float32]
+    columns: Columns
     finish_reason: str
-    """`stop`, `length`, or `abort` if it was broken off."""
+    """`stop`, `length`, or `abort` if the server broke the request off."""
     weight_version: str
     later_versions: Versions = field(default_factory=list)
+
+    @property
+    def logprobs(self) -> NDArray[np.float32]:
+        return self.columns[LOGPROBS]
 
     @property
     def versions(self) -> Versions:
         return [(0, self.weight_version), *self.later_versions]
 
     def continued(self, rest: "Reply") -> "Reply":
+        """Joins an aborted reply with the reply that continued it."""
         if not len(self.tokens):
             return rest
-        tokens, logprobs = np.append(self.tokens, rest.tokens), np.append(self.logprobs, rest.logprobs)
-        later = extended(self.versions, len(self.tokens), rest.versions)[1:]
-        return Reply(tokens, logprobs, rest.finish_reason, self.weight_version, later)
+        tokens, columns = np.append(self.tokens, rest.tokens), join_columns([self.columns, rest.columns])
+        later = join_versions(self.versions, len(self.tokens), rest.versions)[1:]
+        return Reply(tokens, columns, rest.finish_reason, self.weight_version, later)
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
+    """One response to one prompt."""
+
     group: int
-    """Shared by the samples of one prompt, and by no others in the run."""
+    """The samples of one prompt share this number, and no others in the run have it."""
     row: int
-    """The prompt's place in its file, from 0."""
+    """The prompt's index in its file, from 0."""
     prompt: str
     """The text that the model saw, chat template included."""
     prompt_tokens: Tokens
     response: str
-    """Decoded for rewards and people, without its end token, and never encoded again. Of several turns, the last."""
+    """The text of the response, or of its last turn, without the end token. It is never encoded again."""
     response_tokens: Tokens
-    """What the server sampled, the stop token included, and whatever came between its turns."""
+    """The tokens that the server sampled, including the end token, and any that came between the model's turns."""
     logprobs: NDArray[np.float32]
-    """The server's log-prob of each response token, after temperature. 0 where it didn't sample the token."""
+    """The server's log-prob of each response token, after temperature. It is 0 for a token that it didn't sample."""
     finish_reason: str
     """`stop` if the model ended the response, `length` if `rollout.max_tokens` did, `error` if its agent failed."""
     weight_version: str
-    """Of the weights that sampled its first token."""
+    """The weights that sampled the first token."""
     label: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)
     reward: float | None = None
@@ -73,11 +98,16 @@ class Sample:
     parts: dict[str, float] = field(default_factory=dict)
     """The reward's named parts, which are logged. One is `accuracy`."""
     mask: NDArray[np.bool_] | None = None
-    """Which response tokens are the model's own, and so are trained. None means all."""
+    """Which response tokens are trained: those that the model wrote. None means all."""
     messages: Messages = field(default_factory=list)
-    """The whole conversation, if an agent led it."""
+    """The whole conversation, if an agent ran it."""
     later_versions: Versions = field(default_factory=list)
-    """Where newer weights took over, which needs `rollout.max_staleness` above 0."""
+    """Where newer weights took over in mid-response, which needs `rollout.max_staleness` above 0."""
+    columns: Columns = field(default_factory=dict)
+    """Every per-token array of the response, by name. `logprobs` is always one of them."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "columns", self.columns | {LOGPROBS: self.logprobs})
 
     @property
     def versions(self) -> Versions:
@@ -85,7 +115,7 @@ class Sample:
 
     @property
     def trained(self) -> NDArray[np.bool_] | slice:
-        """Picks the model's own tokens from an array over the response."""
+        """An index that picks the trained tokens from an array over the response."""
         return slice(None) if self.mask is None else self.mask
 
     @property

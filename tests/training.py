@@ -1,5 +1,7 @@
 """A trainer for a tiny model, and batches that transformers has given their log-probs."""
 
+from pathlib import Path
+
 import numpy as np
 
 from actors.compute import device
@@ -9,6 +11,7 @@ from tandem.algorithms.presets import Algorithm
 from tandem.config.schema import AlgorithmConfig, OptimizerConfig
 from tandem.models.config import read_architecture
 from tandem.planner.parallelism import Parallelism
+from tandem.plugins import UserCode
 from tests import tiny
 from tests.device import DEVICE
 
@@ -16,7 +19,7 @@ REWARDS = [[1, 0, 0, 0.5], [1, 1, 1], [0, None, 2], [0, 1, 2]]
 
 
 def make_algorithm(max_tokens=24, **settings):
-    return Algorithm.of(AlgorithmConfig(**settings), max_tokens)
+    return Algorithm.of(AlgorithmConfig(**settings), max_tokens, UserCode(Path.cwd()))
 
 
 def make_trainer(

@@ -28,7 +28,7 @@ from actors.rollout.worker import RolloutWorker
 from actors.servers.client import ServerInfo
 from actors.servers.fleet import Fleet
 from actors.servers.server_actor import ServerActor, serving_settings
-from tandem.batch.shards import Shard
+from tandem.batch.shard import TrainingShard
 from tandem.plan import Plan
 from tandem.run import changes
 from tandem.run.checkpoints import Position
@@ -47,7 +47,7 @@ Hosted = TypeVar("Hosted", RolloutWorker, Session, Fleet)
 
 @dataclass(frozen=True)
 class Batch:
-    shards: list[Ref[Shard]]
+    shards: list[Ref[TrainingShard]]
     """One shard for each replica. They go from the session to the ranks without passing through the job."""
     next_group: int
     metrics: Metrics

@@ -30,7 +30,7 @@ from actors.trainer.rank import DeviceFault, Rank
 from actors.trainer.rank_actor import RankActor
 from actors.weights.buckets import buckets_of
 from actors.weights.transfer.protocol import Checksums, Sharding, SyncInterrupted, UpdateGroup
-from tandem.batch.shards import Shard
+from tandem.batch.shard import TrainingShard
 from tandem.plan import Plan
 from tandem.run import checkpoints
 from tandem.run.checkpoints import Position
@@ -106,7 +106,7 @@ class TrainerGroup:
         self.wait()
         self._wait(self._all(Rank.sleep), "making room for the servers")
 
-    def train(self, shards: Sequence[Ref[Shard]], next_group: int) -> Metrics:
+    def train(self, shards: Sequence[Ref[TrainingShard]], next_group: int) -> Metrics:
         """Trains one step, on one shard for each replica."""
         self.wait()
         step, self.intact = self.step + 1, False

@@ -65,8 +65,8 @@ def make_trainer(folder: Path, compute: Compute, lr: float = 1e-4) -> Trainer:
 
 def load_model(trainer: Trainer, folder: Path) -> None:
     """Straight from the Hugging Face files."""
-    stored, frozen = stored_tensors(folder), trainer.reference.policy.held if trainer.reference else {}
-    for rule, held in (*trainer.policy.held.items(), *frozen.items()):
+    stored, models = stored_tensors(folder), [trainer.policy, *(each.model for each in trainer.frozen.values())]
+    for rule, held in (each for model in models for each in model.held.items()):
         whole = join(rule, [read_tensor(stored[name]) for name in rule.parts])
         for box in held.boxes():
             copy_overlap(Box.whole(whole), box)

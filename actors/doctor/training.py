@@ -19,7 +19,7 @@ from actors.doctor.report import expect, free_gib
 from actors.engine.decoder import by_stored_name
 from actors.trainer.model.attention.kernels import LONG, Kernels
 from actors.trainer.trainer import Trainer
-from tandem.batch.packing import PrefixGroup, pack, padded
+from tandem.batch.packing import pack_all, padded
 from tandem.models.architecture import Architecture
 from tandem.sample import Sample
 
@@ -84,7 +84,7 @@ def _attention_errors(
     samples = [
         make_sample(random_tokens(prompt, 0), np.full(size + 1, n, np.int32)) for n, size in enumerate(responses)
     ]
-    packed = pack([PrefixGroup(samples, [0] * len(samples))])
+    packed = pack_all(samples)
     size, packed = len(packed.tokens), padded(packed, kernels.multiple(packed.mask, cp=1))
     torch.manual_seed(0)
     heads = model.num_heads, model.num_kv_heads, model.num_kv_heads

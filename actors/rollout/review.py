@@ -68,7 +68,7 @@ class Reviewer:
             )
 
     def _warn_if_flat(self, groups: list[list[Sample]], share: float) -> None:
-        flat = share == 1 and self._algorithm.baseline != "none" and not self._num_barren
+        flat = share == 1 and self._algorithm.compares_samples and not self._num_barren
         self._num_flat = (self._num_flat + 1) * flat
         if self._num_flat % FLAT_BATCHES or (self._num_flat // FLAT_BATCHES).bit_count() != 1:
             return

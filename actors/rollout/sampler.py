@@ -23,7 +23,7 @@ from tandem.data.prompts import Prompt, Prompts
 from tandem.plugins import users_traceback
 from tandem.rewards.pool import RewardPool, Scored
 from tandem.run import trace
-from tandem.sample import Reply, Sample, Tokens
+from tandem.sample import LOGPROBS, Reply, Sample, Tokens, pad_columns
 from tandem.system.errors import RunError
 
 T = TypeVar("T")
@@ -107,6 +107,7 @@ class Sampler:
             response=self._prompts.text_of(reply.tokens.tolist()),
             response_tokens=reply.tokens,
             logprobs=reply.logprobs,
+            columns=reply.columns,
             finish_reason=reply.finish_reason,
             weight_version=reply.weight_version,
             later_versions=reply.later_versions,
@@ -213,12 +214,14 @@ def _with_one_prompt(group: list[Scored]) -> list[Scored]:
 
     def shifted(sample: Sample) -> Sample:
         rest = sample.prompt_tokens[size:]
+        columns = pad_columns(sample.columns, len(rest))
         assert sample.mask is not None
         return replace(
             sample,
             prompt_tokens=sample.prompt_tokens[:size],
             response_tokens=np.append(rest, sample.response_tokens),
-            logprobs=np.pad(sample.logprobs, (len(rest), 0)),
+            logprobs=columns[LOGPROBS],
+            columns=columns,
             mask=np.pad(sample.mask, (len(rest), 0)),
             later_versions=[(first + len(rest), version) for first, version in sample.later_versions],
         )

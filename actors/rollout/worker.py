@@ -13,8 +13,7 @@ from actors.rollout.session import PromptSet, Session, SessionSpec
 from actors.servers.client import Sampling, ServerInfo
 from actors.servers.fleet import Fleet
 from actors.servers.monitor import ExternalOwner, ServerLimits, ServerOwner, ServerState
-from tandem.algorithms.presets import Algorithm
-from tandem.batch.shards import BatchSharder
+from tandem.batch.sharder import BatchSharder
 from tandem.batch.statistics import pass_at_k, staleness, summarize
 from tandem.chat.tokenizer import Tokenizer
 from tandem.data.prompts import TRAIN, Prompts, open_prompts
@@ -35,7 +34,8 @@ from tandem.system.errors import RunError
 class RolloutWorker:
     def __init__(self, plan: Plan, notify: Callable[[str], None]) -> None:
         self._plan, self._notify, config = plan, notify, plan.config
-        self._algorithm = Algorithm.of(config.algorithm, config.rollout.max_tokens)
+        self._sharder = BatchSharder.of(plan)
+        self._algorithm = self._sharder.algorithm
         muted = (*config.run.mute, *["cut_off"] * config.rollout.ignore_eos)
         self._reviewer = Reviewer(self._algorithm, config.rollout.prompts, notify, muted)
         self.session: Session | None = None
@@ -51,7 +51,7 @@ class RolloutWorker:
             return
         rewards = RewardPool(config.reward, plan.user_code)
         self._prompts, _ = await asyncio.gather(asyncio.to_thread(self._read_prompts), rewards.start())
-        plugins = {key: LOADERS[key](name, plan.user_code).function for key, name in config.session_plugins.items()}
+        plugins = {key: LOADERS[key](name, plan.user_code).function for key, name in config.plugins.items()}
         agent = Agent(plugins["rollout.agent"], rollout.agent_seconds) if rollout.agent else None
         # With one request at a time, timing can't change what is decoded together, and so can't change the bits.
         serial = config.run.deterministic and plan.layout.device == "cpu"
@@ -77,7 +77,7 @@ class RolloutWorker:
         if config.rollout.max_staleness:
             metrics |= staleness(drawn, after.step)
         with trace.span("shard"):
-            shards = await asyncio.to_thread(BatchSharder.of(self._plan).deal, samples)
+            shards = await asyncio.to_thread(self._sharder.shard, samples)
         return (drawn[-1].group + 1, metrics), *shards
 
     async def evaluate(self, step: int) -> dict[str, Metrics]:

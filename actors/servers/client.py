@@ -19,7 +19,7 @@ from actors.weights.transfer.protocol import GROUP_NAME, JOIN_SECONDS, Checksums
 from tandem.models.architecture import Architecture
 from tandem.models.served import spot_checked
 from tandem.models.table import tensor_dtype
-from tandem.sample import Reply, Tokens
+from tandem.sample import LOGPROBS, Reply, Tokens
 from tandem.system.errors import RunError
 from tandem.system.paths import tail
 
@@ -217,7 +217,10 @@ class ServerClient:
             raise self.failure("gave log-probs that are not numbers, so its weights are broken")
         tokens = np.fromiter(map(itemgetter(1), entries), np.int32, len(entries))
         return Reply(
-            tokens, logprobs, meta_info["finish_reason"]["type"] if entries else "abort", meta_info["weight_version"]
+            tokens,
+            {LOGPROBS: logprobs},
+            meta_info["finish_reason"]["type"] if entries else "abort",
+            meta_info["weight_version"],
         )
 
     async def _pause(self) -> None:

@@ -26,7 +26,7 @@ from tandem.sample import Reply
 from tandem.system.errors import RunError
 
 Request = Callable[[ServerClient], Awaitable[list[Reply]]]
-EMPTY_REPLY = Reply(np.zeros(0, np.int32), np.zeros(0, np.float32), "abort", "")
+EMPTY_REPLY = Reply(np.zeros(0, np.int32), {}, "abort", "")
 
 
 class NeedsWeights(RunError):

@@ -13,7 +13,7 @@ ELEMENTS_AT_A_TIME = 1 << 25
 
 
 class Adam(torch.optim.AdamW):
-    """Its moments exist from the start. With torch's own, a run that doesn't fit would fail only in step 2."""
+    """It allocates its moments at once. torch waits for the first step, so too little memory would show only later."""
 
     def __init__(self, groups: list[dict[str, Any]], *, offloaded: bool) -> None:
         super().__init__([{"params": []}], fused=True)  # It would refuse the views that a distributed optimizer has.
@@ -43,15 +43,15 @@ class Adam(torch.optim.AdamW):
             torch.cuda.synchronize()
 
     def _step_in_pieces(self, parameter: Tensor, group: dict[str, Any]) -> None:
-        """The moments visit the device, which costs less than Adam on the host's cores would."""
+        """Copies the moments to the device a piece at a time, which is faster than running Adam on the host."""
         state, (beta1, beta2) = self.state[parameter], group["betas"]
         settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize", "fused")}
         assert parameter.grad is not None
         tensors = (parameter, parameter.grad, *(state[name] for name in MOMENTS))
-        for weights, gradient, *at_home in zip(
+        for weights, gradient, *on_host in zip(
             *(each.view(-1).split(ELEMENTS_AT_A_TIME) for each in tensors), strict=True
         ):
-            first, second = (each.to(weights.device, non_blocking=True, copy=True) for each in at_home)
+            first, second = (each.to(weights.device, non_blocking=True, copy=True) for each in on_host)
             adamw(
                 [weights],
                 [gradient],
@@ -64,13 +64,13 @@ class Adam(torch.optim.AdamW):
                 grad_scale=self.grad_scale,
                 **settings,
             )
-            for home, moment in zip(at_home, (first, second), strict=True):
-                home.copy_(moment, non_blocking=True)
+            for stored, moment in zip(on_host, (first, second), strict=True):
+                stored.copy_(moment, non_blocking=True)
         state["step"] += 1
 
 
 def pinned_like(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """float32, on the host. torch's own pinned memory comes in powers of two, which would nearly double Qwen's."""
+    """Allocates pinned float32 tensors. torch's allocator rounds up to powers of two, which can nearly double them."""
     sizes = [tensor.numel() for tensor in tensors]
     buffer = torch.empty(sum(sizes), dtype=torch.float32)
     if len(buffer) and tensors[0].is_cuda:

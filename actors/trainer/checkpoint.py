@@ -36,7 +36,7 @@ class Saving:
         thread.shutdown(wait=False)
 
     def written(self) -> bool:
-        """By every rank."""
+        """Whether every rank has written its part."""
         done = torch.tensor(int(self._writing.done()), device=self._device)
         dist.all_reduce(done, dist.ReduceOp.MIN)
         return bool(done)
@@ -54,7 +54,7 @@ class Saving:
         return {name: checksum for _, sums in parts for name, checksum in sums.items()}
 
     def wait_for_all(self) -> None:
-        """No rank may begin another checkpoint while rank 0 reloads their folder."""
+        """Keeps the other ranks from beginning a checkpoint while rank 0 reloads their folder."""
         if storage.needs_commits():
             self.written()
 
@@ -69,7 +69,7 @@ class Saving:
 
 @torch.no_grad()
 def load(path: Path, policy: PackedGPT, optimizer: Optimizer, *, with_optimizer: bool) -> bool:
-    """Into a new trainer, of either dtype. Returns whether the optimizer went on, which needs one that we saved."""
+    """Loads a checkpoint of either dtype into a new trainer. Returns whether it had our optimizer state too."""
     stored = CheckpointReader(path, policy.architecture)
     with_optimizer = with_optimizer and stored.has(NUM_UPDATES)
 
@@ -81,14 +81,14 @@ def load(path: Path, policy: PackedGPT, optimizer: Optimizer, *, with_optimizer:
         stored.fill(finest(place) if held.tensor.dtype == torch.float32 else place, list(held.boxes()))
     optimizer.megatron.reload_model_params()
 
-    shares = optimizer.shares()
+    shards = optimizer.shards()
     for rule, held in policy.held.items():
-        if share := shares.get(held.parameter):
+        if shard := shards.get(held.parameter):
             place = stored.places[rule]
-            for name, tensor in share.tensors.items():
+            for name, tensor in shard.tensors.items():
                 source = finest(place) if name == MASTER else _state(place, name)
                 if stored.dtype(source) != torch.bfloat16 if name == MASTER else with_optimizer:
-                    stored.fill(source, list(held.boxes(tensor, share.start)))
+                    stored.fill(source, list(held.boxes(tensor, shard.start)))
     if with_optimizer:
         stored.fill(NUM_UPDATES, [count := Box((0,), torch.zeros(1, dtype=torch.int64))])
         optimizer.resume_at(int(count.tensor))
@@ -100,20 +100,20 @@ def _state(place: TensorKey, name: str) -> TensorKey:
 
 
 def _own_boxes(policy: PackedGPT, optimizer: Optimizer) -> Iterator[tuple[TensorKey, Box]]:
-    """Replicas share the writing. Each takes the weights for which it has the optimizer's state, or its turn's."""
-    shares = optimizer.shares()
+    """Yields what this rank writes: its shard of a distributed optimizer, or else every n-th tensor of n replicas."""
+    shards = optimizer.shards()
     for number, (rule, held) in enumerate(policy.held.items()):
-        share = shares.get(held.parameter)
+        shard = shards.get(held.parameter)
         if not (optimizer.distributed and held.parameter.requires_grad):
             replicas = _replicas_of(held)
-            whole = share or OptimizerShard(0, held.parameter.numel(), {})
-            share = whole if number % replicas.size() == replicas.rank() else None
-        if share and policy.is_original(held):
+            whole = shard or OptimizerShard(0, held.parameter.numel(), {})
+            shard = whole if number % replicas.size() == replicas.rank() else None
+        if shard and policy.is_original(held):
             place = torch_dist.places(policy.architecture, rule)[0]
-            for box in held.boxes(held.parameter.detach().view(-1)[share.start : share.end], share.start):
+            for box in held.boxes(held.parameter.detach().view(-1)[shard.start : shard.end], shard.start):
                 yield place, box
-            for name, tensor in share.tensors.items():
-                yield from ((_state(place, name), box) for box in held.boxes(tensor, share.start))
+            for name, tensor in shard.tensors.items():
+                yield from ((_state(place, name), box) for box in held.boxes(tensor, shard.start))
     if dist.get_rank() == 0:
         yield NUM_UPDATES, Box((0,), torch.tensor([optimizer.num_updates]))
 

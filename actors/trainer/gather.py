@@ -15,7 +15,7 @@ from tandem.models.table import rules_by_part
 
 
 class Gather:
-    """All ranks make one. Then those of `Parallelism.one_copy`, or all, make the same calls and get the same result."""
+    """Every rank creates one. The ranks of `Parallelism.one_copy`, or all, then call it and get the same result."""
 
     def __init__(self, policy: PackedGPT) -> None:
         parallel, copies = policy.parallel, policy.parallel.copies
@@ -31,7 +31,7 @@ class Gather:
     def __call__(
         self, bucket: Bucket, dtype: str, out: Tensor | None = None, of: Callable[[Tensor], Tensor] = Tensor.detach
     ) -> Tensor:
-        """The bytes of the bucket's tensors, end to end. `of` picks what is taken of each parameter.
+        """Returns the bytes of the bucket's tensors, end to end. `of` picks a parameter's value or its gradient.
 
         Each byte is written by one rank and is 0 on the others, so a sum gathers them exactly. An all-gather would
         need equal shares, and a bucket's experts or layers are often all on one rank.

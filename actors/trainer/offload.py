@@ -1,4 +1,4 @@
-"""Makes room for a colocated server. Only the weights stay on the GPU: in bfloat16, 2 of a parameter's 18 bytes."""
+"""Frees GPU memory for a colocated server. Only the weights stay: in bfloat16, 2 of a parameter's 18 bytes."""
 
 import torch
 from megatron.core.distributed import DistributedDataParallel

@@ -58,7 +58,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
-        """Returns the gradient's norm before clipping. If that is not finite, nothing has changed."""
+        """Updates the weights, unless the gradient's norm is not finite. Returns that norm, before clipping."""
         self.megatron.prepare_grads()
         grad_norm = float(self.megatron.get_grad_norm())
         if math.isfinite(grad_norm):  # Megatron's own step would go on, and fill the weights with NaN.
@@ -70,8 +70,8 @@ class Optimizer:
             self.num_updates += 1
         return grad_norm
 
-    def shares(self) -> dict[Tensor, OptimizerShard]:
-        """By the model's parameter. A distributed optimizer has none for most."""
+    def shards(self) -> dict[Tensor, OptimizerShard]:
+        """Returns this rank's state for each of the model's parameters. A distributed optimizer has only a few."""
         found = {}
         for part in self._parts:
             state = part.optimizer.state
@@ -88,8 +88,8 @@ class Optimizer:
         return found
 
     def state(self) -> list[Tensor]:
-        """What it keeps on the device."""
-        tensors = (each for share in self.shares().values() for each in share.tensors.items())
+        """Returns the tensors that it keeps on the device."""
+        tensors = (each for shard in self.shards().values() for each in shard.tensors.items())
         return [tensor for name, tensor in tensors if name == MASTER or not self._offloaded]
 
     def resume_at(self, num_updates: int) -> None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 from actors.compute.quick_imports import quick_imports
 from actors.weights.transfer.protocol import UpdateGroup
 from tandem.algorithms.presets import Algorithm
-from tandem.batch.shards import Shard
+from tandem.batch.shard import TrainingShard
 from tandem.plan import Plan
 from tandem.run import checkpoints, heartbeat
 from tandem.run.checkpoints import Position
@@ -80,7 +80,7 @@ class Rank:
         plan, config, layout = self.plan, self.plan.config, self.plan.layout
         self._saving: tuple[Saving, Fence, Position] | None = None
         settings = StepSettings(
-            Algorithm.of(config.algorithm, config.rollout.max_tokens),
+            Algorithm.of(config.algorithm, config.rollout.max_tokens, plan.user_code),
             1 if config.algorithm.supervised else config.rollout.temperature,
             layout.token_budget,
             config.trainer.skip_zero_advantage,
@@ -100,16 +100,15 @@ class Rank:
             )
             started = time.monotonic()
             optimizer = "with its" if self._trainer.load(source, with_optimizer=with_optimizer) else "with a fresh"
-            if self._trainer.reference:
-                assert plan.reference_checkpoint
-                self._trainer.reference.load(plan.reference_checkpoint)
+            for role, frozen in self._trainer.frozen.items():
+                frozen.load(plan.frozen_checkpoints[role])
         kernels = f"Layers: {compute.layers}. Attention: {self._trainer.policy.kernels.description}."
         print(f"Loaded {source} {optimizer} optimizer: {compute}. {kernels}", flush=True)
         gather, is_source = self._trainer.gather, self.rank == 0
         self._sender = Sender(plan.architecture, gather, compute.device, layout.dtype, layout.bucket_bytes, is_source)
         return 3 * (time.monotonic() - started)
 
-    def train(self, shard: Shard, step: int) -> Metrics:
+    def train(self, shard: TrainingShard, step: int) -> Metrics:
         plan = self.plan
         if step in plan.config.trainer.skip_steps:
             return {"skipped": 1}

@@ -14,7 +14,6 @@ import ray
 from actors.controller.supervisor import supervise
 from actors.controller.trainer_group import TrainerGroup
 from driver.entry import enter_job
-from tandem.batch.balance import plan_micro_batches
 from tandem.batch.packing import pack
 from tandem.plan import Plan
 from tandem.run import heartbeat
@@ -44,10 +43,7 @@ class SimulatedRanks:
     def train(self, shards: Sequence[ray.ObjectRef], next_group: int) -> Metrics:
         end, num_packed = time.monotonic() + float(sys.argv[1]), 0
         for shard in ray.get(list(shards)):
-            samples = shard.samples()
-            model, budget = self._plan.architecture, self._plan.layout.token_budget
-            plan = plan_micro_batches(samples, [0, *shard.ends[:-1]], model, budget)
-            num_packed += sum(len(pack(families).targets) for families in plan if families)
+            num_packed += sum(len(pack(shard, groups).targets) for each in shard.updates for groups in each.packing)
         used = {key: value - self._before[key] for key, value in self._used().items()}
         time.sleep(max(0, end - time.monotonic()))
         self.position = Position(self.step + 1, next_group)

@@ -76,7 +76,7 @@ def check(
     data.read("builtin", "file")
     plugins, code = list[str](), UserCode(config.run.workdir, args=args_for_hooks(config))
     if config.generates:
-        plugins, code = check_plugins(config.reward, config.session_plugins, code, env)
+        plugins, code = check_plugins(config.reward, config.plugins, code, env)
     nodes = find_nodes()
     description = describe(config, model, may_guess=dry_run)
     check_model_args(request.model_args, description.architecture, "MODEL_ARGS")
@@ -216,7 +216,7 @@ def _learning(config: Config, data: DataCheck, plugins: list[str]) -> dict[str, 
         settings["data.train"] = data.rows[TRAIN].spool.identity
     if plugins:
         settings["reward.name"], *others = plugins
-        settings |= {key: others.pop() for key in reversed(config.session_plugins)}
+        settings |= {key: others.pop() for key in reversed(config.plugins)}
         settings["reward.add"] = [list(each) for each in zip(others, config.reward.add.values(), strict=True)]
     algorithm = Algorithm.of(config.algorithm, config.rollout.max_tokens)
     # The trainer's settings leave the next batch valid, unless they change how one is made.

@@ -1,6 +1,7 @@
 """The last step before a job: gets the weights, checks them against the run's folder, and converts them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from driver.cluster import torchrun
@@ -18,7 +19,7 @@ class PreparedRun:
     checked: CheckedRun
     model_folder: Path
     initial_checkpoint: Path | None = None
-    reference_checkpoint: Path | None = None
+    frozen_checkpoints: Mapping[str, Path] = field(default_factory=dict)
 
 
 def prepare(checked: CheckedRun, stage: StageReporter, run_ranks: RunRanks = torchrun.here) -> PreparedRun:
@@ -32,12 +33,12 @@ def prepare(checked: CheckedRun, stage: StageReporter, run_ranks: RunRanks = tor
         weights = folder if "tie_word_embeddings" in config.override else weights  # That changes what is converted.
     if config.eval.only:
         return PreparedRun(checked, folder)
-    reference = None
-    if config.algorithm.kl:
-        reference = checkpoints.find(config.checkpoint.reference or converted(weights, stage, run_ranks))
+    frozen = {}
+    if "reference" in config.algorithm.frozen_roles:
+        frozen["reference"] = checkpoints.find(config.checkpoint.reference or converted(weights, stage, run_ranks))
     if not checkpoints.latest_step(RunFolder(config.run.dir).checkpoints):
         initial = checkpoints.find(config.checkpoint.load or converted(weights, stage, run_ranks))
-        return PreparedRun(checked, folder, initial, reference)
+        return PreparedRun(checked, folder, initial, frozen)
     # A resumed run needs its initial weights only if all its checkpoints are damaged, so nothing is converted for it.
     cached = None if checked.learning["checkpoint.load"] else cached_conversion(weights)
-    return PreparedRun(checked, folder, checkpoints.find(cached) if cached else None, reference)
+    return PreparedRun(checked, folder, checkpoints.find(cached) if cached else None, frozen)

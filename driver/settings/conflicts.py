@@ -53,6 +53,6 @@ def _of_algorithm(config: Config) -> Iterator[str]:
         if config.data.train.startswith("builtin:lookup"):
             yield "SFT needs conversations: give --data.train FILE."
     elif config.rollout.samples == 1 and (
-        algorithm.baseline != "none" or (algorithm.dynamic_sampling and not config.algorithm.filter)
+        algorithm.compares_samples or (algorithm.dynamic_sampling and not config.algorithm.filter)
     ):
         yield f"{algorithm.name} compares a prompt's samples, so rollout.samples must be at least 2."

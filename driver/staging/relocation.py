@@ -13,7 +13,7 @@ PathMap = Callable[[Path], Path]
 
 
 def has_user_code(config: Config) -> bool:
-    names = [*(name for name, _ in config.reward.terms), *config.session_plugins.values()]
+    names = [*(name for name, _ in config.reward.terms), *config.plugins.values()]
     theirs = [name for name in names if ":" in name and not name.startswith(("http://", "https://", "tandem."))]
     return bool(theirs or config.data.prepare)
 
@@ -42,8 +42,9 @@ def relocated(config: Config, code: PathMap, data: PathMap) -> Config:
         settings["data"]["template"] = str(data(Path(template)))
     settings["reward"]["name"] = function(config.reward.name)
     settings["reward"]["add"] = {function(name): weight for name, weight in config.reward.add.items()}
-    settings["rollout"]["agent"] = config.rollout.agent and function(config.rollout.agent)
-    settings["algorithm"]["filter"] = config.algorithm.filter and function(config.algorithm.filter)
+    for key, name in config.plugins.items():
+        section, _, field = key.partition(".")
+        settings[section][field] = function(name)
     settings["data"] |= {"train": source(config.data.train), "eval": config.data.eval and source(config.data.eval)}
     for each in settings["eval"]["sets"].values():
         each["data"] = source(each["data"])

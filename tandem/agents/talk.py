@@ -11,7 +11,18 @@ import numpy as np
 
 from tandem.data.conversation import as_message
 from tandem.data.prompts import Prompt, Prompts
-from tandem.sample import Messages, Reply, Sample, Tokens, Versions, extended
+from tandem.sample import (
+    LOGPROBS,
+    Columns,
+    Messages,
+    Reply,
+    Sample,
+    Tokens,
+    Versions,
+    join_columns,
+    join_versions,
+    pad_columns,
+)
 
 TOOL_CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
 
@@ -56,7 +67,7 @@ class Talk:
         self.metadata = deepcopy(prompt.row.metadata)
         """Whatever an agent puts here reaches the reward and the journal, so it has to be JSON."""
         self._history, self._new = list(prompt.messages), list[dict[str, Any]]()
-        self._tokens, self._logprobs, self._mask = list[int](), list[float](), list[bool]()
+        self._tokens, self._mask, self._columns = list[int](), list[bool](), list[Columns]()
         self._text, self._finish_reason, self._busy = "", "error", False
         self._versions: Versions = []
 
@@ -92,6 +103,7 @@ class Talk:
 
     def as_sample(self, group: int) -> Sample:
         """Returns the conversation as a sample, whose tokens end with the model's last turn."""
+        columns = join_columns(self._columns or [{LOGPROBS: np.zeros(0, np.float32)}])
         return Sample(
             group=group,
             row=self.prompt.row.index,
@@ -99,7 +111,8 @@ class Talk:
             prompt_tokens=self.prompt.tokens,
             response=self._text,
             response_tokens=np.array(self._tokens, np.int32),
-            logprobs=np.array(self._logprobs, np.float32),
+            logprobs=columns[LOGPROBS],
+            columns=columns,
             finish_reason=self._finish_reason,
             weight_version=self._versions[0][1] if self._versions else "",
             later_versions=self._versions[1:],
@@ -125,9 +138,9 @@ class Talk:
         )  # prefilled, or cut off
         self._history, self._new = [*history, {"role": "assistant", "content": begun + text}], []
         self._text = text if between else self._text + text
-        self._versions = extended(self._versions, len(self._tokens) + len(between), reply.versions)
+        self._versions = join_versions(self._versions, len(self._tokens) + len(between), reply.versions)
         self._tokens += [*between, *reply.tokens.tolist()]
-        self._logprobs += [*[0.0] * len(between), *reply.logprobs.tolist()]
+        self._columns.append(pad_columns(reply.columns, len(between)))
         self._mask += [False] * len(between) + [True] * len(reply.tokens)
         self._finish_reason = reply.finish_reason
         return Turn(begun + text, reply.finish_reason)

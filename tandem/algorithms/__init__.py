@@ -1,1 +1,1 @@
-"""From rewards to a loss, as pure functions."""
+"""Advantages, losses and the learning rate, as pure functions."""

@@ -1,10 +1,15 @@
-"""The loss of each token. It works on torch's tensors without importing torch, which the driver must not."""
+"""The loss of each token. To change the loss, edit this file, or name a function of your own in `algorithm.loss`.
 
-from collections.abc import Callable
+It works on torch's tensors without importing torch, because the driver must not.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from tandem.algorithms.presets import Algorithm
+from tandem.sample import LOGPROBS
+from tandem.system.errors import RunError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -12,62 +17,87 @@ if TYPE_CHECKING:
 MAX_LOG_RATIO = 20
 """Far outside any clip. Beyond it, exp() soon overflows, and a clipped token's gradient would be 0 times infinity."""
 
+Losses: TypeAlias = "Tensor | tuple[Tensor, Tensor]"
+"""What a loss function returns: a loss for each token, and optionally a mask of the tokens that it clipped."""
+
 
 @dataclass(frozen=True)
-class Tokens:
-    """What is known of each trained token."""
+class TrainedTokens:
+    """What a loss function gets: the trained tokens of one micro-batch. Each tensor has one entry for each token."""
 
     logprobs: "Tensor"
-    old: "Tensor"
-    """By the trainer, before the step's first update."""
-    served: "Tensor"
+    """From the policy as it is now. The gradient flows through these."""
+    old_logprobs: "Tensor"
+    """From the policy before the step's first update."""
     advantages: "Tensor"
     lengths: "Tensor"
-    """Of its sample."""
+    """The number of trained tokens in the token's sample."""
     sum_by_sample: Callable[["Tensor"], "Tensor"]
-    """Gives each token the sum over its sample, part of which may be on another rank. It has no gradient."""
-    reference: "Tensor | None" = None
+    """Gives each token the sum of some values over its sample, which may span ranks. The sum has no gradient."""
+    columns: Mapping[str, "Tensor"]
+    """The samples' columns, such as the server's `logprobs`, and `ROLE_logprobs` from each frozen model."""
+    algorithm: Algorithm
     entropy: "Tensor | None" = None
+    """It is computed only if `algorithm.entropy` is set."""
+
+    @property
+    def server_logprobs(self) -> "Tensor":
+        """The trainer's stand in where the server has none, because an agent encoded the token anew."""
+        return self.old_logprobs.where(self.columns[LOGPROBS].isnan(), self.columns[LOGPROBS])
+
+    def ratio(self) -> "Tensor":
+        """The importance ratio of the policy to the old policy, by token or by sample as `algorithm.ratio` says."""
+        change, kind = self.logprobs - self.old_logprobs, self.algorithm.ratio
+        if kind != "token":
+            # Each token gets its sample's ratio, and a gradient whose mean over the sample is that ratio's gradient.
+            total, zero = self.sum_by_sample(change.detach()), change - change.detach()
+            change = total / self.lengths + zero if kind == "mean" else total + self.lengths * zero
+        return change.clamp(max=MAX_LOG_RATIO).exp()
+
+    def kl(self, estimator: str) -> "Tensor":
+        """Estimates the KL divergence from the reference model, by Schulman's k1, k2 or k3."""
+        log_ratio = self.logprobs - self.columns["reference_logprobs"]
+        if estimator == "k3":
+            return (-log_ratio).clamp(max=MAX_LOG_RATIO).expm1() + log_ratio
+        return log_ratio.square() / 2 if estimator == "k2" else log_ratio
 
 
-def token_losses(tokens: Tokens, algorithm: Algorithm) -> tuple["Tensor", "Tensor"]:
-    """Also says which tokens were clipped."""
-    if algorithm.supervised:
-        losses, clipped = -tokens.logprobs, tokens.logprobs.new_zeros(1).bool()
-    else:
-        losses, clipped = _policy_losses(tokens, algorithm)
+def ppo(tokens: TrainedTokens) -> Losses:
+    """PPO's clipped objective. A clipped token has no gradient."""
+    ratio, advantages = tokens.ratio(), tokens.advantages
+    bounded = ratio.clamp(1 - tokens.algorithm.clip_low, 1 + tokens.algorithm.clip_high)
+    return -(advantages * ratio).minimum(advantages * bounded), advantages * bounded < advantages * ratio
+
+
+def cispo(tokens: TrainedTokens) -> Losses:
+    """CISPO clips only the importance weight, so every token keeps a gradient."""
+    ratio = tokens.ratio()
+    bounded = ratio.clamp(1 - tokens.algorithm.clip_low, 1 + tokens.algorithm.clip_high)
+    return -bounded.detach() * tokens.advantages * tokens.logprobs, bounded != ratio
+
+
+def likelihood(tokens: TrainedTokens) -> Losses:
+    """SFT's cross-entropy."""
+    return -tokens.logprobs
+
+
+LOSSES: dict[str, Callable[[TrainedTokens], Losses]] = {"ppo": ppo, "cispo": cispo, "likelihood": likelihood}
+
+
+def token_losses(tokens: TrainedTokens) -> tuple["Tensor", "Tensor"]:
+    """Calls the loss function, and adds the terms that all share. Returns the losses and the mask of clipped tokens."""
+    algorithm, shape = tokens.algorithm, tokens.logprobs.shape
+    found = (algorithm.plugins.get(algorithm.loss) or LOSSES[algorithm.loss])(tokens)
+    losses, clipped = found if isinstance(found, tuple) else (found, tokens.logprobs.new_zeros(()))
+    if getattr(losses, "shape", None) != shape or losses.requires_grad != tokens.logprobs.requires_grad:
+        raise RunError(
+            f"algorithm.loss {algorithm.loss} must return a loss for each of the {shape[0]} tokens, computed from "
+            f"tokens.logprobs, and not their mean. It returned {losses!r:.200}."
+        )
+    if algorithm.tis:
+        losses = losses * (tokens.old_logprobs - tokens.server_logprobs).exp().clamp(max=algorithm.tis)
     if algorithm.kl and algorithm.kl_in == "loss":
-        assert tokens.reference is not None
-        losses = losses + algorithm.kl * kl_estimate(tokens.logprobs - tokens.reference, algorithm.kl_estimator)
-    if algorithm.entropy:
-        assert tokens.entropy is not None
+        losses = losses + algorithm.kl * tokens.kl(algorithm.kl_estimator)
+    if tokens.entropy is not None:
         losses = losses - algorithm.entropy * tokens.entropy
     return losses, clipped
-
-
-def kl_estimate(drift: "Tensor", estimator: str) -> "Tensor":
-    """Schulman's three, from a sampled token's log-prob less the reference model's."""
-    if estimator == "k3":
-        return (-drift).clamp(max=MAX_LOG_RATIO).expm1() + drift
-    return drift.square() / 2 if estimator == "k2" else drift
-
-
-def _policy_losses(tokens: Tokens, algorithm: Algorithm) -> tuple["Tensor", "Tensor"]:
-    ratio, advantages = _ratio(tokens, algorithm.ratio), tokens.advantages
-    bounded = ratio.clamp(1 - algorithm.clip_low, 1 + algorithm.clip_high)
-    if algorithm.loss == "cispo":
-        losses, clipped = -bounded.detach() * advantages * tokens.logprobs, bounded != ratio
-    else:
-        losses, clipped = -(advantages * ratio).minimum(advantages * bounded), advantages * bounded < advantages * ratio
-    if algorithm.tis:
-        losses = losses * (tokens.old - tokens.served).exp().clamp(max=algorithm.tis)
-    return losses, clipped
-
-
-def _ratio(tokens: Tokens, kind: str) -> "Tensor":
-    change = tokens.logprobs - tokens.old
-    if kind != "token":
-        # Each token bears its sample's ratio, and a gradient whose mean over the sample is that ratio's gradient.
-        total, own = tokens.sum_by_sample(change.detach()), change - change.detach()
-        change = total / tokens.lengths + own if kind == "mean" else total + tokens.lengths * own
-    return change.clamp(max=MAX_LOG_RATIO).exp()

@@ -1,9 +1,11 @@
-"""An algorithm is a choice for each of a few parts. The named ones differ from GRPO in two or three."""
+"""An algorithm is an advantage function, a loss function and their settings. The named ones are presets of those."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from tandem.config.task import AlgorithmConfig
+from tandem.plugins import LOADERS, UserCode
 
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
@@ -20,9 +22,10 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Algorithm:
-    """AlgorithmConfig says what each part means."""
+    """The settings of `AlgorithmConfig`, which explains each, with the preset filled in. The defaults are GRPO."""
 
     name: str = "grpo"
+    advantage: str = "group_relative"
     baseline: str = "mean"
     normalize: str = "group"
     ratio: str = "token"
@@ -38,27 +41,43 @@ class Algorithm:
     kl_estimator: str = "k3"
     entropy: float = 0.0
     tis: float | None = None
-    max_tokens: int = 1
-    """Of a response."""
+    max_tokens: int = field(default=1, repr=False)
+    """`rollout.max_tokens`."""
+    frozen_roles: tuple[str, ...] = field(default=(), repr=False)
+    plugins: Mapping[str, Callable[..., Any]] = field(default_factory=dict, repr=False)
+    """The user's advantage and loss functions, under the names that `advantage` and `loss` give."""
 
     @classmethod
-    def of(cls, settings: AlgorithmConfig, max_tokens: int) -> "Algorithm":
+    def of(cls, settings: AlgorithmConfig, max_tokens: int, code: UserCode | None = None) -> "Algorithm":
+        """The user's functions are imported only if `code` is given. The driver gives none."""
         given = settings.model_dump(exclude_none=True, exclude={"filter"})
-        picky: dict[str, Any] = {"dynamic_sampling": True} if settings.filter else {}
-        return cls(**PRESETS[settings.name] | picky | given, max_tokens=max_tokens)
+        implied: dict[str, Any] = {"dynamic_sampling": True} if settings.filter else {}
+        plugins = {name: LOADERS[key](name, code).function for key, name in settings.plugins.items()} if code else {}
+        parts = PRESETS[settings.name] | implied | given
+        return cls(**parts, max_tokens=max_tokens, frozen_roles=settings.frozen_roles, plugins=plugins)
 
     @property
     def supervised(self) -> bool:
         return self.loss == "likelihood"
 
     @property
-    def regularized(self) -> bool:
-        """A token has a gradient even if it has no advantage."""
-        return bool(self.entropy or (self.kl and self.kl_in == "loss"))
+    def compares_samples(self) -> bool:
+        """Whether a group is known to teach nothing unless its rewards differ."""
+        return self.advantage == "group_relative" and self.baseline != "none"
+
+    @property
+    def kl_in_advantage(self) -> bool:
+        """Whether advantages depend on the trainer's log-probs, so that only the trainer can compute them."""
+        return bool(self.kl) and self.kl_in != "loss"
+
+    @property
+    def learns_without_advantage(self) -> bool:
+        """Whether a sample can have a gradient when its reward gives it no advantage. A user's loss may give it one."""
+        return bool(self.entropy or self.kl) or self.loss in self.plugins
 
     def describe(self) -> str:
-        plain = asdict(Algorithm()) | {"name": self.name, "max_tokens": self.max_tokens}
-        parts = ", ".join(f"{key} {value}" for key, value in asdict(self).items() if value != plain[key])
-        if self.supervised or not parts:
+        changed = [each.name for each in fields(self)[1:] if each.repr and getattr(self, each.name) != each.default]
+        if self.supervised or not changed:
             return f"The algorithm is {self.name}."
+        parts = ", ".join(f"{key} {getattr(self, key)}" for key in changed)
         return f"The algorithm is {self.name}, which here differs from plain GRPO in: {parts}."

@@ -6,7 +6,7 @@ from tandem.config.schema import OptimizerConfig
 
 
 def learning_rate(settings: OptimizerConfig, total_steps: int, step: int, update: int = 0) -> float:
-    """For an optimizer update, counted from 0, of a step, counted from 1."""
+    """Returns the rate for one optimizer update. Steps count from 1, and a step's updates from 0."""
     done = (step - 1) * settings.updates + update
     total = (settings.decay_steps or total_steps) * settings.updates
     warmup = settings.warmup_steps * settings.updates or round(settings.warmup_share * total)

@@ -1,51 +1,24 @@
-"""Lays samples end to end, so that what begins a group's samples is computed once. Pure numpy."""
+"""The fourth form of a sample: a `MicroBatch` lays samples end to end, so that a shared prefix is computed once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import pairwise
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tandem.batch.shard import Indices, PrefixGroup, Shard
 from tandem.models.architecture import Architecture
 from tandem.models.flops import forward_flops
-from tandem.sample import Sample, Tokens
-
-Indices = NDArray[np.int64]
-
-
-@dataclass(frozen=True)
-class PrefixGroup:
-    """A prompt and some of its responses, each with the place of its first trained token among the batch's."""
-
-    samples: list[Sample]
-    starts: list[int]
-
-    @cached_property
-    def branches(self) -> list[tuple[int, int]]:
-        """The samples' numbers in order of their responses, each with how many tokens it shares with the one before."""
-        inputs = [fed(sample) for sample in self.samples]
-        order = sorted(range(len(inputs)), key=lambda number: inputs[number].tobytes())
-        return [(order[0], 0), *((now, _num_shared(inputs[before], inputs[now])) for before, now in pairwise(order))]
-
-    @property
-    def prompt_size(self) -> int:
-        return len(self.samples[0].prompt_tokens)
-
-    @cached_property
-    def size(self) -> int:
-        """How many tokens are fed."""
-        return self.prompt_size + sum(len(fed(self.samples[number])) - shared for number, shared in self.branches)
+from tandem.sample import Sample
 
 
 @dataclass(frozen=True)
 class Mask:
-    """Which keys each query attends to. A pack is in depth-first order, so that is `key <= query < ends[key]`."""
+    """Which keys each query attends to. Tokens are in depth-first order, so that is `key <= query < ends[key]`."""
 
-    ends: Indices  # [keys], of the whole pack
+    ends: Indices  # [keys], of the whole micro-batch
     queries: tuple[range, ...]
-    """The whole pack, or a context-parallel rank's pieces of it."""
+    """The whole micro-batch, or a context-parallel rank's pieces of it."""
 
     @classmethod
     def causal(cls, size: int) -> "Mask":
@@ -53,89 +26,83 @@ class Mask:
 
     @property
     def is_causal(self) -> bool:
-        """It is one whole sequence."""
+        """Whether this is the plain causal mask of one sequence."""
         return len(self.queries) == 1 and bool(self.ends.min() == len(self.ends))
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """One micro-batch, or a context-parallel rank's share of one."""
+    """The input of one forward pass, or a context-parallel rank's part of it."""
 
     tokens: Indices  # [fed]
     positions: Indices  # [fed]; each response goes on from the end of its prompt
     mask: Mask
-    predictors: Indices  # [trained]: the fed token whose logits predict each of the model's own
+    predictors: Indices  # [trained]: the fed token whose logits predict each trained token
     targets: Indices  # [trained]
-    places: Indices  # [trained]: among the batch's
+    column_indices: Indices  # [trained]: where each trained token is in the shard's columns
 
     def flops(self, model: Architecture) -> int:
-        """Of a forward pass."""
+        """Counts the FLOPs of a forward pass."""
         pairs = int((self.positions + 1).sum())
         return forward_flops(model, len(self.tokens), pairs, int(np.count_nonzero(np.bincount(self.predictors))))
 
 
-def pack(families: Sequence[PrefixGroup]) -> MicroBatch:
-    tokens, positions, predictors = [], [], []
-    ends, end = np.zeros(sum(family.size for family in families), np.int64), 0
-    for family in families:
-        prompt = family.samples[0].prompt_tokens
-        path = np.arange(end, end := end + len(prompt))  # Where the tokens of the sequence at hand lie in the pack.
+def pack(shard: Shard, groups: Sequence[PrefixGroup]) -> MicroBatch:
+    """Packs some of a shard's samples. Without any, it gives one token that is not trained, for an idle rank."""
+    if not groups:
+        one, none = np.zeros(1, np.int64), np.zeros(0, np.int64)
+        return MicroBatch(one, one, Mask.causal(1), none, none, none)
+    tokens, positions, predictors, targets, column_indices = [], [], [], [], []
+    ends, end = np.zeros(sum(group.size for group in groups), np.int64), 0
+    for group in groups:
+        indices = dict(zip(group.numbers, shard.numbers.searchsorted(group.numbers), strict=True))
+        spans = {number: slice(*shard.bounds[index : index + 2]) for number, index in indices.items()}
+        prompt = shard.prompts[indices[group.numbers[0]]]
         tokens.append(prompt)
         positions.append(np.arange(len(prompt)))
-        paths = {}
-        for number, shared in family.branches:
-            new = fed(family.samples[number])[shared:]
+        path, paths = np.arange(end, end := end + len(prompt)), {}  # A path is where a sequence's tokens lie.
+        for number, shared in group.branches:
+            new = shard.tokens[spans[number]][shared:-1]
             paths[number] = path = np.concatenate([path[: len(prompt) + shared], np.arange(end, end := end + len(new))])
             tokens.append(new)
             positions.append(np.arange(len(path) - len(new), len(path)))
             ends[path] = end
-        predictors += [paths[number][len(prompt) - 1 :][each.trained] for number, each in enumerate(family.samples)]
-    samples = [sample for family in families for sample in family.samples]
-    starts = [start for family in families for start in family.starts]
-    return MicroBatch(
-        tokens=np.concatenate(tokens, dtype=np.int64),
-        positions=np.concatenate(positions),
-        mask=Mask(ends, (range(end),)),
-        predictors=np.concatenate(predictors),
-        targets=np.concatenate([sample.response_tokens[sample.trained] for sample in samples], dtype=np.int64),
-        places=np.concatenate([start + np.arange(len(own)) for start, own in zip(starts, predictors, strict=True)]),
-    )
+        for number, index in indices.items():
+            trained = shard.mask[spans[number]]
+            predictors.append(paths[number][len(prompt) - 1 :][trained])
+            targets.append(shard.tokens[spans[number]][trained])
+            column_indices.append(np.arange(*shard.column_bounds[index : index + 2]))
+    joined = partial(np.concatenate, dtype=np.int64)
+    mask = Mask(ends, (range(end),))
+    return MicroBatch(joined(tokens), joined(positions), mask, *map(joined, (predictors, targets, column_indices)))
 
 
-def placeholder() -> MicroBatch:
-    """For a rank with nothing to do, which still has to take part in the step. It trains on no token."""
-    one, none = np.zeros(1, np.int64), np.zeros(0, np.int64)
-    return MicroBatch(one, one, Mask.causal(1), none, none, none)
+def pack_all(samples: Sequence[Sample]) -> MicroBatch:
+    """Packs samples into one micro-batch, however large, for checks and benchmarks."""
+    groups: dict[int, tuple[int, ...]] = {}
+    for number, sample in enumerate(samples):
+        groups[sample.group] = (*groups.get(sample.group, ()), number)
+    return pack(Shard.of(samples, range(len(samples))), [PrefixGroup.of(samples, each) for each in groups.values()])
 
 
-def padded(pack: MicroBatch, multiple: int) -> MicroBatch:
-    """With tokens at its end that nothing attends to or learns from. One sequence stays one sequence."""
-    if not (extra := -len(pack.tokens) % multiple):
-        return pack
-    tokens, positions = (np.pad(each, (0, extra)) for each in (pack.tokens, pack.positions))
+def padded(batch: MicroBatch, multiple: int) -> MicroBatch:
+    """Appends tokens that nothing attends to or trains on. A single sequence keeps its causal mask."""
+    if not (extra := -len(batch.tokens) % multiple):
+        return batch
+    tokens, positions = (np.pad(each, (0, extra)) for each in (batch.tokens, batch.positions))
     mask = Mask.causal(len(tokens))
-    if not pack.mask.is_causal:
-        mask.ends[:-extra] = pack.mask.ends
-    return replace(pack, tokens=tokens, positions=positions, mask=mask)
+    if not batch.mask.is_causal:
+        mask.ends[:-extra] = batch.mask.ends
+    return replace(batch, tokens=tokens, positions=positions, mask=mask)
 
 
-def share_of(pack: MicroBatch, rank: int, num_ranks: int) -> MicroBatch:
-    """An early and a late piece, since late tokens attend to more. Twice `num_ranks` must divide the pack."""
+def context_parallel_part(batch: MicroBatch, rank: int, num_ranks: int) -> MicroBatch:
+    """Gives a rank an early and a late piece, as late tokens attend to more. Twice `num_ranks` must divide the size."""
     if num_ranks == 1:
-        return pack
-    size = len(pack.tokens) // (2 * num_ranks)
+        return batch
+    size = len(batch.tokens) // (2 * num_ranks)
     pieces = tuple(range(piece * size, (piece + 1) * size) for piece in (rank, 2 * num_ranks - 1 - rank))
-    own = np.concatenate(pieces)
-    here = np.isin(pack.predictors, own)
-    trained = own.searchsorted(pack.predictors[here]), pack.targets[here], pack.places[here]
-    return MicroBatch(pack.tokens[own], pack.positions[own], Mask(pack.mask.ends, pieces), *trained)
-
-
-def fed(sample: Sample) -> Tokens:
-    """A response's last token predicts nothing."""
-    return sample.response_tokens[:-1]
-
-
-def _num_shared(one: Tokens, other: Tokens) -> int:
-    length = min(len(one), len(other))
-    return int(np.append(one[:length] != other[:length], True).argmax())
+    fed = np.concatenate(pieces)
+    here = np.isin(batch.predictors, fed)
+    trained = fed.searchsorted(batch.predictors[here]), batch.targets[here], batch.column_indices[here]
+    return MicroBatch(batch.tokens[fed], batch.positions[fed], Mask(batch.mask.ends, pieces), *trained)

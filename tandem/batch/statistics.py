@@ -1,4 +1,4 @@
-"""The numbers that a batch of samples puts into the metrics."""
+"""Computes the metrics that describe a batch of samples."""
 
 import math
 import statistics
@@ -10,7 +10,7 @@ from tandem.sample import Sample, step_of
 
 
 def summarize(samples: Sequence[Sample]) -> Metrics:
-    """A part of the reward is averaged over the samples that have it."""
+    """Averages rewards and lengths. A part of the reward is averaged over the samples that have it."""
     rewards = [sample.reward for sample in samples if sample.reward is not None]
     parts = defaultdict(list)
     for name, value in (each for sample in samples for each in sample.parts.items()):
@@ -26,14 +26,14 @@ def summarize(samples: Sequence[Sample]) -> Metrics:
 
 
 def count_tokens(samples: Sequence[Sample]) -> Metrics:
-    """What stands between the model's turns counts as prompt."""
-    own = sum(sample.num_trained for sample in samples)
+    """Tokens between the model's turns, such as a tool's result, count as prompt tokens."""
+    trained = sum(sample.num_trained for sample in samples)
     total = sum(len(sample.prompt_tokens) + len(sample.response_tokens) for sample in samples)
-    return {"prompt_tokens": total - own, "response_tokens": own}
+    return {"prompt_tokens": total - trained, "response_tokens": trained}
 
 
 def staleness(samples: Sequence[Sample], trained: int) -> Metrics:
-    """How many steps the weights that sampled a token are behind those of step `trained`."""
+    """Measures by how many steps the weights that sampled each token are behind those of step `trained`."""
     ages: Counter[int] = Counter()
     for sample in (each for each in samples if each.weight_version):
         ends = [*(first for first, _ in sample.later_versions), len(sample.response_tokens)]

@@ -274,10 +274,10 @@ class Config(Section):
         return {name: self._filled(each) for name, each in named.items()}
 
     @property
-    def session_plugins(self) -> dict[str, str]:
-        """The user's agent and filter, which run in the session's process, by their settings' keys."""
+    def plugins(self) -> dict[str, str]:
+        """The user's functions other than rewards, by their keys."""
         named = {"rollout.agent": self.rollout.agent, "algorithm.filter": self.algorithm.filter}
-        return {key: name for key, name in named.items() if name}
+        return {key: name for key, name in named.items() if name} | self.algorithm.plugins
 
     def with_changes(self, section: str, **changes: Any) -> "Config":
         return self.model_copy(update={section: getattr(self, section).model_copy(update=changes)})

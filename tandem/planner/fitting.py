@@ -32,7 +32,7 @@ class Fitting:
     def memory(self, parallel: Parallelism, budget: int) -> RankMemory:
         """Of the fullest trainer rank."""
         memory = fullest_rank(self._model, parallel, self._dtype, max(budget, self._longest_group // parallel.cp))
-        if self._config.algorithm.kl:  # A reference model visits the GPU while there is next to no activation.
+        if self._config.algorithm.frozen_roles:  # A frozen model visits the GPU while there is next to no activation.
             return replace(memory, activations=max(memory.activations, memory.weights))
         return memory
 

@@ -186,7 +186,7 @@ class _Planner:
         ranks_here = min(layout.num_ranks, self._per_node or parallel.num_ranks)
         # A checkpoint is written from a copy, and a colocated optimizer sleeps on the host.
         on_host = 2 * memory.offloaded + memory.optimizer * (1 + layout.colocated) if self._num_gpus else memory.total
-        on_host += memory.weights * bool(self._config.algorithm.kl)
+        on_host += memory.weights * len(self._config.algorithm.frozen_roles)
         if self._host_bytes and (need := ranks_here * on_host) > self._host_bytes:
             yield f"WARNING: The trainer won't fit: it needs {gib(need)} of a node's {gib(self._host_bytes)} GiB."
 

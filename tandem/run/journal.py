@@ -1,4 +1,4 @@
-"""Every scored sample of a run: a Parquet file a step, a row a sample. `pandas.read_parquet(folder)` opens it."""
+"""The journal keeps every scored sample of a run, in a Parquet file for each step. `pandas.read_parquet` opens it."""
 
 import io
 import json
@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from tandem.run.batch_files import last_step, path_of, steps_in
 from tandem.run.fence import Fence
-from tandem.sample import Sample
+from tandem.sample import LOGPROBS, Sample
 from tandem.system.errors import RunError
 
 SCHEMA = pa.schema(
@@ -36,9 +36,10 @@ SCHEMA = pa.schema(
         "later_versions": pa.large_string(),
     }
 )
+"""A sample's further per-token columns follow these, each under its own name."""
 ROWS_AT_A_TIME = 128
 AS_JSON = ("parts", "label", "metadata", "messages", "later_versions")
-"""Their types differ from file to file, and even from row to row."""
+"""These are stored as JSON text, because their types differ from file to file, and even from row to row."""
 
 
 def read_batch(folder: Path, step: int) -> list[Sample]:
@@ -46,7 +47,7 @@ def read_batch(folder: Path, step: int) -> list[Sample]:
 
 
 class Journal:
-    """For the one writer. Folders that begin with `_` hold what isn't a whole, valid batch, and readers skip them."""
+    """The session's access to the journal. Folders named `_...` hold what is no valid batch, and readers skip them."""
 
     def __init__(self, fence: Fence) -> None:
         self._fence, self._folder = fence, fence.folder
@@ -67,7 +68,7 @@ class Journal:
         self._drop_groups(lambda each: each <= step)
 
     def write_group(self, step: int, samples: Sequence[Sample]) -> None:
-        """Keeps a finished group of a batch that isn't whole yet."""
+        """Saves a finished group at once, so that it survives if the session dies before the batch is complete."""
         self._fence.check()
         self._groups.mkdir(exist_ok=True)
         path = self._groups / f"step_{step:07d}_group_{samples[0].group}.parquet"
@@ -113,14 +114,17 @@ class Journal:
 def _encode(step: int, samples: Sequence[Sample], compression: str = "zstd") -> bytes:
     # Dictionaries and statistics would take most of the time, and save little.
     options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
-    with pq.ParquetWriter(sink := io.BytesIO(), SCHEMA, compression=compression, **options) as writer:
+    dtypes = {name: each.dtype for sample in samples for name, each in sample.columns.items() if name != LOGPROBS}
+    schema = pa.schema([*SCHEMA, *((name, pa.large_list(pa.from_numpy_dtype(each))) for name, each in dtypes.items())])
+    with pq.ParquetWriter(sink := io.BytesIO(), schema, compression=compression, **options) as writer:
         for start in range(0, len(samples), ROWS_AT_A_TIME):
             part = samples[start : start + ROWS_AT_A_TIME]
             columns = {name: [getattr(sample, name) for sample in part] for name in SCHEMA.names[1:]}
+            columns |= {name: [sample.columns.get(name) for sample in part] for name in dtypes}
             for name in AS_JSON:
                 columns[name] = [json.dumps(value, ensure_ascii=False) for value in columns[name]]
             columns["response"] = [text.encode() for text in columns["response"]]  # pyarrow would leave a copy in each.
-            writer.write_table(pa.table({"step": [step] * len(part), **columns}, schema=SCHEMA))
+            writer.write_table(pa.table({"step": [step] * len(part), **columns}, schema=schema))
     return sink.getvalue()
 
 
@@ -130,9 +134,7 @@ def _decode(path: Path) -> list[Sample]:
     except (OSError, pa.ArrowException) as error:
         raise RunError(f"The journal's {path} can't be read: {error}") from None
     columns: dict[str, list[Any]] = {}
-    for field in list(SCHEMA)[1:]:
-        if field.name == "later_versions" and field.name not in table.column_names:  # An earlier Tandem wrote none.
-            continue
+    for field in list(table.schema)[1:]:
         if pa.types.is_large_list(field.type):
             columns[field.name] = [
                 cell.values.to_numpy(zero_copy_only=False) if cell.is_valid else None for cell in table[field.name]
@@ -140,6 +142,7 @@ def _decode(path: Path) -> list[Sample]:
         else:
             values = table[field.name].to_pylist()
             columns[field.name] = list(map(json.loads, values)) if field.name in AS_JSON else values
-    if "later_versions" in columns:
-        columns["later_versions"] = [list(map(tuple, each)) for each in columns["later_versions"]]
+    columns["later_versions"] = [list(map(tuple, each)) for each in columns["later_versions"]]
+    more = {name: columns.pop(name) for name in table.column_names if name not in SCHEMA.names}
+    columns["columns"] = [{k: v[row] for k, v in more.items() if v[row] is not None} for row in range(len(table))]
     return [Sample(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from tandem.agents.talk import Talk
-from tandem.sample import Reply, Sample, Tokens, Versions, extended
+from tandem.sample import LOGPROBS, Reply, Sample, Tokens, Versions, join_versions
 from tandem.slime.types import SlimeSample
 
 ROUTER = "router.invalid"
@@ -80,7 +80,7 @@ class Exchange:
         context = self._checked(payload.get("input_ids") or self.tokenizer.encode(payload["text"]))
         asked = self._talk.max_tokens if params.get("max_new_tokens") is None else params["max_new_tokens"]
         limit = min(asked, self._talk.model.context_length - 2 - len(context))
-        reply = Reply(context[:0], np.zeros(0, np.float32), "length", "")
+        reply = Reply(context[:0], {LOGPROBS: np.zeros(0, np.float32)}, "length", "")
         if limit > 0:
             self._turns.append((context, reply := self._stopped(await self._talk.ask(context, limit), params)))
         tokens = reply.tokens.tolist()
@@ -104,20 +104,24 @@ class Exchange:
         mask = np.array([1] * size if sample.loss_mask is None else sample.loss_mask, bool)
         if not 0 < size < len(tokens) or len(mask) != size:
             raise ValueError(f"response_length {size} doesn't fit {len(tokens)} tokens and a loss_mask of {len(mask)}.")
-        start, logprobs = len(tokens) - size, np.full(len(tokens), np.nan, np.float32)
+        start, columns = len(tokens) - size, {LOGPROBS: np.full(len(tokens), np.nan, np.float32)}
         versions: Versions = []
         for context, reply in sorted(self._turns, key=lambda turn: len(turn[0])):
             sampled = np.concatenate([context, reply.tokens])[: len(tokens)]
             same = int(np.append(sampled != tokens[: len(sampled)], True).argmax())
-            logprobs[len(context) : same] = reply.logprobs[: max(0, same - len(context))]
-            versions = extended(versions, min(max(0, len(context) - start), size - 1), reply.versions)
+            for name, values in reply.columns.items():
+                column = columns.setdefault(name, np.zeros(len(tokens), values.dtype))
+                column[len(context) : same] = values[: max(0, same - len(context))]
+            versions = join_versions(versions, min(max(0, len(context) - start), size - 1), reply.versions)
+        columns = {name: np.where(mask, values[start:], 0) for name, values in columns.items()}
         reward = sample.get_reward_value(self._args)
         return replace(
             self._talk.as_sample(0),
             prompt_tokens=tokens[:start],
             response=sample.response,
             response_tokens=tokens[start:],
-            logprobs=np.where(mask, logprobs[start:], 0),
+            logprobs=columns[LOGPROBS],
+            columns=columns,
             finish_reason="length" if sample.status is SlimeSample.Status.TRUNCATED else "stop",
             weight_version=versions[0][1] if versions else "",
             later_versions=[each for each in versions[1:] if each[0] < size],
@@ -144,4 +148,5 @@ class Exchange:
         if (end := bisect.bisect(range(len(tokens) + 1), False, key=has_stopped)) > len(tokens):
             return reply
         later = [each for each in reply.later_versions if each[0] < end]
-        return Reply(reply.tokens[:end], reply.logprobs[:end], "stop", reply.weight_version, later)
+        columns = {name: values[:end] for name, values in reply.columns.items()}
+        return Reply(reply.tokens[:end], columns, "stop", reply.weight_version, later)

@@ -19,7 +19,7 @@ from actors.trainer.patches.setup import start_megatron
 from actors.weights.transfer.broadcast import BroadcastGroup
 from actors.weights.transfer.protocol import Sharding
 from actors.weights.transfer.sender import Sender
-from tandem.batch.packing import PrefixGroup, pack, padded
+from tandem.batch.packing import pack_all, padded
 from tandem.planner.parallelism import Parallelism
 from tests.commands import shell_env
 from tests.gpu.counting import group
@@ -43,7 +43,7 @@ def train(trainer):
         trainer.train(samples, 2)
     with trainer._ddp.no_sync():
         with counting() as forward:
-            scores = trainer.policy(padded(pack([PrefixGroup(samples, [0] * 4)]), 256), 1.0)
+            scores = trainer.policy(padded(pack_all(samples), 256), 1.0)
         with counting() as backward:
             scores.sum().backward()
     return {

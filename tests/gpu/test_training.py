@@ -7,7 +7,7 @@ import torch
 from actors.compute import device
 from actors.doctor import fixtures, training
 from actors.trainer.model.attention import kernels
-from tandem.batch.packing import PrefixGroup, pack, padded
+from tandem.batch.packing import pack_all, padded
 from tandem.models.config import read_architecture
 from tandem.planner.memory import fullest_rank
 from tandem.planner.parallelism import Parallelism
@@ -53,7 +53,7 @@ def test_a_kernel_that_refuses_the_heads_is_left_out(specimens, half):
 def test_the_host_never_waits_within_a_micro_batch(family, specimens):
     trainer, samples = make_trainer(specimens(family), **BF16), group(20, 4, 30)
     trainer.train(samples, 1)
-    packed = padded(pack([PrefixGroup(samples, [0] * len(samples))]), 256)
+    packed = padded(pack_all(samples), 256)
     with without_waiting():
         (scores := trainer.policy(packed, 1.0)).sum().backward()
     assert scores.mean().item() == pytest.approx(-math.log(fixtures.TINY["vocab_size"]), abs=0.1)

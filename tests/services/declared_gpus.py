@@ -39,7 +39,7 @@ def place(model, arguments, number):
     config = parse([f"--model={model}", f"--run.dir=run-{number}", "--rollout.python=./stand-in", *arguments]).config
     shape, env = read_architecture(model), {"PYTHONPATH": os.environ["PYTHONPATH"]}
     layout = plan_layout(config, probe_nodes(), shape).layout
-    unused = dict.fromkeys(("initial_checkpoint", "reference_checkpoint", "data_files", "user_code"))
+    unused = dict.fromkeys(("initial_checkpoint", "frozen_checkpoints", "data_files", "user_code"))
     plan = Plan(
         config, shape, model, layout=layout, learning={"model": ""}, one_node=False, env=env, secrets={}, **unused
     )

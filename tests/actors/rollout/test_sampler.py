@@ -34,7 +34,10 @@ def group_from(prompts, answer, size=1, agent=None):
 
     async def generate(contexts, seeds, sampling):
         replies = [await answer(context.tolist(), sampling.max_tokens) for context in contexts]
-        return [Reply(np.array(each, np.int32), -np.array(each, np.float32), why, "1.0") for each, why in replies]
+        return [
+            Reply(np.array(each, np.int32), {"logprobs": -np.array(each, np.float32)}, why, "1.0")
+            for each, why in replies
+        ]
 
     async def score(group):
         return list(map(Scored, group))

@@ -13,14 +13,19 @@ from torch.nn.utils.rnn import pad_sequence
 
 from actors.engine.decoder import by_stored_name
 from tandem.algorithms.advantages import token_weights
-from tandem.algorithms.loss import Tokens, token_losses
+from tandem.algorithms.loss import TrainedTokens, token_losses
 from tandem.algorithms.presets import PRESETS
+from tandem.run.fence import Fence
+from tandem.run.journal import Journal
+from tandem.system.errors import RunError
 from tests import tiny
+from tests.commands import ROOT
 from tests.training import gradients, make_algorithm, make_batch, make_trainer
 
 pytestmark = pytest.mark.usefixtures("megatron")
 
 LONGEST, LR = 24, 2e-3
+MEDIAN, SAPO = (f"{ROOT}/examples/extending/algorithm.py:{name}" for name in ("above_median", "sapo"))
 
 
 def clipped(ratio, advantage, low=0.2, high=0.2):
@@ -96,7 +101,17 @@ def tis_and_entropy(part, batch):
     return mean((weights[id(o)] * clipped(o.ratio, standardized(o)) - 0.05 * o.entropy).mean() for o in part)
 
 
+def the_recipe(part, batch):
+    def gated(o):
+        advantage = o.reward - float(np.median([each.reward for each in o.peers]))
+        tau = 1.0 if advantage > 0 else 1.05
+        return -4 / tau * torch.sigmoid(tau * (o.ratio - 1)) * advantage
+
+    return mean((gated(o) + 0.1 * k3(o)).mean() for o in part)
+
+
 PAPERS = {
+    the_recipe: {"advantage": MEDIAN, "loss": SAPO, "kl": 0.1},
     grpo: {"kl": 0.1},
     dr_grpo: {"name": "dr_grpo"},
     dapo: {"name": "dapo", "overlong": 0.5},
@@ -145,11 +160,53 @@ def test_two_updates_follow_the_papers_formula(formula, qwen):
 
     metrics = trainer.train(batch, 1)
     assert metrics["loss"] == pytest.approx(mean(losses).item(), rel=1e-3, abs=1e-5)
-    assert 0 < metrics["clipped"] < 0.5
+    assert metrics["clipped"] == 0 if formula is the_recipe else 0 < metrics["clipped"] < 0.5
     expected = by_stored_name({key: parameter.grad for key, parameter in model.named_parameters()})
     ours = gradients(trainer)
     error = torch.stack([(ours[key] - gradient).norm() for key, gradient in expected.items()]).norm()
     assert error < 1e-3 * torch.stack([each.norm() for each in expected.values()]).norm()
+
+
+PLUGINS = """
+def weighted(tokens):
+    return -tokens.columns["importance"] * tokens.logprobs
+
+def averaged(tokens):
+    return -(tokens.advantages * tokens.logprobs).mean()
+
+def constant(tokens):
+    return tokens.advantages
+"""
+
+
+def test_a_column_reaches_the_loss_through_the_journal_and_packing_also_without_an_advantage(qwen, tmp_path):
+    (tmp_path / "mine.py").write_text(PLUGINS)
+    model, generator = tiny.load(qwen), np.random.default_rng(0)
+    batch = [
+        replace(each, reward=1.0, columns={"importance": generator.random(len(each.logprobs), np.float32)})
+        for each in make_batch(model, gaps=True)
+    ]
+    journal = Journal(Fence.take(tmp_path))
+    journal.write(1, batch)
+    trainer = make_trainer(qwen, algorithm={"loss": f"{tmp_path}/mine.py:weighted"}, budget=45, clip_grad=1e9)
+    metrics = trainer.train(journal.read(1), 1)
+
+    def term(each):
+        logprobs = tiny.logprobs(model, each.prompt_tokens, each.response_tokens)
+        return -(torch.from_numpy(each.columns["importance"]) * logprobs)[each.mask].mean()
+
+    (expected := mean(map(term, batch))).backward()
+    assert metrics["loss"] == pytest.approx(expected.item(), rel=1e-5)
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1e9).item()
+    assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["averaged", "constant"])
+def test_a_loss_of_the_wrong_shape_or_without_a_gradient_is_refused_by_name(name, qwen, tmp_path):
+    (tmp_path / "mine.py").write_text(PLUGINS)
+    trainer = make_trainer(qwen, algorithm={"loss": f"{tmp_path}/mine.py:{name}"})
+    with pytest.raises(RunError, match=f"mine.py:{name} must return a loss for each of the"):
+        trainer.train(make_batch(tiny.load(qwen)), 1)
 
 
 def trl_loss(trainer, settings, new, old, ref, served, advantages, entropy):
@@ -163,7 +220,9 @@ def trl_loss(trainer, settings, new, old, ref, served, advantages, entropy):
     defaults |= {"beta": 0.0, "epsilon_low": 0.2, "epsilon_high": 0.2, "max_completion_length": LONGEST}
     host = SimpleNamespace(
         **defaults | settings,
-        args=SimpleNamespace(delta=None, use_bias_correction_kl=False),
+        args=SimpleNamespace(
+            delta=None, use_bias_correction_kl=False, sapo_temperature_pos=1.0, sapo_temperature_neg=1.05
+        ),
         model=SimpleNamespace(training=False),
         accelerator=SimpleNamespace(num_processes=1, device="cpu", gather=lambda x: x, reduce=lambda x, reduction: x),
         _metrics=defaultdict(lambda: defaultdict(list)),
@@ -197,6 +256,7 @@ TIS |= {"vllm_importance_sampling_clip_min": None, "vllm_importance_sampling_cli
             {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon_low": 0.05, "epsilon_high": 0.06},
         ),
         ({"name": "rloo"}, {}),
+        ({"loss": SAPO}, {"loss_type": "sapo"}),
         ({"tis": 1.1}, {"loss_type": "grpo", **TIS}),
         (
             {"average": "token", "entropy": 0.1},
@@ -215,13 +275,14 @@ def test_the_loss_and_its_gradient_are_trls(ours, theirs):
         return torch.stack([each.sum() for each in values.split(lengths)]).repeat_interleave(sizes)
 
     by_token = (each.repeat_interleave(sizes) for each in (advantages, sizes))
-    losses, was_clipped = token_losses(Tokens(new, old, served, *by_token, sum_by_sample, ref, entropy), algorithm)
+    columns = {"logprobs": served, "reference_logprobs": ref}
+    losses, was_clipped = token_losses(TrainedTokens(new, old, *by_token, sum_by_sample, columns, algorithm, entropy))
     weights = token_weights([tiny.sample(response=[1] * length, reward=0) for length in lengths], algorithm)
     loss = torch.tensor(weights).repeat_interleave(sizes) @ losses
 
     *logprobs, entropies = (each.split(lengths) for each in (new, old, ref, served, entropy))
     expected = trl_loss(trl.GRPOTrainer if theirs else trl.RLOOTrainer, theirs, *logprobs, advantages, entropies)
-    assert 0 < was_clipped.sum() < len(new)
+    assert 0 < was_clipped.sum() < len(new) or ours.get("loss") == SAPO
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each, new, retain_graph=True) for each in (loss, expected)))
 

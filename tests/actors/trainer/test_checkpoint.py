@@ -67,8 +67,8 @@ def test_a_checkpoint_goes_on_in_another_dtype_with_all_its_precision(saved, loa
     assert second.load(tmp_path / "c")
 
     def state(trainer):
-        shares = trainer.optimizer.shares()
-        return [{"fp32_param": each.data} | shares[each].tensors for each in trainer.policy.parameters()]
+        shards = trainer.optimizer.shards()
+        return [{"fp32_param": each.data} | shards[each].tensors for each in trainer.policy.parameters()]
 
     torch.testing.assert_close(state(second), state(first), rtol=0, atol=0)
     torch.testing.assert_close(weights(second), weights(first), rtol=1e-2, atol=0, check_dtype=False)

@@ -6,7 +6,7 @@ import torch
 from actors.engine.decoder import by_stored_name
 from actors.trainer import adam
 from actors.trainer.model import logprobs
-from tandem.batch.packing import PrefixGroup, pack, padded
+from tandem.batch.packing import pack_all, padded
 from tandem.planner.parallelism import Parallelism
 from tandem.system.errors import BadBatch, WrongWeights
 from tests import tiny
@@ -27,7 +27,7 @@ def test_the_logits_are_those_of_transformers(name, models, monkeypatch):
     monkeypatch.setattr(
         logprobs, "_normalizers", lambda logits, *rest: found.append(logits) or normalizers(logits, *rest)
     )
-    policy(padded(pack([PrefixGroup([tiny.sample(0, tokens[:1], tokens[1:])], [0])]), 256), 1)
+    policy(padded(pack_all([tiny.sample(0, tokens[:1], tokens[1:])]), 256), 1)
     ours, padding = found[0].cpu().tensor_split([reference.config.vocab_size], dim=1)
     torch.testing.assert_close(ours, reference(tokens[None, :-1]).logits[0], rtol=0, atol=1e-4)
     assert (found[0].shape[1] % 128, padding.exp().sum()) == (0, 0)

@@ -7,18 +7,36 @@ from hypothesis import strategies as st
 
 from tandem.algorithms.advantages import (
     Scores,
-    advantages,
+    sample_advantages,
     shaped_reward,
-    split_updates,
-    token_advantages,
     token_weights,
 )
 from tandem.algorithms.presets import PRESETS, Algorithm
 from tandem.algorithms.schedule import learning_rate
+from tandem.batch.sharder import split_updates
 from tandem.config.schema import OptimizerConfig
+from tandem.system.errors import RunError
 from tests.tiny import sample
 
 GRPO = Algorithm()
+
+
+def advantages(groups, rewards, algorithm):
+    samples = [sample(group, reward=reward) for group, reward in zip(groups, rewards, strict=True)]
+    return sample_advantages(Scores.of(samples, algorithm), algorithm).tolist()
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda group: group.rewards.mean(), r"a finite number for each sample. For the rewards \[1.0, 1.0\]"),
+        (lambda group: group.rewards * np.inf, r"it returned \[inf, inf\]"),
+        (lambda group: group.reward, r"failed.*no attribute 'reward'"),
+    ],
+)
+def test_a_wrong_advantage_function_is_named(function, message):
+    with pytest.raises(RunError, match=f"(?s)mine.py:f.*{message}"):
+        advantages([0, 0], [1, 1], Algorithm(advantage="mine.py:f", plugins={"mine.py:f": function}))
 
 
 def test_groups_are_known_by_id():
@@ -29,12 +47,12 @@ def test_groups_are_known_by_id():
 @pytest.mark.parametrize(("size", "reward"), [(16, 0.7), (3, 0.1)])
 def test_equal_rewards_give_exactly_zero(name, size, reward):
     algorithm = Algorithm(**PRESETS[name], max_tokens=99)
-    assert not token_advantages(Scores.of([sample(reward=reward)] * size, algorithm), algorithm).any()
+    assert not sample_advantages(Scores.of([sample(reward=reward)] * size, algorithm), algorithm).any()
 
 
 def test_a_missing_reward_is_left_out():
-    assert advantages([0, 0, 0], [1, None, 0], Algorithm(normalize="none")) == [0.5, None, -0.5]
-    assert advantages([0, 0, 0], [1, None, 0], Algorithm(normalize="none", baseline="others")) == [1, None, -1]
+    assert advantages([0, 0, 0], [1, None, 0], Algorithm(normalize="none")) == [0.5, 0, -0.5]
+    assert advantages([0, 0, 0], [1, None, 0], Algorithm(normalize="none", baseline="others")) == [1, 0, -1]
 
 
 def test_the_token_mean_is_over_the_whole_batch():
@@ -44,10 +62,8 @@ def test_the_token_mean_is_over_the_whole_batch():
 
 @pytest.mark.parametrize("average", ["sample", "token"])
 def test_a_tools_tokens_are_not_in_the_denominator(average):
-    talk = sample(response=[3] * 4, reward=0, mask=np.array([1, 0, 0, 1], bool))
-    assert (
-        token_weights([talk], Algorithm(average=average))[0] * len(token_advantages(Scores.of([talk], GRPO), GRPO)) == 1
-    )
+    with_tool = sample(response=[3] * 4, reward=0, mask=np.array([1, 0, 0, 1], bool))
+    assert token_weights([with_tool], Algorithm(average=average)) == [1 / 2]
 
 
 @pytest.mark.parametrize(

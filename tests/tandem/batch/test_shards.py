@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from tandem.algorithms.presets import Algorithm
-from tandem.batch.packing import PrefixGroup, pack
-from tandem.batch.shards import BatchSharder
+from tandem.batch.packing import pack, pack_all
+from tandem.batch.sharder import BatchSharder
+from tandem.models.architecture import Architecture
 from tandem.models.config import read_architecture
 from tandem.planner.parallelism import Parallelism
 from tests import tiny
@@ -22,14 +23,27 @@ def test_each_sample_that_teaches_goes_whole_to_one_replica_and_to_no_other(grou
         for group, own in enumerate(groups)
         for tokens, reward in own
     ]
-    shares = BatchSharder(Algorithm(), 1, skip, shape_of("smollm2-135M"), Parallelism(dp=num_replicas)).deal(batch)
+    sharder = BatchSharder(Algorithm(), shape_of("smollm2-135M"), Parallelism(dp=num_replicas), 40, 1, skip)
+    shards = sharder.shard(batch)
     wanted = [n for n, each in enumerate(batch) if not skip or len({reward for _, reward in groups[each.group]}) > 1]
-    assert sorted(n for share in shares for n in share.own) == (wanted or list(range(len(groups[0]))))
-    for share in shares:
-        assert share.tokens.nbytes == sum(batch[number].response_tokens.nbytes for number in share.own)
-        for number, got in zip(share.own, share.samples(), strict=True):
-            for field in ("prompt_tokens", "response_tokens", "logprobs"):
-                assert getattr(got, field).tolist() == getattr(batch[number], field).tolist()
+    assert sorted(n for shard in shards for n in shard.numbers) == (wanted or list(range(len(groups[0]))))
+    for shard in shards:
+        own = [batch[number] for number in shard.numbers]
+        assert [each.tolist() for each in shard.prompts] == [each.prompt_tokens.tolist() for each in own]
+        assert shard.tokens.tolist() == [token for each in own for token in each.response_tokens]
+        packed = [pack(shard, each) for each in shard.updates[0].packing]
+        assert sorted(at for each in packed for at in each.column_indices) == list(range(len(shard.tokens)))
+        for each in packed:
+            assert shard.columns["logprobs"][each.column_indices].tolist() == (-each.targets).tolist()
+
+
+@pytest.mark.parametrize(("shares", "fed"), [(True, 5 + 2 * 2), (False, 2 * (5 + 2))])
+def test_a_prompt_is_repeated_if_a_layer_cannot_share_it(shares, fed, monkeypatch):
+    monkeypatch.setattr(Architecture, "shares_prefix", shares)
+    batch = [tiny.sample(0, [9] * 5, [reward] * 3, reward) for reward in (0, 1)]
+    [shard] = BatchSharder(Algorithm(), shape_of("smollm2-135M"), Parallelism(), 100).shard(batch)
+    [groups] = shard.updates[0].packing
+    assert len(pack(shard, groups).tokens) == shard.updates[0].num_tokens == fed
 
 
 @pytest.mark.parametrize("name", ["qwen", "llama", "deepseek"])
@@ -40,5 +54,5 @@ def test_the_flops_of_a_pack_are_those_that_torch_counts_in_transformers(name, m
     with FlopCounterMode(display=False) as counter:
         tiny.logprobs(model, tokens[:1], tokens[1:-1])
     masked = 2 * shape.num_layers * shape.num_heads * (shape.head_size + shape.value_size) * (20 * 19 // 2)
-    ours = pack([PrefixGroup([tiny.sample(0, tokens[:1], tokens[1:])], [0])]).flops(shape)
+    ours = pack_all([tiny.sample(0, tokens[:1], tokens[1:])]).flops(shape)
     assert ours == pytest.approx(counter.get_total_flops() - masked, rel=1e-3)  # RoPE's angles are a product too.

@@ -147,7 +147,12 @@ def test_a_tools_result_is_text_whatever_it_spells(make, name):
         prompts, _ = make(name, [{"prompt": "Q"}])
 
         async def ask(*_):
-            return Reply(np.array([prompts.template.end_of_turn], np.int32), np.zeros(1, np.float32), "stop", [(0, "")])
+            return Reply(
+                np.array([prompts.template.end_of_turn], np.int32),
+                {"logprobs": np.zeros(1, np.float32)},
+                "stop",
+                [(0, "")],
+            )
 
         async def play(talk):
             await talk.generate()

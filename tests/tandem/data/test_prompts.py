@@ -163,7 +163,7 @@ def scripted(prompts, turns, max_tokens=400):
         tokens = np.array(turns[len(asked) - 1], np.int32)
         return Reply(
             tokens[:limit],
-            -np.ones(len(tokens), np.float32)[:limit],
+            {"logprobs": -np.ones(len(tokens), np.float32)[:limit]},
             "length" if len(tokens) > limit else "stop",
             "1.0",
         )

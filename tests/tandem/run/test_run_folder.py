@@ -28,13 +28,6 @@ def test_the_journal_gives_back_what_it_was_given(tmp_path):
         np.testing.assert_equal(dataclasses.asdict(read), dataclasses.asdict(written))
 
 
-def test_a_batch_without_the_column_of_later_versions_opens(tmp_path):
-    Journal(Fence.take(tmp_path)).write(1, BATCH[:2])
-    file = tmp_path / "step_0000001.parquet"
-    pq.write_table(pq.read_table(file).drop_columns("later_versions"), file)
-    assert [each.versions for each in read_batch(tmp_path, 1)] == [[(0, "1.0")]] * 2
-
-
 def test_pyarrow_opens_the_journal_without_what_was_set_aside(tmp_path):
     journal = Journal(Fence.take(tmp_path))
     for step in (1, 2, 3):

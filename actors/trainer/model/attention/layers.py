@@ -99,6 +99,6 @@ def _attend(pack: PackParams, query: Tensor, key: Tensor, value: Tensor) -> Tens
 
 
 def _in_order(gathered: Tensor) -> Tensor:
-    """Undoes `share_of`, by which each rank has an early and a late piece."""
+    """Undoes `context_parallel_part`, by which each rank has an early and a late piece."""
     pieces = gathered.chunk(2 * parallel_state.get_context_parallel_world_size())
     return torch.cat([*pieces[::2], *pieces[::-2]])

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask
 
 from actors.trainer.model.attention import flex, tiled
-from tandem.batch.balance import deal_out, plan_micro_batches
-from tandem.batch.packing import PrefixGroup, pack, padded, share_of
+from tandem.batch.balance import Balancer
+from tandem.batch.packing import context_parallel_part, pack, pack_all, padded
+from tandem.batch.shard import Shard
 from tests.shapes import shape_of
 from tests.tiny import sample
 
@@ -22,6 +23,13 @@ shapes = st.lists(
 )
 bits = st.lists(st.integers(0, 1), min_size=1, max_size=12)
 """Responses that often begin alike."""
+
+
+def micro_batches(samples, budget, **options):
+    """Each with the groups in it."""
+    everything = range(len(samples))
+    packing = Balancer(samples, MODEL).plan_micro_batches(everything, budget, **options)
+    return [(pack(Shard.of(samples or [sample()], everything), groups), groups) for groups in packing]
 
 
 def batch(shape):
@@ -45,22 +53,22 @@ def test_each_of_the_models_tokens_is_trained_once_from_the_token_before_it(shap
         whole, first = [*each.prompt_tokens, *each.response_tokens], len(each.prompt_tokens)
         own = [at for at in range(first, len(whole)) if whole[at] % 3 or not with_tools or at == first]
         samples[number] = replace(each, mask=np.isin(np.arange(first, len(whole)), own))
-        expected += [(whole[at], whole[at - 1], at - 1, 100 * number + place) for place, at in enumerate(own)]
+        expected += [(whole[at], whole[at - 1], at - 1, len(expected) + place) for place, at in enumerate(own)]
 
-    plan = plan_micro_batches(samples, range(0, 100 * len(samples), 100), MODEL, budget, at_least=at_least, even=even)
+    plan = micro_batches(samples, budget, at_least=at_least, even=even)
     assert len(plan) >= at_least
     found = []
-    for families in filter(None, plan):
-        packed, (prompt, lengths) = pack(families), shape[families[0].samples[0].group]
-        assert len(packed.tokens) <= (budget if len(families) > 1 else max(budget, 1.25 * prompt + max(lengths)))
+    for packed, groups in (each for each in plan if each[1]):
+        prompt, lengths = shape[samples[groups[0].numbers[0]].group]
+        assert len(packed.tokens) == sum(group.size for group in groups)
+        assert len(packed.tokens) <= (budget if len(groups) > 1 else max(budget, 1.25 * prompt + max(lengths)))
         at = packed.predictors
-        found += zip(packed.targets, packed.tokens[at], packed.positions[at], packed.places, strict=True)
+        found += zip(packed.targets, packed.tokens[at], packed.positions[at], packed.column_indices, strict=True)
     assert sorted(found) == sorted(expected)
 
 
 def fed(shape, budget):
-    plan = plan_micro_batches(samples := batch(shape), [1] * len(samples), MODEL, budget)
-    return [len(pack(families).tokens) for families in plan]
+    return [len(packed.tokens) for packed, _ in micro_batches(batch(shape), budget)]
 
 
 def test_a_prompt_is_fed_once_unless_its_responses_overflow_the_budget():
@@ -74,8 +82,7 @@ def test_a_long_prompt_is_shared_whatever_the_budget(budget):
 
 def test_what_begins_several_responses_is_fed_once():
     samples = [sample(0, [1, 2], response) for response in ([3, 4, 5], [6, 7], [3, 4, 8], [3, 9, 9, 9])]
-    [families] = plan_micro_batches(samples, [1] * 4, MODEL, 100)
-    packed = pack(families)
+    [(packed, _)] = micro_batches(samples, 100)
     assert packed.tokens.tolist() == [1, 2, 3, 4, 9, 9, 6]
     assert packed.mask.ends.tolist() == [7, 7, 6, 4, 6, 6, 7]
     assert packed.predictors.tolist() == [1, 2, 3, 1, 6, 1, 2, 3, 1, 2, 4, 5]
@@ -94,35 +101,34 @@ def log_normal_batch(seed, num_groups, median, longest):
 
 
 def flops_by_micro_batch(samples, budget, **options):
-    plan = plan_micro_batches(samples, [0] * len(samples), MODEL, budget, **options)
-    return [pack(families).flops(MODEL) if families else 0 for families in plan]
+    return [packed.flops(MODEL) if groups else 0 for packed, groups in micro_batches(samples, budget, **options)]
 
 
-def hands(samples, **options):
-    replicas = deal_out(samples, MODEL, 16, **options)
-    return [[each for each, at in zip(samples, replicas, strict=True) if at == replica] for replica in range(16)]
+def by_replica(samples, **options):
+    replicas = Balancer(samples, MODEL).assign_replicas(range(len(samples)), 16, **options)
+    return [[samples[number] for number in each] for each in replicas]
 
 
 @pytest.mark.parametrize("num_groups", [2, 16, 32, 64])
 @pytest.mark.parametrize(("median", "longest"), [(500, 4096), (6000, 16_384), (10_000, 32_768)])
 def test_the_slowest_of_16_replicas_is_within_5_percent_of_the_mean_or_has_one_sample(num_groups, median, longest):
     for seed in range(3):
-        dealt = hands(log_normal_batch(seed, num_groups, median, longest))
-        loads = np.array([sum(flops_by_micro_batch(hand, longest + 1024)) for hand in dealt])
-        assert loads.max() <= 1.05 * loads.mean() or len(dealt[loads.argmax()]) == 1
+        replicas = by_replica(log_normal_batch(seed, num_groups, median, longest))
+        loads = np.array([sum(flops_by_micro_batch(own, longest + 1024)) for own in replicas])
+        assert loads.max() <= 1.05 * loads.mean() or len(replicas[loads.argmax()]) == 1
 
 
 @pytest.mark.parametrize(("budget", "limit"), [(17_408, 1.12), (32_768, 1.04)])
 def test_replicas_that_share_experts_wait_little_for_each_other(budget, limit):
-    dealt = hands(log_normal_batch(0, 32, 6000, 16_384), lockstep=True)
-    most = max(len(flops_by_micro_batch(hand, budget)) for hand in dealt)
-    work = np.array([flops_by_micro_batch(hand, budget, at_least=most, even=True) for hand in dealt])
+    replicas = by_replica(log_normal_batch(0, 32, 6000, 16_384), lockstep=True)
+    most = max(len(flops_by_micro_batch(own, budget)) for own in replicas)
+    work = np.array([flops_by_micro_batch(own, budget, at_least=most, even=True) for own in replicas])
     assert work.max(axis=0).sum() <= limit * work.sum(axis=1).mean()
 
 
 def test_a_group_stays_on_one_replica_where_that_costs_no_time():
-    replicas = deal_out(batch([(3000, [16] * 8)] * 4), MODEL, 4)
-    assert sorted(map(sorted, map(set, replicas.reshape(4, 8).tolist()))) == [[0], [1], [2], [3]]
+    replicas = Balancer(batch([(3000, [16] * 8)] * 4), MODEL).assign_replicas(range(32), 4)
+    assert sorted(replicas) == np.arange(32).reshape(4, 8).tolist()
 
 
 def dense(query, key, value, visible):
@@ -132,10 +138,7 @@ def dense(query, key, value, visible):
 
 
 def forking(groups):
-    return [
-        PrefixGroup([sample(0, [2 + n] * size, each) for each in own], [1] * len(own))
-        for n, (size, own) in enumerate(groups)
-    ]
+    return [sample(n, [2 + n] * size, each) for n, (size, own) in enumerate(groups) for each in own]
 
 
 forks = st.lists(st.tuples(st.integers(1, 9), st.lists(bits, min_size=1, max_size=6)), min_size=1, max_size=3)
@@ -143,10 +146,8 @@ forks = st.lists(st.tuples(st.integers(1, 9), st.lists(bits, min_size=1, max_siz
 
 @given(groups=forks, max_masked=st.sampled_from([0, 5, 128]), num_ranks=st.integers(1, 3))
 def test_attention_and_its_gradient_are_those_of_each_sequence_alone(groups, max_masked, num_ranks):
-    families = forking(groups)
-    assert len(pack(families).tokens) == sum(family.size for family in families)
-    packed = padded(pack(families), 2 * num_ranks if num_ranks > 1 else 1)
-    packed = replace(packed, places=np.arange(len(packed.places)))
+    samples = forking(groups)
+    packed = padded(pack_all(samples), 2 * num_ranks if num_ranks > 1 else 1)
     torch.manual_seed(0)
     sizes = (4, 8), (2, 8), (2, 6)
     tables = [torch.randn(5, 30, *each, requires_grad=True) for each in sizes]  # by token and position
@@ -161,12 +162,14 @@ def test_attention_and_its_gradient_are_those_of_each_sequence_alone(groups, max
         attend = tiled.TiledKernel(share.mask, SCALE, torch.float32)
         return attend(tables[0][share.tokens, share.positions], keys, values)[share.predictors]
 
-    shares = [share_of(packed, rank, num_ranks) for rank in range(num_ranks)]
+    shares = [context_parallel_part(packed, rank, num_ranks) for rank in range(num_ranks)]
     assert len({len(share.tokens) for share in shares}) == 1
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiled, "MAX_MASKED", max_masked)
-        ours = torch.cat(list(map(on_rank, shares)))[np.concatenate([share.places for share in shares]).argsort()]
-    expected = torch.cat([alone(each) for family in families for each in family.samples])
+        ours = torch.cat(list(map(on_rank, shares)))[
+            np.concatenate([share.column_indices for share in shares]).argsort()
+        ]
+    expected = torch.cat([alone(each) for each in samples])
     torch.testing.assert_close(ours, expected)
     upstream = torch.randn_like(ours)
     torch.testing.assert_close(*(torch.autograd.grad(output, tables, upstream) for output in (ours, expected)))
@@ -174,7 +177,7 @@ def test_attention_and_its_gradient_are_those_of_each_sequence_alone(groups, max
 
 @given(groups=forks, num_ranks=st.integers(1, 3))
 def test_flex_attentions_lists_of_blocks_are_those_that_torch_finds_in_the_mask(groups, num_ranks):
-    mask = share_of(padded(pack(forking(groups)), 8 * num_ranks), num_ranks - 1, num_ranks).mask
+    mask = context_parallel_part(padded(pack_all(forking(groups)), 8 * num_ranks), num_ranks - 1, num_ranks).mask
     queries, ends = torch.from_numpy(np.concatenate(mask.queries)), torch.from_numpy(mask.ends)
     theirs = create_block_mask(
         lambda _, __, row, key: (key <= queries[row]) & (queries[row] < ends[key]),
