@@ -133,9 +133,8 @@ class Talk:
 
     def _append_turn(self, between: list[int], reply: Reply) -> Turn:
         text, history = self._text_of(reply.tokens.tolist()), [*self._history, *self._new]
-        begun = (
-            history.pop()["content"] if history and history[-1]["role"] == "assistant" else ""
-        )  # prefilled, or cut off
+        # The turn may continue one that was prefilled or cut off.
+        begun = history.pop()["content"] if history and history[-1]["role"] == "assistant" else ""
         self._history, self._new = [*history, {"role": "assistant", "content": begun + text}], []
         self._text = text if between else self._text + text
         self._versions = join_versions(self._versions, len(self._tokens) + len(between), reply.versions)

@@ -43,9 +43,7 @@ def refuse_media(columns: Columns) -> None:
 def refuse_for_sft(columns: Columns, label: Any, has_reply: bool) -> None:
     """Refuses rows that SFT would misread: those with token weights, and KTO's, which may mark a reply as bad."""
     if name := next((name for name in MASKS if name in columns), None):
-        raise UnsupportedColumn(
-            name, 'weighs tokens, but SFT trains whole turns. Give a turn "weight": 0 to leave it out'
-        )
+        raise UnsupportedColumn(name, 'weighs tokens, but SFT trains whole turns. Give a turn "weight": 0 to skip it')
     if str(columns.get("kto_tag")).lower() == "false":
         raise UnsupportedColumn("kto_tag", "marks the reply as a bad one, and SFT would learn it. Remove such rows")
     if str(label).lower() == "false" and has_reply:

@@ -15,7 +15,7 @@ from tandem.system.text import read_lines, reading
 
 MAX_BYTES = 4 << 30
 MAX_ROW_BYTES = 16 << 20
-MAX_DOCUMENT_CHARACTERS = 256 << 20
+MAX_JSON_CHARS = 256 << 20
 FORMATS = "Data is JSON Lines, JSON, CSV or Parquet, with a row such as " + '{"prompt": "2+2?", "label": "4"}.'
 UNREADABLE = {b"PK\3\4": "a workbook or an archive", b"\xd0\xcf\x11\xe0": "a workbook"}
 UNREADABLE |= dict.fromkeys((b"ARRO", b"\xff" * 4), "Arrow")
@@ -104,10 +104,8 @@ def _document(path: Path, pieces: Iterator[str]) -> Records:
     held, size = [], 0
     for piece in pieces:
         held.append(piece)
-        if (size := size + len(piece)) > MAX_DOCUMENT_CHARACTERS:
-            raise InputError(
-                f"{path} is over the limit of {MAX_DOCUMENT_CHARACTERS >> 20} MiB for JSON. Save it as JSON Lines."
-            )
+        if (size := size + len(piece)) > MAX_JSON_CHARS:
+            raise InputError(f"{path} is over the limit of {MAX_JSON_CHARS >> 20} MiB for JSON. Save it as JSON Lines.")
     text = "".join(held)
     del held
     return _encoded(path, _values(path, text))

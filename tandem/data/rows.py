@@ -90,9 +90,8 @@ class Rows:
             raise InputError(f"{self.spool.where(index)}: {column!r} {error}.") from None
         except UnsupportedColumn as error:
             name, reason = error.args
-            raise InputError(
-                f"{self.spool.where(index)}: {name!r} {reason}. To ignore the column, add --data.ignore {name}."
-            ) from None
+            remedy = f"To ignore the column, add --data.ignore {name}."
+            raise InputError(f"{self.spool.where(index)}: {name!r} {reason}. {remedy}") from None
         return row
 
     def _add_reply(self, row: Row, known: columns.Columns, has_reply: bool) -> None:

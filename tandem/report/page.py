@@ -27,13 +27,9 @@ def render(folders: Sequence[RunFolder], steps: Sequence[int] = ()) -> str:
     frame, style, script = (Path(__file__).with_suffix(kind).read_text("utf-8") for kind in (".html", ".css", ".js"))
     common = os.path.commonpath([folder.path.parent for folder in folders])
     runs = [summarize(folder, steps) | {"name": str(folder.path.relative_to(common))} for folder in folders]
-    data = {"written": time.time(), "runs": runs}
-    return Template(frame).substitute(
-        style=style,
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
-    )
+    data = json.dumps({"written": time.time(), "runs": runs}, separators=(",", ":")).replace("<", "\\u003c")
+    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return Template(frame).substitute(style=style, script=script, script_hash=script_hash, data=data)
 
 
 @contextmanager

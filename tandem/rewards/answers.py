@@ -10,7 +10,7 @@ from tandem.sample import Sample
 
 # A minus counts unless it is a hyphen, as in "GPT-4". Commas count only between groups of three digits.
 NUMBER = re.compile(r"(?:(?<!\w)-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
-BOX = re.compile(r"\\(?:boxed|fbox)\s*\{(?!\s*\})")
+BOX = re.compile(r"\\(?:boxed|fbox)\s*\{(?!\s*\})")  # An empty box only quotes the instructions.
 BETWEEN_BOXES = re.compile(r"[\s,;]*(?:(?:and|or)\b[\s,]*)?(?:[A-Za-z](?:_\S+?)?\s*=\s*)?")
 AROUND_BOXES = re.compile(r"\\q?quad|\\[()\[\] ,;]|[$*]")
 SCIENTIFIC = re.compile(
@@ -37,10 +37,7 @@ def after_thinking(text: str) -> str:
 
 
 def boxed(text: str) -> str | None:
-    """Returns the content of the last box if it is closed, joined with any boxes listed just before it.
-
-    An empty box is skipped, since it only quotes the instructions.
-    """
+    """Returns what the last box holds, with any boxes listed just before it. An unclosed last box gives None."""
     answers, following = list[str](), None
     for box in reversed([*BOX.finditer(text)]):
         if not (found := box_at(text, box.end())):

@@ -9,23 +9,22 @@ from tandem.system import paths
 
 CODE = {"trainer": "actors/trainer", "server": "actors/engine", "session": "actors/rollout"}
 """The folder of each kind of process. Its digest covers that folder and every file of ours that it imports."""
+FAMILIES = "tandem/models/families"  # Every process loads these files, and no import statement names them.
 # A pattern finds these statements in a tenth of the time that it takes to parse the files.
 IMPORT = re.compile(rb"\n *(?:from ((?:actors|tandem)[\w.]*) import (\([^)]*|.*)|import ((?:actors|tandem)[\w.]*))")
 
 
 def code_digest(part: str) -> str:
-    digest = hashlib.sha256()
-    for _, source in sorted(source_files(part).items()):
-        digest.update(source)
-    return digest.hexdigest()[:16]
+    return hashlib.sha256(b"".join(source for _, source in sorted(source_files(part).items()))).hexdigest()[:16]
 
 
 def source_files(part: str) -> dict[Path, bytes]:
     """Reads the files in a process's folder, and all that they import, directly or not."""
-    folder, sources = paths.CODE_ROOT / CODE[part], {}
-    if not (pending := list(folder.rglob("[!.]*.py"))):
-        raise FileNotFoundError(f"{folder} has no source files. If the {part}'s code has moved, correct {__file__}.")
-    seen = set[str]()
+    pending, sources, seen = list[Path](), dict[Path, bytes](), set[str]()
+    for folder in (paths.CODE_ROOT / CODE[part], paths.CODE_ROOT / FAMILIES):
+        if not (files := list(folder.rglob("[!.]*.py"))):
+            raise FileNotFoundError(f"{folder} has no source files. If that code has moved, correct {__file__}.")
+        pending += files
     while pending:
         if (file := pending.pop()) not in sources:
             sources[file] = file.read_bytes()

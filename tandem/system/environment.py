@@ -29,9 +29,8 @@ JOB_STOP_ENV = {"RAY_JOB_STOP_WAIT_TIME_S": "1800"}
 GPU_ENV = {"TORCH_DIST_USE_NCCL2": "0", "NCCL_CUMEM_ENABLE": "1"}
 """Both ends of a broadcast must agree on these. SGLang defaults each to 0, and torch 2.15 and NCCL to 1."""
 
-MALLOC_TUNING = ":".join(
-    f"glibc.malloc.{each}" for each in ("mmap_max=0", "trim_threshold=17179869184", "hugetlb=1", "arena_max=1")
-)
+MALLOC_OPTIONS = ("mmap_max=0", "trim_threshold=17179869184", "hugetlb=1", "arena_max=1")
+MALLOC_TUNING = ":".join(f"glibc.malloc.{each}" for each in MALLOC_OPTIONS)
 """Makes glibc reuse freed tensors' memory, in any thread. Fresh memory is ten times slower, from page faults."""
 
 SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|PAT|CREDENTIALS?)(_?\d+)?$|SECRET|PASSWORD", re.IGNORECASE)

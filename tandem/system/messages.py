@@ -8,8 +8,8 @@ from pathlib import Path
 PREFIX = "tandem: "
 OWNED = "This job has the run."
 STEP = re.compile(r"step (\d+)/(\d+) ")
-STAGE = re.compile(r"((?:Attempt|Converting|Downloading|Drawing|Evaluating|Writing) .*)\.\.\.(?: (\d+)%)?")
-"""Matches the message of a long-running stage, and its percentage if it has one."""
+STAGE = re.compile(r"([A-Z][a-z]+ .*[^.])\.\.\.(?: (\d+)%)?")
+"""A sentence that ends in `...`, perhaps with a percentage, announces a stage. A terminal shows it as a bar."""
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 _copy = logging.Logger("tandem", logging.INFO)

@@ -31,6 +31,14 @@ def test_a_digest_covers_every_module_that_its_process_imports(part, graph):
     assert imported - {".".join(file.parts).removesuffix(".__init__") for file in files} == set()
 
 
+@pytest.mark.parametrize("part", CODE)
+def test_a_digest_covers_the_folders_whose_modules_are_found_by_listing_them(part):
+    sources = source_files(part)
+    folders = [file.parent for file, source in sources.items() if b"import pkgutil" in source]
+    assert folders
+    assert {file for folder in folders for file in folder.glob("*.py")} - sources.keys() == set()
+
+
 def test_the_sessions_digest_covers_the_code_that_reads_and_checks_data():
     """A cached data set is checked again when this digest changes."""
     folders = [paths.CODE_ROOT / "tandem" / name for name in ("data", "rewards")]
