@@ -1,6 +1,6 @@
 """Renders rows into the exact tokens that a server will get, or that SFT trains on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -90,6 +90,9 @@ class Prompts:
                 f"ends at {self.model.vocab_size}. Use the model's own tokenizer."
             )
         return prompt
+
+    def __iter__(self) -> Iterator[Prompt]:
+        return map(self.__getitem__, range(len(self)))
 
     @property
     def stop_tokens(self) -> tuple[int, ...]:
