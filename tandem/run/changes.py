@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from tandem.config.hidden import Hider
 from tandem.config.schema import KEYS, LEARNING, SERVING, Config
 from tandem.config.slime_flags import DEFAULTS
@@ -28,6 +30,9 @@ def shapes_learning(hook_argument: str) -> bool:
 def learning_of(record: Mapping[str, Any], public: Collection[str]) -> dict[str, Any]:
     """Reads the learning settings from `run.json`, and hides the hook arguments that older runs stored openly."""
     hider, found = Hider(public), dict(record.get("learning", {}))
+    if found:  # A setting that is newer than the run had its default.
+        defaults = {key: field.default for key, field in KEYS.items() if LEARNING in field.metadata}
+        found = to_jsonable_python(defaults) | found
     if "hook_args" in found:
         found["hook_args"] = hider.hook_args({k: v for k, v in found["hook_args"].items() if shapes_learning(k)})
     return found

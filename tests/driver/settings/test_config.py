@@ -188,8 +188,6 @@ def test_what_format_1_recorded_in_the_open_counts_as_the_same_once_hidden():
         ["--model=qwen", f"--reward.name={url}", "--hook_args.style=short", "--hook_args.api_key=new"]
     ).config
     recorded = {"hook_args": {"style": "short", "api_key": "old"}}
-    assert learning_of({"learning": recorded}, ()) == {
-        "hook_args": {"style": config.hook_args["style"]},
-    }
+    assert learning_of({"learning": recorded}, ())["hook_args"] == {"style": config.hook_args["style"]}
     with pytest.raises(InputError, match=r"hook_args.api_key, hook_args.style, reward.name was hidden"):
         parse(RunRequest(config).arguments())

@@ -77,3 +77,9 @@ def test_how_much_of_the_journal_outlives_a_change(now, since, expected):
 def test_a_folder_that_is_no_run_is_named(verb, user):
     result = user.tandem(verb, "nowhere")
     assert (result.returncode, "nowhere holds no Tandem run" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(("advantage", "expected"), [(None, None), ("mine in code 12ab", 5)])
+def test_a_setting_that_an_older_run_lacks_had_its_default(advantage, expected):
+    now = {"optimizer.lr": 1, "data.ignore": [], "algorithm.advantage": advantage}
+    assert changes.last_valid_batch({"learning": {"optimizer.lr": 1}}, now, 4) == expected
