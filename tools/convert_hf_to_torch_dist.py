@@ -2,7 +2,7 @@
 
 torchrun --nproc-per-node N convert_hf_to_torch_dist.py --hf-checkpoint DIR --save DIR [MODEL_ARGS]
 
-The model's shape comes from its config.json. MODEL_ARGS, if given, are held against it.
+The model's shape comes from its config.json. MODEL_ARGS, if given, are checked against it.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Writes a model in the usual form, as transformers reads it: from .bin files, with other names, or a PEFT adapter."""
+"""Loads a model with transformers and saves it as standard safetensors: for .bin files, odd names or a PEFT adapter."""
 
 import argparse
 import json
@@ -30,7 +30,9 @@ def main() -> None:
     else:
         model, found = AutoModelForCausalLM.from_pretrained(arguments.model, dtype="auto", output_loading_info=True)
         if missing := sorted(found["missing_keys"]):
-            raise InputError(f"transformers finds no {missing[0]} in {arguments.model} either, and would make it up.")
+            raise InputError(
+                f"transformers finds no {missing[0]} in {arguments.model} either, and would initialize it randomly."
+            )
     if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
         model.config.tie_word_embeddings = False
     with publishing(arguments.output) as draft:

@@ -15,18 +15,18 @@ import torch
 from torch import Tensor
 
 FEW_ROWS = 64
-"""Up to here, a product is two or three times as fast with the weights as its first factor, which is not rearranged."""
+"""With up to this many rows, a product is 2 or 3 times as fast if the weights come first, as they aren't repacked."""
 
 
 @cache
 def prefers_onednn() -> bool:
     if platform.machine() != "x86_64" or not torch.backends.mkldnn.is_available():
         return False
-    return (facts := Path("/proc/cpuinfo")).exists() and "GenuineIntel" not in facts.read_text()[:1000]
+    return (cpuinfo := Path("/proc/cpuinfo")).exists() and "GenuineIntel" not in cpuinfo.read_text()[:1000]
 
 
 def keep_few_kernels() -> None:
-    """torch and oneDNN each keep the kernels of 1,024 shapes, some 100 MiB, and a trainer's rarely come again.
+    """Shrinks torch's and oneDNN's kernel caches, which hold 1,024 shapes (100 MiB) that a trainer rarely sees again.
 
     Call it before the first product, which is when they read their limits.
     """
@@ -35,7 +35,7 @@ def keep_few_kernels() -> None:
 
 
 def linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    """`inputs @ weight.T` on any device, in whichever layout comes out quickest."""
+    """Computes `inputs @ weight.T` on any device. The result has whichever memory layout is fastest."""
     if len(inputs) > FEW_ROWS or not inputs.is_cpu or inputs.dtype != torch.float32:
         return torch.mm(inputs, weight.T)
     if prefers_onednn():
@@ -66,7 +66,7 @@ def _mm(left: Tensor, right: Tensor) -> Tensor:
 
 @cache  # It also keeps the library alive, and the kernel is registered for as long as that is.
 def install() -> torch.library.Library:
-    """Replacing the kernel itself serves Megatron and transformers, forward and backward."""
+    """Replaces torch's `mm` kernel on the CPU, so that Megatron and transformers use ours, forward and backward."""
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # torch warns that a kernel is replaced
         library.impl("mm", _mm, "CPU")

@@ -21,7 +21,7 @@ class Compute:
     device: torch.device
     dtype: torch.dtype
     transformer_engine: bool = False
-    """Its norms and dense products take the place of plain torch's."""
+    """Whether TransformerEngine's norms and linear layers replace plain torch's."""
 
     @property
     def on_gpu(self) -> bool:
@@ -33,21 +33,21 @@ class Compute:
 
     @property
     def flash_attention(self) -> bool:
-        """torch's variable-length kernel wants half precision, and Ampere or newer."""
+        """Whether torch's variable-length FlashAttention can run. It needs half precision, and Ampere or newer."""
         return self.on_gpu and self.dtype != torch.float32 and torch.cuda.get_device_capability(self.device)[0] >= 8
 
     @property
     def grouped_kernel(self) -> bool:
-        """Without it, torch's grouped product waits for the GPU and takes the experts one by one."""
+        """Whether `grouped_mm` has a kernel here. Without one, it syncs with the GPU and loops over the experts."""
         return self.flash_attention and torch.cuda.get_device_capability(self.device)[0] in (9, 10)
 
     def upload(self, array: np.ndarray) -> Tensor:
-        """The host goes on at once. A plain copy would wait for all the work that the GPU has queued."""
+        """Copies an array to the device without blocking. A plain copy would wait for all queued GPU work."""
         tensor = torch.from_numpy(array)
         return tensor.pin_memory().to(self.device, non_blocking=True) if self.on_gpu else tensor
 
     def download(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """Begins the copy. Calling the result waits for that alone, and not for what was queued after it."""
+        """Starts a copy to the host. The returned function waits for that copy, and not for work queued after it."""
         if not self.on_gpu:
             return lambda: tensor
         copy, arrived = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
@@ -61,7 +61,7 @@ class Compute:
 
     @cached_property
     def peak_flops(self) -> float:
-        """The maker's figure, or else the best of a few large products."""
+        """The device's peak FLOPs a second: NVIDIA's figure, or else the best of a few large products."""
         name = torch.cuda.get_device_name(self.device) if self.on_gpu and self.dtype == torch.bfloat16 else ""
         if rated := [PEAKS[word] for word in re.split(r"[\s-]+", name) if word in PEAKS]:
             return rated[0]
@@ -93,7 +93,7 @@ def choose(kind: str, dtype: str, index: int = 0, *, transformer_engine: bool = 
             "suits the driver, or run on the CPU with --cluster.gpus_per_node 0."
         )
     torch.cuda.set_device(index)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each shape. The trainer asks for it by name.
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each shape, so only the trainer selects it.
     # In float32, TransformerEngine would round products to TF32.
     fused = transformer_engine and dtype == "bfloat16" and find_spec("transformer_engine") is not None
     return Compute(torch.device("cuda", index), getattr(torch, dtype), fused)

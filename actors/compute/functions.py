@@ -1,4 +1,4 @@
-"""Parts of the model with a backward pass by hand. They keep less, and pass over memory less often, than autograd."""
+"""Operations with a hand-written backward pass, which saves fewer tensors and reads less memory than autograd's."""
 
 from typing import Any
 
@@ -13,6 +13,8 @@ _rotated = fused(rotated)
 
 
 class Rotation(torch.autograd.Function):
+    """Applies RoPE. Its backward pass is the opposite rotation."""
+
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
@@ -25,7 +27,7 @@ class Rotation(torch.autograd.Function):
 
 
 class SwiGLU(torch.autograd.Function):
-    """`weights`, if there are any, are a float32 column that scales each row."""
+    """Computes `silu(gate) * up` from their concatenation. `weights` is an optional float32 column that scales rows."""
 
     @staticmethod
     def forward(ctx: Any, both: Tensor, weights: Tensor | None) -> Tensor:
@@ -54,8 +56,8 @@ def _swiglu_backward(gradient: Tensor, both: Tensor, weights: Tensor | None) -> 
     return torch.cat([of_gate, of_up], dim=-1).mul_(weights), of_weights
 
 
-class RMSNorm(torch.autograd.Function):
-    """For float32 on a CPU, where torch has a fused kernel only for layer norm."""
+class CpuRMSNorm(torch.autograd.Function):
+    """RMSNorm for float32 on a CPU, where torch has a fused kernel only for layer norm."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -72,5 +74,5 @@ class RMSNorm(torch.autograd.Function):
         of_hidden, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
             gradient, hidden, weight.shape, mean, scale, weight, None, [True, True, False]
         )
-        # With a mean of 0, layer norm's gradient differs only in having the part that flows through the mean taken off.
+        # With a mean of 0, layer norm's gradient differs only by the term through the mean, so that is added back.
         return of_hidden.add_(scale * (gradient @ weight)[..., None], alpha=1 / len(weight)), of_weight, None

@@ -1,4 +1,4 @@
-"""What saves a GPU passes over its memory: compiled element-wise code, and products that add to a gradient in place."""
+"""Kernel fusion: compiled element-wise functions, and products that accumulate into a gradient in place."""
 
 from collections.abc import Callable
 from functools import cache, wraps
@@ -18,7 +18,7 @@ MAX_VARIANTS = 64
 
 @cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Only the dimensions that `any_size` has marked may vary, so all others are constants in its kernels."""
+    """Compiles a function for static shapes, except for the dimensions that `any_size` has marked."""
     torch._dynamo.config.recompile_limit = MAX_VARIANTS
     return torch.compile(function, dynamic=False)
 
@@ -30,10 +30,10 @@ def any_size(tensor: Tensor, *dimensions: int) -> Tensor:
 
 
 def fused(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """On a GPU it is compiled once, for any size of its tensors' first dimension. It has no gradient.
+    """Decorator: on a GPU, compiles a function once for any size of its tensors' first dimension. It has no gradient.
 
-    A CPU runs it as it is, since compiling there needs a C++ compiler. So does a single row, which torch would
-    compile for again.
+    On a CPU the function runs eagerly, since compiling there needs a C++ compiler. It also does for a single row, for
+    which torch would recompile.
     """
 
     @wraps(function)
@@ -47,7 +47,7 @@ def fused(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total` is float32."""
+    """Adds `left @ right` to the float32 tensor `total`, in place."""
     if total.is_cpu:
         cpu_matmul.add_product(total, left, right)
     elif left.dtype == total.dtype:
@@ -68,6 +68,6 @@ def main_grad(weight: Tensor) -> Tensor:
 
 
 def already_added(weight: Tensor) -> Tensor:
-    """What a backward pass returns for a weight whose `main_grad` it has added to. Megatron waits for some tensor."""
+    """The placeholder gradient for a weight whose `main_grad` is already updated. Megatron's hook needs a tensor."""
     vars(weight)["grad_added_to_main_grad"] = True
     return torch.empty_like(weight)

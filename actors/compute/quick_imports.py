@@ -1,4 +1,4 @@
-"""Leaves needless work out of importing torch, Megatron and transformers."""
+"""Speeds up the import of torch, Megatron and transformers."""
 
 import gc
 import os
@@ -14,7 +14,7 @@ def quick_imports(*, on_cpu: bool) -> Iterator[None]:
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
     modules: dict[str, Any] = sys.modules
     modules.setdefault("wandb", None)  # Megatron imports it if it can, for logging that we don't use.
-    gc.disable()  # It would go over the same million objects again and again.
+    gc.disable()  # The collector would scan the same million objects again and again.
     try:
         yield
     finally:

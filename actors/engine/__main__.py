@@ -38,7 +38,7 @@ async def serve(arguments: argparse.Namespace, listener: socket.socket, key: str
 
 
 def exit_with_owner() -> None:
-    """Standard input is a pipe from the owner, and closes however the owner dies."""
+    """Exits when the owning process does. Standard input is a pipe from it, and closes however it dies."""
     os.read(0, 1)
     os._exit(0)
 
@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--max-total-tokens", type=int, help="the size of the KV cache")
-    fraction = "the share of a GPU's free memory for weights and KV cache"
+    fraction = "the fraction of a GPU's free memory for weights and KV cache"
     parser.add_argument("--mem-fraction-static", type=float, default=DEDICATED_FRACTION, help=fraction)
     parser.add_argument("--host", default=LOOPBACK)
     parser.add_argument("--port", type=int, default=30000)

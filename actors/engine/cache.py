@@ -1,4 +1,4 @@
-"""What the decoder and the scheduler ask of a KV cache."""
+"""The interface of a KV cache, as the decoder and the scheduler use it."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -6,44 +6,43 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
-"""A layer's number, query, key, value and scale: [tokens, heads, size] gives the query's shape."""
+"""Takes a layer's number, query, key, value and scale, and returns the query's shape: [tokens, heads, size]."""
 Store = Callable[[int, Tensor, Tensor], None]
-"""A layer's number, keys and values."""
+"""Takes a layer's number, keys and values, and writes them to the cache."""
 Forward = Callable[[Tensor, Tensor, Attend], Tensor]
-"""Tokens and their positions give hidden states."""
+"""Takes tokens and their positions, and returns hidden states."""
 
 
 class Extent(NamedTuple):
-    """Of a sequence, in tokens."""
+    """The current and the greatest length of a sequence. A running one has all but its last token in the cache."""
 
     length: int
-    """So far. A running one has the keys of all but the last."""
     max_length: int
 
 
 class Cache(Protocol):
     max_tokens: int
-    """It takes more only for a single sequence that needs more."""
+    """The capacity. It is exceeded only for a single sequence that needs more."""
 
     def admits(self, extents: Sequence[Extent]) -> int:
-        """How many of them, from the first on, could run together."""
+        """How many of these sequences, counted from the first, could run together."""
 
     def reserve(self, extents: Sequence[Extent], num_running: int) -> bool:
-        """Makes room for the next step of these rows, and keeps what the first `num_running` hold.
+        """Makes room for the next step of these rows, and keeps the contents of the first `num_running`.
 
-        False if they have outgrown the cache, which never holds of what it has just admitted.
+        Returns False if they have outgrown the cache, which never happens to rows that it has just admitted.
         """
 
     def move(self, source: int, target: int, length: int) -> None:
-        """Gives a row another number."""
+        """Moves a sequence from one row to another."""
 
     def storing(self, rows: Sequence[slice], lengths: Sequence[int]) -> Store:
-        """For prompts of these lengths, end to end, each of which goes into all of its rows."""
+        """Returns the Store for concatenated prompts of these lengths, which writes each prompt to all of its rows."""
 
     def decode(
-        self, forward: Forward, tokens: Sequence[int], twins: Sequence[int], positions: Sequence[int]
+        self, forward: Forward, tokens: Sequence[int], contexts: Sequence[int], positions: Sequence[int]
     ) -> tuple[Tensor, Tensor | slice]:
-        """Feeds each row a token. Returns hidden states, and the index that gives each row its own."""
+        """Feeds row i `tokens[contexts[i]]`. Returns hidden states, and the index that gives each row its own."""
 
     def release(self) -> None:
-        """Frees its memory, and takes it again when it is needed."""
+        """Frees the cache's memory, which is allocated again when it is next needed."""

@@ -26,7 +26,7 @@ CPU_CACHE_BYTES = 1 << 30
 
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:
-    """Latent attention's keys and values differ in size, and are cached as any others, at the larger one."""
+    """transformers' attention hook. Latent attention's keys and values differ in size, so it pads to the larger."""
     size = max(key.shape[-1], value.shape[-1])
     inputs = (pad(each[0].transpose(0, 1), (0, size - each.shape[-1])) for each in (query, key, value))
     return options["attend"](module.layer_idx, *inputs, options["scaling"])[None, ..., : value.shape[-1]], None
@@ -37,7 +37,7 @@ transformers.AttentionInterface.register("tandem", _attention)
 
 
 def by_stored_name(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """transformers stacks a layer's experts, which files and the trainer have one by one. These are views."""
+    """Renames transformers' weights to the names in files. Its stacked experts become a view for each expert."""
     found: dict[str, Tensor] = {}
     for name, tensor in weights.items():
         owner, _, fused = name.rpartition(".")
@@ -74,14 +74,14 @@ class Decoder:
         self._weights: dict[str, Tensor] = dict(self._model.named_parameters())
         self._weights |= {name: each for name, each in self._model.named_buffers() if name in rules_by_part(shape)}
         self._shapes = {name: each.shape for name, each in self._weights.items()}
-        self._arrange()
+        self._link_weights()
         weights = sum(each.nbytes for each in self._weights.values())
         room = int(memory_fraction * free) - weights if compute.on_gpu else CPU_CACHE_BYTES
         cache_tokens = cache_tokens or max(1, room // token_bytes(shape, "embedded", 1, compute.dtype.itemsize))
         self.cache: Cache = (PackedCache if compute.flash_attention else PaddedCache)(shape, compute, cache_tokens)
 
     def release(self, *, weights: bool) -> None:
-        """Frees the cache, which grows again as it is needed, and forgets the weights."""
+        """Frees the KV cache, and the weights too if asked."""
         self.cache.release()
         if weights:
             self.parameters: dict[str, Tensor] = {}
@@ -93,11 +93,11 @@ class Decoder:
             torch.cuda.empty_cache()
 
     def resume(self) -> None:
-        """Makes room for weights. They are zero until they are sent."""
+        """Allocates the weights again. They are zero until they are sent."""
         if not self.has_weights:
             for name, tensor in self._weights.items():
                 tensor.data = tensor.new_zeros(self._shapes[name])
-            self._arrange()
+            self._link_weights()
 
     def prefill(self, prompts: Sequence[Sequence[int]], rows: Sequence[slice]) -> Tensor:
         """Computes each prompt once, and caches it in all of its rows. Returns logits, [prompts, vocabulary]."""
@@ -116,12 +116,12 @@ class Decoder:
         tokens, positions = (upload(np.concatenate(each)) for each in (prompts, list(map(np.arange, lengths))))
         return self._logits(self._forward(tokens, positions, attend)[upload(np.cumsum(lengths) - 1)])
 
-    def decode(self, tokens: Sequence[int], twins: Sequence[int], positions: Sequence[int]) -> Tensor:
-        """Row i is fed `tokens[twins[i]]`, and twins must hold the same so far. Returns logits, [rows, vocabulary]."""
-        hidden, to_rows = self.cache.decode(self._forward, tokens, twins, positions)
+    def decode(self, tokens: Sequence[int], contexts: Sequence[int], positions: Sequence[int]) -> Tensor:
+        """Feeds row i `tokens[contexts[i]]`, and returns logits for each row. Rows of one context are identical."""
+        hidden, to_rows = self.cache.decode(self._forward, tokens, contexts, positions)
         return self._logits(hidden)[to_rows]
 
-    def _arrange(self) -> None:
+    def _link_weights(self) -> None:
         self._dense = Dense(self._model.model, self.architecture) if Dense.computes(self.architecture) else None
         self.parameters, self.has_weights = by_stored_name(self._weights), True
 

@@ -1,4 +1,4 @@
-"""A dense model's layers in a third of the calls that transformers makes. For a few tokens, calls are half the time."""
+"""A dense model's forward pass in a third of transformers' calls, whose overhead is half of a small batch's time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class _LayerWeights:
 
 
 class Dense:
-    """It computes with the weights of transformers' model, some of which become views of one tensor."""
+    """Runs on the weights of transformers' model. Those that it fuses become views of one tensor."""
 
     def __init__(self, model: Any, shape: Architecture) -> None:
         self._model, self._shape, self._layers = model, shape, []
@@ -57,7 +57,7 @@ class Dense:
         return all(type(kind) in (GroupedQueryAttention, DenseMlp) for kind in shape.kinds)
 
     def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """[tokens] gives [tokens, hidden]."""
+        """Returns the final hidden states, [tokens, hidden]."""
         shape, hidden = self._shape, self._model.embed_tokens(tokens)
         cos, sin = (each[0, :, None] for each in self._model.rotary_emb(hidden, positions[None]))
         heads = [shape.num_heads, shape.num_kv_heads]

@@ -11,22 +11,22 @@ class Graphs:
         self._captured: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
 
     def run(self, key: Hashable, function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-        """Under one key, the function must launch the same kernels, and running it twice must do no harm.
+        """Replays the graph for `key`, capturing it on first use. The result is valid until the next call.
 
-        The result holds until the next call.
+        For one key, the function must always launch the same kernels, and running it twice must do no harm.
         """
         if key not in self._captured:
             function(inputs)  # Libraries set themselves up in a first call, which a capture forbids.
             pool = next((graph.pool() for graph, _, _ in self._captured.values()), None)
-            graph, fixed = torch.cuda.CUDAGraph(), inputs.clone()
-            # NCCL's watchdog asks about its events meanwhile, which by default would spoil the capture.
+            graph, static = torch.cuda.CUDAGraph(), inputs.clone()
+            # NCCL's watchdog thread polls its events meanwhile, which by default would break the capture.
             with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-                self._captured[key] = graph, fixed, function(fixed)
-        graph, fixed, result = self._captured[key]
-        fixed.copy_(inputs)
+                self._captured[key] = graph, static, function(static)
+        graph, static, result = self._captured[key]
+        static.copy_(inputs)
         graph.replay()
         return result
 
     def forget(self) -> None:
-        """A graph holds addresses, so call this when a tensor that it uses moves."""
+        """Drops all graphs. They hold addresses, so call this when a tensor that they use moves."""
         self._captured = {}

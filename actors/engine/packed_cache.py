@@ -1,7 +1,7 @@
-"""The KV cache of a GPU: rows lie end to end, each with its own tokens and a little room to grow.
+"""The KV cache on a GPU: rows lie end to end, each with its tokens and a little space to grow.
 
-FlashAttention takes a start and a length for each row, so no table of pages is needed, which torch 2.11 lacks. When a
-row runs out of room, all are laid out anew. That moves what two or three decode steps read, once in `GROWTH` steps.
+FlashAttention takes a start and a length for each row, so it needs no page table, which torch 2.11 lacks. When a row
+is full, all rows are laid out again. That moves as much as two or three decode steps read, once in `GROWTH` steps.
 """
 
 from collections.abc import Sequence
@@ -31,52 +31,52 @@ class PackedCache:
         self.release()
 
     def admits(self, extents: Sequence[Extent]) -> int:
-        """With twice the room to grow, or a sequence would join only to be sent back."""
-        return int(_rooms(extents, 2 * GROWTH).cumsum().searchsorted(self.max_tokens, side="right"))
+        """Asks for twice the space to grow, so that a sequence doesn't join only to be preempted."""
+        return int(_capacities(extents, 2 * GROWTH).cumsum().searchsorted(self.max_tokens, side="right"))
 
     def reserve(self, extents: Sequence[Extent], num_running: int) -> bool:
         del self._rows[num_running:]
         end = max((row.stop for row in self._rows), default=SPARE)
-        rooms = _rooms(extents, GROWTH)
+        sizes = _capacities(extents, GROWTH)
         outgrown = any(each.length > len(row) for each, row in zip(extents, self._rows, strict=False))
-        if self._tensors and not outgrown and end + rooms[num_running:].sum() <= self._size:
-            self._rows += _laid_out(rooms[num_running:], end)
+        if self._tensors and not outgrown and end + sizes[num_running:].sum() <= self._size:
+            self._rows += _laid_out(sizes[num_running:], end)
             return True
-        if (need := int(rooms.sum())) > self.max_tokens and len(extents) > 1:
+        if (need := int(sizes.sum())) > self.max_tokens and len(extents) > 1:
             return False
         if SPARE + need > self._size:
             self._size = SPARE + max(need, min(2 * need, self.max_tokens))
-        self._lay_out(_laid_out(rooms, SPARE), [each.length - 1 for each in extents[:num_running]])
+        self._lay_out(_laid_out(sizes, SPARE), [each.length - 1 for each in extents[:num_running]])
         return True
 
     def move(self, source: int, target: int, length: int) -> None:
         self._rows[target] = self._rows[source]
 
     def storing(self, rows: Sequence[slice], lengths: Sequence[int]) -> Store:
-        starts = (self._compute.upload(np.array([row.start for row in self._rows[own]])) for own in rows)
+        starts = (self._compute.upload(np.array([row.start for row in self._rows[span]])) for span in rows)
         device = self._compute.device
         slots = [each[:, None] + torch.arange(size, device=device) for each, size in zip(starts, lengths, strict=True)]
 
         def store(layer: int, *keys_and_values: Tensor) -> None:
             for cache, tokens in zip(self._tensors[2 * layer :], keys_and_values, strict=False):
-                for own, prompt in zip(slots, tokens.split(list(lengths)), strict=True):
-                    cache[own] = prompt
+                for targets, prompt in zip(slots, tokens.split(list(lengths)), strict=True):
+                    cache[targets] = prompt
 
         return store
 
     def decode(
-        self, forward: Forward, tokens: Sequence[int], twins: Sequence[int], positions: Sequence[int]
+        self, forward: Forward, tokens: Sequence[int], contexts: Sequence[int], positions: Sequence[int]
     ) -> tuple[Tensor, Tensor | slice]:
-        """A graph serves all batches up to a power of two of rows, and of keys in the longest."""
-        num_rows, longest = len(twins), max(4 * GROWTH, 1 << max(positions).bit_length())
+        """Rounds the batch size and the longest row up to powers of two, so that few CUDA graphs serve all batches."""
+        num_rows, longest = len(contexts), max(4 * GROWTH, 1 << max(positions).bit_length())
         inputs = np.zeros((3, 1 << (num_rows - 1).bit_length()), np.int64)
-        inputs[:, :num_rows] = np.take(tokens, twins), positions, [row.start for row in self._rows[:num_rows]]
+        inputs[:, :num_rows] = np.take(tokens, contexts), positions, [row.start for row in self._rows[:num_rows]]
         step, on_gpu = partial(self._step, forward, longest), self._compute.upload(inputs)
         hidden = self._graphs.run((inputs.shape, longest), step, on_gpu) if self._replays else step(on_gpu)
         return hidden[:num_rows], slice(None)
 
     def release(self) -> None:
-        """It comes back at the size that it had."""
+        """Frees the tensors, but remembers their size for the next allocation."""
         self._rows: list[range] = []
         self._tensors: list[Tensor] = []  # A layer's keys and then its values, each [slots, heads, head size].
         self._graphs.forget()
@@ -106,7 +106,7 @@ class PackedCache:
         return forward(tokens, positions, attend)
 
     def _lay_out(self, rows: list[range], lengths: list[int]) -> None:
-        """One tensor at a time, so that little more than the cache is alive."""
+        """Moves the rows to new slots one tensor at a time, so that it needs little memory beyond the cache."""
         source, target = (self._compute.upload(_slots(each, lengths)) for each in (self._rows, rows))
         self._rows = rows
         self._tensors = self._tensors or [self._empty() for _ in range(self._num_tensors)]
@@ -122,12 +122,12 @@ class PackedCache:
         return torch.empty(self._size, *self._shape, dtype=self._compute.dtype, device=self._compute.device)
 
 
-def _rooms(extents: Sequence[Extent], growth: int) -> np.ndarray:
+def _capacities(extents: Sequence[Extent], growth: int) -> np.ndarray:
     return np.array([min(each.length + growth, each.max_length) for each in extents])
 
 
-def _laid_out(rooms: np.ndarray, start: int) -> list[range]:
-    return [range(end - room, end) for room, end in zip(rooms.tolist(), (start + rooms.cumsum()).tolist(), strict=True)]
+def _laid_out(sizes: np.ndarray, start: int) -> list[range]:
+    return [range(end - size, end) for size, end in zip(sizes.tolist(), (start + sizes.cumsum()).tolist(), strict=True)]
 
 
 def _slots(rows: Sequence[range], lengths: Sequence[int]) -> np.ndarray:

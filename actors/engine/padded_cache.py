@@ -1,4 +1,4 @@
-"""The KV cache of a CPU, and of a GPU in float32: every row has room for the longest that any may become."""
+"""The KV cache on a CPU, and on a GPU in float32: every row is padded to the longest that any may become."""
 
 from collections.abc import Sequence
 
@@ -24,8 +24,8 @@ class PaddedCache:
         old, num_rows, length = self._cache, len(extents), max(each.max_length for each in extents)
         if num_rows > old.shape[2] or length > old.shape[4]:
             length = -(-length // 32) * 32
-            roomy = 1 << (num_rows - 1).bit_length()  # Groups arrive one after another: don't copy for each.
-            self._cache = self._zeros(max(num_rows, min(roomy, self.max_tokens // length)), length)
+            rounded = 1 << (num_rows - 1).bit_length()  # Groups arrive one after another: don't copy for each.
+            self._cache = self._zeros(max(num_rows, min(rounded, self.max_tokens // length)), length)
             kept = min(length, old.shape[4])
             self._cache[:, :, :num_running, :, :kept] = old[:, :, :num_running, :, :kept]
         return True
@@ -36,26 +36,26 @@ class PaddedCache:
     def storing(self, rows: Sequence[slice], lengths: Sequence[int]) -> Store:
         def store(layer: int, *keys_and_values: Tensor) -> None:
             for cache, tokens in zip(self._cache[layer], keys_and_values, strict=True):
-                for own, prompt in zip(rows, tokens.split(list(lengths)), strict=True):
-                    cache[own, :, : len(prompt)] = prompt.transpose(0, 1)
+                for span, prompt in zip(rows, tokens.split(list(lengths)), strict=True):
+                    cache[span, :, : len(prompt)] = prompt.transpose(0, 1)
 
         return store
 
     def decode(
-        self, forward: Forward, tokens: Sequence[int], twins: Sequence[int], positions: Sequence[int]
+        self, forward: Forward, tokens: Sequence[int], contexts: Sequence[int], positions: Sequence[int]
     ) -> tuple[Tensor, Tensor | slice]:
-        """Twins are computed once, but for their attention."""
-        num_rows, length, at = len(twins), max(positions) + 1, self._tensor(positions)
+        """Rows with the same context are computed once, except for their attention."""
+        num_rows, length, at = len(contexts), max(positions) + 1, self._tensor(positions)
         num_heads, capacity, size = self._cache.shape[3:]
         # Each of a row's key heads counts as a sequence, and the heads that share it as its queries.
         ends = at.repeat_interleave(num_heads)
         slots = torch.arange(len(ends), device=at.device) * capacity + ends
-        hidden_keys = torch.arange(length, device=at.device) > ends[:, None, None]
-        bias = self._cache.new_zeros(hidden_keys.shape).masked_fill_(hidden_keys, -torch.inf)
+        masked = torch.arange(length, device=at.device) > ends[:, None, None]
+        bias = self._cache.new_zeros(masked.shape).masked_fill_(masked, -torch.inf)
         to_rows: Tensor | slice = slice(None)
         from_rows = to_rows
         if len(tokens) < num_rows:
-            to_rows, from_rows = self._tensor(twins), self._tensor([twins.index(n) for n in range(len(tokens))])
+            to_rows, from_rows = self._tensor(contexts), self._tensor([contexts.index(n) for n in range(len(tokens))])
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             cache = self._cache[layer]
@@ -74,7 +74,7 @@ class PaddedCache:
         self._cache = self._zeros(0, 0)
 
     def _zeros(self, num_rows: int, length: int) -> Tensor:
-        """A masked NaN would still spread."""
+        """Allocates a cache. It is zeroed, since a NaN would spread even from a masked position."""
         model = self._model
         size = (model.num_layers, 2, num_rows, model.num_kv_heads, length, max(model.head_size, model.value_size))
         return torch.zeros(size, dtype=self._compute.dtype, device=self._compute.device)

@@ -24,7 +24,7 @@ class Generate(BaseModel):
     sampling_params: SamplingParams | list[SamplingParams] = SamplingParams()
     rid: str | None = None
     return_logprob: bool = False
-    # SGLang has these and we don't. They are named so that asking for one is an error, not an empty answer.
+    # The embedded engine lacks these options. They are listed so that asking for one is an error.
     logprob_start_len: Literal[-1] | None = None
     top_logprobs_num: Literal[0] | None = None
     stream: Literal[False] = False
@@ -39,11 +39,11 @@ class Pause(BaseModel):
     mode: Literal["abort", "retract", "in_place"] = "abort"
 
 
-class Group(BaseModel):
+class UpdateGroup(BaseModel):
     group_name: str = "weight_update_group"
 
 
-class InitGroup(Group):
+class InitGroup(UpdateGroup):
     master_address: str
     master_port: int
     rank_offset: int
@@ -51,12 +51,12 @@ class InitGroup(Group):
     backend: Literal["nccl", "gloo"] = "nccl"
 
 
-class FromDistributed(Group):
+class FromDistributed(UpdateGroup):
     names: list[str]
     dtypes: list[Literal["float32", "bfloat16", "float16"]]
     shapes: list[list[NonNegativeInt]]
     load_format: Literal["flattened_bucket"] | None = None
-    """Without it, each tensor is a broadcast of its own."""
+    """If it is not set, each tensor is broadcast on its own."""
     weight_version: str | None = None
 
 
@@ -66,11 +66,11 @@ class FromTensor(BaseModel):
     weight_version: str | None = None
 
 
-class Memory(BaseModel):
+class MemoryOccupation(BaseModel):
     tags: list[Literal["weights", "kv_cache", "cuda_graph"]] | None = None
 
 
-class Checker(BaseModel):
+class WeightsChecker(BaseModel):
     action: Literal["checksum", "raw_checksum"] = "checksum"
     names: list[str] | None = None
 

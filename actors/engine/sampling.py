@@ -10,15 +10,15 @@ from actors.compute.device import Compute
 from actors.engine.protocol import SamplingParams
 
 LAST_DRAW = 1 - 2**-23
-"""Under 1 in float32, or the search would pass the last token that has any probability."""
+"""The largest draw. It is below 1 in float32, or the search could pass the last token with any probability."""
 
 
 def sample(
     logits: Tensor, params: Sequence[SamplingParams], draws: Sequence[float], compute: Compute
 ) -> tuple[list[int], list[float]]:
-    """`draws` are uniform in [0, 1). As in SGLang, log-probs are after temperature, and before top-k and top-p.
+    """Returns a token and its log-prob for each row, and syncs with the device only once. `draws` are in [0, 1).
 
-    The host waits once, for the result.
+    As in SGLang, log-probs are taken after temperature, and before top-k and top-p.
     """
     size = logits.shape[1]
     rows = [(each.temperature, each.top_p, each.top_k if each.top_k > 0 else size) for each in params]

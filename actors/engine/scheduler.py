@@ -36,11 +36,11 @@ class Generation:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[str] = field(default_factory=list)
-    """Of the weights that sampled each token."""
+    """The version of the weights that sampled each token."""
     cached_tokens: int = 0
     """How much of the prompt was computed for another sequence."""
     context: object = None
-    """Running sequences have the same one if all but their last tokens are the same."""
+    """An identity that running sequences share if all but their last tokens are the same."""
     finish_reason: dict[str, Any] | None = None
 
     @property
@@ -53,7 +53,7 @@ class Generation:
 
 
 class Scheduler:
-    """Not thread-safe: make all calls from one thread."""
+    """Decides which sequences each step computes. It is not thread-safe, so make all calls from one thread."""
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
@@ -78,7 +78,7 @@ class Scheduler:
 
     @torch.no_grad()
     def step(self) -> None:
-        """Gives their first token to the sequences that can join now, or else a token to every running one."""
+        """Prefills the waiting sequences that fit now. If there are none, decodes a token for every running one."""
         if joining := self._admit():
             self._prefill(joining)
         elif self._running:
@@ -93,20 +93,20 @@ class Scheduler:
         self._drop_finished()
 
     def retract(self) -> None:
-        """Forgets the cache. The running sequences wait again, and will be computed anew up to where they were."""
+        """Drops the cache. The running sequences go back to waiting, and will be prefilled up to where they were."""
         while self._running:
             self._waiting.appendleft([self._running.pop()])
 
     def _admit(self) -> list[list[Generation]]:
-        """Moves entries that fit from waiting to running. One is split only if it wouldn't fit even alone."""
+        """Moves the entries that fit from waiting to running. An entry is split only if it wouldn't fit even alone."""
         joining: list[list[Generation]] = []
         num_before, num_tokens = len(self._running), 0
         while self._waiting and num_tokens < PREFILL_TOKENS:
             entry = self._waiting[0]
-            room = min(MAX_RUNNING, self._decoder.cache.admits(_extents(self._running + entry))) - len(self._running)
-            if len(entry) > room and self._running:
+            vacant = min(MAX_RUNNING, self._decoder.cache.admits(_extents(self._running + entry))) - len(self._running)
+            if len(entry) > vacant and self._running:
                 break
-            taken = self._waiting.popleft()[: max(1, room)]
+            taken = self._waiting.popleft()[: max(1, vacant)]
             if rest := entry[len(taken) :]:
                 self._waiting.appendleft(rest)
             joining.append(taken)
@@ -130,17 +130,17 @@ class Scheduler:
         self._extend(generations, logits[self._decoder.compute.upload(owners)])
 
     def _decode(self) -> None:
-        """A group's responses often begin alike, and are computed once until they part."""
+        """Decodes one step. A group's responses often begin alike, and are computed once until they diverge."""
         while not self._decoder.cache.reserve(_extents(self._running), len(self._running)):
             shortest = min(range(len(self._running)), key=lambda row: self._running[row].extent.length)
             self._waiting.appendleft([self._remove(shortest)])  # It is the cheapest to compute again.
         contexts: dict[tuple[object, int], int] = {}
-        twins = [contexts.setdefault((each.context, each.tokens[-1]), len(contexts)) for each in self._running]
+        numbers = [contexts.setdefault((each.context, each.tokens[-1]), len(contexts)) for each in self._running]
         fresh = [object() for _ in contexts]
-        for generation, twin in zip(self._running, twins, strict=True):
-            generation.context = fresh[twin]
+        for generation, number in zip(self._running, numbers, strict=True):
+            generation.context = fresh[number]
         positions = [generation.extent.length - 1 for generation in self._running]
-        self._extend(self._running, self._decoder.decode([token for _, token in contexts], twins, positions))
+        self._extend(self._running, self._decoder.decode([token for _, token in contexts], numbers, positions))
 
     def _extend(self, generations: list[Generation], logits: Tensor) -> None:
         params = [generation.params for generation in generations]
@@ -161,7 +161,7 @@ class Scheduler:
                 self._remove(row)
 
     def _remove(self, row: int) -> Generation:
-        """The last row fills the gap, so the batch stays the first rows of the cache."""
+        """Removes a sequence. The last row fills the gap, so the batch stays in the first rows of the cache."""
         removed, last = self._running[row], self._running.pop()
         if row < len(self._running):
             self._decoder.cache.move(len(self._running), row, last.extent.length - 1)

@@ -1,4 +1,4 @@
-"""The engine's HTTP endpoints. The event loop only talks; one thread owns the model and the scheduler."""
+"""The embedded engine's HTTP endpoints. The event loop only handles I/O, and one thread owns model and scheduler."""
 
 import asyncio
 import hmac
@@ -59,10 +59,10 @@ class EngineServer:
             await self._work.wait()
             self._work.clear()
             while self._scheduler.busy and not self._paused:
-                await self._in_turn(self._scheduler.step)
+                await self._on_model_thread(self._scheduler.step)
 
     async def health(self, _: web.Request) -> web.Response:
-        await self._in_turn(lambda: None)  # A model thread that is stuck must not pass for healthy.
+        await self._on_model_thread(lambda: None)  # A model thread that is stuck must not pass for healthy.
         return web.Response(status=503 if self._paused else 200)
 
     async def model_info(self, _: web.Request) -> web.Response:
@@ -94,7 +94,7 @@ class EngineServer:
         for generation in generations:
             generation.on_finish = partial(asyncio.get_running_loop().call_soon_threadsafe, finished.release)
         try:
-            await self._in_turn(self._scheduler.add, generations)
+            await self._on_model_thread(self._scheduler.add, generations)
             self._work.set()
             for _ in generations:
                 await finished.acquire()
@@ -110,14 +110,18 @@ class EngineServer:
     async def abort_request(self, request: web.Request) -> web.Response:
         body = await _read(request, protocol.Abort)
         if body.abort_all or body.rid:
-            await self._in_turn(self._scheduler.abort, lambda each: body.abort_all or each.id.startswith(body.rid))
+            await self._on_model_thread(
+                self._scheduler.abort, lambda each: body.abort_all or each.id.startswith(body.rid)
+            )
         return web.Response()
 
     async def pause_generation(self, request: web.Request) -> web.Response:
         body = await _read(request, protocol.Pause)
         self._paused = True
         scheduler = self._scheduler
-        await self._in_turn({"abort": scheduler.abort, "retract": scheduler.retract}.get(body.mode, lambda: None))
+        await self._on_model_thread(
+            {"abort": scheduler.abort, "retract": scheduler.retract}.get(body.mode, lambda: None)
+        )
         return _json({"message": "Generation paused successfully.", "status": "ok"})
 
     async def continue_generation(self, _: web.Request) -> web.Response:
@@ -126,7 +130,7 @@ class EngineServer:
         return _json({"message": "Generation continued successfully.", "status": "ok"})
 
     async def flush_cache(self, _: web.Request) -> web.Response:
-        """No cache outlives its sequence here, so this only says whether one is in use."""
+        """Only reports whether the cache is in use, since this engine keeps no prefix cache to flush."""
         if self._scheduler.holds_cache:
             return web.Response(status=400, text="Flush cache failed.\n")
         return web.Response(text="Cache flushed.\n")
@@ -135,7 +139,7 @@ class EngineServer:
         return await self._update(self._updates.join_group, await _read(request, protocol.InitGroup))
 
     async def destroy_weights_update_group(self, request: web.Request) -> web.Response:
-        return await self._update(self._updates.leave_group, await _read(request, protocol.Group))
+        return await self._update(self._updates.leave_group, await _read(request, protocol.UpdateGroup))
 
     async def begin_weight_update(self, _: web.Request) -> web.Response:
         return await self._update(self._updates.begin)
@@ -156,45 +160,45 @@ class EngineServer:
         return await self._update(self._updates.from_handle, body, version=body.weight_version)
 
     async def weights_checker(self, request: web.Request) -> web.Response:
-        checksums = await self._in_turn(self._updates.checksums, await _read(request, protocol.Checker))
+        checksums = await self._on_model_thread(self._updates.checksums, await _read(request, protocol.WeightsChecker))
         return _json({"success": True, "message": "Success.", "ranks": [{"checksums": checksums}]})
 
     async def release_memory_occupation(self, request: web.Request) -> web.Response:
-        tags = (await _read(request, protocol.Memory)).tags
+        tags = (await _read(request, protocol.MemoryOccupation)).tags
 
         def release() -> None:
             if self._scheduler.busy:
                 raise Refusal("Memory was not released, because requests are running or queued.")
             self._decoder.release(weights=not tags or "weights" in tags)
 
-        await self._in_turn(release)
+        await self._on_model_thread(release)
         return _json(None)
 
     async def resume_memory_occupation(self, request: web.Request) -> web.Response:
-        tags = (await _read(request, protocol.Memory)).tags
+        tags = (await _read(request, protocol.MemoryOccupation)).tags
         if not tags or "weights" in tags:
-            await self._in_turn(self._decoder.resume)
+            await self._on_model_thread(self._decoder.resume)
         return _json(None)
 
     async def update_weight_version(self, request: web.Request) -> web.Response:
         body = await _read(request, protocol.NewVersion)
         if body.abort_all_requests:
-            await self._in_turn(self._scheduler.abort)
+            await self._on_model_thread(self._scheduler.abort)
         version = self._scheduler.weight_version = body.new_version
         return _json({"success": True, "message": f"Weight version updated to {version}", "new_version": version})
 
     async def _update(self, action: Callable[..., None], *arguments: Any, version: str | None = None) -> web.Response:
-        def act() -> None:  # Both in one turn, so that no step comes between the weights and their version.
+        def act() -> None:  # One call on the model's thread, so that no step runs between the two changes.
             action(*arguments)
             self._scheduler.weight_version = version or self._scheduler.weight_version
 
         try:
-            await self._in_turn(act)
+            await self._on_model_thread(act)
         except Refusal as refusal:
             return _json({"success": False, "message": str(refusal)}, status=400)
         return _json({"success": True, "message": "Success"})
 
-    async def _in_turn(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    async def _on_model_thread(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
     @web.middleware

@@ -1,4 +1,4 @@
-"""Replaces the engine's weights, from the trainer's broadcast, its handles or a folder, and shows what they are."""
+"""Replaces the engine's weights from a broadcast, IPC handles or a folder, and reports their checksums."""
 
 import pickle
 from datetime import timedelta
@@ -24,7 +24,7 @@ TIMEOUT = timedelta(minutes=10)
 
 
 class Updates:
-    """Not thread-safe: call it from the thread that steps the scheduler."""
+    """Carries out weight updates. It is not thread-safe, so call it from the thread that steps the scheduler."""
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
@@ -46,15 +46,15 @@ class Updates:
         if request.group_name in self._groups:
             raise Refusal(f"The group {request.group_name} exists already. Destroy it first.")
         try:
-            patience = timedelta(seconds=JOIN_SECONDS)
-            store = join_store(request.master_address, request.master_port, request.world_size, patience)
+            timeout = timedelta(seconds=JOIN_SECONDS)
+            store = join_store(request.master_address, request.master_port, request.world_size, timeout)
             self._groups[request.group_name] = BroadcastGroup(
                 store, request.group_name, request.backend, request.rank_offset, request.world_size, TIMEOUT
             )
         except (RuntimeError, AssertionError) as error:  # torch asserts where it has no CUDA
             raise Refusal(f"Failed to join the group {request.group_name}: {error}") from None
 
-    def leave_group(self, request: protocol.Group) -> None:
+    def leave_group(self, request: protocol.UpdateGroup) -> None:
         self._group(request.group_name).close()
         del self._groups[request.group_name]
 
@@ -63,7 +63,7 @@ class Updates:
             raise Refusal("update_weights_from_distributed must run between begin_weight_update() and its end")
         if not len(request.names) == len(request.dtypes) == len(request.shapes):
             raise Refusal("names, dtypes and shapes differ in length.")
-        group, misfits = self._group(request.group_name), []
+        group, mismatches = self._group(request.group_name), []
         entries = list(
             map(flat.FlatTensor, request.names, request.shapes, (getattr(torch, each) for each in request.dtypes))
         )
@@ -74,13 +74,13 @@ class Updates:
                 raise Refusal(f"The broadcast broke, so the weights are now mixed: {error}") from None
             for name, tensor in received.items():
                 if (target := self._decoder.parameters.get(name)) is None or target.shape != tensor.shape:
-                    misfits.append(f"{name} {list(tensor.shape)}")  # The rest is received, or the trainer would wait.
+                    mismatches.append(f"{name} {list(tensor.shape)}")  # Keep receiving, or the trainer would hang.
                 else:
                     target.copy_(tensor)
         if self._decoder.compute.on_gpu:
             torch.cuda.synchronize()  # NCCL only queues its work.
-        if misfits:
-            raise Refusal(f"The model has no tensor {', '.join(misfits)}. The weights may now be mixed.")
+        if mismatches:
+            raise Refusal(f"The model has no tensor {', '.join(mismatches)}. The weights may now be mixed.")
 
     def from_handle(self, request: protocol.FromTensor) -> None:
         if not self._open:
@@ -93,8 +93,8 @@ class Updates:
         if self._decoder.compute.on_gpu:
             torch.cuda.synchronize()  # The trainer fills its buffer anew once we answer.
 
-    def checksums(self, request: protocol.Checker) -> dict[str, str]:
-        """Under SGLang's names. As there, only `raw_checksum` is a hash that a client can compute too."""
+    def checksums(self, request: protocol.WeightsChecker) -> dict[str, str]:
+        """Returns checksums under SGLang's tensor names. As in SGLang, a client can recompute only `raw_checksum`."""
         self._need_memory()
         model, parameters, found = self._decoder.architecture, self._decoder.parameters, {}
         fused, raw = served_tensors(model), request.action == "raw_checksum"

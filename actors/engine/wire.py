@@ -1,4 +1,4 @@
-"""Between the JSON of SGLang's `/generate` and the scheduler's sequences."""
+"""Translates between the JSON of SGLang's `/generate` and the scheduler's sequences."""
 
 import random
 import uuid
@@ -17,7 +17,7 @@ class Wire:
         self._end_tokens = frozenset(tokenizer.stop_tokens)
 
     def read(self, request: Generate) -> tuple[list[Generation], bool]:
-        """The sequences to generate, and whether the reply is a list of them."""
+        """Returns the sequences to generate, and whether the reply should be a list."""
         given: Any = request.text if request.input_ids is None else request.input_ids
         if not given:
             raise Refusal("input_ids cannot be empty.")
@@ -33,13 +33,13 @@ class Wire:
 
         rid = request.rid or uuid.uuid4().hex
         generations: list[Generation] = []
-        for prompt, own in zip(prompts, all_params, strict=True):
-            self._check(prompt, own)
-            stop_tokens = frozenset() if own.ignore_eos else self._end_tokens.union(own.stop_token_ids or ())
-            for copy in range(own.n):
-                seed = None if own.sampling_seed is None else f"{own.sampling_seed}/{copy}"
-                name = f"{rid}_{len(generations)}" if batched or own.n > 1 else rid
-                generations.append(Generation(name, prompt, own, stop_tokens, random.Random(seed)))
+        for prompt, settings in zip(prompts, all_params, strict=True):
+            self._check(prompt, settings)
+            stop_tokens = frozenset() if settings.ignore_eos else self._end_tokens.union(settings.stop_token_ids or ())
+            for copy in range(settings.n):
+                seed = None if settings.sampling_seed is None else f"{settings.sampling_seed}/{copy}"
+                name = f"{rid}_{len(generations)}" if batched or settings.n > 1 else rid
+                generations.append(Generation(name, prompt, settings, stop_tokens, random.Random(seed)))
         return generations, batched or len(generations) > 1
 
     def write(self, generation: Generation, weight_version: str, *, with_logprobs: bool) -> dict[str, Any]:
@@ -61,8 +61,8 @@ class Wire:
         if with_logprobs:
             entries = [[logprob, token, None] for logprob, token in zip(generation.logprobs, tokens, strict=True)]
             meta_info |= {"input_token_logprobs": [], "output_token_logprobs": entries}
-        spoken = tokens[:-1] if generation.finish_reason["type"] == "stop" else tokens
-        return {"text": self._tokenizer.decode(spoken), "output_ids": tokens, "meta_info": meta_info}
+        text_tokens = tokens[:-1] if generation.finish_reason["type"] == "stop" else tokens
+        return {"text": self._tokenizer.decode(text_tokens), "output_ids": tokens, "meta_info": meta_info}
 
     def _check(self, prompt: list[int], params: SamplingParams) -> None:
         if not prompt:

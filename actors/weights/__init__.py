@@ -1,1 +1,1 @@
-"""Weights between Hugging Face files, Megatron parameters and servers."""
+"""Moves weights between Hugging Face files, Megatron's parameters and rollout servers."""

@@ -15,7 +15,7 @@ def buckets_of(model: Architecture, dtype: str, num_bytes: int) -> list[Bucket]:
 
 
 def make_buckets(shapes: dict[str, Shape], limit: int) -> list[Bucket]:
-    """In order. A server holds one bucket at a time beside its model; a larger tensor travels alone."""
+    """Fills buckets of up to `limit` elements, in order. A larger tensor gets a bucket of its own."""
     buckets: list[Bucket] = []
     size = 0
     for name, shape in shapes.items():

@@ -1,4 +1,4 @@
-"""Between a Hugging Face folder and a torch_dist checkpoint. No model is built: tensors pass one at a time."""
+"""Converts a Hugging Face folder to a torch_dist checkpoint and back, a tensor at a time, with no model built."""
 
 import os
 from collections import defaultdict
@@ -26,12 +26,12 @@ from tandem.system import publish
 from tandem.system.errors import InputError
 from tandem.system.progress import with_progress
 
-PATIENCE = timedelta(hours=4)
-"""For the slowest rank."""
+TIMEOUT = timedelta(hours=4)
+"""How long the ranks wait for the slowest one."""
 
 
 def to_torch_dist(source: Path, target: Path, model_args: Sequence[str]) -> None:
-    """Writes `target/release`. Under torchrun, each rank takes an equal share of the tensors."""
+    """Writes `target/release`. Under torchrun, each rank converts an equal part of the tensors."""
     model = read_architecture(source)
     check_model_args(model_args, model, "MODEL_ARGS")
     stored = check_weights(source, model)
@@ -43,8 +43,8 @@ def to_torch_dist(source: Path, target: Path, model_args: Sequence[str]) -> None
     for rule, place in places.items():
         dtypes[place.key] |= {TORCH_DTYPES[stored[name].dtype] for name in rule.parts}
 
-    def boxes(own: list[Rule]) -> Iterator[tuple[torch_dist.TensorKey, Box]]:
-        for rule in with_progress("Converting", own, lambda each: each.size, show=rank == 0):
+    def boxes(local: list[Rule]) -> Iterator[tuple[torch_dist.TensorKey, Box]]:
+        for rule in with_progress("Converting", local, lambda each: each.size, show=rank == 0):
             first, *others = dtypes[places[rule].key]  # A key has one dtype, and float32 holds any mix without loss.
             dtype = torch.float32 if others else first
             whole = join(rule, [read_tensor(stored[name]).to(dtype) for name in rule.parts])
@@ -58,7 +58,7 @@ def to_torch_dist(source: Path, target: Path, model_args: Sequence[str]) -> None
         if not (draft := publish.draft_of(release)).is_dir():
             raise InputError(f"Rank {rank} doesn't see what rank 0 writes to {target}. All nodes must share it.")
         parts: list[Any] | None = [None] * size if rank == 0 else None
-        dist.gather_object(torch_dist.write_boxes(draft, rank, boxes(_share(rules(model), rank, size))), parts)
+        dist.gather_object(torch_dist.write_boxes(draft, rank, boxes(_rules_of_rank(rules(model), rank, size))), parts)
         if parts:
             torch_dist.write_metadata(draft, (each for part in parts for each in part))
             publish.finish_folder(release)
@@ -67,35 +67,35 @@ def to_torch_dist(source: Path, target: Path, model_args: Sequence[str]) -> None
 
 
 def to_hugging_face(source: Path, target: Path, origin: Path, *, replace: bool = False) -> Path:
-    """Takes all but the weights from `origin`. Returns the checkpoint that `source` stands for."""
+    """Exports a checkpoint, with the config and tokenizer of `origin`. Returns the one that `source` resolved to."""
     path = checkpoints.find(source, "--input-dir")
     publish.check_vacant(target, replace=replace, inputs=[path, origin])
     model = read_architecture(origin)
     if (path / checkpoints.MANIFEST).exists() and (damage := checkpoints.damage(path)):
         raise InputError(f"The checkpoint {path} is damaged: {damage}.")
-    stored = torch_dist.Stored(path, model)
-    in_turn = with_progress("Exporting", rules(model), lambda rule: rule.size)
-    tensors = (part for rule in in_turn for part in split(rule, stored.whole(rule)))
+    stored = torch_dist.CheckpointReader(path, model)
+    with_bar = with_progress("Exporting", rules(model), lambda rule: rule.size)
+    tensors = (part for rule in with_bar for part in split(rule, stored.whole(rule)))
     write_model(target, origin, model, tensors, chat=Chat(**RunFolder(path.parent.parent).record().get("chat", {})))
     return path
 
 
 @contextmanager
 def _ranks() -> Iterator[tuple[int, int]]:
-    """This one's number, and how many there are: those of the caller's group, of torchrun, or this one alone."""
+    """Yields the rank and the world size: of the caller's process group, of torchrun, or of this process alone."""
     if is_ours := not dist.is_initialized():
         alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-        dist.init_process_group("gloo", timeout=PATIENCE, **({} if "RANK" in os.environ else alone))
+        dist.init_process_group("gloo", timeout=TIMEOUT, **({} if "RANK" in os.environ else alone))
     yield dist.get_rank(), dist.get_world_size()
     if is_ours:
         dist.destroy_process_group()
 
 
-def _share(everything: list[Rule], rank: int, num_ranks: int) -> list[Rule]:
-    """Neighbours, so that each rank reads on through its files."""
-    total, before, own = sum(rule.size for rule in everything), 0, []
+def _rules_of_rank(everything: list[Rule], rank: int, num_ranks: int) -> list[Rule]:
+    """This rank's rules. They are consecutive, so that it reads its files sequentially."""
+    total, before, local = sum(rule.size for rule in everything), 0, []
     for rule in everything:
         if (before + rule.size // 2) * num_ranks // total == rank:
-            own.append(rule)
+            local.append(rule)
         before += rule.size
-    return own
+    return local

@@ -31,7 +31,7 @@ TORCH_DTYPES = {
 
 
 def read_tensor(stored: StoredTensor) -> Tensor:
-    """safetensors' own reader would parse the file's header again for each tensor, or keep the file in memory."""
+    """Reads one tensor. safetensors' reader would parse the header again for each, or keep the file in memory."""
     if stored.dtype not in TORCH_DTYPES:
         raise InputError(f"{stored.file} holds a tensor of type {stored.dtype}, which Tandem can't read.")
     data = torch.empty(stored.end - stored.start, dtype=torch.uint8)
@@ -50,7 +50,7 @@ def write_model(
     shards: list[Bucket] | None = None,
     chat: Chat | None = None,
 ) -> None:
-    """With the config, tokenizer and chat template of `origin`, and its draft layers unless `shards` are given."""
+    """Writes a model with the config and tokenizer of `origin`, and with its draft layers unless `shards` is given."""
     if shards is None:
         drafts = _drafts(origin, model)
         shards = make_buckets(
@@ -73,7 +73,7 @@ def write_folder(
     with publishing(target) as draft:
         for number, shard in enumerate(shards, start=1):
             file = "model.safetensors" if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-            content = {name: _alone(tensor) for name, tensor in islice(tensors, len(shard))}
+            content = {name: _unshared(tensor) for name, tensor in islice(tensors, len(shard))}
             try:
                 save_file(content, draft / file, metadata={"format": "pt"})
             except SafetensorError as error:  # It raises this in place of an OSError, as for a full disk.
@@ -95,13 +95,13 @@ def write_folder(
             chat.write_into(draft)
 
 
-def _alone(tensor: Tensor) -> Tensor:
-    """safetensors refuses views that share a storage."""
+def _unshared(tensor: Tensor) -> Tensor:
+    """Returns the tensor on the CPU with a storage of its own, since safetensors refuses views that share one."""
     return tensor.to("cpu", copy=tensor.untyped_storage().nbytes() != tensor.nbytes).contiguous()
 
 
 def _drafts(origin: Path, model: Architecture) -> dict[str, StoredTensor]:
-    """An origin need not have weights."""
+    """The origin's draft layers. There are none if it has no weight files."""
     if not model.num_draft_layers or not all(path.exists() for path in weight_files(origin)):
         return {}
     return {name: each for name, each in stored_tensors(origin).items() if is_draft(name, model)}

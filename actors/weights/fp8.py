@@ -15,15 +15,15 @@ from tandem.system.publish import check_vacant
 from tandem.system.text import read_json
 
 SCALE = "_scale_inv"
-USUAL_BLOCK = [128, 128]
+DEFAULT_BLOCK = [128, 128]
 
 
 def cast_to_bfloat16(source: Path, target: Path, *, replace: bool = False) -> None:
-    """Tensors that are not FP8 stay as they are. All is checked before anything is written."""
+    """Writes the model in bfloat16, after checking every tensor. Those that are not FP8 are copied unchanged."""
     check_vacant(target, replace=replace, inputs=[source])
     config, stored = read_json(source / "config.json"), stored_tensors(source)
     quantization = config.pop("quantization_config", None)
-    block = (quantization.get("weight_block_size") if isinstance(quantization, dict) else None) or USUAL_BLOCK
+    block = (quantization.get("weight_block_size") if isinstance(quantization, dict) else None) or DEFAULT_BLOCK
     if not isinstance(block, list) or len(block) != 2 or not all(type(size) is int and size > 0 for size in block):
         raise InputError(f"{source / 'config.json'}: weight_block_size should be two sizes, but is {block!r}.")
     weights = {name: each for name, each in stored.items() if not name.endswith(SCALE)}
@@ -31,10 +31,10 @@ def cast_to_bfloat16(source: Path, target: Path, *, replace: bool = False) -> No
     if not quantized:
         raise InputError(f"{source} holds no FP8 tensor, so it needs no cast.")
     for name in sorted(quantized):
-        if problem := _misfit(stored[name], stored.get(name + SCALE), block):
+        if problem := _scale_problem(stored[name], stored.get(name + SCALE), block):
             raise InputError(f"{source}: {name} {problem}.")
     if stray := sorted(stored.keys() - weights.keys() - {name + SCALE for name in quantized}):
-        raise InputError(f"{source}: {stray[0]} is the scale of no FP8 tensor.")
+        raise InputError(f"{source}: {stray[0]} is a scale, but there is no FP8 tensor for it.")
 
     def cast(name: str) -> tuple[str, Tensor]:
         tensor = read_tensor(stored[name])
@@ -46,7 +46,7 @@ def cast_to_bfloat16(source: Path, target: Path, *, replace: bool = False) -> No
 
 
 def dequantize(weight: Tensor, scales: Tensor, block: list[int]) -> Tensor:
-    """The last block of a row or column may be a partial one."""
+    """Multiplies each block by its scale. The last block of a row or column may be a partial one."""
     result = torch.empty(weight.shape, dtype=torch.bfloat16)
     by_column = scales.float().repeat_interleave(block[1], dim=1)[:, : weight.shape[1]]
     for rows, scale, into in zip(weight.split(block[0]), by_column, result.split(block[0]), strict=True):
@@ -54,7 +54,7 @@ def dequantize(weight: Tensor, scales: Tensor, block: list[int]) -> Tensor:
     return result
 
 
-def _misfit(weight: StoredTensor, scales: StoredTensor | None, block: list[int]) -> str | None:
+def _scale_problem(weight: StoredTensor, scales: StoredTensor | None, block: list[int]) -> str | None:
     if scales is None:
         return f"is FP8, and no shard has its {SCALE} tensor. Only block-scaled FP8 can be cast"
     if len(weight.shape) != 2:

@@ -1,4 +1,4 @@
-"""Between Hugging Face's tensors, Megatron's whole tensors, and what one rank holds of those. Pure functions."""
+"""Pure functions that map between Hugging Face's tensors, Megatron's whole tensors, and one rank's shards of them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from tandem.models.rule import Rule, Shape
 
 @dataclass(frozen=True)
 class Box:
-    """A part of a whole tensor, and where in there it begins."""
+    """A rectangular part of a whole tensor. `corner` is the index of its first element there."""
 
     corner: Shape
     tensor: Tensor
@@ -23,21 +23,21 @@ class Box:
 
 @dataclass(frozen=True)
 class HeldTensor:
-    """A rank's tensor for a rule: number `shard` of `num_shards` that the tensor-parallel ranks have."""
+    """The tensor that a rank holds for a rule: number `shard` of the `num_shards` on the tensor-parallel ranks."""
 
     rule: Rule
     parameter: Tensor
     shard: int = 0
     num_shards: int = 1
     index: int | None = None
-    """Its place in a parameter that stacks a rank's experts."""
+    """The expert's index in a parameter that stacks this rank's experts."""
 
     @property
     def tensor(self) -> Tensor:
         return self._within(self.parameter.detach())
 
     def boxes(self, flat: Tensor | None = None, start: int = 0) -> Iterator[Box]:
-        """Views of the tensor, without its padding. Or of `flat`, which stands for the parameter from `start` on."""
+        """Yields views of the tensor without its padding, or of `flat`, a slice of the parameter from `start` on."""
         flat, tensor = (self.parameter if flat is None else flat).detach().view(-1), self.tensor
         width, start = tensor[0].numel(), start - (self.index or 0) * tensor.numel()
         for first, num_rows, (row, column) in self._runs():
@@ -51,7 +51,7 @@ class HeldTensor:
                 begin += len(part)
 
     def parts(self, values: Tensor) -> Iterator[tuple[str, Box]]:
-        """What `values`, which has the parameter's shape, holds of each Hugging Face tensor. Padding juts out."""
+        """Splits `values`, shaped like the parameter, into a box of each Hugging Face tensor. Padding is included."""
         tensor, rule = self._within(values), self.rule
         if len(rule.parts) == 1:
             pieces: Sequence[Tensor] = [tensor]
@@ -67,7 +67,7 @@ class HeldTensor:
         return values if self.index is None else values[self.index]
 
     def _runs(self) -> list[tuple[int, int, tuple[int, int]]]:
-        """Rows that stay together in the whole tensor: the first, their number, and their corner there."""
+        """The runs of rows that are consecutive in the whole tensor too: first row, length, and corner there."""
         rows, whole_rows = len(self.tensor), self.rule.shape[0]
         if self.rule.split == "columns":
             return [(0, rows, (0, self.shard * self.tensor.shape[1]))]
@@ -78,20 +78,21 @@ class HeldTensor:
 
 
 def join(rule: Rule, parts: Sequence[Tensor]) -> Tensor:
+    """Stacks Hugging Face tensors into Megatron's whole tensor."""
     if len(parts) == 1:
         return parts[0]
     return torch.cat([part.unflatten(0, (rule.num_blocks, -1)) for part in parts], dim=1).flatten(0, 1)
 
 
 def split(rule: Rule, whole: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Views, where the layout allows."""
+    """Splits Megatron's whole tensor into its Hugging Face tensors, which are views where the layout allows."""
     sizes = [shape[0] // rule.num_blocks for shape in rule.parts.values()]
     parts = whole.unflatten(0, (rule.num_blocks, -1)).split(sizes, dim=1)
     return zip(rule.parts, (part.flatten(0, 1) for part in parts), strict=True)
 
 
 def copy_overlap(source: Box, target: Box) -> int:
-    """Returns how many elements the two have in common."""
+    """Copies the elements that the two boxes have in common, and returns their number."""
     low = tuple(map(max, source.corner, target.corner))
     high = tuple(map(min, *(map(sum, zip(box.corner, box.tensor.shape, strict=True)) for box in (source, target))))
 

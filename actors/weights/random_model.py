@@ -17,11 +17,11 @@ from tandem.system.hardware import num_cores
 from tandem.system.progress import with_progress
 from tandem.system.publish import check_vacant
 
-DEVIATION = 0.02
+INIT_STD = 0.02
 
 
 def write_random_model(origin: Path, target: Path, seed: int) -> None:
-    """In bfloat16, with the config and tokenizer of `origin`."""
+    """Writes random bfloat16 weights, with the config and tokenizer of `origin`."""
     check_vacant(target, replace=False, inputs=[origin])
     model = read_architecture(origin)
     shapes = tensor_shapes(model)
@@ -32,7 +32,7 @@ def write_random_model(origin: Path, target: Path, seed: int) -> None:
         if tensor.dim() == 1:
             return name, tensor.fill_(name.endswith("norm.weight"))
         generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-        return name, tensor.normal_(std=DEVIATION, generator=generator)
+        return name, tensor.normal_(std=INIT_STD, generator=generator)
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         with ThreadPoolExecutor(num_cores()) as threads:

@@ -64,27 +64,29 @@ class WrittenChunk:
 
 
 def places(model: Architecture, rule: Rule) -> list[TensorKey]:
-    """Where Megatron puts the tensor, and then where it does with other flags or kernels."""
+    """The keys that a tensor may be stored under: first Megatron's usual one, then those of other flags or kernels."""
     if rule.layer is None:
         return [TensorKey(rule.name, (), rule.shape)]
     index: Shape = ()
     shape = rule.shape
     if model.experts and rule.expert is not None:
         index, shape = (rule.expert,), (model.experts.number, *shape)
-    apart = [TensorKey(f"decoder.layers.{rule.layer}.{name}", index, shape) for name in rule.names]
+    per_layer = [TensorKey(f"decoder.layers.{rule.layer}.{name}", index, shape) for name in rule.names]
     stacked = [
         TensorKey(f"decoder.layers.{name}", (rule.layer, *index), (model.num_layers, *shape)) for name in rule.names
     ]
-    return stacked + apart if len(model.kinds) == 2 else apart  # Megatron stacks the layers only if all are alike.
+    return (
+        stacked + per_layer if len(model.kinds) == 2 else per_layer
+    )  # Megatron stacks the layers only if all are alike.
 
 
 def write_boxes(folder: Path, rank: int, boxes: Iterable[tuple[TensorKey, Box]]) -> list[WrittenChunk]:
-    """One rank's file. Each element of a key must be in one box of one rank."""
+    """Writes one rank's file. Each element of a key must be in exactly one box of one rank."""
     name, written = f"__{rank}_0.distcp", []
     with (folder / name).open("wb") as file:
         for place, box in boxes:
             tensor, start = box.tensor.cpu(), file.tell()
-            if tensor.untyped_storage().nbytes() != tensor.nbytes:  # torch would save all that it is a view of.
+            if tensor.untyped_storage().nbytes() != tensor.nbytes:  # torch would save a view's whole base tensor.
                 tensor = tensor.clone()
             shape = torch.Size((1,) * len(place.index) + tensor.shape)
             torch.save(tensor.reshape(shape), file)
@@ -96,7 +98,7 @@ def write_boxes(folder: Path, rank: int, boxes: Iterable[tuple[TensorKey, Box]])
 
 
 def write_metadata(folder: Path, written: Iterable[WrittenChunk]) -> None:
-    """Of all ranks. It makes the folder a checkpoint."""
+    """Writes the index of all ranks' chunks, which makes the folder a checkpoint."""
     tensors: dict[str, TensorStorageMetadata] = {}
     results = []
     for each in written:
@@ -112,7 +114,7 @@ def write_metadata(folder: Path, written: Iterable[WrittenChunk]) -> None:
 
 
 class CheckpointReader:
-    """A checkpoint of this model, in whatever layout it was saved. Raises InputError for another model's."""
+    """Reads a checkpoint of this model, saved in any layout. Raises InputError if it is another model's."""
 
     def __init__(self, path: Path, model: Architecture) -> None:
         self._path = path
@@ -129,7 +131,7 @@ class CheckpointReader:
         self._chunks: dict[str, dict[Shape, list[ChunkStorageMetadata]]] = {}
         self.places = {rule: self._find(model, rule) for rule in rules(model)}
         used = {place.key for place in self.places.values()}
-        if unused := sorted(key for key in self._tensors.keys() - used if not _is_beside_weights(key)):
+        if unused := sorted(key for key in self._tensors.keys() - used if not _is_not_a_weight(key)):
             raise self._error(f"is of another model: this one has no {unused[0]}")
 
     def has(self, place: TensorKey) -> bool:
@@ -144,7 +146,7 @@ class CheckpointReader:
         return tensor
 
     def fill(self, place: TensorKey, boxes: Sequence[Box]) -> None:
-        """Reads only the chunks that the boxes touch."""
+        """Fills the boxes from the checkpoint, and reads only the chunks that they overlap."""
         depth, num_missing = len(place.index), sum(box.tensor.numel() for box in boxes)
         for chunk in self._chunks_at(place):
             corner = tuple(chunk.offsets[depth:])
@@ -165,7 +167,7 @@ class CheckpointReader:
         return place
 
     def _chunks_at(self, place: TensorKey) -> list[ChunkStorageMetadata]:
-        """From an index, since a search through a stack's chunks for each layer would take quadratic time."""
+        """The chunks of one layer or expert. They are indexed, since searching a stack for each would be quadratic."""
         if place.key not in self._chunks:
             self._chunks[place.key] = by_index = defaultdict[Shape, list[ChunkStorageMetadata]](list)
             for chunk in self._tensors[place.key].chunks:
@@ -201,7 +203,7 @@ class _MetadataUnpickler(pickle.Unpickler):
         return _Properties if name == TensorProperties.__name__ else super().find_class(module, name)
 
 
-def _is_beside_weights(key: str) -> bool:
+def _is_not_a_weight(key: str) -> bool:
     return OPTIMIZER in key or "_extra_state" in key or key.startswith("mtp.")
 
 

@@ -1,1 +1,1 @@
-"""Between conversations and tokens: a model's tokenizer and chat template."""
+"""Turns conversations into tokens and back, with a model's tokenizer and chat template."""

@@ -1,7 +1,7 @@
-"""Keeps text from outside, such as a tool's result, from becoming the tokens that make up a conversation's frame.
+"""Prevents token injection: outside text, such as a tool's result, never becomes a token like `<|im_end|>`.
 
-Before the template is rendered, each spelling of such a token is replaced by an escape. The tokenizer then encodes it
-as the letters that it is written with.
+Before the template is rendered, each control token in such text is replaced by an escape. The escape is then encoded
+as the token's ordinary characters.
 """
 
 import re
@@ -10,13 +10,13 @@ from collections.abc import Mapping
 from tandem.chat.vocabulary import Vocabulary
 
 ESCAPE = re.compile("\ufdd0([0-9]+)\ufdd0")
-"""Around a token's id. Unicode keeps this character for a program's own use."""
+"""An escape is a token's id between two noncharacters, which Unicode reserves for a program's internal use."""
 TAG = re.compile(r"</?\w+>")
 
 
 class ControlTokens:
     def __init__(self, vocabulary: Vocabulary, template: str) -> None:
-        """DeepSeek's roles and Qwen's `<tool_response>` are not marked special, but their templates write them."""
+        """Finds the special tokens, and the added ones that the template writes, such as Qwen's `<tool_response>`."""
         self._vocabulary = vocabulary
         self._ids: Mapping[str, int] = {
             word: token
@@ -27,7 +27,7 @@ class ControlTokens:
         self._spelling = re.compile(f"({'|'.join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or '(?!)'})")
 
     def spelled_in(self, text: str) -> list[str]:
-        """But for tags such as `<think>`, which a prompt or a reply often has for a reason."""
+        """Lists the control tokens in a text, except tags such as `<think>`, which are often there on purpose."""
         return [word for word in self._spelling.findall(text) if not TAG.fullmatch(word) or word in ("<s>", "</s>")]
 
     def escape(self, text: str, *, keep_tags: bool = False) -> str:
@@ -42,14 +42,14 @@ class ControlTokens:
         return ESCAPE.sub(lambda found: self._words.get(found[1], found[0]), text)
 
     def encode(self, text: str) -> list[int]:
-        """A rendered template, which may have escapes."""
+        """Encodes a rendered template, which may contain escapes."""
         if not ESCAPE.search(text):
             return self._vocabulary.encode(text, add_special=False)
         tokens, ordinary = [], ""
         for piece in self._spelling.split(text):
             if ESCAPE.search(piece):
                 tokens += self._vocabulary.encode(ordinary, add_special=False)
-                tokens += self._vocabulary.encode_letters(self.unescape(piece))
+                tokens += self._vocabulary.encode_ordinary(self.unescape(piece))
                 ordinary = ""
             else:
                 ordinary += piece

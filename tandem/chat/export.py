@@ -1,4 +1,4 @@
-"""How a run has taught its model to chat, where the model's own files say otherwise. An export has to say it too."""
+"""The chat template and stop tokens that a run trains with in place of the model's own. An export records them."""
 
 import json
 from collections.abc import Sequence
@@ -11,9 +11,9 @@ from tandem.system.text import read_json
 @dataclass(frozen=True)
 class Chat:
     template: str | None = None
-    """The text that `data.template` stands for."""
+    """The text of the template that `data.template` names."""
     stop_tokens: Sequence[int] = ()
-    """Those that end a turn in the template, and that a base model's files don't name."""
+    """The tokens that end a turn in the template, but that a base model's files don't list."""
 
     def write_into(self, folder: Path) -> None:
         if self.template:

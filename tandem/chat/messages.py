@@ -7,10 +7,10 @@ WEIGHTS = ("weight", "step_loss_mask", "loss", "loss_scale")
 
 
 def is_trained(message: Message) -> bool:
-    """Whether SFT trains on it."""
+    """Whether SFT trains on this message."""
     if message["role"] != "assistant":
         return False
     weights = {name: message[name] for name in WEIGHTS if name in message}
-    if odd := [f"`{name}` {value!r:.20}" for name, value in weights.items() if value not in (0, 1)]:
-        raise ValueError(f"has a message with {odd[0]}, but a turn is trained or not: give 1 or 0")
+    if invalid := [f"`{name}` {value!r:.20}" for name, value in weights.items() if value not in (0, 1)]:
+        raise ValueError(f"has a message with {invalid[0]}, but a turn is trained or not: give 1 or 0")
     return all(weights.values())

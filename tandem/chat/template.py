@@ -1,4 +1,4 @@
-"""Messages as a model's chat template writes them, with all that the template itself would drop or misread."""
+"""Renders messages with a model's chat template, and works around what the template would drop or misread."""
 
 import json
 import re
@@ -16,7 +16,7 @@ Tools = Sequence[dict[str, Any]]
 
 TOOL_ROLES = ("tool", "ipython")
 REPLY = "\ufdd2"
-"""Stands for what the assistant wrote."""
+"""A placeholder for the assistant's reply, to find in the rendered text."""
 HOW_TO_CALL = 'To call a tool, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>. The tools are:'
 
 
@@ -28,7 +28,7 @@ class ChatTemplate:
             raise InputError(f"data.template_options: the chat template of {tokenizer.folder} has no {unknown[0]!r}.")
 
     def with_options(self, options: Mapping[str, Any]) -> "ChatTemplate":
-        """A row's own, which may have been written for another model's template too."""
+        """Returns the template with a data row's options. It ignores those that were meant for another template."""
         if not (used := {name: value for name, value in options.items() if self.tokenizer.template_uses(name)}):
             return self
         if (key := json.dumps(used)) not in self._variants:
@@ -38,21 +38,21 @@ class ChatTemplate:
         return self._variants[key]
 
     def prompt(self, messages: Messages, tools: Tools) -> tuple[str, list[int]]:
-        """Up to where the model goes on. A last message of the assistant's is a prefilled reply."""
+        """Renders a prompt to text and tokens. If the last message is the assistant's, the model continues it."""
         text = self.escaped_prompt(messages, tools)
         return self.tokenizer.control.unescape(text), self.encode(text)
 
     def escaped_prompt(self, messages: Messages, tools: Tools) -> str:
         if messages[-1]["role"] != "assistant":
             return self.render(messages, tools, add_generation_prompt=True)
-        # Not the template's own rendering of the reply, to which it may add empty thoughts.
+        # The reply is appended as it is, since the template might add an empty reasoning block to it.
         opening = self.render(messages[:-1], tools, add_generation_prompt=True)
-        reply = with_thoughts_in_text(messages[-1])["content"]
+        reply = with_reasoning_in_text(messages[-1])["content"]
         return opening + (re.sub(r"^\s*<think>\n?", "", reply) if opening.rstrip().endswith("<think>") else reply)
 
     def between_turns(self, messages: Messages, new: Messages, tools: Tools) -> list[int]:
-        """What follows the token that ended the assistant's turn, which is last in `messages`, until its next."""
-        # What was said so far makes no difference here, and may be anything.
+        """The tokens from the end of the assistant's turn, the last of `messages`, through `new` to its next turn."""
+        # The earlier messages don't affect the result, and may contain anything, so they are blanked.
         earlier = [each | {"content": "."} for each in messages[:-1]]
         escape = self.tokenizer.control.escape
         new = [each | {"content": escape(each["content"], keep_tags=True)} for each in new]
@@ -63,8 +63,8 @@ class ChatTemplate:
         return self.encode_after_end(rest)
 
     def render(self, messages: Messages, tools: Tools, **how: bool) -> str:
-        """With escapes in the results of tools."""
-        messages = list(map(self._as_the_template_takes_it, messages))
+        """Renders messages to text, in which the control tokens in tool results are escaped."""
+        messages = list(map(self._adapted, messages))
         if tools and not self.tokenizer.template_uses("tools"):
             messages, tools = _with_tools_written_out(messages, tools), ()
         try:
@@ -78,7 +78,7 @@ class ChatTemplate:
         return self.tokenizer.control.encode(rendered)
 
     def encode_after_end(self, rendered: str) -> list[int]:
-        """Some tokenizers begin a text otherwise than they go on with one."""
+        """Encodes text that follows an end of turn. Some tokenizers would treat it differently at a text's start."""
         return self.encode(self.ends[self.end_of_turn] + rendered)[1:]
 
     @cached_property
@@ -89,7 +89,7 @@ class ChatTemplate:
 
     @cached_property
     def end_of_turn(self) -> int:
-        """A base model's own end token is often another."""
+        """The token that ends the assistant's turn. It is the template's, since a base model's EOS often differs."""
         return self.tokenizer.end_token if self.token_after_reply is None else self.token_after_reply
 
     @cached_property
@@ -99,22 +99,22 @@ class ChatTemplate:
 
     @cached_property
     def _calls_form(self) -> Callable[[Message], Message]:
-        """The first in which the template shows a call and its arguments."""
+        """Finds the form of tool calls that the template renders with their arguments."""
         call = {"type": "function", "function": {"name": "a_tool", "arguments": {"a_key": 1}}}
         question, reply = {"role": "user", "content": "."}, {"role": "assistant", "content": "", "tool_calls": [call]}
-        for form in (dict, _with_calls_as_openai_has_them):
+        for form in (dict, _with_json_arguments):
             with suppress(Exception):
                 if "a_key" in self.tokenizer.render([question, form(reply)], **self._options):
                     return form
         return _with_calls_written_out
 
-    def _as_the_template_takes_it(self, message: Message) -> Message:
+    def _adapted(self, message: Message) -> Message:
         if message["role"] in TOOL_ROLES:
             return message | {"content": self.tokenizer.control.escape(message["content"])}
         return self._calls_form(message) if "tool_calls" in message else message
 
 
-def with_thoughts_in_text(message: Message) -> Message:
+def with_reasoning_in_text(message: Message) -> Message:
     if not message.get(REASONING):
         return message
     text = f"<think>\n{message[REASONING].strip()}\n</think>\n\n{message['content']}"
@@ -124,14 +124,14 @@ def with_thoughts_in_text(message: Message) -> Message:
 
 
 def _with_tools_written_out(messages: Messages, tools: Tools) -> Messages:
-    """For a template that would drop them in silence."""
+    """Lists the tools in the system prompt, for a template that would silently drop them."""
     listing = "\n".join([HOW_TO_CALL, *(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)])
     if messages[0]["role"] == "system":
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{listing}"}, *messages[1:]]
     return [{"role": "system", "content": listing}, *messages]
 
 
-def _with_calls_as_openai_has_them(message: Message) -> Message:
+def _with_json_arguments(message: Message) -> Message:
     def as_text(function: dict[str, Any]) -> dict[str, Any]:
         return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
 

@@ -23,7 +23,7 @@ CHATML = (
 
 class Tokenizer:
     def __init__(self, folder: Path, template: str | None = None) -> None:
-        """`template` takes the place of the model's own."""
+        """If `template` is given, it replaces the model's own."""
         self.folder = folder
         settings = self._optional("special_tokens_map.json") | self._optional("tokenizer_config.json")
         self._vocabulary = read_vocabulary(folder, settings)
@@ -36,7 +36,7 @@ class Tokenizer:
         self._template_words = set(re.findall(r"\w+", self.template or ""))
         self.special = self._vocabulary.special
         self.decode = self._vocabulary.decoder(self.special)
-        """Leaves out every special token, as a server does."""
+        """Decodes tokens to text without any special token, as a server does."""
 
     @cached_property
     def control(self) -> ControlTokens:
@@ -62,8 +62,8 @@ class Tokenizer:
         return name in self._template_words
 
     def render(self, messages: Messages, **options: Any) -> str:
-        """The options are those of transformers' `apply_chat_template`."""
-        from transformers.utils.chat_template_utils import render_jinja_template  # a second that text prompts don't pay
+        """Renders the chat template. The options are those of transformers' `apply_chat_template`."""
+        from transformers.utils.chat_template_utils import render_jinja_template  # The import takes a second.
 
         if self.template is None:
             raise InputError(
@@ -74,17 +74,17 @@ class Tokenizer:
         return texts[0]
 
     def encode(self, text: str, *, rendered: bool) -> list[int]:
-        """A template writes the special tokens that its model needs. Other text gets them, but never twice."""
+        """Encodes text. It adds the model's special tokens, unless a template rendered the text or it has a BOS."""
         has_bos = "bos_token" in self._special and text.startswith(self._special["bos_token"])
         return self._vocabulary.encode(text, add_special=not (rendered or has_bos))
 
     def reply_decoder(self, ends: Collection[int]) -> Callable[[Sequence[int]], str]:
-        """Leaves out only what begins, ends or pads a text. `<think>` and its like stay, special or not."""
+        """Returns a decoder that drops only BOS, end and padding tokens. Tags like `<think>` stay, even if special."""
         named = (self._vocabulary.id_of(self._special.get(f"{name}_token", "")) for name in ("bos", "eos", "pad"))
         return self._vocabulary.decoder(self.special & {*named, *self.stop_tokens, *ends})
 
     def word_of(self, token: int) -> str | None:
-        """How a special token is written."""
+        """The text of a special token."""
         return self._vocabulary.word_of(token)
 
     def _optional(self, name: str) -> dict[str, Any]:
@@ -102,7 +102,7 @@ def template_of(folder: Path) -> str | None:
 
 
 def write_byte_tokenizer(folder: Path, vocab_size: int) -> None:
-    """For random weights without a model's own files: a token for each byte, and ChatML."""
+    """Writes a byte-level tokenizer with a ChatML template, for random weights that have no tokenizer files."""
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     words = special + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     if vocab_size < len(words):

@@ -1,8 +1,8 @@
-"""Which tokens of a conversation the assistant wrote, for any chat template.
+"""Computes the SFT loss mask: which tokens of a conversation the assistant wrote, for any chat template.
 
-A template may write earlier turns differently once later ones follow, as Qwen3's drops old thoughts, and may end no
-message but the assistant's, as DeepSeek's. So each of the other messages gets a mark, which shows where it went, and a
-turn is looked for between two marks.
+A template may render earlier turns differently once later ones follow (Qwen3's drops old reasoning), and may end only
+the assistant's messages (DeepSeek's). So each other message gets a mark that shows where it was rendered, and the
+assistant's turn is looked for between two marks.
 """
 
 import os
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tandem.chat.messages import REASONING, is_trained
-from tandem.chat.template import ChatTemplate, Tools, with_thoughts_in_text
+from tandem.chat.template import ChatTemplate, Tools, with_reasoning_in_text
 from tandem.sample import Message, Messages, Tokens
 from tandem.system.errors import InputError
 
@@ -26,15 +26,15 @@ class Conversation:
     text: str
     tokens: Tokens
     mask: NDArray[np.bool_]
-    """What the assistant wrote, with the token that ends each turn."""
+    """True for what the assistant wrote, and for the token that ends each of its turns."""
     notes: list[str] = field(default_factory=list)
-    """What the template makes of it that its author may not expect, each as the end of a sentence."""
+    """Warnings about what the template did to the conversation, each as the end of a sentence."""
 
 
 def render_conversation(template: ChatTemplate, messages: Messages, tools: Tools) -> Conversation:
-    """An earlier turn whose thoughts the template drops is only context, or the model would learn not to think."""
+    """Tokenizes and masks. A turn whose reasoning the template drops is masked, or the model would learn to skip it."""
     if not template.tokenizer.template_uses(REASONING):
-        messages = list(map(with_thoughts_in_text, messages))
+        messages = list(map(with_reasoning_in_text, messages))
     turns = _Turns(template, messages, tools)
     tokens = np.array(template.encode(turns.text), np.int32)
     found = Conversation(template.tokenizer.control.unescape(turns.text), tokens, np.zeros(len(tokens), bool))
@@ -43,23 +43,23 @@ def render_conversation(template: ChatTemplate, messages: Messages, tools: Tools
         base, opening = turns.opening(at, stop)
         stop, has_end = turns.end(at, base)
         encode = template.encode_after_end if cut else template.encode
-        own = encode(turns.text[cut:stop])
-        start = len(os.path.commonprefix([encode(turns.text[cut:base] + opening), own]))  # noqa: RUF071 (no paths)
+        encoded = encode(turns.text[cut:stop])
+        start = len(os.path.commonprefix([encode(turns.text[cut:base] + opening), encoded]))  # noqa: RUF071 (no paths)
         if is_trained(messages[at]):
             trained, note = _review(messages[at], at, turns.text[base:stop], has_end)
-            found.mask[num_before + start : num_before + len(own)] = trained
+            found.mask[num_before + start : num_before + len(encoded)] = trained
             found.notes += filter(
                 None, [note, "two messages of the assistant's in a row are two turns" * turns.follows(at)]
             )
         if has_end:
-            cut, num_before = stop, num_before + len(own)
+            cut, num_before = stop, num_before + len(encoded)
     if not found.mask.any():
         raise InputError("the model's chat template keeps none of the assistant's messages whole.")
     return found
 
 
 class _Turns:
-    """Places in the rendered text."""
+    """Finds where each of the assistant's turns begins and ends in the rendered text."""
 
     def __init__(self, template: ChatTemplate, messages: Messages, tools: Tools) -> None:
         self._template, self._tools = template, tools
@@ -82,11 +82,11 @@ class _Turns:
                 raise InputError(f"the model's chat template drops message {at + 1}, of the role {message['role']}.")
 
     def follows(self, at: int) -> bool:
-        """Another message of the assistant's."""
+        """Whether this message directly follows another of the assistant's."""
         return at - 1 not in self._marks
 
     def opening(self, at: int, last_stop: int | None) -> tuple[int, str]:
-        """A place before the turn, and what the model would be given from there on."""
+        """Returns an offset before the turn, and the text from there that the model would be prompted with."""
         given = self._template.render(self._messages[:at], self._tools, add_generation_prompt=True)
         if not self.follows(at):
             mark = [*MARK.finditer(given)][-1]  # Not the last message's, if the template moves that to the top.
@@ -96,15 +96,15 @@ class _Turns:
         return last_stop, self._ends.split(given)[-1]
 
     def end(self, at: int, base: int) -> tuple[int, bool]:
-        """Where the turn stops, and whether a token ends it there."""
+        """Returns the offset at which the turn stops, and whether a stop token ends it there."""
         limit = min((place for number, place in self._marks.items() if number > at and place >= base), default=None)
         message, given = self._messages[at], self._template.render(self._messages[:at], self._tools)
-        said = "" if self.follows(at) else MARK.split(given)[-1]
-        # The message before may have its own end, and this one's text may spell some.
-        said = os.path.commonprefix([said, self.text[base:]])  # noqa: RUF071
-        skipped = len(self._ends.findall(said + message["content"] + message.get(REASONING, "")))
+        before = "" if self.follows(at) else MARK.split(given)[-1]
+        # The previous message may have a stop token of its own, and this one's text may contain some.
+        before = os.path.commonprefix([before, self.text[base:]])  # noqa: RUF071
+        skipped = len(self._ends.findall(before + message["content"] + message.get(REASONING, "")))
         ends = [*self._ends.finditer(self.text, base, limit or len(self.text))]
-        if len(ends) > len(self._ends.findall(said)):
+        if len(ends) > len(self._ends.findall(before)):
             return ends[min(skipped, len(ends) - 1)].end(), True
         if at == len(self._messages) - 1:
             return len(self.text), False
@@ -114,10 +114,10 @@ class _Turns:
     def _with_whole_last_turn(self, text: str, last: Message) -> str:
         tail, end = MARK.split(text)[-1], self._template.ends.get(self._template.end_of_turn, "")
         if "tool_calls" in last:
-            if not _holds(tail, _thoughts(last)):
+            if not _contains(tail, _reasoning(last)):
                 raise InputError("the model's chat template drops the thoughts of the last message.")
             return text
-        if not _holds(tail, last["content"]) or not _holds(tail, _thoughts(last)):
+        if not _contains(tail, last["content"]) or not _contains(tail, _reasoning(last)):
             return self._template.escaped_prompt(self._messages, self._tools) + end
         return text if self._ends.search(tail) else text + end
 
@@ -130,22 +130,22 @@ def _marked(message: Message, at: int, place: Callable[[str], int]) -> Message:
 
 
 def _review(message: Message, at: int, written: str, has_end: bool) -> tuple[bool, str]:
-    """Whether to train on a turn as the template has written it, and what to say of that."""
+    """Decides whether to train on a turn as the template rendered it, and gives a warning if there is one."""
     if not all(str(call["function"]["name"]) in written for call in message.get("tool_calls", ())):
         raise InputError(f"the model's chat template drops the tool calls of message {at + 1}, which has text too.")
-    if not _holds(written, _thoughts(message)):
+    if not _contains(written, _reasoning(message)):
         return False, "the chat template drops the thoughts of an earlier turn, so that turn is not trained"
-    if not _holds(written, message["content"]):
+    if not _contains(written, message["content"]):
         if "tool_calls" in message:
             return True, "the chat template drops the text beside a tool call"
         return False, "the chat template drops some of an earlier turn, so that turn is not trained"
     return True, "" if has_end else "the chat template ends a turn with none of the model's stop tokens"
 
 
-def _thoughts(message: Message) -> str:
+def _reasoning(message: Message) -> str:
     return message.get(REASONING) or message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
 
 
-def _holds(text: str, part: str) -> bool:
-    """But for white space, which templates tidy."""
+def _contains(text: str, part: str) -> bool:
+    """Whether `text` contains `part`, ignoring white space, which templates tidy."""
     return "".join(part.split()) in "".join(text.split())

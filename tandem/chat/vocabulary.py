@@ -1,4 +1,4 @@
-"""Between text and token ids, from either kind of file that models come with."""
+"""Encodes and decodes text, with either a `tokenizer.json` or a `tiktoken.model`."""
 
 import ast
 import base64
@@ -13,7 +13,7 @@ from tokenizers import decoders
 from tandem.system.errors import InputError
 from tandem.system.text import read_json, read_text
 
-USUAL, TIKTOKEN = "tokenizer.json", "tiktoken.model"
+TOKENIZER_JSON, TIKTOKEN = "tokenizer.json", "tiktoken.model"
 Decode = Callable[[Sequence[int]], str]
 
 
@@ -24,11 +24,11 @@ class Vocabulary(Protocol):
 
     def encode(self, text: str, *, add_special: bool) -> list[int]: ...
 
-    def encode_letters(self, text: str) -> list[int]:
-        """In the middle of a text, and with no added token."""
+    def encode_ordinary(self, text: str) -> list[int]:
+        """Encodes text as ordinary characters, with no added tokens, as if in the middle of a longer text."""
 
     def decoder(self, hidden: Set[int]) -> Decode:
-        """It also leaves out the padding that a model has beyond its tokenizer."""
+        """Returns a decoder that skips the `hidden` tokens, and the ids that a model has beyond its tokenizer."""
 
     def id_of(self, word: str) -> int | None: ...
 
@@ -36,27 +36,29 @@ class Vocabulary(Protocol):
 
 
 def vocabulary_file(folder: Path) -> Path:
-    return folder / (TIKTOKEN if (folder / TIKTOKEN).exists() and not (folder / USUAL).exists() else USUAL)
+    return folder / (
+        TIKTOKEN if (folder / TIKTOKEN).exists() and not (folder / TOKENIZER_JSON).exists() else TOKENIZER_JSON
+    )
 
 
 def read_vocabulary(folder: Path, settings: Mapping[str, Any]) -> Vocabulary:
     path = vocabulary_file(folder)
     if not path.exists() and any((folder / name).exists() for name in ("vocab.json", "tokenizer.model")):
         raise InputError(
-            f"{folder} has its tokenizer only in an older form. In that folder, this writes {USUAL}: python -c "
+            f"{folder} has no {TOKENIZER_JSON}, only an older form. To write it, run this in that folder: python -c "
             "\"from transformers import AutoTokenizer; AutoTokenizer.from_pretrained('.').save_pretrained('.')\""
         )
     text = read_text(path)
     try:
         if path.name == TIKTOKEN:
-            return _Tiktoken(text, _pattern(folder), settings)
-        return _Usual(text, folder, settings)
+            return _TiktokenVocabulary(text, _pattern(folder), settings)
+        return _TokenizersVocabulary(text, folder, settings)
     except Exception as error:  # tokenizers raises nothing more specific
         raise InputError(f"{path} can't be read: {error}") from None
 
 
 class _Bytes(dict[int, bytes]):
-    """Of each token of a byte-level vocabulary. Joining them is three times as fast as the library's decoding."""
+    """The bytes of each token of a byte-level vocabulary. Joining them is 3 times as fast as the library's decode."""
 
     def __init__(self, backend: tokenizers.Tokenizer, hidden: Set[int]) -> None:
         super().__init__(dict.fromkeys(hidden, b""))
@@ -71,7 +73,7 @@ class _Bytes(dict[int, bytes]):
         return self[token]
 
 
-class _Usual:
+class _TokenizersVocabulary:
     def __init__(self, text: str, folder: Path, settings: Mapping[str, Any]) -> None:
         self._backend = backend = tokenizers.Tokenizer.from_str(text)
         backend.no_truncation()
@@ -87,7 +89,7 @@ class _Usual:
     def encode(self, text: str, *, add_special: bool) -> list[int]:
         return self._backend.encode(text, add_special_tokens=add_special).ids
 
-    def encode_letters(self, text: str) -> list[int]:
+    def encode_ordinary(self, text: str) -> list[int]:
         return self._bare.encode("\ufdd3" + text.replace("\ufdd3", "\ufffd")).ids[1:]
 
     def decoder(self, hidden: Set[int]) -> Decode:
@@ -100,7 +102,7 @@ class _Usual:
 
     @cached_property
     def _bare(self) -> tokenizers.Tokenizer:
-        """Its one added token stands for the text before."""
+        """The tokenizer without its added tokens, except for one that stands for the preceding text."""
         bare = tokenizers.Tokenizer(self._backend.model)
         bare.normalizer, bare.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
         bare.add_special_tokens(["\ufdd3"])
@@ -113,8 +115,8 @@ class _Usual:
         return self._backend.id_to_token(token)
 
 
-class _Tiktoken:
-    """Moonlight's and Kimi's, which adds no token of its own accord."""
+class _TiktokenVocabulary:
+    """The vocabulary of Moonlight and Kimi, which never adds a special token by itself."""
 
     def __init__(self, text: str, pattern: str, settings: Mapping[str, Any]) -> None:
         import tiktoken
@@ -130,7 +132,7 @@ class _Tiktoken:
     def encode(self, text: str, *, add_special: bool) -> list[int]:
         return self._backend.encode(text, allowed_special="all")
 
-    def encode_letters(self, text: str) -> list[int]:
+    def encode_ordinary(self, text: str) -> list[int]:
         return self._backend.encode_ordinary(text)
 
     def decoder(self, hidden: Set[int]) -> Decode:
@@ -145,7 +147,7 @@ class _Tiktoken:
 
 
 def _listed_tokens(folder: Path, settings: Mapping[str, Any]) -> Iterator[tokenizers.AddedToken]:
-    """What the settings add to tokenizer.json or say otherwise, in the order of the ids."""
+    """The added tokens in the tokenizer's settings, by id. They extend or override those of tokenizer.json."""
     listed = {int(number): token for number, token in settings.get("added_tokens_decoder", {}).items()}
     if "added_tokens_decoder" not in settings and (older := folder / "added_tokens.json").exists():
         named = {*_named_tokens(settings)}
@@ -155,7 +157,7 @@ def _listed_tokens(folder: Path, settings: Mapping[str, Any]) -> Iterator[tokeni
 
 
 def _named_tokens(settings: Mapping[str, Any]) -> Iterator[str]:
-    """The special ones, in the order in which transformers adds those that are new."""
+    """The special tokens that the settings name, in the order in which transformers adds the new ones."""
     tokens = [settings.get(f"{name}_token") for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
     further = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
     tokens += further.values() if isinstance(further, dict) else further
@@ -163,7 +165,7 @@ def _named_tokens(settings: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _pattern(folder: Path) -> str:
-    """How text is cut into words stands only in the model's own code, which is read here and never run."""
+    """Finds the pre-tokenizer's regex, which exists only in the model's own code. That code is parsed, never run."""
     for node in (node for path in folder.glob("tokenization_*.py") for node in ast.walk(ast.parse(read_text(path)))):
         match node:
             case ast.Assign([ast.Name("pat_str")], ast.Constant(str(pattern))):

@@ -26,7 +26,7 @@ def architecture_of(config: Mapping[str, Any], source: str) -> Architecture:
 
 
 def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any], source: str) -> dict[str, Any]:
-    """RoPE's settings are found under either name, and written where every version of transformers looks."""
+    """Applies `--override.*`. It accepts either name of RoPE's section, and writes the one that all versions read."""
     if not overrides:
         return dict(config)
     changed, rope_changes = dict(config), dict[str, Any]()
@@ -44,20 +44,20 @@ def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any], sour
             changed[name] = value
         else:
             known = [*config, *fields.asked, "rope_theta", *(f"rope_scaling.{each}" for each in rope.FIELDS)]
-            raise InputError(f"override.{name} is no field of this model's config.{did_you_mean(name, known)}")
+            raise InputError(f"override.{name} is not a field of this model's config.{did_you_mean(name, known)}")
 
     rope_changes = {"rope_type" if name == "type" else name: value for name, value in rope_changes.items()}
     for name in rope_changes.keys() - {*rope.FIELDS}:
         raise InputError(f"override: RoPE has no setting {name}.{did_you_mean(name, rope.FIELDS)}")
     rotary |= rope_changes
-    if rotary["rope_type"] == "default" and (idle := rope_changes.keys() - {"rope_type", "rope_theta"}):
+    if rotary["rope_type"] == "default" and (unused := rope_changes.keys() - {"rope_type", "rope_theta"}):
         raise InputError(
-            f"override: RoPE's {min(idle)} has no effect unless you add --override.rope_scaling.type yarn."
+            f"override: RoPE's {min(unused)} has no effect unless you add --override.rope_scaling.type yarn."
         )
     changed.pop("rope_parameters", None)
     changed["rope_theta"] = rotary.pop("rope_theta", 10000)
     changed["rope_scaling"] = None if rotary["rope_type"] == "default" else rotary
-    if "num_hidden_layers" in overrides:  # transformers holds this list against the depth.
+    if "num_hidden_layers" in overrides:  # transformers checks this list's length against the depth.
         changed.pop("layer_types", None)
     return changed
 
@@ -99,12 +99,12 @@ def _read(config: Fields, rotary: Fields) -> Architecture:
     } | family.sizes(config)
     sizes = dict.fromkeys(("value_size", "rope_size"), sizes["head_size"]) | sizes
     model = Architecture(family=model_type, layers=tuple(family.layer(config, n) for n in range(num_layers)), **sizes)
-    if problem := _impossible(model):
+    if problem := _contradiction(model):
         raise config.error(problem)
     return model
 
 
-def _impossible(model: Architecture) -> str | None:
+def _contradiction(model: Architecture) -> str | None:
     if model.num_heads % model.num_kv_heads:
         return f"{model.num_heads} heads can't share {model.num_kv_heads} key-value heads"
     if not (experts := model.experts):

@@ -34,7 +34,7 @@ class Fields:
         return bool(value)
 
     def require(self, name: str, supported: object) -> None:
-        """Any other value would make the trainer compute another function than the servers."""
+        """Refuses any other value, with which the trainer and the servers would compute different functions."""
         if self.get(name) not in (None, supported):
             raise self.error(f"{name} {self.get(name)!r} is not supported, only {supported!r}")
 

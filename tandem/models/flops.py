@@ -1,4 +1,4 @@
-"""What a model's matrix products cost, for MFU and for the floor of a step. A multiply and an add count as two."""
+"""Counts the FLOPs of a model's matrix products, for MFU. A multiply and an add count as two."""
 
 from functools import cache
 
@@ -7,17 +7,17 @@ from tandem.models.table import rules
 
 PEAKS = {"A100": 312e12, "L4": 121e12, "L40S": 362e12, "H100": 989e12, "H200": 989e12}
 PEAKS |= {"B200": 2250e12, "GB200": 2500e12, "GB300": 2500e12}
-"""Dense bfloat16, as NVIDIA rates them. Those of H100 and H200 are for SXM."""
+"""Peak FLOPs a second in dense bfloat16, as NVIDIA rates them. H100 and H200 are the SXM models."""
 
 
 def forward_flops(model: Architecture, tokens: int, pairs: int, predictions: int) -> int:
-    """`pairs` counts each query with each key that it sees. A backward pass costs twice as much."""
+    """The cost of a forward pass over `pairs` query-key pairs and `predictions` rows of logits. Backward is double."""
     per_token, per_pair = _layer_flops(model)
     return tokens * per_token + pairs * per_pair + 2 * predictions * model.vocab_size * model.hidden_size
 
 
 def causal_pairs(num_queries: int, num_keys: int) -> int:
-    """The queries are the last of the keys."""
+    """Counts the query-key pairs under a causal mask, where the queries are the last tokens among the keys."""
     return num_queries * num_keys - num_queries * (num_queries - 1) // 2
 
 

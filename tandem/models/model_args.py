@@ -1,4 +1,4 @@
-"""Megatron's flags for a model's shape, which MODEL_ARGS holds."""
+"""Checks MODEL_ARGS, Megatron's flags for a model's shape, against the model's `config.json`."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from tandem.models.config import MAX_LAYERS
 from tandem.models.families import FAMILIES
 from tandem.system.errors import InputError, did_you_mean
 
-Truth = str | float | bool | list[int] | None
+FlagValue = str | float | bool | list[int] | None
 
 IGNORED_FLAGS = {
     *("--make-vocab-size-divisible-by", "--max-position-embeddings", "--no-rope-fusion", "--moe-router-dtype"),
@@ -18,12 +18,12 @@ IGNORED_FLAGS = {
 }
 """Flags that don't change which function the model computes."""
 
-LEFT_OUT = {
+DEFAULTS = {
     **dict.fromkeys(("--add-qkv-bias", "--untie-embeddings-and-output-weights", "--use-rope-scaling")),
     **dict.fromkeys(("--qk-layernorm", "--multi-latent-attention", "--q-lora-rank", "--num-experts")),
     "--position-embedding-type": "rope",
 }
-"""What a whole description says by leaving a flag out."""
+"""The value that a flag has when it is left out of a complete MODEL_ARGS, which is one with `--num-layers`."""
 
 CONFIG_FIELDS = {
     "--num-layers": "num_hidden_layers",
@@ -49,7 +49,7 @@ CONFIG_FIELDS = {
 }
 MODEL_FLAGS = {
     *IGNORED_FLAGS,
-    *LEFT_OUT,
+    *DEFAULTS,
     *CONFIG_FIELDS,
     *(
         "--normalization",
@@ -63,7 +63,7 @@ MODEL_FLAGS = {
     *("--moe-layer-freq", "--moe-shared-expert-intermediate-size", "--moe-router-score-function"),
     *("--moe-router-pre-softmax", "--moe-router-enable-expert-bias"),
 }
-TELLING = {
+FAMILY_BY_FLAG = {
     "--multi-latent-attention": "deepseek_v3",
     "--num-experts": "qwen3_moe",
     "--qk-layernorm": "qwen3",
@@ -73,23 +73,23 @@ TELLING = {
 
 def check_model_args(arguments: Sequence[str], model: Architecture, source: str) -> None:
     """Refuses flags that contradict the model's config."""
-    truth, given = _truth(model), _pair(arguments, source)
-    whole = "--num-layers" in given
-    for flag, value in (LEFT_OUT | given if whole else given).items():
+    expected, given = _expected_flags(model), _parse(arguments, source)
+    complete = "--num-layers" in given
+    for flag, value in (DEFAULTS | given if complete else given).items():
         if flag in IGNORED_FLAGS:
             continue
-        if flag not in truth:
-            raise InputError(f"{source}: {flag} is not a flag of this model.{did_you_mean(flag, truth)}")
-        if not _agrees(value, truth[flag]):
+        if flag not in expected:
+            raise InputError(f"{source}: {flag} is not a flag of this model.{did_you_mean(flag, expected)}")
+        if not _agrees(value, expected[flag]):
             said = f"has {flag} {value}".strip() if flag in given else f"leaves out {flag}"
-            raise InputError(f"{source} {said}, but by the model's config.json that is {truth[flag] or 'absent'}.")
+            raise InputError(f"{source} {said}, but by the model's config.json that is {expected[flag] or 'absent'}.")
 
 
 def config_of(arguments: Sequence[str], source: str) -> dict[str, Any]:
-    """The `config.json` that one of our scripts stands for, where the real one is not needed or can't be had."""
-    given = _pair(arguments, source)
+    """Builds the `config.json` that a model script stands for, when the real one is not needed or not at hand."""
+    given = _parse(arguments, source)
     numbers = {flag: _number(value) for flag, value in given.items()}
-    model_type = next((name for flag, name in TELLING.items() if flag in given), "llama")
+    model_type = next((name for flag, name in FAMILY_BY_FLAG.items() if flag in given), "llama")
     config: dict[str, Any] = {"model_type": model_type, "architectures": [FAMILIES[model_type].class_name]}
     config |= {field: numbers[flag] for flag, field in CONFIG_FIELDS.items() if flag in given}
     config["tie_word_embeddings"] = "--untie-embeddings-and-output-weights" not in given
@@ -104,11 +104,11 @@ def config_of(arguments: Sequence[str], source: str) -> dict[str, Any]:
     return config | FAMILIES[model_type].script_config(numbers)
 
 
-def _truth(model: Architecture) -> dict[str, Truth]:
-    """What each flag has to say about this model. A switch is True or False, and None is a flag to leave out."""
+def _expected_flags(model: Architecture) -> dict[str, FlagValue]:
+    """The value that each flag must have. A switch is True or False, and None means that the flag must be absent."""
     rope = model.rope
-    truth: dict[str, Truth] = {
-        **LEFT_OUT,
+    expected: dict[str, FlagValue] = {
+        **DEFAULTS,
         "--num-layers": model.num_layers,
         "--hidden-size": model.hidden_size,
         "--ffn-hidden-size": model.ffn_size,
@@ -131,11 +131,11 @@ def _truth(model: Architecture) -> dict[str, Truth]:
         "--untie-embeddings-and-output-weights": not model.tied_embeddings,
     }
     for kind in model.kinds:
-        truth |= kind.model_args(model)
-    return truth | ({"--moe-layer-freq": model.moe_layer_freq} if model.experts else {})
+        expected |= kind.model_args(model)
+    return expected | ({"--moe-layer-freq": model.moe_layer_freq} if model.experts else {})
 
 
-def _pair(arguments: Sequence[str], source: str) -> dict[str, str | None]:
+def _parse(arguments: Sequence[str], source: str) -> dict[str, str | None]:
     given: dict[str, str | None] = {}
     flag = None
     for word in arguments:
@@ -148,12 +148,12 @@ def _pair(arguments: Sequence[str], source: str) -> dict[str, str | None]:
     return given
 
 
-def _agrees(value: str | None, truth: Truth) -> bool:
-    if isinstance(truth, bool) or truth is None:
-        return value == ("" if truth else None)
-    if isinstance(truth, list):
-        return _pattern(value or "", len(truth)) == truth
-    return truth in (value, _number(value))
+def _agrees(value: str | None, expected: FlagValue) -> bool:
+    if isinstance(expected, bool) or expected is None:
+        return value == ("" if expected else None)
+    if isinstance(expected, list):
+        return _pattern(value or "", len(expected)) == expected
+    return expected in (value, _number(value))
 
 
 def _number(text: str | None) -> Any:
@@ -164,7 +164,7 @@ def _number(text: str | None) -> Any:
 
 
 def _pattern(text: str, num_layers: int) -> list[int]:
-    """Which layers have experts: `N` for every Nth, or a sum of lists such as `[0]*3+[1]*58`."""
+    """Parses `--moe-layer-freq`: `N` for every Nth layer, or a sum of lists such as `[0]*3+[1]*58`."""
     if re.fullmatch(r"[1-9][0-9]{0,3}", text):
         return [int(layer % int(text) == 0) for layer in range(num_layers)]
     pattern: list[int] = []

@@ -21,46 +21,46 @@ class Rope:
     factor: float = 1.0
     original_length: int = 0
     turns: tuple[float, float] = (0, 0)
-    """A frequency that turns less often than the first within the original length is divided by the factor. One that
-    turns more often than the second is left alone."""
+    """Two thresholds on a frequency's rotations within the original length. Below the first, it is divided by `factor`.
+    Above the second, it is left alone."""
     magnitude: float = 1.0
-    """What YaRN multiplies the rotated numbers by."""
+    """The factor by which YaRN multiplies the rotated numbers."""
     mscales: tuple[float, float] = (0, 0)
     """YaRN's `mscale` and `mscale_all_dim`."""
 
     @property
     def all_dim_magnitude(self) -> float:
-        """What DeepSeek's YaRN multiplies whole queries and keys by."""
-        return _grown(self.factor, self.mscales[1])
+        """The factor by which DeepSeek's YaRN multiplies whole queries and keys."""
+        return _mscale(self.factor, self.mscales[1])
 
     @property
     def sglang_correction(self) -> dict[str, float]:
-        """SGLang ignores YaRN's `attention_factor` and reads an `attn_factor`, and transformers does the opposite."""
+        """An override for SGLang, which ignores YaRN's `attention_factor` and reads `attn_factor` instead."""
         return (
-            {"attn_factor": self.magnitude / _usual_magnitude(self.factor, *self.mscales)}
+            {"attn_factor": self.magnitude / _default_magnitude(self.factor, *self.mscales)}
             if self.kind == "yarn"
             else {}
         )
 
-    def slowing(self, size: int) -> list[float]:
-        """What each of a head's frequencies is multiplied by."""
-        kept = (min(1, max(0, self._kept(pair, size))) for pair in range(size // 2))
-        return [share + (1 - share) / self.factor for share in kept]
+    def frequency_factors(self, size: int) -> list[float]:
+        """The factor for each frequency of a head that has `size` rotated numbers."""
+        kept = (min(1, max(0, self._unscaled_fraction(pair, size))) for pair in range(size // 2))
+        return [part + (1 - part) / self.factor for part in kept]
 
-    def _kept(self, pair: int, size: int) -> float:
-        few, many = self.turns
+    def _unscaled_fraction(self, pair: int, size: int) -> float:
+        low, high = self.turns
         circles = self.original_length / (2 * math.pi)
         if self.kind == "llama3":
-            return (circles * self.base ** (-2 * pair / size) - few) / (many - few)
+            return (circles * self.base ** (-2 * pair / size) - low) / (high - low)
         if self.kind == "yarn":
-            first, last = (size / 2 * math.log(circles / turns, self.base) for turns in (many, few))
+            first, last = (size / 2 * math.log(circles / turns, self.base) for turns in (high, low))
             first, last = max(math.floor(first), 0), min(math.ceil(last), size - 1)
             return 1 - (pair - first) / (last - first or 0.001)
         return 0
 
 
 def rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """In one place, wherever the version of transformers that saved the config put them."""
+    """Collects RoPE's settings, wherever the version of transformers that saved the config put them."""
     nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
     settings = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
     if settings["rope_theta"] is None and isinstance(newer := config.get("rope_parameters"), dict):
@@ -80,19 +80,19 @@ def read_rope(rope: Fields, context_length: int) -> Rope:
         return Rope(base) if kind == "default" else Rope(base, kind, rope.number("factor"))
     factor, length = rope.number("factor"), rope.size("original_max_position_embeddings", context_length)
     if kind == "llama3":
-        if (few := rope.number("low_freq_factor")) >= (many := rope.number("high_freq_factor")):
+        if (low := rope.number("low_freq_factor")) >= (high := rope.number("high_freq_factor")):
             raise rope.error("low_freq_factor should be below high_freq_factor")
-        return Rope(base, kind, factor, length, (few, many))
+        return Rope(base, kind, factor, length, (low, high))
     rope.require("truncate", True)
     rotated, whole = (rope.number(name) if rope.get(name) else 0 for name in ("mscale", "mscale_all_dim"))
-    magnitude = _usual_magnitude(factor, rotated, whole)
+    magnitude = _default_magnitude(factor, rotated, whole)
     turns = rope.number("beta_slow", 1), rope.number("beta_fast", 32)
     return Rope(base, kind, factor, length, turns, rope.number("attention_factor", magnitude), (rotated, whole))
 
 
-def _usual_magnitude(factor: float, rotated: float, whole: float) -> float:
-    return _grown(factor, rotated) / _grown(factor, whole) if rotated and whole else _grown(factor, 1)
+def _default_magnitude(factor: float, rotated: float, whole: float) -> float:
+    return _mscale(factor, rotated) / _mscale(factor, whole) if rotated and whole else _mscale(factor, 1)
 
 
-def _grown(factor: float, rate: float) -> float:
+def _mscale(factor: float, rate: float) -> float:
     return 1 + 0.1 * rate * math.log(max(1, factor))

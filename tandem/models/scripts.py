@@ -1,4 +1,4 @@
-"""The MODEL_ARGS files of `scripts/models/`. They name models; `config.json` stays the truth about them."""
+"""Reads the model scripts in `scripts/models/`, which give a model a short name, a Hub id and its MODEL_ARGS."""
 
 import re
 import shlex

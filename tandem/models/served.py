@@ -1,4 +1,4 @@
-"""A model's tensors as SGLang holds them."""
+"""The names under which SGLang holds a model's tensors, many of which it fuses."""
 
 import re
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from tandem.models.table import rules_by_part
 
 @cache
 def served_tensors(model: Architecture) -> dict[str, list[str]]:
-    """Each of SGLang's names, with the Hugging Face tensors that it is fused from, in order."""
+    """Maps each of SGLang's names to the Hugging Face tensors that it is fused from, in order."""
     fused: dict[str, list[str]] = {}
     fusions = [attention.sglang_fusions() | mlp.sglang_fusions() for attention, mlp in model.layers]
     for name, rule in rules_by_part(model).items():
@@ -22,14 +22,14 @@ def served_tensors(model: Architecture) -> dict[str, list[str]]:
 
 
 def needs_previous_tensor(name: str) -> bool:
-    """SGLang fuses this tensor with the one before it within one request, and otherwise drops both in silence."""
+    """Whether this tensor must be in the same request as the one before it. Otherwise SGLang silently drops both."""
     return name.endswith("kv_a_proj_with_mqa.weight")
 
 
 def spot_checked(model: Architecture) -> list[str]:
-    """Every kind of tensor, at a cost that doesn't grow with the depth: all but those of the middle layers.
+    """The tensors whose checksums are compared after a sync: all but the middle layers', so that depth costs nothing.
 
-    Experts and their router are left out, since their layout and dtype follow the kernel that SGLang picks.
+    Experts and their router are left out, since their layout and dtype depend on the kernel that SGLang picks.
     """
     ends = ("model.layers.0.", f"model.layers.{model.num_layers - 1}.")
     outer = (name for name in served_tensors(model) if name.startswith(ends) or not name.startswith("model.layers."))
@@ -37,7 +37,7 @@ def spot_checked(model: Architecture) -> list[str]:
 
 
 def name_mismatch(model: Architecture, held: Iterable[str]) -> str | None:
-    """What is wrong with the names of a server's tensors, as the end of a sentence about the server."""
+    """Says how a server's tensor names differ from the model's, as the end of a sentence about the server."""
 
     def weights(names: Iterable[str]) -> set[str]:  # SGLang may hold a shared expert among the others.
         return {name for name in names if re.search(r"\.(w\d+_)?weight$|\.bias$", name) and "shared_exp" not in name}

@@ -1,4 +1,4 @@
-"""A Hugging Face model's files, read without torch."""
+"""Reads and checks the safetensors files of a Hugging Face model, without torch."""
 
 import hashlib
 import json
@@ -32,7 +32,7 @@ COMPANION_FILES = (
         "modeling_*.py",
     ),
 )
-"""What belongs to a model beside its config and weights."""
+"""The files that belong to a model besides its config and weights."""
 DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 
@@ -46,7 +46,7 @@ class StoredTensor:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that should be there."""
+    """The weight files that the folder should have, whether they exist or not."""
     if (folder / "model.safetensors").exists() or not (folder / INDEX).exists():
         return [folder / "model.safetensors"]
     places = read_json(folder / INDEX).get("weight_map")
@@ -56,7 +56,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def companions(folder: Path) -> list[Path]:
-    """Relative to the folder."""
+    """The folder's COMPANION_FILES, as relative paths."""
     return [path.relative_to(folder) for pattern in COMPANION_FILES for path in folder.glob(pattern) if path.is_file()]
 
 
@@ -65,7 +65,7 @@ def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 
 def check_weights(folder: Path, model: Architecture) -> dict[str, StoredTensor]:
-    """The stored tensors, provided that they are exactly the ones that the config calls for."""
+    """Returns the stored tensors. Raises InputError unless they are exactly those that the config calls for."""
     stored, expected = stored_tensors(folder), tensor_shapes(model)
     for name, shape in expected.items():
         if name not in stored:
@@ -91,7 +91,7 @@ def is_draft(name: str, model: Architecture) -> bool:
 
 
 def fingerprint(folder: Path) -> str:
-    """Tells most models apart at once, wherever they lie, from a sample of every tensor."""
+    """A quick hash of the config and the first bytes of every tensor. It doesn't depend on the folder's path."""
     digest = hashlib.sha256(json.dumps(read_json(folder / "config.json"), sort_keys=True).encode())
     for name, tensor in sorted(stored_tensors(folder).items()):
         digest.update(name.encode() + _first_bytes(tensor))
@@ -99,11 +99,11 @@ def fingerprint(folder: Path) -> str:
 
 
 def whole_digest(folder: Path) -> str:
-    """Of every byte of every tensor, however they are sharded. They are read once for each version of the files."""
+    """A hash of every byte of every tensor, however they are sharded. It is cached until the files change."""
     stats = [(str(path.resolve()), (stat := path.stat()).st_size, stat.st_ctime_ns) for path in weight_files(folder)]
-    kept = paths.home() / "converted" / f"{hashlib.sha256(repr(stats).encode()).hexdigest()[:16]}.digest"
+    cached = paths.home() / "converted" / f"{hashlib.sha256(repr(stats).encode()).hexdigest()[:16]}.digest"
     with suppress(OSError):
-        return kept.read_text()
+        return cached.read_text()
     tensors = sorted(stored_tensors(folder).items())
     with ThreadPoolExecutor(8) as threads:
         sums = [
@@ -111,8 +111,8 @@ def whole_digest(folder: Path) -> str:
         ]
     digest = hashlib.sha256(repr(sums).encode()).hexdigest()[:16]
     with suppress(OSError):
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        write_file(kept, digest)
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        write_file(cached, digest)
     return digest
 
 

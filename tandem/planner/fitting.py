@@ -1,4 +1,4 @@
-"""Whether a layout fits the GPUs' memory, and how large a micro-batch or a KV cache can then be."""
+"""Checks whether a layout fits in GPU memory, and how large a micro-batch or a KV cache can then be."""
 
 from dataclasses import replace
 
@@ -10,36 +10,36 @@ from tandem.planner.layout import Layout
 from tandem.planner.memory import ITEM_BYTES, RankMemory, fullest_rank, prefix_group_limit
 from tandem.planner.parallelism import Parallelism
 
-TRAINER_SHARE = 0.88
-"""Of a GPU, what the trainer's estimate may be. CUDA, NCCL and a sleeping server need the rest."""
+TRAINER_FRACTION = 0.88
+"""The fraction of a GPU that the trainer's estimate may reach. CUDA, NCCL and a sleeping server need the rest."""
 MARGIN = 1.2
-"""A budget that we choose leaves room for so many times its activations, for fragments and unevenly loaded experts."""
+"""An automatic token budget leaves room for this multiple of its activations, for fragmentation and uneven experts."""
 CPU_BUDGET, MIN_BUDGET, MAX_BUDGET, BUDGET_STEP = 1024, 4096, 65536, 1024
-USUAL_PROMPT = 1024
-"""What is planned for without `data.max_tokens`."""
+DEFAULT_PROMPT = 1024
+"""The prompt length that is assumed when `data.max_tokens` is not set."""
 
 
-class Fitting:
+class MemoryFit:
     def __init__(self, config: Config, model: Architecture, dtype: str, engine: str, gpu_bytes: int | None) -> None:
-        """Where `gpu_bytes` is not known, everything fits."""
+        """If `gpu_bytes` is unknown, everything fits."""
         self._config, self._model, self._dtype, self._engine, self.gpu_bytes = config, model, dtype, engine, gpu_bytes
-        prompt, response = config.data.max_tokens or USUAL_PROMPT, config.rollout.max_tokens * config.generates
+        prompt, response = config.data.max_tokens or DEFAULT_PROMPT, config.rollout.max_tokens * config.generates
         self._longest_group = prefix_group_limit(prompt, response, response * config.rollout.samples)
         longest = max([response, *(each.max_tokens for each in config.eval_sets.values())])
         self.full_length = min(model.context_length, prompt + longest)
-        """Of a prompt with its response."""
+        """The most tokens that a prompt and its response can have."""
 
     def memory(self, parallel: Parallelism, budget: int) -> RankMemory:
-        """Of the fullest trainer rank."""
+        """Estimates the memory of the trainer rank that needs the most."""
         memory = fullest_rank(self._model, parallel, self._dtype, max(budget, self._longest_group // parallel.cp))
-        if self._config.algorithm.frozen_roles:  # A frozen model visits the GPU while there is next to no activation.
+        if self._config.algorithm.frozen_roles:  # A frozen model is on the GPU only while there are few activations.
             return replace(memory, activations=max(memory.activations, memory.weights))
         return memory
 
     def trainer_fits(self, layout: Layout) -> bool:
         if not (self.gpu_bytes and layout.trains):
             return True
-        return self.memory(layout.parallel, layout.token_budget).total <= TRAINER_SHARE * self.gpu_bytes
+        return self.memory(layout.parallel, layout.token_budget).total <= TRAINER_FRACTION * self.gpu_bytes
 
     def least_budget(self, parallel: Parallelism, *, on_gpus: bool) -> int:
         given = self._config.trainer.token_budget
@@ -50,17 +50,17 @@ class Fitting:
             return layout
         for budget in range(MAX_BUDGET, layout.token_budget, -BUDGET_STEP):
             memory = self.memory(layout.parallel, budget)
-            if memory.total + (MARGIN - 1) * memory.activations <= TRAINER_SHARE * self.gpu_bytes:
+            if memory.total + (MARGIN - 1) * memory.activations <= TRAINER_FRACTION * self.gpu_bytes:
                 return replace(layout, token_budget=budget)
         return layout
 
     def sequences(self, size: int, beside: Parallelism | None) -> int | None:
-        """How many of full length a server of ours holds, if that is known. `beside` is a colocated trainer."""
+        """How many full-length sequences a server of `size` GPUs holds, if known. `beside` is a colocated trainer."""
         if not self.gpu_bytes or self._engine not in ("embedded", "sglang"):
             return None
         options = self._config.rollout.sglang if self._engine == "sglang" else {}
-        usual = server_memory.COLOCATED_FRACTION if beside else server_memory.DEDICATED_FRACTION
-        fraction = sglang.number(options, "mem_fraction_static", usual)
+        default = server_memory.COLOCATED_FRACTION if beside else server_memory.DEDICATED_FRACTION
+        fraction = sglang.number(options, "mem_fraction_static", default)
         weights = self.memory(beside, 0).weights if beside else 0
         item = ITEM_BYTES[self._dtype]
         tokens = server_memory.cache_tokens(self._model, self._engine, size, item, self.gpu_bytes, fraction, weights)

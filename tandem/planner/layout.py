@@ -1,4 +1,4 @@
-"""How a run's ranks and servers fit on the cluster."""
+"""A run's layout: how its trainer ranks and rollout servers divide the cluster."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ DeviceKind = Literal["cpu", "cuda"]
 
 @dataclass(frozen=True)
 class Layout:
-    """Sizes count GPUs. On a CPU they count processes."""
+    """All sizes count GPUs, or processes in a run without GPUs."""
 
     device: DeviceKind
     dtype: str
@@ -44,7 +44,7 @@ class Layout:
 
     @property
     def trainer_bundles(self) -> list[int]:
-        """What must lie on one node. Colocated ranks sit in the servers' bundles."""
+        """The sizes of the trainer's placement bundles, a TP group each. Colocated ranks use the servers' bundles."""
         return [] if self.colocated else [self.parallel.tp] * (self.num_ranks // self.parallel.tp)
 
     @property
@@ -54,15 +54,15 @@ class Layout:
         return [] if self.engine == "attached" else [part for size in self.server_sizes for part in self.parts(size)]
 
     def parts(self, size: int) -> list[int]:
-        """A server's share of each of its nodes."""
+        """How many GPUs a server of this size has on each of its nodes."""
         return [self.gpus_per_node] * (size // self.gpus_per_node) if 0 < self.gpus_per_node < size else [size]
 
     def resources(self, size: int) -> dict[str, float]:
-        # On a CPU all take turns on the same cores, so this only ties them to a node.
+        # Without GPUs all processes use the same cores, so this request only ties them to a node.
         return {"CPU": size, "GPU": size} if self.device == "cuda" else {"CPU": size / 10}
 
     def problem(self) -> str | None:
-        """Why its own nodes can't hold it."""
+        """Says why the layout can't be placed on its nodes, or returns None if it can."""
         per_node, num_gpus = self.gpus_per_node, self.num_nodes * self.gpus_per_node
         served = 0 if self.engine == "attached" else sum(self.server_sizes)
         if (need := max(self.num_ranks, served) if self.colocated else self.num_ranks + served) > num_gpus > 0:
@@ -89,14 +89,14 @@ class Layout:
 
 
 def declared_nodes(cluster: ClusterConfig) -> list[Node]:
-    """The nodes that `cluster.hardware` promises."""
+    """The nodes that `cluster.hardware` and `cluster.nodes` describe, for planning without seeing the cluster."""
     assert cluster.hardware
     gpus = HARDWARE[cluster.hardware].gpus_per_node
     return [Node("127.0.0.1", cpus=8 * gpus, gpus=gpus, gpu_name=cluster.hardware, nvlink=True)] * cluster.nodes
 
 
 def check_cluster(cluster: ClusterConfig, layout: Layout, nodes: Sequence[Node], gpu_nodes: Sequence[Node]) -> None:
-    """Raises InputError, with need and have, if the nodes can never hold the run."""
+    """Raises InputError if these nodes can never hold the run, saying what it needs and what they have."""
     if layout.gpus_per_node:
         _check_kind(cluster, gpu_nodes)
     if not cluster.autoscale:
@@ -113,7 +113,7 @@ def _check_size(cluster: ClusterConfig, layout: Layout, nodes: Sequence[Node]) -
     def refuse(need: str, have: float, hint: str = "") -> InputError:
         return InputError(
             f"The run needs {need}, but the cluster has {have:g}.{hint} "
-            "If the cluster grows on demand, say --cluster.autoscale true."
+            "If the cluster grows on demand, add --cluster.autoscale true."
         )
 
     per_node = layout.gpus_per_node

@@ -1,4 +1,4 @@
-"""What a trainer rank needs. Weights, gradients and optimizer are counted, and activations are estimated."""
+"""A trainer rank's memory. Weights, gradients and optimizer state are counted exactly, and activations estimated."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -14,14 +14,14 @@ ITEM_BYTES = {"float32": 4, "bfloat16": 2}
 
 @dataclass(frozen=True)
 class RankMemory:
-    """In bytes."""
+    """The bytes that a trainer rank needs."""
 
     weights: int
     gradients: int
     optimizer: int
     activations: int
     offloaded: int
-    """On the host, and not in the total."""
+    """Optimizer state in host memory, which the total doesn't include."""
 
     @property
     def total(self) -> int:
@@ -39,23 +39,23 @@ def gib(num_bytes: float) -> str:
 
 
 def prefix_group_limit(prompt: int, longest: int, total: int) -> int:
-    """The tokens that a prompt and its responses may have in one micro-batch, whatever the budget.
+    """How many tokens a prompt and its responses may have in one micro-batch, even if that is over the token budget.
 
-    A sample is never divided. Beside the longest, responses of a quarter of the prompt's length have room, so that a
-    long prompt is not computed again for each short response.
+    A sample is never split. Beside the longest response there is room for others of a quarter of the prompt's length,
+    so that a long prompt is not recomputed for each short response.
     """
     return prompt + min(total, longest + prompt // 4)
 
 
 @lru_cache(256)
 def fullest_rank(model: Architecture, parallel: Parallelism, dtype: str, tokens: int) -> RankMemory:
-    """`tokens` are those of a rank's largest micro-batch."""
-    stages = _telling_stages(model, parallel.pp, parallel.stage_layers)
+    """The memory of the rank that needs the most, when its largest micro-batch has this many tokens."""
+    stages = _candidate_stages(model, parallel.pp, parallel.stage_layers)
     return max((rank_memory(model, parallel, dtype, tokens, stage) for stage in stages), key=lambda each: each.total)
 
 
 def rank_memory(model: Architecture, parallel: Parallelism, dtype: str, tokens: int, stage: int) -> RankMemory:
-    kinds, item, tp = _kinds(model, parallel.pp, parallel.stage_layers)[stage], ITEM_BYTES[dtype], parallel.tp
+    kinds, item, tp = _layers_by_stage(model, parallel.pp, parallel.stage_layers)[stage], ITEM_BYTES[dtype], parallel.tp
     first, last = stage == 0, stage == parallel.pp - 1
     vocabulary = padded_vocabulary(model, tp) // tp
     ends = first + (last and not (first and model.tied_embeddings))
@@ -71,11 +71,11 @@ def rank_memory(model: Architecture, parallel: Parallelism, dtype: str, tokens: 
     saved, working = sum(kinds[kind] * each for kind, each in per_token.items()), max(per_token.values())
     if parallel.recompute:
         saved, working = kinds.total() * model.hidden_size / (tp if parallel.sequence_parallel else 1), 2 * working
-    # A gradient exists once more while it is computed. The logits are gone before a layer's backward pass begins.
+    # A gradient has a second copy while it is computed. The logits are freed before the layers' backward pass.
     in_layer = tokens * working + max(size["experts"] for _, size in sizes) // parallel.ep
     at_ends = bool(ends) * vocabulary * model.hidden_size
     at_ends += last * (3 * min(tokens * vocabulary, LOGITS_PER_CHUNK) + 4 * tokens * model.hidden_size)
-    # A stage keeps a micro-batch for each stage from itself on.
+    # In the 1F1B schedule, a stage keeps one micro-batch for itself and one for each later stage.
     activations = item * (tokens * saved * (parallel.pp - stage) + max(in_layer, at_ends))
     masters, moments = 4 * optimized * (dtype != "float32"), 8 * optimized
     offloaded = moments * parallel.offload_optimizer
@@ -85,16 +85,16 @@ def rank_memory(model: Architecture, parallel: Parallelism, dtype: str, tokens: 
 
 
 @cache
-def _kinds(model: Architecture, pp: int, stage_layers: tuple[int, ...]) -> list[Counter[Layer]]:
+def _layers_by_stage(model: Architecture, pp: int, stage_layers: tuple[int, ...]) -> list[Counter[Layer]]:
     """For each stage, how many layers it has of each kind."""
     stages = Parallelism(pp=pp, stage_layers=stage_layers).stages(model.num_layers)
     return [Counter(model.layers[layers.start : layers.stop]) for layers in stages]
 
 
 @cache
-def _telling_stages(model: Architecture, pp: int, stage_layers: tuple[int, ...]) -> set[int]:
-    """The last, and the first of each kind: a later one with the same layers keeps fewer micro-batches."""
-    kinds = _kinds(model, pp, stage_layers)
+def _candidate_stages(model: Architecture, pp: int, stage_layers: tuple[int, ...]) -> set[int]:
+    """The stages that may need the most. A later one with the same layers keeps fewer micro-batches, or is the last."""
+    kinds = _layers_by_stage(model, pp, stage_layers)
     return {pp - 1, *map(kinds.index, kinds)}
 
 

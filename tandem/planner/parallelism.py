@@ -10,7 +10,7 @@ from tandem.system.messages import count
 
 @dataclass(frozen=True)
 class Parallelism:
-    """Ranks are numbered by `tp` first, then `cp`, `dp` and `pp`. `ep` divides the ranks of a stage anew."""
+    """The parallel sizes. Ranks are ordered by `tp`, then `cp`, `dp` and `pp`. `ep` regroups the ranks of a stage."""
 
     tp: int = 1
     pp: int = 1
@@ -19,7 +19,7 @@ class Parallelism:
     dp: int = 1
     sequence_parallel: bool = False
     stage_layers: tuple[int, ...] = ()
-    """Empty for stages that are as even as can be."""
+    """The number of layers in each pipeline stage. If it is empty, the stages are as even as possible."""
     distributed_optimizer: bool = False
     recompute: bool = False
     offload_optimizer: bool = False
@@ -34,7 +34,7 @@ class Parallelism:
 
     @property
     def copies(self) -> list[list[int]]:
-        """The ranks, in the smallest sets of neighbours that each hold the whole model."""
+        """Divides the ranks into the smallest groups of neighbours that each hold a whole copy of the model."""
         size, stages = math.lcm(self.tp, self.ep), range(0, self.num_ranks, self.stage_size)
         return [
             [stage + rank for stage in stages for rank in range(first, first + size)]
@@ -46,24 +46,24 @@ class Parallelism:
         return self.copies[0]
 
     def has_replicas(self, model: Architecture) -> bool:
-        """Several ranks hold the same weights, and so have gradients to add up."""
+        """Whether several ranks hold the same weights, and so must reduce their gradients."""
         return self.dp * self.cp > 1 or (model.experts is not None and self.tp > self.ep)
 
     def replica_of(self, rank: int) -> int:
-        """In Megatron's order: tensor, context, data, pipeline."""
+        """The data-parallel rank of a global rank."""
         return rank // (self.tp * self.cp) % self.dp
 
     def stages(self, num_layers: int) -> list[range]:
-        """The last stage is the first to get fewer, since it has the logits too, and then the first stage."""
+        """The layers of each stage. If they don't divide evenly, the last stage gets fewer, and then the first."""
         even, rest = divmod(num_layers, self.pp)
         longer = [*range(1, self.pp - 1), 0][:rest]
         sizes = self.stage_layers or [even + (stage in longer) for stage in range(self.pp)]
         return [range(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
     def problem(self, model: Architecture) -> str | None:
-        """Why this can't train the model."""
+        """Says why these sizes can't train the model, or returns None if they can."""
         experts, tp, pp, ep = model.experts, self.tp, self.pp, self.ep
-        if undivided := [what for what, size in _shared_by_tp(model).items() if size % tp]:
+        if undivided := [what for what, size in _split_by_tp(model).items() if size % tp]:
             return f"trainer.tp is {tp}, which doesn't divide the model's {undivided[0]}"
         if tp > 1 and not self.sequence_parallel and any(kind.needs_sequence_parallel for kind in model.kinds):
             return "with experts or latent attention, trainer.tp needs trainer.sequence_parallel"
@@ -91,15 +91,15 @@ class Parallelism:
 
 
 def server_problem(model: Architecture, size: int) -> str | None:
-    """SGLang pads the vocabulary to a multiple of 64, and repeats a key-value head on several ranks."""
-    sizes = _shared_by_tp(model, repeats_heads=size % model.num_kv_heads == 0) | {"padded vocabulary": 64}
+    """Says why SGLang can't serve the model on `size` GPUs. It pads the vocabulary to 64, and can repeat KV heads."""
+    sizes = _split_by_tp(model, repeats_heads=size % model.num_kv_heads == 0) | {"padded vocabulary": 64}
     if model.experts:
         sizes[f"experts of size {model.experts.ffn_size}"] = model.experts.ffn_size
     undivided = [what for what, each in sizes.items() if each % size]
     return f"rollout.tp is {size}, which doesn't divide the model's {undivided[0]}" if undivided else None
 
 
-def _shared_by_tp(model: Architecture, *, repeats_heads: bool = False) -> dict[str, int]:
+def _split_by_tp(model: Architecture, *, repeats_heads: bool = False) -> dict[str, int]:
     sizes = {count(model.num_heads, "head"): model.num_heads}
     if not repeats_heads:
         sizes[count(model.num_kv_heads, "key-value head")] = model.num_kv_heads

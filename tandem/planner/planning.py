@@ -1,4 +1,4 @@
-"""Chooses a run's layout: what the user gave, and for the rest the cheapest that fits the hardware."""
+"""Chooses a run's layout. It keeps the sizes that the user gave, and fills in the rest with the cheapest that fit."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tandem.config.schema import Config, RolloutConfig, TrainerConfig
 from tandem.models.architecture import Architecture
 from tandem.models.table import num_parameters
-from tandem.planner.fitting import TRAINER_SHARE, Fitting
+from tandem.planner.fitting import TRAINER_FRACTION, MemoryFit
 from tandem.planner.layout import Layout, check_cluster
 from tandem.planner.memory import ITEM_BYTES, RankMemory, gib
 from tandem.planner.parallelism import Parallelism, server_problem
@@ -17,26 +17,35 @@ from tandem.system.errors import InputError
 from tandem.system.hardware import HARDWARE, Node
 from tandem.system.messages import count
 
-SERVER_SHARE = 0.7
-"""Of a GPU. A server whose weights would take more gets more GPUs, if there are any."""
+SERVER_FRACTION = 0.7
+"""A server whose weights would take more than this fraction of a GPU gets more GPUs, if there are any."""
 MAX_STAGES, MAX_CP = 32, 8
 
 Choice = dict[str, int]
-"""A value for each of PLAIN's keys."""
-PLAIN = {"tp": 1, "pp": 1, "cp": 1, "ep": 1, "dp": 0, "recompute": False, "offload_optimizer": False, "colocate": False}
-"""A `dp` of 0 fills the trainer's GPUs."""
+"""A value for each of DEFAULT_CHOICE's keys."""
+DEFAULT_CHOICE = {
+    "tp": 1,
+    "pp": 1,
+    "cp": 1,
+    "ep": 1,
+    "dp": 0,
+    "recompute": False,
+    "offload_optimizer": False,
+    "colocate": False,
+}
+"""The choice that is tried first. A `dp` of 0 means as many replicas as the trainer's GPUs hold."""
 
 
 @dataclass(frozen=True)
 class Planned:
     layout: Layout
     memory: RankMemory
-    """Of the fullest trainer rank."""
+    """The memory of the trainer rank that needs the most."""
     advice: list[str]
 
 
 def plan_layout(config: Config, nodes: Sequence[Node], model: Architecture) -> Planned:
-    """Raises InputError, with need and have and a layout that can work, if this one never can."""
+    """Raises InputError if the requested layout can never work, and suggests one that can."""
     planner = _Planner(config, nodes, model)
     layout = planner.layout(planner.asked)
     if problem := planner.problem(layout):
@@ -68,22 +77,22 @@ class _Planner:
         self._host_bytes = min(filter(None, (node.host_bytes for node in self.gpu_nodes or nodes)), default=None)
         self._dtype = trainer.dtype if trainer.dtype != "auto" else "bfloat16" if self._num_gpus else "float32"
         self._engine = _engine(config.rollout, on_gpus=bool(self._num_gpus)) if config.generates else "none"
-        self.fitting = Fitting(config, model, self._dtype, self._engine, gpu_bytes)
+        self.fitting = MemoryFit(config, model, self._dtype, self._engine, gpu_bytes)
         self._num_parameters = num_parameters(model)
-        self._trains, self._shares = (
+        self._trains, self._has_both_sides = (
             not config.eval.only,
             config.generates and not (config.rollout.urls or config.eval.only),
         )
-        """The second says that a trainer and servers of ours divide the GPUs, or take turns on them."""
+        """The second is true if the trainer and servers that we start divide the GPUs, or take turns on them."""
         self._server_sizes = config.rollout.tp or (self._smallest_server(None),)
 
-        given = {key: getattr(config.rollout if key == "colocate" else trainer, key) for key in PLAIN}
+        given = {key: getattr(config.rollout if key == "colocate" else trainer, key) for key in DEFAULT_CHOICE}
         given["pp"] = trainer.pp or len(trainer.stage_layers) or None
         servers_need_all = self._num_gpus == 1 or (not config.rollout.tp and self._server_sizes[0] == self._num_gpus)
-        if not self._shares or (servers_need_all and given["colocate"] is None):
-            given["colocate"] = self._shares
+        if not self._has_both_sides or (servers_need_all and given["colocate"] is None):
+            given["colocate"] = self._has_both_sides
         self._given = {key: value for key, value in given.items() if value is not None}
-        self.asked = PLAIN | self._given
+        self.asked = DEFAULT_CHOICE | self._given
 
     def layout(self, choice: Choice) -> Layout:
         trainer, rollout, num_gpus = self._config.trainer, self._config.rollout, self._num_gpus
@@ -134,12 +143,12 @@ class _Planner:
         return layout.problem()
 
     def best(self, fits: Callable[[Layout], bool]) -> Layout | None:
-        """The cheapest that keeps what was given, and fits."""
+        """The cheapest layout that keeps the user's settings and fits."""
         choices = sorted(filter(self._may_fit, self._choices(self._given)), key=self._cost)
-        return next(filter(fits, self._workable(choices)), None)
+        return next(filter(fits, self._valid_layouts(choices)), None)
 
     def nearest(self) -> Layout | None:
-        """The one that works with the least change to what was given. One that also fits comes first."""
+        """The valid layout nearest to the user's settings. One that also fits in memory is preferred."""
 
         def distance(choice: Choice) -> float:
             return sum(
@@ -148,19 +157,17 @@ class _Planner:
                 if choice[key] != value
             )
 
-        fixed: Choice = {"colocate": False} if not (self._shares and self._num_gpus) else {}
+        fixed: Choice = {"colocate": False} if not (self._has_both_sides and self._num_gpus) else {}
         ranked = sorted(self._choices(fixed), key=lambda choice: (distance(choice), self._cost(choice)))
-        fitting = filter(self.fitting.fits, self._workable(filter(self._may_fit, ranked)))
-        return next(fitting, None) or next(self._workable(ranked), None)
+        fitting = filter(self.fitting.fits, self._valid_layouts(filter(self._may_fit, ranked)))
+        return next(fitting, None) or next(self._valid_layouts(ranked), None)
 
     def refuse_unfit(self, layout: Layout) -> None:
-        """Sizes that the user gave are kept, with a warning, since the estimate may be too high."""
+        """Refuses a layout that won't fit, unless the user gave its sizes: the estimate may be too high."""
         if not self.fitting.trainer_fits(layout) and not self._given.keys() & {"tp", "pp", "cp", "ep", "dp"}:
-            raise InputError(
-                f"{self._unfit_trainer()} To try all the same, give the trainer's sizes, such as --trainer.tp."
-            )
+            raise InputError(f"{self._unfit_trainer()} To try anyway, give the trainer's sizes, such as --trainer.tp.")
         if not self.fitting.servers_fit(layout) and not self._config.rollout.tp:
-            raise InputError(f"{self._unfit_server(layout)} To try all the same, give --rollout.tp.")
+            raise InputError(f"{self._unfit_server(layout)} To try anyway, give --rollout.tp.")
 
     def advice(self, layout: Layout) -> Iterator[str]:
         fitting, parallel = self.fitting, layout.parallel
@@ -183,11 +190,11 @@ class _Planner:
             yield f"WARNING: {self._unfit_trainer()}"
         if not fitting.servers_fit(layout):
             yield f"WARNING: {self._unfit_server(layout)}"
-        ranks_here = min(layout.num_ranks, self._per_node or parallel.num_ranks)
-        # A checkpoint is written from a copy, and a colocated optimizer sleeps on the host.
+        ranks_per_node = min(layout.num_ranks, self._per_node or parallel.num_ranks)
+        # A checkpoint is written from a copy, and a colocated optimizer is offloaded during rollout.
         on_host = 2 * memory.offloaded + memory.optimizer * (1 + layout.colocated) if self._num_gpus else memory.total
         on_host += memory.weights * len(self._config.algorithm.frozen_roles)
-        if self._host_bytes and (need := ranks_here * on_host) > self._host_bytes:
+        if self._host_bytes and (need := ranks_per_node * on_host) > self._host_bytes:
             yield f"WARNING: The trainer won't fit: it needs {gib(need)} of a node's {gib(self._host_bytes)} GiB."
 
     def _unfit_trainer(self) -> str:
@@ -195,7 +202,7 @@ class _Planner:
             return f"The trainer won't fit. This would: {_flags(other)}"
         return (
             f"The trainer won't fit. No layout does on {count(self._num_gpus, 'GPU')} with the servers, counting "
-            f"{TRAINER_SHARE:.0%} of each: add nodes, or lower data.max_tokens, rollout.max_tokens or a given "
+            f"{TRAINER_FRACTION:.0%} of each: add nodes, or lower data.max_tokens, rollout.max_tokens or a given "
             "trainer.token_budget."
         )
 
@@ -210,14 +217,14 @@ class _Planner:
         )
 
     def _may_fit(self, choice: Choice) -> bool:
-        """A quick bound, which spares most of the estimates for a large model."""
+        """Rules out choices by a quick lower bound on memory, which saves most of the estimates for a large model."""
         if not (self._trains and (gpu_bytes := self.fitting.gpu_bytes)):
             return True
         shards, of_optimizer = choice["pp"] * max(choice["tp"], choice["ep"]), 0 if choice["offload_optimizer"] else 8
         least = 6 / shards + of_optimizer / self._num_gpus  # bytes a parameter
-        return least * self._num_parameters <= TRAINER_SHARE * gpu_bytes
+        return least * self._num_parameters <= TRAINER_FRACTION * gpu_bytes
 
-    def _workable(self, choices: Iterable[Choice]) -> Iterator[Layout]:
+    def _valid_layouts(self, choices: Iterable[Choice]) -> Iterator[Layout]:
         return (layout for layout in map(self.layout, choices) if not self.problem(layout))
 
     def _choices(self, fixed: Choice) -> Iterator[Choice]:
@@ -231,15 +238,15 @@ class _Planner:
             "dp": [0],
             **dict.fromkeys(("recompute", "offload_optimizer", "colocate"), switch),
         }
-        if self._config.rollout.sync == "handles" and self._shares:
+        if self._config.rollout.sync == "handles" and self._has_both_sides:
             fixed = fixed | {"colocate": True}
-        values = ([fixed[key]] if key in fixed else {*options[key], self.asked[key]} for key in PLAIN)
-        for choice in (dict(zip(PLAIN, each, strict=True)) for each in itertools.product(*values)):
+        values = ([fixed[key]] if key in fixed else {*options[key], self.asked[key]} for key in DEFAULT_CHOICE)
+        for choice in (dict(zip(DEFAULT_CHOICE, each, strict=True)) for each in itertools.product(*values)):
             if choice["pp"] * math.lcm(choice["tp"] * choice["cp"], choice["ep"]) <= most:
                 yield choice
 
     def _cost(self, choice: Choice) -> float:
-        """Roughly a step's time over that of plain data parallelism. It is a rule of thumb, not a measurement."""
+        """A step's time relative to plain data parallelism. It is a rule of thumb, not a measurement."""
         tp, pp, cp, ep = (choice[key] for key in ("tp", "pp", "cp", "ep"))
         cost = (1 + 0.08 * math.log2(tp)) * (1 + 0.12 * math.log2(pp)) * (1 + 0.1 * math.log2(cp))
         cost *= 1 + (0.02 if ep <= self._per_node else 0.08) * math.log2(ep)
@@ -248,10 +255,10 @@ class _Planner:
         return cost * max(copy / have, have / (have // copy * copy or have))
 
     def _for_trainer(self, colocated: bool) -> int:
-        """The GPUs that the servers leave. Unless their number is given, they take half."""
+        """The number of GPUs left for the trainer. Unless the number of servers is given, they take half."""
         size = self._server_sizes[0]
         served = sum(self._given_servers(self._server_sizes)) or max(1, self._num_gpus // 2 // size) * size
-        return self._num_gpus - (served if self._shares and not colocated else 0)
+        return self._num_gpus - (served if self._has_both_sides and not colocated else 0)
 
     def _given_servers(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
         rollout = self._config.rollout
@@ -261,12 +268,12 @@ class _Planner:
         return [size for size in _divisors(self._model.num_heads) if not server_problem(self._model, size)]
 
     def _smallest_server(self, beside: Parallelism | None) -> int:
-        """`beside` is a colocated trainer."""
+        """The fewest GPUs on which a server fits. `beside` is a colocated trainer."""
         if self._engine != "sglang" or not (gpu_bytes := self.fitting.gpu_bytes):
             return 1
         sizes = [size for size in self._usable_servers() if size <= self._num_gpus]
         holding = [size for size in sizes if self.fitting.sequences(size, beside)] or sizes[-1:]
-        limit = SERVER_SHARE * gpu_bytes / ITEM_BYTES[self._dtype]
+        limit = SERVER_FRACTION * gpu_bytes / ITEM_BYTES[self._dtype]
         return next((size for size in holding if weight_bytes(self._model, size, 1) <= limit), holding[-1])
 
 
@@ -292,7 +299,9 @@ def _engine(rollout: RolloutConfig, *, on_gpus: bool) -> str:
     )
     if rollout.urls:
         if unused := for_sglang + [key for key in ("servers", "colocate") if getattr(rollout, key)]:
-            raise InputError(f"rollout.{unused[0]} is for servers that Tandem starts, and rollout.urls names others'.")
+            raise InputError(
+                f"rollout.{unused[0]} is for servers that Tandem starts, but rollout.urls gives running ones."
+            )
         return "attached"
     if rollout.engine == "sglang" or (rollout.engine == "auto" and on_gpus):
         return "sglang"

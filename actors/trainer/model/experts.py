@@ -1,4 +1,4 @@
-"""A mixture of experts: stacked weights and grouped products, so the number of kernels is the same for any number."""
+"""A mixture of experts with stacked weights and grouped GEMMs, so that more experts launch no more kernels."""
 
 import copy
 from collections.abc import Callable
@@ -25,12 +25,12 @@ class MixtureOfExperts(torch.nn.Module):
     def __init__(self, config: TransformerConfig, experts: Experts, compute: Compute, **_: Any) -> None:
         super().__init__()
         self._group, self._compute = parallel_state.get_expert_model_parallel_group(), compute
-        num_own, hidden = experts.number // self._group.size(), config.hidden_size
-        self.numbers = range(self._group.rank() * num_own, (self._group.rank() + 1) * num_own)
-        """Of this rank's experts."""
+        num_local, hidden = experts.number // self._group.size(), config.hidden_size
+        self.numbers = range(self._group.rank() * num_local, (self._group.rank() + 1) * num_local)
+        """The global numbers of this rank's experts."""
         self.router = Router(experts, hidden, compute)
-        self.linear_fc1 = GroupedLinear(num_own, hidden, 2 * experts.ffn_size, compute)
-        self.linear_fc2 = GroupedLinear(num_own, experts.ffn_size, hidden, compute)
+        self.linear_fc1 = GroupedLinear(num_local, hidden, 2 * experts.ffn_size, compute)
+        self.linear_fc2 = GroupedLinear(num_local, experts.ffn_size, hidden, compute)
         self.shared_experts = _shared_mlp(config, experts.shared_size) if experts.shared_size else None
         self._all_numbers = torch.arange(experts.number, device=compute.device)
 
@@ -38,42 +38,42 @@ class MixtureOfExperts(torch.nn.Module):
         tokens = hidden.flatten(0, -2)
         weights, chosen = self.router(tokens)
         routes = _Routes(chosen, self._all_numbers)
-        # An exchange needs its sizes on the host. They set out now, so that the GPU has work while they travel.
+        # The all-to-all needs its sizes on the host. Their copy starts now, and overlaps with the work below.
         exchange = self._begin_exchange(routes.ends) if self._group.size() > 1 else None
-        rows, weights = routes.spread(tokens), weights.flatten().gather(0, routes.order)[:, None]
+        rows, weights = routes.permute(tokens), weights.flatten().gather(0, routes.order)[:, None]
         shared = self.shared_experts(hidden)[0] if self.shared_experts else None
         rows = exchange(rows, weights) if exchange else self._experts(rows, weights, routes.ends)
-        output = routes.collect(rows).view_as(hidden)
+        output = routes.unpermute(rows).view_as(hidden)
         return output if shared is None else output + shared, None
 
     def _experts(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-        """The router's weights go in before the second product, whose result then need not be kept."""
+        """Runs the local experts. Routing weights apply before the second GEMM, so its output need not be saved."""
         return self.linear_fc2(SwiGLU.apply(self.linear_fc1(rows, ends), weights), ends)
 
     def _begin_exchange(self, ends: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        """Gives `_experts` for rows whose experts are on any rank."""
-        group, num_own = self._group, len(self.numbers)
+        """Returns a function like `_experts` that sends each row to its expert's rank and back."""
+        group, num_local = self._group, len(self.numbers)
         sent = ends.diff(prepend=ends.new_zeros(1))
-        received = torch.empty_like(sent)  # [ranks x own experts]
+        received = torch.empty_like(sent)  # [ranks x local experts]
         dist.all_to_all_single(received, sent, group=group)
-        sizes = self._compute.download(torch.stack([sent, received]).view(2, -1, num_own).sum(dim=2))
+        sizes = self._compute.download(torch.stack([sent, received]).view(2, -1, num_local).sum(dim=2))
 
         def exchange(rows: Tensor, weights: Tensor) -> Tensor:
             to_each, from_each = sizes().tolist()
             rows, weights = (all_to_all(group, each, from_each, to_each) for each in (rows, weights))
-            chosen = (self._all_numbers % num_own).repeat_interleave(received, output_size=len(rows))
-            routes = _Routes(chosen[:, None], self._all_numbers[:num_own])
-            rows = routes.spread(rows)
-            rows = self._experts(rows, routes.spread(weights), routes.ends)
-            return all_to_all(group, routes.collect(rows), to_each, from_each)
+            chosen = (self._all_numbers % num_local).repeat_interleave(received, output_size=len(rows))
+            routes = _Routes(chosen[:, None], self._all_numbers[:num_local])
+            rows = routes.permute(rows)
+            rows = self._experts(rows, routes.permute(weights), routes.ends)
+            return all_to_all(group, routes.unpermute(rows), to_each, from_each)
 
         return exchange
 
 
 class Router(torch.nn.Module):
-    """Megatron's rates a group by its best `topk // group_topk` experts, not two, and always normalizes a sigmoid.
+    """Chooses each token's experts. There is no auxiliary loss, and the bias stays as it was loaded.
 
-    There is no auxiliary loss, and the bias stays as it was loaded.
+    Megatron's router rates a group by its best `topk // group_topk` experts instead of two, and always normalizes.
     """
 
     def __init__(self, experts: Experts, hidden_size: int, compute: Compute) -> None:
@@ -83,15 +83,15 @@ class Router(torch.nn.Module):
         self.register_buffer("expert_bias", torch.zeros(experts.number) if experts.biased else None)
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Each [tokens, experts a token]: the weights, and the experts' numbers."""
+        """Returns the chosen experts' weights and their numbers, each [tokens, experts per token]."""
         experts, logits = self._experts, _Float32Linear.apply(tokens, self.weight)
         scores = logits.softmax(-1) if experts.score == "softmax" else logits.sigmoid()
-        merits = scores.detach() if self.expert_bias is None else scores.detach() + self.expert_bias
+        ranking = scores.detach() if self.expert_bias is None else scores.detach() + self.expert_bias
         if experts.groups_per_token < experts.num_groups:
-            groups = merits.unflatten(1, (experts.num_groups, -1))
+            groups = ranking.unflatten(1, (experts.num_groups, -1))
             worst = groups.topk(2).values.sum(-1).topk(experts.num_groups - experts.groups_per_token, largest=False)
-            merits = groups.scatter(1, worst.indices[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
-        chosen = merits.topk(experts.per_token, sorted=False).indices
+            ranking = groups.scatter(1, worst.indices[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
+        chosen = ranking.topk(experts.per_token, sorted=False).indices
         weights = scores.gather(1, chosen)
         if experts.normalized:
             weights = _Normalize.apply(weights)
@@ -109,28 +109,28 @@ class GroupedLinear(torch.nn.Module):
 
 
 class _Routes:
-    """Between tokens and rows: a row is a token at one of its experts, and rows are in the order of the experts."""
+    """The permutation from tokens to rows and back. A row is a token at one of its experts, sorted by expert."""
 
     def __init__(self, chosen: Tensor, numbers: Tensor) -> None:
         in_order, self.order = chosen.flatten().sort(stable=True)
         self.ends = torch.searchsorted(in_order, numbers, right=True, out_int32=True)
         self.token_of_row, self.rows_of_token = self.order // chosen.shape[1], self.order.argsort().view_as(chosen)
 
-    def spread(self, tokens: Tensor) -> Tensor:
+    def permute(self, tokens: Tensor) -> Tensor:
         return _Route.apply(tokens, self, True)
 
-    def collect(self, rows: Tensor) -> Tensor:
+    def unpermute(self, rows: Tensor) -> Tensor:
         """Adds up each token's rows."""
         return _Route.apply(rows, self, False)
 
 
 class _Route(torch.autograd.Function):
-    """Each direction is the other's gradient. Both only read by index, where autograd's would add by atomics."""
+    """Permutes or unpermutes, and each is the other's gradient. Both only gather, while autograd would use atomics."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, routes: _Routes, spreading: bool) -> Tensor:
-        ctx.back = routes, not spreading
-        return values.index_select(0, routes.token_of_row) if spreading else _sum_of(values, routes.rows_of_token)
+    def forward(ctx: Any, values: Tensor, routes: _Routes, permuting: bool) -> Tensor:
+        ctx.back = routes, not permuting
+        return values.index_select(0, routes.token_of_row) if permuting else _sum_of(values, routes.rows_of_token)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -160,13 +160,13 @@ class _GroupedProduct(torch.autograd.Function):
 
 @fused
 def _add_where_used(total: Tensor, gradient: Tensor, ends: Tensor) -> None:
-    """On Blackwell, torch leaves the gradient of an expert that got no row as it found that memory."""
+    """Skips experts that got no rows, since on Blackwell torch leaves their gradient uninitialized."""
     used = ends > torch.nn.functional.pad(ends[:-1], (1, 0))
     total.add_(gradient.where(used[:, None, None], 0))
 
 
 class _Float32Linear(torch.autograd.Function):
-    """Rounding its result would change which experts are chosen."""
+    """The router's linear layer, with a float32 result, since rounding would change which experts are chosen."""
 
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, weight: Tensor) -> Tensor:

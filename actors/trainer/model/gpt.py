@@ -1,4 +1,4 @@
-"""Megatron's GPTModel, built from a Hugging Face config and run on packs."""
+"""Megatron's GPTModel, built from an Architecture, with a forward pass over packed micro-batches."""
 
 import re
 
@@ -22,7 +22,7 @@ from tandem.planner.parallelism import Parallelism
 
 
 class PackedGPT(GPTModel):
-    """Its weights are zero: load a checkpoint."""
+    """This rank's part of the model. Its weights are zero until a checkpoint is loaded."""
 
     def __init__(self, model: Architecture, compute: Compute, parallel: Parallelism) -> None:
         config = specs.transformer_config(model, compute, parallel)
@@ -41,10 +41,10 @@ class PackedGPT(GPTModel):
         self.to(compute.device)
         self.kernels = Kernels(model, compute, parallel.tp)
         self._frequencies = _frequencies(model).to(compute.device)
-        self.held = {held.rule: held for held in self._hold()}
+        self.held = {held.rule: held for held in self._match_tensors()}
 
     def forward(self, pack: MicroBatch, temperature: float, with_entropy: bool = False) -> Tensor:
-        """Float32 [1 or 2, trained]: log-probs, and entropies. An earlier stage returns what the next one takes."""
+        """Returns log-probs and maybe entropies, float32 [1 or 2, trained]. Earlier stages return hidden states."""
         model, compute = self.architecture, self._compute
         # GPTModel.forward would ignore the positions, and compute logits for every token.
         angles = torch.outer(compute.upload(pack.positions).float(), self._frequencies).repeat(1, 2)[:, None, None]
@@ -54,11 +54,13 @@ class PackedGPT(GPTModel):
         hidden = self.decoder(
             hidden_states=hidden,
             attention_mask=None,
-            packed_seq_params=PackParams(qkv_format="sbhd", kernel=self.kernels.for_mask(pack.mask), turns=(cos, sin)),
+            packed_seq_params=PackParams(
+                qkv_format="sbhd", kernel=self.kernels.for_mask(pack.mask), cos_sin=(cos, sin)
+            ),
         )
         if not self.post_process:
             return hidden
-        # Either way, the backward pass adds up what each rank's share of the vocabulary contributes.
+        # In both cases, the backward pass sums the gradients from each rank's slice of the vocabulary.
         if self.parallel.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
         else:
@@ -73,33 +75,35 @@ class PackedGPT(GPTModel):
         return next(stage for stage, layers in enumerate(self._stages) if rule.layer in layers)
 
     def is_original(self, held: HeldTensor) -> bool:
-        """Not the last stage's copy of a tied embedding, nor a copy of what tensor-parallel rank 0 has."""
-        own = held.num_shards > 1 or held.rule.expert is not None or not parallel_state.get_tensor_model_parallel_rank()
-        return own and self.stage_of(held.rule) == parallel_state.get_pipeline_model_parallel_rank()
+        """False for duplicates: the last stage's tied embedding, and unsplit tensors on TP ranks other than 0."""
+        unique = (
+            held.num_shards > 1 or held.rule.expert is not None or not parallel_state.get_tensor_model_parallel_rank()
+        )
+        return unique and self.stage_of(held.rule) == parallel_state.get_pipeline_model_parallel_rank()
 
-    def _hold(self) -> list[HeldTensor]:
-        """Finds each tensor's rule, and tells Megatron how it is shared, which it only notes as it initializes one."""
+    def _match_tensors(self) -> list[HeldTensor]:
+        """Matches each tensor with its rule, and sets the parallelism attributes that initialization would have set."""
         table = {(each.layer, each.expert, name): each for each in rules(self.architecture) for name in each.names}
         table.setdefault((None, None, "output_layer.weight"), rules(self.architecture)[0])
         biases = [each for each in self.named_buffers() if each[0].endswith("expert_bias")]
         found = []
         for name, tensor in (*self.named_parameters(), *biases):
-            own = {index: table[address] for index, address in self._addresses(name).items()}
-            rule = next(iter(own.values()))
+            matched = {index: table[address] for index, address in self._addresses(name).items()}
+            rule = next(iter(matched.values()))
             sharded = self.parallel.tp > 1 and rule.split is not None
             shard, number = (parallel_state.get_tensor_model_parallel_rank(), self.parallel.tp) if sharded else (0, 1)
-            found += [HeldTensor(each, tensor, shard, number, index) for index, each in own.items()]
+            found += [HeldTensor(each, tensor, shard, number, index) for index, each in matched.items()]
             is_unique = sharded or rule.expert is not None
             vars(tensor).update(
-                tensor_model_parallel=is_unique,  # Or the gradient's norm would be that of one shard.
+                tensor_model_parallel=is_unique,  # Otherwise the gradient norm would count one shard only.
                 sequence_parallel=self.parallel.sequence_parallel and not is_unique,
-                allreduce=rule.expert is None,  # Or without EP, an expert's copies on TP ranks would drift apart.
+                allreduce=rule.expert is None,  # Otherwise, without EP, an expert's copies would drift apart.
             )
             tensor.detach().zero_()
         return found
 
     def _addresses(self, name: str) -> dict[int | None, tuple[int | None, int | None, str]]:
-        """The model's numbers of the layer and the expert, and the name within, by place in a stack of experts."""
+        """Gives a parameter's (layer, expert, name in the table), keyed by its index in a stack of experts, if any."""
         if not (in_layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", name)):
             return {None: (None, None, name)}
         layer, name = self.decoder.layers[int(in_layer[1])], in_layer[2]
@@ -110,6 +114,10 @@ class PackedGPT(GPTModel):
 
 
 def _frequencies(model: Architecture) -> Tensor:
-    """In float32 as the servers compute them: at a late position, the last bit shows in the angle."""
+    """RoPE's frequencies, in float32 like the servers': at a late position, even the last bit changes the angle."""
     size = model.rope_size
-    return 1 / model.rope.base ** (torch.arange(0, size, 2) / size) * torch.tensor(model.rope.slowing(size)).float()
+    return (
+        1
+        / model.rope.base ** (torch.arange(0, size, 2) / size)
+        * torch.tensor(model.rope.frequency_factors(size)).float()
+    )

@@ -1,4 +1,4 @@
-"""Megatron's description of a model: its config, and the modules of this rank's layers."""
+"""Describes an Architecture to Megatron: its TransformerConfig, and the modules of this rank's layers."""
 
 import copy
 from collections.abc import Callable
@@ -45,7 +45,7 @@ def transformer_config(model: Architecture, compute: Compute, parallel: Parallel
         bias_activation_fusion=True,
         gradient_accumulation_fusion=True,
         perform_initialization=False,
-        calculate_per_token_loss=True,  # Sum gradients over micro-batches and ranks: our weights hold the mean.
+        calculate_per_token_loss=True,  # Megatron then sums gradients. Our loss weights already average them.
         **_parallel(model, parallel),
         **of_kinds,
     )
@@ -82,7 +82,7 @@ def _parallel(model: Architecture, parallel: Parallelism) -> dict[str, Any]:
         "sequence_parallel": parallel.sequence_parallel,
         "pipeline_model_parallel_layout": stages if parallel.pp > 1 else None,
         "variable_seq_lengths": True,
-        "moe_token_dispatcher_type": "alltoall",  # It is not used, but the default refuses packs of any length.
+        "moe_token_dispatcher_type": "alltoall",  # Unused, but the default refuses variable lengths.
         **(recompute if parallel.recompute else {}),
     }
 

@@ -1,6 +1,6 @@
 """Lets megatron-core run on a CPU. A GPU run never loads this module.
 
-Megatron names CUDA in many places. Its modules get a stand-in for `torch` in which those names mean the CPU.
+Megatron names CUDA in many places. Its modules get a proxy for `torch`, in which those names mean the CPU.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
 _create_group = parallel_state.create_group
 
 
-class StandIn:
+class ModuleProxy:
     """A module with a few of its names replaced."""
 
     def __init__(self, module: ModuleType, **replaced: Any) -> None:
@@ -32,7 +32,7 @@ class StandIn:
 
 class NoStream:
     def __init__(self, *_: Any, **__: Any) -> None:
-        """Work on a CPU is done when its call returns."""
+        """Does nothing, since work on a CPU is finished when its call returns."""
 
     wait_stream = synchronize = __init__
 
@@ -49,7 +49,7 @@ class _DeviceClass(type):
 
 
 class _Device(metaclass=_DeviceClass):
-    """Stands for `torch.device`, which can't be subclassed."""
+    """Replaces `torch.device`, which can't be subclassed."""
 
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -65,7 +65,7 @@ def _no_state(*_: Any, **__: Any) -> torch.Tensor:
 
 
 def _type_name(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
-    """Megatron compares `Tensor.type()` with names such as torch.cuda.FloatTensor."""
+    """Replaces `Tensor.type()`, whose result Megatron compares with names such as torch.cuda.FloatTensor."""
     result = torch._C.TensorBase.type(tensor, *arguments, **options)
     asked_by_megatron = sys._getframe(1).f_globals.get("__name__", "").startswith("megatron.")
     return result.replace("torch.", "torch.cuda.") if asked_by_megatron and isinstance(result, str) else result
@@ -73,9 +73,9 @@ def _type_name(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
 
 @cache
 def install() -> None:
-    """Call it once Megatron is imported, and before a model is built."""
+    """Patches Megatron. Call it after Megatron is imported, and before a model is built."""
     keep_few_kernels()
-    cuda = StandIn(
+    cuda = ModuleProxy(
         torch.cuda,
         current_device=lambda: torch.device("cpu"),
         synchronize=lambda *_: None,
@@ -86,10 +86,10 @@ def install() -> None:
         get_rng_state=_no_state,
         is_current_stream_capturing=lambda: False,
     )
-    stand_in = StandIn(torch, cuda=cuda, device=_Device, **{name: _on_cpu(getattr(torch, name)) for name in FACTORIES})
+    proxy = ModuleProxy(torch, cuda=cuda, device=_Device, **{name: _on_cpu(getattr(torch, name)) for name in FACTORIES})
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
-            vars(module)["torch"] = stand_in
+            vars(module)["torch"] = proxy
     random._get_cuda_rng_state = _no_state
     random._set_cuda_rng_state = lambda *_, **__: None
     torch.Tensor.type = _type_name  # type: ignore[method-assign, assignment]
@@ -98,15 +98,15 @@ def install() -> None:
     torch.compiler.set_stance("force_eager")
 
 
-def share_lone_groups() -> None:
-    """Call it before Megatron makes its groups. Each of gloo's has a thread that wakes 100 times a second."""
-    lone: dict[int, Any] = {}
+def reuse_one_rank_groups() -> None:
+    """Makes Megatron reuse its one-rank groups, since each gloo group has a thread that wakes 100 times a second."""
+    by_rank: dict[int, Any] = {}
 
     def create(ranks: list[int] | None = None, **options: Any) -> Any:
         if ranks is None or len(ranks) > 1:
             return _create_group(ranks, **options)
-        if ranks[0] not in lone:
-            lone[ranks[0]] = _create_group(ranks, **options)
-        return lone[ranks[0]]
+        if ranks[0] not in by_rank:
+            by_rank[ranks[0]] = _create_group(ranks, **options)
+        return by_rank[ranks[0]]
 
     parallel_state.create_group = create

@@ -9,17 +9,17 @@ from tandem.planner.parallelism import Parallelism
 
 
 def start_megatron(compute: Compute, parallel: Parallelism) -> None:
-    """Call it once torch.distributed is initialized."""
-    torch.set_num_threads(torch.get_num_threads())  # Fixes MKL's threads as a sync does, so the bits stay the same.
+    """Call it once in each rank, after torch.distributed is initialized and before a model is built."""
+    torch.set_num_threads(torch.get_num_threads())  # Pins MKL's thread count, or a sync would change the bits.
     if not compute.on_gpu:
         from actors.trainer.patches import cpu_adapter
 
         cpu_adapter.install()
-        cpu_adapter.share_lone_groups()
-    workarounds.norm_at_once()
+        cpu_adapter.reuse_one_rank_groups()
+    workarounds.fuse_gradient_norm()
     workarounds.fuse_without_apex()
-    workarounds.accept_our_experts()
-    workarounds.admit_missing_transformer_engine()
+    workarounds.silence_unknown_mlp_warning()
+    workarounds.fix_latent_attention_imports()
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=parallel.tp,
         pipeline_model_parallel_size=parallel.pp,

@@ -1,4 +1,7 @@
-"""What we do around our dependencies, on any device. Each has a test that fails once it is no longer needed."""
+"""Workarounds for faults in Megatron, on any device. Each names the versions that need it.
+
+tests/actors/trainer/patches/test_workarounds.py fails once one is no longer needed.
+"""
 
 import logging
 from types import SimpleNamespace
@@ -22,17 +25,17 @@ class RMSNorm(torch.nn.RMSNorm):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if x.is_cpu and x.dtype == torch.float32:
-            return functions.RMSNorm.apply(x, self.weight, self.eps)
-        return super().forward(x.contiguous())  # A view would keep all that it is a view of.
+            return functions.CpuRMSNorm.apply(x, self.weight, self.eps)
+        return super().forward(x.contiguous())  # Saving a view would keep its whole base tensor alive.
 
 
-def norm_at_once() -> None:
+def fuse_gradient_norm() -> None:
     """megatron-core 0.16 to 0.21: without TransformerEngine or Apex, the host waits for each gradient's norm."""
 
     def norm(_chunk_size: int, _flag: Any, lists: list[list[torch.Tensor]], *_: Any) -> tuple[torch.Tensor, None]:
         if lists[0][0].is_cuda:
             return torch.stack(torch._foreach_norm(lists[0])).norm(dim=0, keepdim=True), None
-        flat = (each.reshape(-1) for each in lists[0])  # A CPU's own norm loses digits over many numbers.
+        flat = (each.reshape(-1) for each in lists[0])  # On a CPU, torch's norm loses digits on large tensors.
         return torch.stack([each.dot(each) for each in flat]).sum(0, keepdim=True).sqrt(), None
 
     if clip_grads.l2_norm_impl is local_multi_tensor_l2_norm:
@@ -50,12 +53,12 @@ def fuse_without_apex() -> None:
     mlp.bias_swiglu_impl = lambda both, *_, **__: functions.SwiGLU.apply(both, None)  # We set no bias and no clamp.
 
 
-def accept_our_experts() -> None:
+def silence_unknown_mlp_warning() -> None:
     """megatron-core 0.16: each layer warns that it doesn't know the class of its MLP."""
     transformer_layer.logger.setLevel(logging.ERROR)
 
 
-def admit_missing_transformer_engine() -> None:
+def fix_latent_attention_imports() -> None:
     """Without TransformerEngine, Megatron's latent attention fails: 0.16 believes that it has it, and 0.21 asks whether
     a tensor is an instance of None."""
     if getattr(multi_latent_attention, "QuantizedTensor", type) is None:

@@ -11,7 +11,7 @@ from torch.nn.functional import rms_norm, silu
 from transformers.models.llama.modeling_llama import rotate_half
 
 from actors.compute import cpu_matmul
-from actors.compute.functions import RMSNorm, Rotation, SwiGLU
+from actors.compute.functions import CpuRMSNorm, Rotation, SwiGLU
 from actors.trainer.model import logprobs
 from tandem.system.environment import python_path
 
@@ -26,7 +26,7 @@ CASES = {
         lambda x, weight: SwiGLU.apply(x[:, 0], weight[:5, None]),
         lambda x, weight: silu(x[:, 0, :4]) * x[:, 0, 4:] * weight[:5, None],
     ),
-    "norm": (lambda x, weight: RMSNorm.apply(x, weight, 0.1), lambda x, weight: rms_norm(x, [8], weight, 0.1)),
+    "norm": (lambda x, weight: CpuRMSNorm.apply(x, weight, 0.1), lambda x, weight: rms_norm(x, [8], weight, 0.1)),
 }
 
 

@@ -67,7 +67,7 @@ def test_the_tool_makes_a_model_that_can_be_trained(user):
     [
         (lambda _, scales: scales.pop(f"{NAME}_scale_inv"), "no shard has its _scale_inv"),
         (lambda _, scales: scales.update({f"{NAME}_scale_inv": torch.ones(2, 2)}), r"needs \(3, 3\) scales"),
-        (lambda weights, _: weights.pop(NAME), "is the scale of no FP8 tensor"),
+        (lambda weights, _: weights.pop(NAME), "is a scale, but there is no FP8 tensor for it"),
     ],
 )
 def test_scales_that_do_not_fit_are_refused_before_anything_is_written(edit, message, tmp_path):

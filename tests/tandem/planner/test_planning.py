@@ -144,7 +144,7 @@ def test_a_given_layout_that_will_not_fit_is_kept_with_a_warning_and_one_that_wo
 
 
 def test_a_model_that_no_layout_fits_is_refused_unless_its_sizes_are_given():
-    with pytest.raises(InputError, match=r"No layout does on 8 GPUs.* To try all the same, give the trainer's sizes"):
+    with pytest.raises(InputError, match=r"No layout does on 8 GPUs.* To try anyway, give the trainer's sizes"):
         plan(H100S, "", "deepseek-v3")
     trainer, server, *_ = warnings(plan(H100S, "--trainer.ep 8 --rollout.tp 8 --rollout.colocate", "deepseek-v3"))
     assert "The trainer won't fit" in trainer and "A server on 8 GPUs won't fit" in server

@@ -1,1 +1,1 @@
-"""Attention over a pack. No kernel copies the keys of a shared prefix."""
+"""Attention over a packed micro-batch. No kernel copies the keys of a shared prefix."""

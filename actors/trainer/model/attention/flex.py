@@ -1,4 +1,4 @@
-"""A GPU's kernel for any pack: FlexAttention, which reads each key where it lies and skips blocks that are masked."""
+"""The GPU kernel for any micro-batch: FlexAttention, which reads keys in place and skips fully masked blocks."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from tandem.batch.packing import Mask
 
 BLOCK = 128
 MULTIPLE = 2 * BLOCK
-"""Of a rank's queries. torch would compile again for a single block."""
+"""A rank's number of queries is padded to a multiple of this, since torch would recompile for a single block."""
 MIN_HEAD_SIZE = 16
 
 
@@ -32,7 +32,7 @@ class FlexKernel:
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, scale: float, at: Tensor, ends: Tensor, *lists: Tensor
 ) -> Tensor:
-    """The BlockMask is made in here, where its lengths are symbols. From outside, each would be a new constant."""
+    """Builds the BlockMask inside the compiled code, where its lengths are symbolic and cause no recompilation."""
 
     def sees(_batch: Tensor, _head: Tensor, row: Tensor, column: Tensor) -> Tensor:
         return (column <= at[row]) & (at[row] < ends[column])
@@ -52,7 +52,7 @@ def _wide_enough(heads: Tensor) -> Tensor:
 
 
 def _block_lists(queries: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:
-    """The blocks of keys that each block of queries sees in part and in full, and then the other way round."""
+    """Lists the key blocks that each query block sees partly and fully, and then the same for the transposed mask."""
     first, last = queries[::BLOCK, None], queries[BLOCK - 1 :: BLOCK, None]
     starts, ends = np.arange(0, len(ends), BLOCK), ends.reshape(-1, BLOCK)
     full = (starts + BLOCK - 1 <= first) & (last < ends.min(axis=1))

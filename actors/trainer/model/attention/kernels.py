@@ -1,4 +1,4 @@
-"""Chooses the kernel for each pack."""
+"""Chooses the attention kernel for each micro-batch."""
 
 import math
 import time
@@ -22,13 +22,13 @@ Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 CAUSAL = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
 FLEX = "FlexAttention"
 LONG, TIMED = 2048, 8192
-"""A lone sequence is worth a kernel of its own from the first length on. The kernels are timed at the second."""
+"""A single sequence of at least LONG tokens gets a plain causal kernel. The kernels are timed at TIMED tokens."""
 LONG_MULTIPLE = 512
-"""cuDNN makes a plan for each length, so a long sequence is padded to one of few."""
+"""cuDNN builds a plan for each length, so a long sequence is padded to a multiple of this."""
 
 
 class Kernels:
-    """On a GPU it times those for one long sequence, which also compiles FlexAttention."""
+    """A model's attention kernels. On a GPU it times those for long sequences, which also compiles FlexAttention."""
 
     def __init__(self, model: Architecture, compute: Compute, tp: int = 1) -> None:
         self._scale, self._compute, self._for_long = model.attention_scale, compute, FLEX
@@ -45,7 +45,7 @@ class Kernels:
             self.description += f", and {self._for_long} for one long sequence ({length:,} tokens: {', '.join(times)})"
 
     def multiple(self, mask: Mask, cp: int) -> int:
-        """What a pack's size must be a multiple of. It doesn't follow the timing, since all ranks must pad alike."""
+        """The multiple to pad a micro-batch to. It doesn't depend on the timing, since all ranks must pad alike."""
         if not self._compute.on_gpu:
             return 1
         return LONG_MULTIPLE if cp == 1 and _is_long_sequence(mask) else flex.MULTIPLE * cp
@@ -75,7 +75,7 @@ def _causal(backend: SDPBackend, scale: float, *inputs: Tensor) -> Tensor:
 
 @cache
 def _timed(compute: Compute, shapes: tuple[tuple[int, int], ...], scale: float, length: int) -> dict[str, float]:
-    """The seconds of each kernel's forward and backward pass. They are infinite if it doesn't take these heads."""
+    """Times each kernel's forward and backward pass, in seconds. A kernel that refuses these heads gets infinity."""
     options = {"dtype": compute.dtype, "device": compute.device}
     inputs = [torch.randn(length, *shape, **options).requires_grad_() for shape in shapes]  # type: ignore[call-overload]
 
@@ -93,7 +93,7 @@ def _timed(compute: Compute, shapes: tuple[tuple[int, int], ...], scale: float, 
         try:
             seconds[name] = min(once(kernel) for _ in range(5))
         except RuntimeError:
-            if name == FLEX:  # Every other pack needs it.
+            if name == FLEX:  # All other micro-batches need it.
                 raise
             seconds[name] = math.inf
     return seconds

@@ -21,7 +21,7 @@ class _Tile:
     queries: slice
     keys: slice
     causal: bool = False
-    """From the top left."""
+    """Whether a causal mask, aligned to the top left corner, applies."""
     bias: Tensor | None = None
 
 
@@ -40,7 +40,7 @@ class TiledKernel:
 
 
 class _TiledAttention(torch.autograd.Function):
-    """Tensors are [1, heads, tokens, head size]. Given the merged results, a tile's backward pass gives its share."""
+    """Tensors are [1, heads, tokens, head size]. With the merged output and logsumexp, the tiles' gradients add up."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: list[_Tile], scale: float) -> Tensor:
@@ -78,7 +78,7 @@ class _TiledAttention(torch.autograd.Function):
 
 
 def _tiles(mask: Mask, dtype: torch.dtype) -> Iterator[_Tile]:
-    """They hold each pair of a query and a key that it sees once."""
+    """Covers the mask with tiles, so that each visible query-key pair is in exactly one."""
     for first, last in _runs(mask.ends):
         ends, offset = mask.ends[first:last], 0
         for piece in mask.queries:
@@ -99,7 +99,7 @@ def _tiles(mask: Mask, dtype: torch.dtype) -> Iterator[_Tile]:
 
 
 def _runs(ends: Indices) -> Iterator[tuple[int, int]]:
-    """Of keys that have the same end, or that only a few queries see."""
+    """Divides the keys into runs that have the same end, or that only a few queries see."""
     first = reach = 0
     for start, _ in pairwise([0, *(np.flatnonzero(np.diff(ends)) + 1).tolist(), len(ends)]):
         if start and max(reach, ends[start]) - first > MAX_MASKED:
