@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from driver.settings.load import parse
@@ -116,15 +116,19 @@ def test_a_flag_without_effect_gets_a_note_and_a_key_becomes_a_secret():
 
 
 WORDS = ["0", "-1", "2", "0.5", "nan", "x", "", "{}", "[]", "a b", "{x}"]
+VALID = [{}, {"lr": ["0.5"], "rollout-shuffle": [], "save-interval": ["2"], "apply-chat-template-kwargs": ["{}"]}]
 
 
 @given(st.dictionaries(st.sampled_from(sorted(slime_flags.KINDS)), st.lists(st.sampled_from(WORDS), max_size=2)))
+@example(VALID[0])
+@example(VALID[1])
 def test_any_flags_give_a_message_or_a_run_that_our_flags_give_too(flags):
     try:
         request = parse(
             [*shlex.split(BASE), *(word for flag, words in flags.items() for word in (f"--{flag}", *words))]
         )
     except InputError:
+        assert flags not in VALID
         return
     assert parse(request.arguments()).config == request.config
 

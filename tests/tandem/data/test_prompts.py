@@ -231,4 +231,5 @@ def test_a_call_that_cannot_be_read_says_why():
     + [(bad, "That can't") for bad in ("1 / 0", "9 ** 9 ** 9", "__import__('os')", "1 +", "1e999", "\0")],
 )
 def test_the_calculator(expression, expected):
-    assert calculator.calculate(ToolCall("calculator", {"expression": expression})).startswith(expected)
+    result = calculator.calculate(ToolCall("calculator", {"expression": expression}))
+    assert result.partition(" be calculated")[0] == expected

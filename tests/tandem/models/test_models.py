@@ -81,6 +81,7 @@ JUNK = st.sampled_from([None, True, 0, -1, 3, 10**9, 0.5, "x", [], [1], {}, {"ty
 @given(name=st.sampled_from(list(tiny.MODELS)), data=st.data())
 def test_any_config_is_read_or_gets_a_message(name, data, models):
     config = json.loads((models(name) / "config.json").read_text())
+    assert num_parameters(architecture_of(config, "config.json")) > 0  # Refusing everything must not pass.
     config |= data.draw(st.dictionaries(st.sampled_from(sorted(config)), JUNK, min_size=1, max_size=3))
     try:
         assert num_parameters(architecture_of(config, "config.json")) > 0

@@ -212,7 +212,8 @@ def test_what_is_picked_can_always_work(model, num_nodes, per_node):
     try:
         chosen = layout([(64, per_node)] * num_nodes, f"--cluster.nodes {num_nodes}", model)
     except InputError as refusal:
-        assert "won't fit" in str(refusal)
+        memory = num_nodes * per_node * HARDWARE["H100"].gpu_bytes
+        assert "won't fit" in str(refusal) and 18 * num_parameters(shape_of(model)) > memory / 3
         return
     shape, parallel = shape_of(model), chosen.parallel
     assert shape.num_kv_heads % parallel.tp == 0
