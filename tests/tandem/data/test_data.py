@@ -21,7 +21,7 @@ from tandem.system.errors import InputError
 
 ROWS = [{"prompt": 'é\u2028, "a";\nb?', "label": "9007199254740993123456"}, {"prompt": "b", "label": "2"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
-TALK = [{"role": "user", "content": "it's"}, {"role": "assistant", "content": "so"}]
+CONVERSATION = [{"role": "user", "content": "it's"}, {"role": "assistant", "content": "so"}]
 
 
 def as_csv(rows=ROWS, header=("prompt", "label"), **options):
@@ -121,9 +121,14 @@ def test_a_row_or_a_file_past_the_limits_is_refused(tmp_path, monkeypatch):
 
 
 def test_verls_columns(tmp_path):
-    row = {"prompt": TALK[:1], "reward_model": {"ground_truth": 2**70}, "extra_info": {"index": 7}, "ability": "math"}
+    row = {
+        "prompt": CONVERSATION[:1],
+        "reward_model": {"ground_truth": 2**70},
+        "extra_info": {"index": 7},
+        "ability": "math",
+    }
     found = read(tmp_path, json.dumps(row), label_key="reward_model.ground_truth", metadata_key="extra_info")
-    assert found == [(TALK[:1], 2**70, {"reward_model": row["reward_model"], "ability": "math", "index": 7})]
+    assert found == [(CONVERSATION[:1], 2**70, {"reward_model": row["reward_model"], "ability": "math", "index": 7})]
 
 
 def test_other_columns_become_metadata_and_a_label_is_optional(tmp_path):
@@ -133,9 +138,9 @@ def test_other_columns_become_metadata_and_a_label_is_optional(tmp_path):
 
 def test_messages_are_known_in_a_cell_in_sharegpts_form_and_in_parts(tmp_path):
     shared = [{"from": "human", "value": "it's"}, {"from": "gpt", "value": "so"}]
-    parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in TALK]
-    table = pd.DataFrame({"prompt": [TALK, json.dumps(TALK), shared, parts], "label": 1}).to_csv()
-    assert [prompt for prompt, *_ in read(tmp_path, table, "x.csv")] == [TALK] * 4
+    parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in CONVERSATION]
+    table = pd.DataFrame({"prompt": [CONVERSATION, json.dumps(CONVERSATION), shared, parts], "label": 1}).to_csv()
+    assert [prompt for prompt, *_ in read(tmp_path, table, "x.csv")] == [CONVERSATION] * 4
 
 
 @given(

@@ -171,7 +171,7 @@ def scripted(prompts, turns, max_tokens=400):
     return Talk(prompts[0], prompts, max_tokens, generate), asked
 
 
-def test_two_calls_and_two_results_give_the_ids_of_the_whole_talk_in_rl_and_in_sft(make):
+def test_two_calls_and_two_results_give_the_ids_of_the_whole_conversation_in_rl_and_in_sft(make):
     prompts, theirs = make([{"prompt": "Add.", "tools": TOOLS}])
     turns = [f"{WRITTEN_CALLS}<|im_end|>", "Three.<|im_end|>"]
     talk, _ = scripted(prompts, [theirs.encode(each) for each in turns])

@@ -106,7 +106,7 @@ def test_damage_to_a_checkpoint_is_named(name, content, expected, tmp_path):
     assert expected in checkpoints.damage(path)
 
 
-def test_a_deposed_writer_changes_nothing(tmp_path):
+def test_a_replaced_writer_changes_nothing(tmp_path):
     folder = RunFolder(tmp_path)
     old, saver, journal = RunWriter(folder), Fence.take(folder.checkpoints), Journal(Fence.take(folder.rollouts))
     old.begin_attempt()
@@ -134,7 +134,7 @@ def test_a_deposed_writer_changes_nothing(tmp_path):
     assert visible() == before
 
 
-def test_a_writer_that_is_deposed_between_its_check_and_its_rename_still_fails(tmp_path, monkeypatch):
+def test_a_writer_that_is_replaced_between_its_check_and_its_rename_still_fails(tmp_path, monkeypatch):
     fence = Fence.take(tmp_path)
     monkeypatch.setattr(publish.os, "fsync", lambda _: Fence.take(tmp_path))
     with pytest.raises(FenceLost):
