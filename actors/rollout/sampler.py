@@ -138,11 +138,11 @@ class Sampler:
 
     async def _with_agent(self, steps: range, request: GroupRequest, sampling: Sampling) -> list[Scored]:
         affinity = Affinity()
-        talks = await gather(self._talk(steps, request, number, sampling, affinity) for number in range(request.size))
-        unscored = [at for at, each in enumerate(talks) if not each.failure and each.sample.reward is None]
-        for at, scored in zip(unscored, await self.rewards.score([talks[at].sample for at in unscored]), strict=True):
-            talks[at] = scored
-        return _with_one_prompt(talks)
+        results = await gather(self._talk(steps, request, number, sampling, affinity) for number in range(request.size))
+        unscored = [at for at, each in enumerate(results) if not each.failure and each.sample.reward is None]
+        for at, scored in zip(unscored, await self.rewards.score([results[at].sample for at in unscored]), strict=True):
+            results[at] = scored
+        return _with_one_prompt(results)
 
     async def _talk(
         self, steps: range, request: GroupRequest, number: int, sampling: Sampling, affinity: Affinity

@@ -98,7 +98,7 @@ def test_a_base_model_is_exported_with_the_template_and_the_end_that_it_learned(
     template = (base / "chat_template.jinja").rename(tmp_path / "chat.jinja")
     talk = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]
     settings = {"model": base, "run.dir": drill.dir, "run.steps": 1, "algorithm.name": "sft", "rollout.prompts": 2}
-    drill.settings = settings | {"data.train": write_lines(tmp_path / "talks.jsonl", [{"prompt": talk}] * 2)}
+    drill.settings = settings | {"data.train": write_lines(tmp_path / "conversations.jsonl", [{"prompt": talk}] * 2)}
     refusal = drill.run(code=2)
     assert ("--data.template" in refusal, "chat_template false" in refusal) == (True, False)
     drill.run("--data.template", template)

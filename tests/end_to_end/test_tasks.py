@@ -30,9 +30,14 @@ def talk(a, b):
 def taught(regular, qwen):
     """A run that teaches the tiny model to call the calculator."""
     (folder := regular.folder / "tools").mkdir()
-    talks = write_lines(folder / "talks.jsonl", [{"messages": talk(*each)} for each in QUESTIONS])
+    conversations = write_lines(folder / "conversations.jsonl", [{"messages": talk(*each)} for each in QUESTIONS])
     settings = {"model": qwen, "run.dir": folder / "sft", "run.steps": SFT_STEPS, "optimizer.lr": 1e-2}
-    settings |= {"data.train": talks, "data.eval": talks, "data.prompt_key": "messages", "checkpoint.every": 0}
+    settings |= {
+        "data.train": conversations,
+        "data.eval": conversations,
+        "data.prompt_key": "messages",
+        "checkpoint.every": 0,
+    }
     result = succeeded(regular.tandem("run", "sft", *flags(settings), "--trainer.token_budget=300"))
     assert "with 1 trainer rank in float32" in result.stderr
     return folder / "sft"
