@@ -1,4 +1,4 @@
-"""The first thing that `train.py` does: whatever a driver has not done for it."""
+"""The start of `train.py`: checks and prepares the run inside the job, since a plain `ray job submit` did neither."""
 
 import os
 import sys
@@ -27,7 +27,7 @@ from tandem.system.messages import say
 
 @contextmanager
 def enter_job(arguments: Sequence[str]) -> Iterator[Plan]:
-    """Yields a checked, prepared run, and turns an error of the block into a message and an exit status."""
+    """Yields the run's plan. An error in the block becomes a message and an exit status."""
     with reporting_errors():
         yield _plan(arguments)
 

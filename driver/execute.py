@@ -1,4 +1,4 @@
-"""`python -m driver.execute`: check, prepare, ensure a head, submit, follow."""
+"""`python -m driver.execute`: checks a run, prepares its model, ensures a Ray head, submits the job and follows it."""
 
 import os
 import signal
@@ -67,17 +67,18 @@ def execute(
     for note in request.notes:
         show(note)
 
-    target = _make_ready(checked, config.run, foreign)
+    target = _prepare_and_connect(checked, config.run, foreign)
     if before_submit:
         before_submit()
     if not submit:
         return 0
     _store_secrets(request)
+    last_attempt = 0 if foreign else _attempt(config.run)
     with ray_upload.working_dir_for(request) if foreign else nullcontext() as working_dir:
         name = job.submit(target, entrypoint, env | {STARTED_AT: str(psutil.Process().create_time())}, working_dir)
     show(f"Submitted job {name} to {target.client.get_address()}. The run's folder is {config.run.dir}.")
-    if detach:  # On our own head the job has its run within seconds, and then `tandem status` and `stop` find it.
-        return 0 if foreign else job.follow(target, name, show, to_the_end=False).exit_code
+    if detach:  # On our own head, wait the few seconds until `tandem status` and `tandem stop` can find the run.
+        return 0 if foreign else job.follow(target, name, show, lambda: _attempt(config.run) > last_attempt).exit_code
     exit_code = _follow(target, name, config.run)
     if not (foreign or _launched()):
         show("The Ray head stays up for the next run. `tandem down` ends it, and all that is on it.")
@@ -93,7 +94,7 @@ def _check(request: RunRequest, foreign: str | None, dry_run: bool) -> CheckedRu
 
 
 def _job_for(request: RunRequest, checked: CheckedRun | None, foreign: str | None) -> tuple[list[str], dict[str, str]]:
-    """Its entrypoint and its variables."""
+    """Returns the job's entrypoint and its environment variables."""
     config = request.config
     host = None if foreign else ours.host if (ours := head.running()) else head.own_address()
     env = _homes(foreign=bool(foreign)) | secrets.job_variables(_secrets_file(config.run), request.secrets)
@@ -104,13 +105,13 @@ def _job_for(request: RunRequest, checked: CheckedRun | None, foreign: str | Non
     return [sys.executable, str(paths.shipped("train.py")), *request.arguments()], env
 
 
-def _make_ready(checked: CheckedRun | None, run: RunConfig, foreign: str | None) -> connection.Cluster:
+def _prepare_and_connect(checked: CheckedRun | None, run: RunConfig, foreign: str | None) -> connection.Cluster:
     if not foreign and not head.running():
-        head.clear_remains()  # The job of a dead head may linger, and pass for a live one.
+        head.clean_up_if_dead()  # The job of a dead head may linger, and pass for a live one.
     RunFolder(run.dir).check_no_job()
     if foreign:  # Its nodes may not share this machine's disks, so there the job prepares the model.
         return connection.connect_to_foreign(foreign)
-    if checked and checked.request.config.cluster.nodes == 1:  # Otherwise the job does it, on all of them.
+    if checked and checked.request.config.cluster.nodes == 1:  # On several nodes, the job does it.
         prepare(checked, stage)
     with stage("Checking the Ray head" if head.running() else "Starting a Ray head"):
         return connection.connect_to_head(head.ensure())
@@ -134,8 +135,12 @@ def _find_nodes(settings: ClusterConfig, foreign: str | None, dry_run: bool) -> 
 
 
 def _secrets_file(run: RunConfig) -> Path:
-    """In a launched job it stays on the first node, and goes with it."""
+    """A launched job keeps its secrets in the first node's scratch folder, which is deleted when the job ends."""
     return ray_node.folder() / "secrets.json" if _launched() else secrets.file_for(run.dir)
+
+
+def _attempt(run: RunConfig) -> int:
+    return RunFolder(run.dir).record().get("attempt", 0)
 
 
 def _launched() -> bool:
@@ -165,7 +170,7 @@ def _follow(target: connection.Cluster, name: str, run: RunConfig) -> int:
         with job_progress() as show_message:
             outcome = job.follow(target, name, show_message)
     except KeyboardInterrupt:
-        show(f"The job is still on its way out. `tandem status {folder.quoted}` shows what is running.")
+        show(f"The job is still stopping. `tandem status {folder.quoted}` shows what is running.")
         return STOPPED
     finally:
         for each, handler in before.items():  # A script may go on after this.

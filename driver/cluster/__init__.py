@@ -1,1 +1,1 @@
-"""The Ray cluster: this home's head, job submission, and the hardware on the nodes."""
+"""The Ray cluster: the head that belongs to this TANDEM_HOME, job submission, and the hardware on the nodes."""

@@ -1,4 +1,4 @@
-"""The Ray cluster that a job goes to: this home's head, or one that someone else owns."""
+"""Connects to the Ray cluster that a job goes to: this home's head, or a foreign cluster that someone else started."""
 
 import logging
 import os
@@ -18,25 +18,23 @@ class Cluster:
     """Ray's JobSubmissionClient."""
 
     def nodes(self) -> list[Node]:
-        """As Ray counts them. The kind of GPU and NVLink can only be read on the nodes, by the job."""
+        """Returns the nodes with Ray's counts. Only a job on the nodes can read their kind of GPU and NVLink."""
         from ray.util.state import list_nodes
 
         alive = list_nodes(self.client.get_address(), filters=[("state", "=", "ALIVE")], limit=10_000, timeout=30)
-        return [
-            Node(node.node_ip, node.resources_total.get("CPU", 0), int(node.resources_total.get("GPU", 0)))
-            for node in alive
-        ]
+        totals = [(node.node_ip, node.resources_total) for node in alive]
+        return [Node(address, total.get("CPU", 0), int(total.get("GPU", 0))) for address, total in totals]
 
 
 def foreign_address(address: str | None) -> str | None:
-    """`cluster.address` or RAY_ADDRESS, unless it only names our own head, as `tandem env` does."""
+    """Returns `cluster.address` or RAY_ADDRESS, unless it names our own head, as it does after `tandem env`."""
     address = address or os.environ.get("RAY_ADDRESS") or None
     ours = head.running() if address else None
     return None if ours and address in (ours.address, ours.dashboard) else address
 
 
 def connect_to_head(ours: head.Head) -> Cluster:
-    os.environ.pop("RAY_AUTH_TOKEN", None)  # It would win over the head's own.
+    os.environ.pop("RAY_AUTH_TOKEN", None)  # It would override the head's token file.
     os.environ.update(ours.client_env())
     return _connect(ours.dashboard)
 

@@ -1,4 +1,4 @@
-"""This home's own Ray head, on loopback unless MASTER_ADDR says otherwise."""
+"""Starts, finds and ends the Ray head of this TANDEM_HOME. It listens on loopback, unless MASTER_ADDR is set."""
 
 import json
 import os
@@ -31,8 +31,8 @@ class Head(RayNode):
     host: str
     port: int
     dashboard_port: int
-    gpus: str = "none"
-    """Those that it was started with, and so gives to every job."""
+    gpus: str
+    """The GPUs that the head was started with, and so gives to every job."""
 
     @property
     def address(self) -> str:
@@ -43,7 +43,7 @@ class Head(RayNode):
         return f"http://{LOOPBACK}:{self.dashboard_port}"
 
     def client_env(self) -> dict[str, str]:
-        """What a `ray` command, or Ray's SDK, needs to reach this head."""
+        """Returns the variables that a `ray` command, or Ray's SDK, needs to reach this head."""
         addresses = {"RAY_ADDRESS": self.address, "RAY_API_SERVER_ADDRESS": self.dashboard}
         return addresses | ray_node.ray_env(self.host)
 
@@ -52,7 +52,7 @@ class Head(RayNode):
 
 
 def recorded() -> Head | None:
-    """The head that this home last started on this machine. It may be long gone."""
+    """Returns the head that this home last started on this machine, whether or not it is still running."""
     with suppress(OSError, ValueError, TypeError):
         return Head(**json.loads((ray_node.folder() / "head.json").read_text()))
     return None
@@ -63,6 +63,7 @@ def running() -> Head | None:
 
 
 def ensure() -> Head:
+    """Returns the running head, after starting one if there is none."""
     with _lock():
         # The ports are tried first: against a dead address, `ray status` takes a minute to give up.
         if head := running():
@@ -75,15 +76,15 @@ def ensure() -> Head:
                 raise RunError(f"The Ray head at {head.address} runs, but {problem}\n`tandem down` ends it.")
             return head
         _stop()
-        # Another home's head may take a usual port between our look and Ray's bind.
+        # Another home's head may take a usual port between our check and Ray's bind.
         for preferred in (USUAL_PORTS, (0, 0)):
             if head := _start(preferred):
                 return head
         raise RunError(f"Ray's head did not start. The end of {ray_node.log()}:\n{paths.tail(ray_node.log())}")
 
 
-def clear_remains() -> None:
-    """Ends what a head that died has left behind."""
+def clean_up_if_dead() -> None:
+    """Kills the processes that a dead head has left behind."""
     if recorded():
         with _lock():
             if not running():
@@ -98,7 +99,7 @@ def down() -> bool:
 
 
 def status_problem(address: str, env: Mapping[str, str]) -> str | None:
-    """None if `ray status` succeeds."""
+    """Returns how `ray status` fails at this address, or None if it succeeds."""
     try:
         command = [*RAY, "status", f"--address={address}"]
         result = subprocess.run(command, env={**os.environ, **env}, capture_output=True, text=True, timeout=45)
@@ -133,24 +134,18 @@ def _gpus() -> str:
 
 def _start(preferred_ports: tuple[int, int]) -> Head | None:
     host = own_address()
-    port, dashboard_port, *others = ray_node.free_ports([*preferred_ports, 0, 0, 0, 0])
-    flags = {
-        "head": None,
-        "port": port,
-        "dashboard-host": LOOPBACK,
-        "dashboard-port": dashboard_port,
-        "dashboard-agent-listen-port": others[2],
-        "ray-client-server-port": others[3],
-    }
-    env = {"AUTOSCALER_METRIC_PORT": str(others[0]), "DASHBOARD_METRIC_PORT": str(others[1])}
+    port, dashboard_port, agent_port, client_port, *metric_ports = ray_node.free_ports([*preferred_ports, 0, 0, 0, 0])
+    flags = ["--head", f"--port={port}", f"--dashboard-host={LOOPBACK}", f"--dashboard-port={dashboard_port}"]
+    flags += [f"--dashboard-agent-listen-port={agent_port}", f"--ray-client-server-port={client_port}"]
+    env = {"AUTOSCALER_METRIC_PORT": str(metric_ports[0]), "DASHBOARD_METRIC_PORT": str(metric_ports[1])}
     node = ray_node.start(host, secrets.token_hex(32), flags, env)
     head = Head(node.pid, node.started, node.temp_dir, host, port, dashboard_port, _gpus())
     write_file(ray_node.folder() / "head.json", json.dumps(asdict(head)))
 
     deadline = time.monotonic() + START_SECONDS
     while head.process() and time.monotonic() < deadline:
-        if port_open(LOOPBACK, others[2]) or port_open(host, others[2]):  # The agent, which starts jobs, comes last.
-            if _owns(head, port) and _owns(head, dashboard_port):
+        if port_open(LOOPBACK, agent_port) or port_open(host, agent_port):  # The job agent starts last.
+            if _listens_on(head, port) and _listens_on(head, dashboard_port):
                 return head
             break
         time.sleep(0.1)
@@ -159,7 +154,7 @@ def _start(preferred_ports: tuple[int, int]) -> Head | None:
 
 
 def own_address() -> str:
-    """Loopback, unless the user's MASTER_ADDR names another address of this machine."""
+    """Returns loopback, unless the user's MASTER_ADDR names another address of this machine."""
     name = os.environ.get("MASTER_ADDR") or LOOPBACK
     try:
         with socket.create_server((name, 0)) as probe:
@@ -171,7 +166,7 @@ def own_address() -> str:
         ) from None
 
 
-def _owns(head: Head, port: int) -> bool:
+def _listens_on(head: Head, port: int) -> bool:
     for process in head.members():
         with suppress(psutil.Error):
             if any(each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in process.net_connections()):
@@ -180,8 +175,7 @@ def _owns(head: Head, port: int) -> bool:
 
 
 def _stop() -> bool:
-    head = recorded()
-    if head is None:
+    if not (head := recorded()):
         return False
     found = head.end()
     (ray_node.folder() / "head.json").unlink()

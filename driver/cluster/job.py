@@ -1,4 +1,4 @@
-"""Submits a Ray job and follows it to its real outcome."""
+"""Submits a Ray job, and follows it to its exit status. Ray's own `ray job submit` reports 0 for a stopped job."""
 
 import asyncio
 import shlex
@@ -16,14 +16,14 @@ import aiohttp
 from driver.cluster.connection import Cluster
 from tandem.system.environment import JOB_STOP_ENV, safe_for_ray
 from tandem.system.errors import STOPPED, RunError
-from tandem.system.messages import OWNED, PREFIX
+from tandem.system.messages import PREFIX
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JobOutcome:
     exit_code: int
     explained: bool = True
-    """The job lived to say what became of the run."""
+    """Whether the job printed its own error, as opposed to being killed."""
 
 
 def submit(cluster: Cluster, entrypoint: Sequence[str], env: Mapping[str, str], working_dir: Path | None = None) -> str:
@@ -40,71 +40,62 @@ def submit(cluster: Cluster, entrypoint: Sequence[str], env: Mapping[str, str], 
         raise RunError(f"Ray did not take the job: {error}") from None
 
 
-def follow(cluster: Cluster, job: str, show: Callable[[str], None], *, to_the_end: bool = True) -> Outcome:
-    """Shows the job's messages until it ends, or only until it owns its run. `ray job submit` gives 0 for a stop."""
-    log = _Log(show, to_the_end)
+def follow(
+    cluster: Cluster, job: str, show: Callable[[str], None], until: Callable[[], bool] = lambda: False
+) -> JobOutcome:
+    """Shows the job's messages until the job ends, or `until` returns true after a message."""
+    log = _LogReader(show)
     try:
         while True:
-            with suppress(RuntimeError, aiohttp.ClientError):  # The stream broke. If the job goes on, so do we.
-                asyncio.run(log.stream(cluster, job))
-            if log.has_enough:
-                return Outcome(0)
+            with suppress(RuntimeError, aiohttp.ClientError):  # A broken stream is opened again.
+                asyncio.run(log.stream(cluster, job, until))
+            if until():
+                return JobOutcome(0)
             info = cluster.client.get_job_info(job)
             if info.status.is_terminal():
                 break
             time.sleep(1)
-        log.catch_up(cluster.client.get_job_logs(job))
+        log.read(cluster.client.get_job_logs(job).removesuffix("\n").split("\n"))
     except (RuntimeError, OSError) as error:
-        raise RunError(
-            f"The Ray cluster was lost while job {job} ran ({type(error).__name__}). The same command goes on from "
-            "the run's folder."
-        ) from None
+        kind = type(error).__name__
+        raise RunError(f"The Ray cluster was lost while job {job} ran ({kind}). The same command resumes it.") from None
 
     code = info.driver_exit_code
     if info.status == "SUCCEEDED":
-        return Outcome(0)
+        return JobOutcome(0)
     if info.status == "STOPPED" or code == STOPPED:
         show("The job was stopped.")
-        return Outcome(STOPPED)
+        return JobOutcome(STOPPED)
     if not log.has_error:
         reason = (info.message or "").partition("\n")[0]
         how = f"was killed by signal {-code}." if code and code < 0 else f"failed: {reason}"
-        show("\n".join([*log.chatter, f"error: The job {how}"]))
-    return Outcome(2 if code == 2 and log.has_error else 1, explained=log.has_error)
+        show("\n".join([*log.other_lines, f"error: The job {how}"]))
+    return JobOutcome(2 if code == 2 and log.has_error else 1, explained=log.has_error)
 
 
-class _Log:
+class _LogReader:
     """Picks Tandem's messages out of a job's log. Each stream starts from the top, but no line is shown twice."""
 
-    def __init__(self, show: Callable[[str], None], to_the_end: bool) -> None:
-        self._show, self._to_the_end = show, to_the_end
-        self.has_enough = False
-        self._num_seen = 0
-        self.has_error = False
-        self.chatter: deque[str] = deque(maxlen=20)
+    def __init__(self, show: Callable[[str], None]) -> None:
+        self._show, self._num_seen, self.has_error = show, 0, False
+        self.other_lines: deque[str] = deque(maxlen=20)
+        """What Ray and libraries wrote after our last message. It is shown if the job dies without an error."""
 
-    async def stream(self, cluster: Cluster, job: str) -> None:
-        number, partial = 0, ""
+    async def stream(self, cluster: Cluster, job: str, until: Callable[[], bool]) -> None:
+        num_read, partial = 0, ""
         async for text in cluster.client.tail_job_logs(job):
             *lines, partial = (partial + text).split("\n")
-            for line in lines:
-                number += 1
-                self._take(number, line)
-            if self.has_enough:
+            self.read(lines, num_read)
+            num_read += len(lines)
+            if until():
                 return
 
-    def catch_up(self, whole_log: str) -> None:
-        for number, line in enumerate(whole_log.removesuffix("\n").split("\n"), start=1):
-            self._take(number, line)
-
-    def _take(self, number: int, line: str) -> None:
-        if number <= self._num_seen:
-            return
-        self._num_seen = number
-        if line.startswith(PREFIX):
-            self.has_error |= line.startswith(f"{PREFIX}error: ")
-            self.has_enough |= not self._to_the_end and line.startswith(PREFIX + OWNED)
-            self.chatter.clear()
-            self._show(line.removeprefix(PREFIX))
-        else:
-            self.chatter.append(line)
+    def read(self, lines: Sequence[str], first_index: int = 0) -> None:
+        for line in lines[self._num_seen - first_index :]:
+            self._num_seen += 1
+            if line.startswith(PREFIX):
+                self.has_error |= line.startswith(f"{PREFIX}error: ")
+                self.other_lines.clear()
+                self._show(line.removeprefix(PREFIX))
+            else:
+                self.other_lines.append(line)

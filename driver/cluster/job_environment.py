@@ -22,9 +22,9 @@ CORE_DUMP_FLAGS = (
 def job_environment(
     config: Config, layout: Layout, head: str | None, node_addresses: Iterable[str], shell: Mapping[str, str]
 ) -> dict[str, str]:
-    """Later wins: our defaults, the shell's NCCL_* and the like, then the config's. It holds no secret.
+    """Returns the variables, without secrets. Later wins: our defaults, the shell's NCCL_* and the like, `env`.
 
-    What only the nodes can tell is left out while unknown; the job calls this again once it has asked them.
+    The driver may not know the head's address or the nodes' NVLink, so the job calls this again when it does.
     """
     env = {"PYTHONUNBUFFERED": "1", "RAY_USE_UVLOOP": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
     if head is not None:

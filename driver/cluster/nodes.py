@@ -1,4 +1,4 @@
-"""Reads the hardware on the nodes that will run, and runs tools across them. Only a job can call this."""
+"""Reads the hardware on the cluster's nodes, and runs tools across them. It works only inside a Ray job."""
 
 import math
 import os
@@ -24,7 +24,7 @@ PROBE_SECONDS = 180
 
 
 def join_cluster() -> None:
-    # With no address, Ray would attach to any head that it finds, or start a loud one of its own.
+    # With no address, Ray would attach to any head that it finds, or start one that calls metadata addresses.
     if not os.environ.get("RAY_ADDRESS"):
         raise InputError(
             "This is the entrypoint of a Ray job. Start it with `tandem run ...` or `ray job submit -- python "
@@ -34,10 +34,10 @@ def join_cluster() -> None:
 
 
 def probe_nodes() -> list[Node]:
-    """The head comes first. Counts are Ray's, since Ray hands them out; kind and NVLink are from nvidia-smi."""
-    alive, here = _alive(), ray.get_runtime_context().get_node_id()
+    """Returns the nodes, the head first. The counts are Ray's, and the kind of GPU and NVLink are nvidia-smi's."""
+    alive, here = _alive_nodes(), ray.get_runtime_context().get_node_id()
     calls = {
-        node["NodeID"]: _on(node, _with_all_gpus_visible)
+        node["NodeID"]: _call_on(node, _with_all_gpus_visible)
         for node in alive
         if node["NodeID"] != here and node["Resources"].get("GPU")
     }
@@ -53,24 +53,23 @@ def probe_nodes() -> list[Node]:
 
 
 def torchrun_across(num_nodes: int, script: Sequence[str], num_ranks: int, log: Path, seconds: float) -> int:
-    """As `torchrun.here`, with the ranks spread over the nodes, and at least one on each."""
-    nodes = sorted(_alive(), key=lambda node: not node["Resources"].get("GPU"))[:num_nodes]
+    """Like `torchrun.here`, but spreads the ranks over the nodes, with at least one on each."""
+    nodes = sorted(_alive_nodes(), key=lambda node: not node["Resources"].get("GPU"))[:num_nodes]
     addresses = [node["NodeManagerAddress"] for node in nodes]
-    per_node = min(
-        math.ceil(num_ranks / len(nodes)), torchrun.MAX_RANKS, *(node["Resources"].get("CPU", 1) for node in nodes)
-    )
-    [port] = ray.get(_on(nodes[0], free_ports, [0]), timeout=PROBE_SECONDS)
+    cpus = min(node["Resources"].get("CPU", 1) for node in nodes)
+    per_node = min(math.ceil(num_ranks / len(nodes)), torchrun.MAX_RANKS, cpus)
+    [port] = ray.get(_call_on(nodes[0], free_ports, [0]), timeout=PROBE_SECONDS)
     say(f"It runs on {count(len(nodes), 'node')}: {', '.join(addresses)}.")
     logs = [log, *(log.with_suffix(f".node-{rank}.log") for rank in range(1, len(nodes)))]
-    meetings = [TorchrunNode(rank, len(nodes), address, addresses[0], port) for rank, address in enumerate(addresses)]
+    members = [TorchrunNode(rank, len(nodes), address, addresses[0], port) for rank, address in enumerate(addresses)]
     calls = [
-        _on(node, torchrun.run_tool, script, int(per_node), own_log, seconds, meeting)
-        for node, own_log, meeting in zip(nodes, logs, meetings, strict=True)
+        _call_on(node, torchrun.run_tool, script, int(per_node), node_log, seconds, member)
+        for node, node_log, member in zip(nodes, logs, members, strict=True)
     ]
     pending = list(calls)
     try:
         while pending:
-            [done], pending = ray.wait(pending)  # Each has its own deadline.
+            [done], pending = ray.wait(pending)  # Each call has its own timeout.
             if code := ray.get(done):
                 if rank := calls.index(done):
                     raise RunError(f"It failed on {addresses[rank]}. The end of {logs[rank]}:\n{tail(logs[rank], 50)}")
@@ -83,16 +82,15 @@ def torchrun_across(num_nodes: int, script: Sequence[str], num_ranks: int, log: 
     return 0
 
 
-def _alive() -> list[dict[str, Any]]:
+def _alive_nodes() -> list[dict[str, Any]]:
     alive = [node for node in ray.nodes() if node["Alive"]]
     return sorted(alive, key=lambda node: "node:__internal_head__" not in node["Resources"])
 
 
-def _on(node: dict[str, Any], function: Callable[..., object], *arguments: object) -> ray.ObjectRef:
-    place, env = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False), {"env_vars": python_path(os.environ)}
-    return ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=place, runtime_env=env)(function).remote(
-        *arguments
-    )
+def _call_on(node: dict[str, Any], function: Callable[..., object], *arguments: object) -> ray.ObjectRef:
+    strategy, env = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False), {"env_vars": python_path(os.environ)}
+    task = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=strategy, runtime_env=env)(function)
+    return task.remote(*arguments)
 
 
 def _with_all_gpus_visible() -> Node:

@@ -1,4 +1,4 @@
-"""One `ray start`, as a head or beside one: quiet, behind a token, and ended by its process id alone."""
+"""Runs one `ray start`, as a head or a worker node. It calls no outside address, and wants a token."""
 
 import os
 import random
@@ -7,11 +7,12 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -24,29 +25,29 @@ from tandem.system.publish import write_file
 
 RAY = [sys.executable, "-P", "-m", "ray.scripts.scripts"]
 USER_HOME = "TANDEM_USER_HOME"
-"""Ray has a HOME of its own. This is how its jobs get the real one back."""
+"""Ray runs with a private HOME. This variable holds the user's real one, for its jobs."""
 NODE_FOLDER = "TANDEM_NODE_FOLDER"
-"""A launched job keeps its Ray apart from any other that the user has on the same machine."""
-QUIET_PORTS = range(20_000, 32_768)
-"""Under those that Linux hands out, of which Ray's own connections could take one before Ray listens on it."""
+"""A launched job sets this, to keep its Ray apart from any other that the user has on the same machine."""
+SPARE_PORTS = range(20_000, 32_768)
+"""Below Linux's ephemeral ports, which an outgoing connection could take before Ray listens on them."""
 
 
 @dataclass(frozen=True)
 class RayNode:
     pid: int
     started: float
-    """With the pid, it names one process for good."""
+    """The process's start time, which tells it from a later process with the same pid."""
     temp_dir: str
 
     def process(self) -> psutil.Process | None:
         with suppress(psutil.Error):
             process = psutil.Process(self.pid)
-            if abs(_age_at_boot(process) - self.started) < 0.5 and process.status() != psutil.STATUS_ZOMBIE:
+            if abs(_start_time(process) - self.started) < 0.5 and process.status() != psutil.STATUS_ZOMBIE:
                 return process
         return None
 
     def members(self) -> set[psutil.Process]:
-        """Its descendants, and the orphans of one that was killed."""
+        """Returns the node's process and its descendants, also those that were orphaned when it was killed."""
         roots = {leader} if (leader := self.process()) else set()
         for process in psutil.process_iter():
             with suppress(psutil.Error, OSError):
@@ -61,7 +62,7 @@ class RayNode:
         return members - {psutil.Process()}
 
     def end(self) -> bool:
-        """Returns whether anything was running."""
+        """Ends all of the node's processes, and returns whether any was running."""
         members = self.members()
         if leader := self.process():
             with suppress(psutil.Error):
@@ -93,15 +94,15 @@ def ray_env(host: str) -> dict[str, str]:
     }
 
 
-def start(host: str, token: str, flags: Mapping[str, object], more_env: Mapping[str, str]) -> RayNode:
-    """Doesn't wait for it. A flag whose value is None has none."""
+def start(host: str, token: str, flags: Sequence[str], more_env: Mapping[str, str]) -> RayNode:
+    """Starts a node with these further flags of `ray start`, and doesn't wait until it is ready."""
     # A bootstrap config, however empty, keeps the dashboard from asking the clouds' metadata addresses where it is.
     write_file(folder() / "ray_bootstrap_config.yaml", "{}\n")
     write_file(folder() / "token", token, mode=0o600)
     # Ray's socket paths must stay under 107 bytes, and it opens its own folders to everyone.
     temp_dir = tempfile.mkdtemp(prefix="tandem-", dir=None if len(tempfile.gettempdir()) < 20 else "/tmp")
 
-    # It outlives this shell. Secrets and NCCL settings come with each job, or they would go stale here.
+    # Ray outlives this shell. Secrets and NCCL settings come with each job, or they would go stale here.
     env = {
         name: value
         for name, value in os.environ.items()
@@ -118,37 +119,24 @@ def start(host: str, token: str, flags: Mapping[str, object], more_env: Mapping[
         "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
     }
     node = this_node()
-    always = {
-        "node-ip-address": host,
-        "temp-dir": f"{temp_dir}/ray",
-        "min-worker-port": 0,
-        "max-worker-port": 0,
-        "num-gpus": node.gpus,
-        "num-cpus": int(node.cpus),
-        "resources": '{"TPU": 0}',  # Counting TPUs is another call to a metadata address.
-    }
-    words = [f"--{flag}" if value is None else f"--{flag}={value}" for flag, value in {**flags, **always}.items()]
+    command = [*RAY, "start", "--block", "--disable-usage-stats", *flags, f"--node-ip-address={host}"]
+    command += [f"--temp-dir={temp_dir}/ray", "--min-worker-port=0", "--max-worker-port=0"]
+    command += [f"--num-gpus={node.gpus}", f"--num-cpus={int(node.cpus)}"]
+    command += ['--resources={"TPU": 0}']  # Counting TPUs is another call to a metadata address.
     with log().open("wb") as output:
-        process = subprocess.Popen(
-            [*RAY, "start", "--block", "--disable-usage-stats", *words],
-            env=env,
-            cwd=folder(),
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-    return RayNode(process.pid, _age_at_boot(psutil.Process(process.pid)), temp_dir)
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+        process = subprocess.Popen(command, env=env, cwd=folder(), start_new_session=True, **streams)
+    return RayNode(process.pid, _start_time(psutil.Process(process.pid)), temp_dir)
 
 
 def join(host: str, head_address: str, token: str) -> RayNode:
-    flags = {"address": head_address, "dashboard-agent-listen-port": free_ports([0])[0]}
+    flags = [f"--address={head_address}", f"--dashboard-agent-listen-port={free_ports([0])[0]}"]
     return start(host, token, flags, bypass_proxy([host, head_address.rpartition(":")[0]], os.environ))
 
 
 def free_ports(preferred: list[int]) -> list[int]:
-    """Each preferred port if it is free. For one that isn't, and for 0, a quiet one."""
-    spare = iter(random.SystemRandom().sample(QUIET_PORTS, 1000))
+    """Returns each preferred port if it is free. In place of a busy one, and of 0, it returns a spare port."""
+    spare = iter(random.SystemRandom().sample(SPARE_PORTS, 1000))
     with ExitStack() as held:
 
         def hold(first: int) -> int:
@@ -156,11 +144,11 @@ def free_ports(preferred: list[int]) -> list[int]:
                 with suppress(OSError):
                     held.enter_context(socket.create_server((LOOPBACK, port)))
                     return port
-            raise RunError(f"No port from {QUIET_PORTS[0]} to {QUIET_PORTS[-1]} is free on {LOOPBACK}.")
+            raise RunError(f"No port from {SPARE_PORTS[0]} to {SPARE_PORTS[-1]} is free on {LOOPBACK}.")
 
         return [hold(port) for port in preferred]
 
 
-def _age_at_boot(process: psutil.Process) -> float:
-    """When it started, on a clock that setting the time doesn't move."""
+def _start_time(process: psutil.Process) -> float:
+    """Returns the seconds from boot to the process's start, which setting the clock doesn't change."""
     return process.create_time() - psutil.boot_time()

@@ -10,30 +10,30 @@ from tandem.system.environment import LOOPBACK, tool_environment
 from tandem.system.hardware import num_cores
 
 MAX_RANKS = 16
-"""Of a converter, on one node."""
+"""The most ranks that a converter gets on one node."""
 
 RunRanks = Callable[[Sequence[str], int, Path, float], int]
-"""Runs one of our tools with about so many ranks, a log and a limit in seconds. Returns its exit status."""
+"""Runs one of our tools, given the wanted number of ranks, a log and a timeout. Returns the tool's exit status."""
 
 
 @dataclass(frozen=True)
 class TorchrunNode:
-    """This node's place among the others. The default is one node alone."""
+    """One node's part in torchrun's rendezvous. The defaults describe a single node."""
 
     rank: int = 0
-    size: int = 1
+    num_nodes: int = 1
     address: str = LOOPBACK
     master_address: str = LOOPBACK
     port: int = 0
 
 
-def command(script: Sequence[str], per_node: int, meeting: TorchrunNode) -> list[str]:
-    flags = [f"--local-addr={meeting.address}", f"--nproc-per-node={per_node}"]
-    if meeting.size == 1:
+def command(script: Sequence[str], per_node: int, node: TorchrunNode) -> list[str]:
+    flags = [f"--local-addr={node.address}", f"--nproc-per-node={per_node}"]
+    if node.num_nodes == 1:
         flags += ["--standalone"]
     else:
-        flags += [f"--nnodes={meeting.size}", f"--node-rank={meeting.rank}"]
-        flags += [f"--master-addr={meeting.master_address}", f"--master-port={meeting.port}"]
+        flags += [f"--nnodes={node.num_nodes}", f"--node-rank={node.rank}"]
+        flags += [f"--master-addr={node.master_address}", f"--master-port={node.port}"]
     words = [word.replace("$", "$$") for word in script]  # torchrun reads each as a string.Template.
     return [sys.executable, "-P", "-m", "torch.distributed.run", *flags, "--", *words]
 
@@ -42,13 +42,13 @@ def here(script: Sequence[str], num_ranks: int, log: Path, seconds: float) -> in
     return run_tool(script, min(num_ranks, num_cores(), MAX_RANKS), log, seconds, TorchrunNode())
 
 
-def run_tool(script: Sequence[str], per_node: int, log: Path, seconds: float, meeting: TorchrunNode) -> int:
-    env = tool_environment(meeting.address)
+def run_tool(script: Sequence[str], per_node: int, log: Path, seconds: float, node: TorchrunNode) -> int:
+    env = tool_environment(node.address)
     with (
         log.open("wb") as output,
-        subprocess.Popen(command(script, per_node, meeting), env=env, stdout=output, stderr=output) as process,
+        subprocess.Popen(command(script, per_node, node), env=env, stdout=output, stderr=output) as process,
     ):
         try:
             return process.wait(seconds)
         finally:
-            process.terminate()  # Unlike a kill, this reaches its ranks.
+            process.terminate()  # torchrun passes SIGTERM on to its ranks, which it could not do with SIGKILL.

@@ -1,28 +1,34 @@
-"""`tandem data`: what the model will see of a file."""
+"""`tandem data`: shows the rows of a dataset as the model will see them."""
 
 import json
 import os
-from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+import typer
 
+from driver.commands.options import Arguments, AsJson
 from driver.preflight.data import DataCheck
 from driver.prepare.description import describe
 from driver.prepare.hub import ModelSource
-from driver.settings.load import experiments, parse
+from driver.settings.load import experiments, parse, split_source
 from tandem.data.prompts import TRAIN, Prompt, Prompts
 from tandem.system.errors import InputError, naming_bad_paths
 from tandem.system.messages import count, printable
 
 
 @naming_bad_paths()
-def show_data(source: str, arguments: Sequence[str], *, as_json: bool, num_shown: int) -> None:
+def show_data(
+    arguments: Arguments,
+    num_shown: Annotated[int, typer.Option("--rows", min=0, help="How many rows to show. All are counted.")] = 3,
+    as_json: AsJson = False,
+) -> None:
+    """FILE is a data file, a Hub dataset, or settings that name the data. --model gives the tokenizer."""
+    source, flags = split_source(arguments)
     is_settings = source.lower().endswith((".yaml", ".yml")) or (source in experiments() and not Path(source).exists())
-    request = parse(
-        [source if is_settings else f"--data.train={source}", *arguments, "--data.eval=null", "--eval.sets={}"]
-    )
+    request = parse([source if is_settings else f"--data.train={source}", *flags, "--data.eval=null", "--eval.sets={}"])
     config, env = request.config, {**os.environ, **request.config.env, **request.secrets}
     model = describe(config, ModelSource.of(config.model), may_guess=False)
     if not model.folder:

@@ -5,37 +5,47 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, fields, replace
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from driver.cluster import head
-from driver.display.status import describe
+from driver.commands.options import AsJson
 from driver.display.tail import POLL_SECONDS, tail_lines
 from driver.launchers.base import LaunchRecord
 from tandem.run import heartbeat
 from tandem.run.folder import RunFolder
 from tandem.run.status import Status, registered, status_of
 from tandem.system.errors import InputError, RunError, naming_bad_paths
-from tandem.system.messages import printable
+from tandem.system.messages import count, printable
 from tandem.system.paths import absolute
 
 FREE_SECONDS = 90
 
 
 @naming_bad_paths()
-def status(run_dir: Path | None, *, as_json: bool) -> None:
+def status(
+    run_dir: Annotated[Path | None, typer.Argument(help="Without it, all runs that hold anything.")] = None,
+    as_json: AsJson = False,
+) -> None:
     if run_dir:
         found = _status(RunFolder(absolute(run_dir)))
-        print(json.dumps(asdict(found), indent=2) if as_json else printable(describe(found)))
+        print(json.dumps(asdict(found), indent=2) if as_json else printable(_describe(found)))
         return
     ours, runs = head.running(), [each for each in map(status_of, registered()) if each.on_cluster]
     if as_json:
         print(json.dumps({"head": ours and ours.address, "runs": list(map(asdict, runs))}, indent=2))
     else:
         print(f"This home's Ray head is at {ours.address}." if ours else "No Ray head of this home is running.")
-        print(printable("\n".join(map(describe, runs))) or "None of its runs holds anything.")
+        print(printable("\n".join(map(_describe, runs))) or "None of its runs holds anything.")
 
 
 @naming_bad_paths()
-def logs(run_dir: Path, process: str | None, *, follow: bool) -> None:
+def logs(
+    run_dir: Path,
+    process: Annotated[str | None, typer.Argument(help="job, session, trainer-N or server-N.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep showing it until the job ends.")] = False,
+) -> None:
     folder = RunFolder(absolute(run_dir))
     if launch := LaunchRecord.of(folder.path):
         if not process:
@@ -43,14 +53,18 @@ def logs(run_dir: Path, process: str | None, *, follow: bool) -> None:
         folder = RunFolder(Path(launch.run_dir or ""))
         if not folder.record():
             raise InputError(f"That log is in {folder.logs} on the nodes. Without a name, you get the job's.")
-    status_of(folder)
+    status_of(folder)  # Fails if the folder holds no run.
     if (process := process or "job") not in (known := sorted(path.stem for path in folder.logs.glob("*.log"))):
         raise InputError(f"{folder.logs} has no log of {process!r}. It has: {', '.join(known) or 'none'}.")
     return tail_lines(folder.logs / f"{process}.log", 0, lambda: follow and _has_job(folder), _print)
 
 
 @naming_bad_paths()
-def stop(run_dir: Path, wait_minutes: float, *, keep: bool = False) -> None:
+def stop(
+    run_dir: Path,
+    wait_minutes: Annotated[float, typer.Option(min=0, help="How long to wait for the step and the checkpoint.")] = 30,
+    keep: Annotated[bool, typer.Option("--keep", help="Leave servers and nodes for the next command.")] = False,
+) -> None:
     folder, deadline = RunFolder(absolute(run_dir)), time.monotonic() + wait_minutes * 60
     launch, before = LaunchRecord.of(folder.path), _status(folder)
     if not before.on_cluster:
@@ -67,7 +81,7 @@ def stop(run_dir: Path, wait_minutes: float, *, keep: bool = False) -> None:
         if not keep:
             _wait(lambda: status_of(folder), min(deadline, time.monotonic() + FREE_SECONDS), POLL_SECONDS)
     if keep:
-        print(printable(describe(_status(folder))))
+        print(printable(_describe(_status(folder))))
         return
     if launch and launch.job().status().alive:
         print(f"Asked {launch.service.title()} job {launch.id} to leave.", flush=True)
@@ -78,6 +92,7 @@ def stop(run_dir: Path, wait_minutes: float, *, keep: bool = False) -> None:
 
 
 def _status(folder: RunFolder) -> Status:
+    """Combines what the run's folder says with what the launcher's service says."""
     if not (launch := LaunchRecord.of(folder.path)):
         return status_of(folder)
     job, there = launch.job().status(), RunFolder(Path(launch.run_dir or ""))
@@ -88,21 +103,52 @@ def _status(folder: RunFolder) -> Status:
         state = job.state if job.alive and not found.job_pid and found.state != "finished" else found.state
         state = "stopped" if job.state == "stopped" and state == "failed" and not found.job_pid else state
     else:
-        told = {each.name: job.run[each.name] for each in fields(Status) if each.name in job.run}
-        found, state = replace(Status(str(there.path), job.state), **told), job.state
-        state = found.state if state == "finished" and found.state == "stopped" else state  # by its time budget
+        reported = {each.name: job.run[each.name] for each in fields(Status) if each.name in job.run}
+        found, state = replace(Status(str(there.path), job.state), **reported), job.state
+        state = found.state if state == "finished" and found.state == "stopped" else state  # by run.hours
         found = replace(found, on_cluster=False)
     error = found.error if state == "failed" else None
     return replace(found, state=state, error=error, on_cluster=found.on_cluster or job.alive, launch=about)
 
 
-def _wait(look: Callable[[], Status], deadline: float, seconds: float) -> Status:
-    while (now := look()).on_cluster:
+def _wait(poll: Callable[[], Status], deadline: float, seconds: float) -> Status:
+    while (now := poll()).on_cluster:
         if time.monotonic() > deadline:
-            at_once = "cancelling its job" if now.launch else "`tandem down`"
-            raise RunError(f"The run has not left yet. The request stands, and {at_once} ends it now.\n{describe(now)}")
+            at_once = "cancel its job" if now.launch else "run `tandem down`"
+            raise RunError(f"The run is still stopping. To end it now, {at_once}.\n{_describe(now)}")
         time.sleep(seconds)
     return now
+
+
+def _describe(status: Status) -> str:
+    lines = [f"{status.run_dir}: {status.state}, at step {status.step}{f' of {status.steps}' if status.steps else ''}"]
+    if status.attempt:
+        lines[0] += f", attempt {status.attempt}"
+        lines.append(
+            f"  saved    checkpoint at step {status.checkpoint_step}, journal up to step {status.journal_step}"
+        )
+    if launch := status.launch:
+        lines.append(f"  {launch['service']:9}job {launch['id']}, {launch['name']}: {launch['state']}")
+    if status.error:
+        lines.append(f"  error    {status.error}")
+    if status.on_cluster and status.user:
+        waiting = "" if status.idle_seconds_left is None else f", for {status.idle_seconds_left / 60:.0f} min more"
+        lines.append(f"  holds    {count(status.gpus, 'GPU')}, started by {status.user}{waiting}")
+    if status.job_pid:
+        lines.append(f"  job      process {status.job_pid} on {status.job_host}")
+    if status.trainer_pids:
+        lines.append(f"  trainer  {_processes(status.trainer_pids)}")
+    if status.session_pid:
+        lines.append(f"  session  {_processes([status.session_pid])}")
+    for server in status.servers:
+        weights = f"serving weights {server['weight_version']}" if server["weight_version"] else "not serving"
+        whose = _processes([server["pid"]]) if server["pid"] else "someone else's"
+        lines.append(f"  server   {whose} at {server['url']}, {weights}")
+    return "\n".join(lines)
+
+
+def _processes(pids: list[int]) -> str:
+    return f"{'process' if len(pids) == 1 else 'processes'} {', '.join(map(str, pids))}"
 
 
 def _has_job(folder: RunFolder) -> bool:

@@ -1,19 +1,21 @@
-"""`tandem score`: tries a reward on a file of responses, in the processes and under the deadline of a run."""
+"""`tandem score`: tries a reward on a file of responses, with the same worker processes and timeout as a run."""
 
 import asyncio
 import json
 import os
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from itertools import groupby
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+import typer
 
+from driver.commands.options import Arguments, AsJson
 from driver.display.terminal import show
 from driver.preflight.data import matching
 from driver.prepare import hub_data
-from driver.settings.load import parse
+from driver.settings.load import parse, split_source
 from driver.settings.slime import args_for_hooks
 from tandem.config.data_source import Source
 from tandem.config.schema import Config
@@ -32,23 +34,27 @@ GROUPS_AHEAD = 64
 
 
 @naming_bad_paths()
-def score(file: str, arguments: Sequence[str], *, response_key: str, as_json: bool) -> int:
-    """Returns the exit status, which is 1 if no row could be scored."""
-    request = parse(["--model=none", f"--data.train={file}", *arguments])
+def score(
+    arguments: Arguments,
+    response_key: Annotated[str, typer.Option(help="The column with the responses.")] = "response",
+    as_json: AsJson = False,
+) -> None:
+    """--reward.name names the reward. The exit status is 1 if no row could be scored."""
+    file, flags = split_source(arguments)
+    request = parse(["--model=none", f"--data.train={file}", *flags])
     config, source = request.config, Source.parse(request.config.data.train)
     os.environ.update(config.env | request.secrets | bypass_proxy([], os.environ))
     files = hub_data.download(source, for_training=True) if source.kind == "hub" else matching(absolute(source.name))
     spool = Spool(source, files, list(filter(None, [response_key, config.data.label_key])))
-    deque(_samples(spool, config, response_key), maxlen=0)  # A broken row shows before any output.
+    deque(_samples(spool, config, response_key), maxlen=0)  # Finds a broken row before any output.
 
     async def report() -> int:
         rewards = []
         async for sample, failure in _scored(config, _samples(spool, config, response_key)):
             rewards += [] if sample.reward is None else [sample.reward]
             if as_json:
-                print(
-                    json.dumps({"reward": sample.reward} | ({"error": failure} if failure else {"parts": sample.parts}))
-                )
+                details = {"error": failure} if failure else {"parts": sample.parts}
+                print(json.dumps({"reward": sample.reward, **details}))
             else:
                 outcome = f"FAILED\n{failure}" if failure else f"{sample.reward:g}  {sample.response[-70:]!r}"
                 print(printable(f"{spool.where(sample.row).rpartition(', ')[2]}: {outcome}"))
@@ -56,21 +62,19 @@ def score(file: str, arguments: Sequence[str], *, response_key: str, as_json: bo
         show(f"{mean}It failed on {count(len(spool.indices) - len(rewards), 'row')}.")
         return int(not rewards)
 
-    return asyncio.run(report())
+    raise typer.Exit(asyncio.run(report()))
 
 
 async def _scored(config: Config, samples: Iterator[Sample]) -> AsyncIterator[Scored]:
-    pool, under_way = (
-        RewardPool(config.reward, UserCode(config.run.workdir, args=args_for_hooks(config))),
-        deque[asyncio.Task[list[Scored]]](),
-    )
+    pool = RewardPool(config.reward, UserCode(config.run.workdir, args=args_for_hooks(config)))
+    pending = deque[asyncio.Task[list[Scored]]]()
     try:
         await pool.start()
         for _, group in groupby(samples, lambda sample: sample.group):
-            under_way.append(asyncio.create_task(pool.score(list(group))))
-            for each in await under_way.popleft() if len(under_way) > GROUPS_AHEAD else ():
+            pending.append(asyncio.create_task(pool.score(list(group))))
+            for each in await pending.popleft() if len(pending) > GROUPS_AHEAD else ():
                 yield each
-        for task in under_way:
+        for task in pending:
             for each in await task:
                 yield each
     finally:
@@ -78,30 +82,30 @@ async def _scored(config: Config, samples: Iterator[Sample]) -> AsyncIterator[Sc
 
 
 def _samples(spool: Spool, config: Config, response_key: str) -> Iterator[Sample]:
-    """Neighbours with the same `group`, or without one the same prompt, are a group. A journal's file reads too."""
+    """Reads a data or journal file. Adjacent rows with the same `group`, or else the same prompt, form a group."""
     last, group = None, -1
     for index, record in spool:
-        own = dict(record)
-        if "weight_version" in own:
-            own |= {name: json.loads(own[name]) for name in AS_JSON if isinstance(own.get(name), str)}
+        columns = dict(record)
+        if "weight_version" in columns:
+            columns |= {name: json.loads(columns[name]) for name in AS_JSON if isinstance(columns.get(name), str)}
         label_key, where = config.data.label_key, spool.where(index)
         try:
-            label, response = take(dict(own), label_key) if label_key else None, take(own, response_key)
+            label, response = take(dict(columns), label_key) if label_key else None, take(columns, response_key)
         except KeyError as error:
             flag = "--response-key" if error.args[0] == response_key else "--data.label_key, which may be null"
             raise missing_column(where, error.args[0], record, flag) from None
         if not isinstance(response, str | int | float):
             raise InputError(f"{where}: {response_key!r} should be text, but is {response!r:.60}.")
-        prompt = take(own, config.data.prompt_key, "")
-        key = own.pop("group", prompt or index)
+        prompt = take(columns, config.data.prompt_key, "")
+        key = columns.pop("group", prompt or index)
         last, group = key, group + (key != last or group < 0)
-        own.pop(label_key or "", None)
-        yield _sample(index, group, prompt, str(response), label, own)
+        columns.pop(label_key or "", None)
+        yield _sample(index, group, prompt, str(response), label, columns)
 
 
 def _sample(row: int, group: int, prompt: Any, response: str, label: Any, others: dict[str, Any]) -> Sample:
     nested = others.pop("metadata") if isinstance(others.get("metadata"), dict) else {}
-    journalled = others if "weight_version" in others else {}  # Elsewhere these names may mean anything.
+    journalled = others if "weight_version" in others else {}  # In other files, these names may mean anything.
     return Sample(
         group=group,
         row=row,

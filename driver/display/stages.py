@@ -1,31 +1,25 @@
-"""Long work before a run, and how far it has come."""
+"""Reports the progress of slow stages before a run, such as a download or a conversion."""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Protocol
 
 FractionDone = Callable[[], float]
-"""Of the work, from 0 to 1."""
-
+"""Returns how much of the work is done, from 0 to 1."""
+StageReporter = Callable[..., AbstractContextManager[object]]
+"""Takes a description and an optional FractionDone, and shows them while its block runs."""
 LINE_SECONDS = 5
 
 
-class StageReporter(Protocol):
-    """Shows the user what is going on while its block runs."""
-
-    def __call__(self, what: str, share: FractionDone | None = None) -> AbstractContextManager[object]: ...
-
-
 @contextmanager
-def quietly(what: str, share: FractionDone | None = None) -> Iterator[None]:
+def quietly(what: str, fraction: FractionDone | None = None) -> Iterator[None]:
     yield
 
 
 @contextmanager
-def as_lines(show: Callable[[str], None], what: str, share: FractionDone | None = None) -> Iterator[None]:
-    """A line at the start, and at most one for each further tenth."""
+def as_lines(show: Callable[[str], None], what: str, fraction: FractionDone | None = None) -> Iterator[None]:
+    """Shows a line at the start, and at most one for each further tenth of the work."""
     show(f"{what}...")
     tenths = 0
 
@@ -35,18 +29,19 @@ def as_lines(show: Callable[[str], None], what: str, share: FractionDone | None 
             tenths = int(done * 10)
             show(f"{what}... {done:.0%}")
 
-    with watching(share, show_if_further, LINE_SECONDS):
+    with watching(fraction, show_if_further, LINE_SECONDS):
         yield
 
 
 @contextmanager
-def watching(share: FractionDone | None, tell: Callable[[float], None], seconds: float) -> Iterator[None]:
+def watching(fraction: FractionDone | None, report: Callable[[float], None], seconds: float) -> Iterator[None]:
+    """Calls `report` with the fraction done every so many seconds, while the block runs."""
     ended = threading.Event()
 
     def watch() -> None:
-        while share and not ended.wait(seconds):
-            with suppress(OSError):  # A file was renamed just then.
-                tell(min(share(), 0.99))
+        while fraction and not ended.wait(seconds):
+            with suppress(OSError):  # A file may be renamed while it is measured.
+                report(min(fraction(), 0.99))
 
     (thread := threading.Thread(target=watch, daemon=True)).start()
     try:

@@ -1,4 +1,4 @@
-"""Shows a log that may still be growing, or yet to come."""
+"""Shows a log file that may still be growing, or may not exist yet."""
 
 import time
 from collections.abc import Callable
@@ -10,13 +10,13 @@ POLL_SECONDS = 0.25
 
 def tail_lines(log: Path, offset: int, more_to_come: Callable[[], bool], show: Callable[[str], None]) -> None:
     while True:
-        going = more_to_come()
+        growing = more_to_come()
         with suppress(FileNotFoundError), log.open("rb") as file:  # On NFS, only opening it again shows more.
             file.seek(offset)
             for line in file:
-                if line.endswith(b"\n") or not going:
+                if line.endswith(b"\n") or not growing:
                     offset += len(line)
                     show(line.decode(errors="replace").removesuffix("\n"))
-        if not going:
+        if not growing:
             return
         time.sleep(POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""Messages, and a progress bar under them where there is a terminal. All of it goes to standard error."""
+"""Prints messages to standard error. On a terminal, it keeps a progress bar under them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,12 +18,12 @@ def show(text: str) -> None:
 
 
 @contextmanager
-def stage(what: str, share: FractionDone | None = None) -> Iterator[None]:
+def stage(what: str, fraction: FractionDone | None = None) -> Iterator[None]:
     if not console.is_terminal:
-        with as_lines(show, what, share):
+        with as_lines(show, what, fraction):
             yield
         return
-    with _bar() as move, watching(share, lambda done: move(what, done), 0.25):
+    with _bar() as move, watching(fraction, lambda done: move(what, done), 0.25):
         move(what, None)
         yield
     show(f"{what}: done.")
@@ -39,8 +39,8 @@ def job_progress() -> Iterator[Callable[[str], None]]:
         move("Starting the job", None)
 
         def show_and_move(text: str) -> None:
-            if under_way := STAGE.fullmatch(text):
-                move(under_way[1], int(under_way[2]) / 100 if under_way[2] else None)
+            if started := STAGE.fullmatch(text):
+                move(started[1], int(started[2]) / 100 if started[2] else None)
                 return
             show(text)
             if step := STEP.match(text):
@@ -51,7 +51,7 @@ def job_progress() -> Iterator[Callable[[str], None]]:
 
 @contextmanager
 def _bar() -> Iterator[Callable[[str, float | None], None]]:
-    """The clock starts anew with each name."""
+    """Yields a function that sets the bar's description and fraction. A new description restarts its clock."""
     name = TextColumn("{task.description}", markup=False)
     columns = (SpinnerColumn(), name, BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, transient=True, refresh_per_second=4) as progress:

@@ -1,4 +1,4 @@
-"""Everything that can be known to be wrong before anything starts. The quickest checks come first."""
+"""Finds every mistake that can be found before anything starts. The quickest checks come first."""
 
 import hashlib
 import os
@@ -34,8 +34,8 @@ from tandem.system.hardware import Node
 from tandem.system.publish import check_vacant
 
 TRUNCATION = (
-    "With rollout.top_p or top_k, tokens are sampled from a cut distribution and trained under the whole one, so the "
-    "gradient is biased: a token's error grows with the probability that was cut. docs/servers.md has the formula."
+    "With rollout.top_p or top_k, tokens are sampled from a truncated distribution and trained under the full one, so "
+    "the gradient is biased: a token's error grows with the probability that was cut. docs/servers.md has the formula."
 )
 
 
@@ -48,24 +48,24 @@ class CheckedRun:
     layout: Layout
     memory: RankMemory
     learning: dict[str, Any]
-    """It has the model only once the weights are at hand."""
+    """The settings that decide what is learned. It includes the model only once the weights are downloaded."""
     data_files: Files
     user_code: UserCode
     advice: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    """On what becomes of the run that the folder holds."""
+    """Messages about what happens to the run that the folder already holds."""
     finished: bool = False
     """The run folder already holds what is asked for."""
     chat: Chat = field(default_factory=Chat)
-    stops: tuple[str, ...] = ()
-    """What a dry run has found that would stop a real run."""
+    blockers: tuple[str, ...] = ()
+    """The problems that a dry run has found, and that would stop a real run."""
 
 
 @naming_bad_paths()
 def check(
     request: RunRequest, find_nodes: Callable[[], Sequence[Node]], *, dry_run: bool = False, runs_here: bool = True
 ) -> CheckedRun:
-    """A machine that only submits need not be able to write the run folder: the job checks again."""
+    """Without `runs_here`, this machine only submits, so its packages and its access to run.dir aren't checked."""
     config = request.config
     folder = RunFolder(config.run.dir)
     if runs_here:
@@ -85,11 +85,11 @@ def check(
     layout, advice = planned.layout, [*request.notes, *planned.advice]
     if layout.engine == "sglang" and description.folder:
         software.check_remote_code(description.folder, config.rollout.sglang)
-    stops: list[str] = []
+    blockers: list[str] = []
     if runs_here and not config.cluster.autoscale:
-        stops, notes = software.review(layout, config.rollout)
-        if stops and not dry_run:  # That may be made on another machine than the run, so it shows the plan first.
-            raise InputError("\n".join(stops))
+        blockers, notes = software.review(layout, config.rollout)
+        if blockers and not dry_run:  # A dry run may be made on another machine, so it shows the plan first.
+            raise InputError("\n".join(blockers))
         advice += notes
     if config.generates and not config.eval.only:
         advice.append(Algorithm.of(config.algorithm, config.rollout.max_tokens).describe())
@@ -106,14 +106,17 @@ def check(
     checked = CheckedRun(
         request, model, description, nodes, layout, planned.memory, learning, data.files, code, (*advice, *data.notes)
     )
-    stops += [*data.stops, *filter(None, [description.unchecked])]
+    blockers += [*data.blockers, *filter(None, [description.unchecked])]
     if config.cluster.hardware or not runs_here:  # The run is meant for other machines, which may have what it takes.
-        checked, stops = replace(checked, advice=(*checked.advice, *(f"On this machine: {each}" for each in stops))), []
-    checked = replace(checked, chat=data.chat, stops=tuple(stops))
+        checked, blockers = (
+            replace(checked, advice=(*checked.advice, *(f"On this machine: {each}" for each in blockers))),
+            [],
+        )
+    checked = replace(checked, chat=data.chat, blockers=tuple(blockers))
     if description.unchecked:
         return checked
 
-    weights = None if config.random_weights else model.at_hand(weights=True)
+    weights = None if config.random_weights else model.cached(weights=True)
     checked = check_against_run(checked, weights)
     if config.rollout.urls and runs_here and not checked.finished:
         key = request.secrets.get(SERVER_KEY) or os.environ.get(SERVER_KEY, "")
@@ -122,15 +125,14 @@ def check(
 
 
 def check_against_run(checked: CheckedRun, weights: Path | None, *, every_byte: bool = False) -> CheckedRun:
-    """Holds the request against the weights, if they are there yet, and against what the run folder has."""
+    """Checks the weights, if they are there yet, and that the settings can resume the run that the folder holds."""
     config, learning = checked.request.config, checked.learning
     if config.random_weights:
         learning = learning | {"model": checked.description.key(config.run.seed)}
     elif weights:
         check_weights(weights, checked.description.architecture)
-        learning = (
-            learning | {"model": fingerprint(weights)} | ({"weights": whole_digest(weights)} if every_byte else {})
-        )
+        learning = learning | {"model": fingerprint(weights)}
+        learning |= {"weights": whole_digest(weights)} if every_byte else {}
     folder = RunFolder(config.run.dir)
     record, step = folder.record(), checkpoints.latest_step(folder.checkpoints)
     has_work = step > 0 or any(folder.rollouts.glob("*.parquet"))
@@ -155,14 +157,14 @@ def check_against_run(checked: CheckedRun, weights: Path | None, *, every_byte: 
     notes = tuple(f"Changed {change}. It holds from step {step + 1} on." for change in changed.values())
     notes += tuple(changes.explain_setup(record.get("setup", {}), config))
     finished = record.get("state") == "finished" and step == config.run.steps and folder.hf.is_dir()
-    finished &= not (config.checkpoint.hub_repo and any(folder.uploads.glob("step-*")))  # A job sends those.
+    finished &= not (config.checkpoint.hub_repo and any(folder.uploads.glob("step-*")))  # A job has to upload those.
     if finished:
         notes = (f"The run has finished its {step} steps, and its model is in {folder.hf}. Raise run.steps to go on.",)
     return replace(checked, learning=learning, notes=notes, finished=finished)
 
 
 def _origin(settings: CheckpointConfig, folder: RunFolder) -> str | None:
-    """Which checkpoint the run starts, or started, from. Once the run has one of its own, that one may be gone."""
+    """Returns the checkpoint that the run starts from. Once the run has its own, that one need no longer exist."""
     asked, loaded = settings.load, "" if settings.load_optimizer else " without its optimizer"
     if not checkpoints.latest_step(folder.checkpoints):
         return f"{checkpoints.find(asked)}{loaded}" if asked else None
@@ -180,11 +182,11 @@ def _check_other_checkpoints(config: Config, model: ModelSource) -> None:
     if settings.reference and config.algorithm.kl:
         checkpoints.find(settings.reference, "checkpoint.reference")
     if target := settings.export_of(min(settings.every or config.run.steps, config.run.steps)):
-        check_vacant(target, replace=True, inputs=[config.run.dir, *filter(None, [model.at_hand(weights=False)])])
+        check_vacant(target, replace=True, inputs=[config.run.dir, *filter(None, [model.cached(weights=False)])])
 
 
 def _check_context(config: Config, length: int) -> None:
-    """Also where there is no tokenizer to render a prompt with."""
+    """Checks that a response fits the context. This needs no tokenizer, so it works for a dry run without one."""
     if longer := [each.response_tokens for each in datasets_of(config).values() if each.response_tokens >= length]:
         raise InputError(
             f"No prompt fits the model's context of {length} tokens with a response of {longer[0]}. Lower "
@@ -199,12 +201,12 @@ def _data_advice(config: Config, data: DataCheck, layout: Layout) -> Iterator[st
     if layout.device == "cuda" and not config.data.max_tokens and data.longest > layout.token_budget / 2:
         yield (
             f"WARNING: A row has {data.longest:,} tokens, and the trainer's memory is planned for short ones. Set "
-            "data.max_tokens to the most that you want, and the layout makes room for that."
+            "data.max_tokens to the most that you want, and the layout is planned for that."
         )
 
 
 def _learning(config: Config, data: DataCheck, plugins: list[str]) -> dict[str, Any]:
-    """Data and plug-ins count by their contents, so moving a file changes nothing and editing one does."""
+    """Returns what decides what is learned. Data and plug-ins count by their contents, not by their paths."""
     settings = {key: value for key, value in config.flat().items() if LEARNING in KEYS[key].metadata}
     if config.optimizer.schedule != "constant" or config.optimizer.warmup_share:
         settings["optimizer.decay_steps"] = config.optimizer.decay_steps or config.run.steps
@@ -219,7 +221,7 @@ def _learning(config: Config, data: DataCheck, plugins: list[str]) -> dict[str, 
         settings |= {key: others.pop() for key in reversed(config.plugins)}
         settings["reward.add"] = [list(each) for each in zip(others, config.reward.add.values(), strict=True)]
     algorithm = Algorithm.of(config.algorithm, config.rollout.max_tokens)
-    # The trainer's settings leave the next batch valid, unless they change how one is made.
+    # A generated batch stays valid when the trainer's settings change, unless they change how batches are made.
     made = "groups that differ" if algorithm.dynamic_sampling else "all groups"
     if algorithm.supervised or config.algorithm.filter:
         made = "conversations" if algorithm.supervised else f"groups that {settings['algorithm.filter']} keeps"

@@ -22,13 +22,13 @@ from tandem.system.errors import InputError, did_you_mean
 from tandem.system.text import read_text
 
 ROWS_TO_RENDER, TOKENS_TO_RENDER = 1000, 200_000
-"""Enough to show a template, a tokenizer or a limit that can't work, in well under a second."""
+"""That is enough to find a template, a tokenizer or a limit that can't work, in well under a second."""
 MAX_HELD_OUT = 100_000
 
 
 class DataCheck:
     def __init__(self, config: Config, env: Mapping[str, str], *, may_skip: bool, check_labels: bool = True) -> None:
-        """With `may_skip`, what needs `data.prepare`, or a Hub that can't be reached, is only noted."""
+        """With `may_skip`, data that needs `data.prepare` or an unreachable Hub gets a note and is not checked."""
         self._config, self._env, self._may_skip = config, env, may_skip
         self._datasets = datasets_of(config)
         if unknown := [name for name in config.data.ignore if name.lower() not in columns.KNOWN]:
@@ -38,14 +38,14 @@ class DataCheck:
         self.files: dict[str, list[Path]] = {}
         self.rows: dict[str, Rows] = {}
         self.notes: list[str] = []
-        self.stops: list[str] = []
-        """What was only noted, and would stop a real run."""
+        self.blockers: list[str] = []
+        """What was only noted, but would stop a real run."""
         self.chat = Chat(_read_template(config.data.template) if config.data.template else None)
         self.longest = 0
-        """Of the training rows that were rendered, and fit."""
+        """The most tokens of any training row that was rendered and fits."""
 
     def read(self, *kinds: str) -> None:
-        """Every row of the sources of these kinds."""
+        """Reads and checks every row of the sources of these kinds."""
         for name, dataset in self._datasets.items():
             source = Source.parse(dataset.source)
             if source.kind not in kinds or (files := self._find(source, name)) is None:
@@ -69,7 +69,7 @@ class DataCheck:
         return found
 
     def render(self, model_folder: Path, model: Architecture) -> None:
-        """The first rows of each source."""
+        """Renders and tokenizes the first rows of each source, and notes what the user should know about them."""
         for name, prompts in self.prompts(model_folder, model).items():
             fitting: list[int] = []
             noted: Counter[str] = Counter()
@@ -101,7 +101,7 @@ class DataCheck:
             except HubError as error:
                 if not self._may_skip:
                     raise
-                self.stops.append(f"The data was not checked. {error}")
+                self.blockers.append(f"The data was not checked. {error}")
                 return None
         command, workdir = self._config.data.prepare, self._config.run.workdir
         if not (folder := data_command.output_of(command, workdir)).is_dir():
@@ -131,11 +131,11 @@ def _read_template(name: str) -> str:
 
 
 def _remarks(prompt: Prompt, prompts: Prompts, ignored: tuple[str, ...]) -> Iterator[str]:
-    """On how a row was read, where there is more than one way."""
+    """Yields a remark for each ambiguity in how the row was read."""
     for name in columns.filled(prompt.row.metadata, ignored).keys() & {*columns.SYSTEM, "history"}:
         yield f"the column {name!r} is a part of the conversation. --data.ignore {name} leaves it out"
-    own = (message["content"] for message in prompt.messages if message["role"] not in TOOL_ROLES)
-    if spelled := next((word for text in own for word in prompts.template.tokenizer.control.spelled_in(text)), None):
+    texts = (message["content"] for message in prompt.messages if message["role"] not in TOOL_ROLES)
+    if spelled := next((word for text in texts for word in prompts.template.tokenizer.control.spelled_in(text)), None):
         yield (
             f"a message spells {spelled}, which becomes that token. For text that has the template in it already, "
             "give --data.chat_template false"
@@ -143,6 +143,7 @@ def _remarks(prompt: Prompt, prompts: Prompts, ignored: tuple[str, ...]) -> Iter
 
 
 def matching(path: Path) -> list[Path]:
+    """Returns the files that a glob pattern matches, or else the path itself."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file in it, or several by a pattern such as '{path}/train*'.")
     found = [] if path.exists() else sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (it is absolute)
@@ -150,7 +151,7 @@ def matching(path: Path) -> list[Path]:
 
 
 def names_something(path: Path) -> bool:
-    """A folder, a file, or a pattern that has files."""
+    """Whether the path is a folder, a file, or a pattern that matches a file."""
     return path.is_dir() or matching(path)[0].exists()
 
 
@@ -164,5 +165,5 @@ def check_rows(rows: Rows, rewards: list[str]) -> None:
                     slime.kind_of(row.metadata)
             except ValueError as error:
                 raise InputError(
-                    f"{rows.where(row)}: the reward {name} {error}. Mend the label, or choose another reward.name."
+                    f"{rows.where(row)}: the reward {name} {error}. Fix the label, or choose another reward.name."
                 ) from None

@@ -26,7 +26,7 @@ def print_run(
     *,
     as_json: bool,
 ) -> None:
-    """For people, it is a settings file, with the rest as comments. It fails if a real run would."""
+    """Prints a settings file with the rest as comments, or JSON. It raises afterwards if a real run would fail."""
     if checked:
         config = config.with_changes("trainer", token_budget=checked.layout.token_budget)
     env = env | {name: value for name, value in config.env.items() if HIDDEN.fullmatch(value)}
@@ -42,8 +42,8 @@ def print_run(
         print(textwrap.indent(yaml.safe_dump({"The job's variables": env}, sort_keys=False, width=1000), "# "))
         print_files(files)
     show("\n".join([*([checked.layout.describe(), *checked.advice, *checked.notes] if checked else []), CLOSING_LINE]))
-    if checked and checked.stops:
-        raise InputError("\n".join(["A real run would stop here.", *checked.stops]))
+    if checked and checked.blockers:
+        raise InputError("\n".join(["A real run would stop here.", *checked.blockers]))
 
 
 def print_files(files: Mapping[str, str]) -> None:

@@ -22,17 +22,18 @@ from tandem.planner.layout import Layout
 from tandem.system.environment import SERVER_KEY
 from tandem.system.errors import InputError
 
-SECONDS = (3, 120)
-"""To connect, and to answer."""
+TIMEOUTS = (3, 120)
+"""The seconds to wait for a connection, and for an answer."""
 NORM = "model.norm.weight"
 
 
 def attach(
     layout: Layout, rollout: RolloutConfig, key: str, description: ModelDescription, weights: Path | None
 ) -> Layout:
-    """The layout, with the servers' sizes and a way to sync that all of them have."""
+    """Returns the layout with the servers' sizes, and with a kind of weight sync that all of them support."""
     with ThreadPoolExecutor(32) as threads:
-        found = list(threads.map(lambda url: _Server(url, key).check(layout.dtype, description, weights), rollout.urls))
+        probes = [_ServerProbe(url, key) for url in rollout.urls]
+        found = list(threads.map(lambda probe: probe.check(layout.dtype, description, weights), probes))
     sync = layout.sync
     for url, info in zip(rollout.urls, found, strict=True):
         if layout.trains and (option := quantizing(info)):
@@ -48,55 +49,54 @@ def attach(
 
 
 @dataclass(frozen=True)
-class _Server:
+class _ServerProbe:
     url: str
     key: str
 
     def check(self, dtype: str, description: ModelDescription, weights: Path | None) -> dict[str, Any]:
-        """Nothing here changes the server. Returns its `/server_info`."""
-        model, served, info = description.architecture, self._ask("model_info"), self._ask("server_info")
+        """Checks the server without changing it, and returns its `/server_info`."""
+        model, served, info = description.architecture, self._request("model_info"), self._request("server_info")
         if served.get("model_type") != model.family:
-            raise self._refusal(f"serves a {served.get('model_type')} model, and this run trains a {model.family}")
+            raise self._error(f"serves a {served.get('model_type')} model, and this run trains a {model.family}")
         if served.get("preferred_sampling_params"):
-            raise self._refusal("has --preferred-sampling-params, so it would not sample as the trainer computes")
+            raise self._error("has --preferred-sampling-params, so it would not sample as the trainer computes")
         theirs = model
         with suppress(InputError, OSError):  # Its files may lie on another machine.
             theirs = read_architecture(Path(served["tokenizer_path"]))
         if differing := [f.name for f in fields(model) if getattr(theirs, f.name) != getattr(model, f.name)]:
-            raise self._refusal(f"serves {served['tokenizer_path']}, which differs in {', '.join(differing)}")
-        ranks = self._ask("weights_checker", action="checksum")["ranks"]
+            raise self._error(f"serves {served['tokenizer_path']}, which differs in {', '.join(differing)}")
+        ranks = self._request("weights_checker", action="checksum")["ranks"]
         if problem := name_mismatch(model, {name for rank in ranks for name in rank["checksums"]}):
-            raise self._refusal(f"serves another model: it {problem}")
+            raise self._error(f"serves another model: it {problem}")
 
         if (its_dtype := _dtype(info["dtype"], description.config)) != dtype:
-            raise self._refusal(f"computes in {its_dtype}, and this run in {dtype}. Start it with --dtype {dtype}")
+            raise self._error(f"computes in {its_dtype}, and this run in {dtype}. Start it with --dtype {dtype}")
         if weights and served["weight_version"] == "default" and (info.get("pp_size") or 1) == 1:  # never updated
-            [rank, *_] = self._ask("weights_checker", action="raw_checksum", names=[NORM])["ranks"]
+            [rank, *_] = self._request("weights_checker", action="raw_checksum", names=[NORM])["ranks"]
             if rank["checksums"][NORM] != _checksum(stored_tensors(weights)[NORM], dtype):
-                raise self._refusal(f"serves other weights than this model's: {served['model_path']}")
+                raise self._error(f"serves other weights than this model's: {served['model_path']}")
         return info
 
-    def _ask(self, endpoint: str, **body: Any) -> dict[str, Any]:
+    def _request(self, endpoint: str, **body: Any) -> dict[str, Any]:
+        method = "POST" if body else "GET"
         with requests.Session() as http:
             http.trust_env = False
             http.headers["Authorization"] = f"Bearer {self.key}"
             try:
-                reply = http.request(
-                    "POST" if body else "GET", f"{self.url}/{endpoint}", json=body or None, timeout=SECONDS
-                )
+                reply = http.request(method, f"{self.url}/{endpoint}", json=body or None, timeout=TIMEOUTS)
             except requests.RequestException as error:
-                raise self._refusal(f"gives no answer to /{endpoint} ({type(error).__name__})") from None
+                raise self._error(f"gives no answer to /{endpoint} ({type(error).__name__})") from None
         if reply.status_code in (401, 403):
-            raise self._refusal(
+            raise self._error(
                 f"refuses /{endpoint} with {reply.status_code}. Start it with --admin-api-key, with no other key as "
                 f"--api-key, and set {SERVER_KEY} to that key"
             )
         with suppress(ValueError):
             if reply.ok and isinstance(content := reply.json(), dict):
                 return content
-        raise self._refusal(f"doesn't answer /{endpoint} as SGLang 1.0 does: status {reply.status_code}")
+        raise self._error(f"doesn't answer /{endpoint} as SGLang 1.0 does: status {reply.status_code}")
 
-    def _refusal(self, what: str) -> InputError:
+    def _error(self, what: str) -> InputError:
         return InputError(f"rollout.urls: the server at {self.url} {what}.")
 
 
@@ -107,14 +107,14 @@ def _is_here(url: str) -> bool:
 
 
 def _dtype(option: str, config: dict[str, Any]) -> str:
-    """What SGLang makes of its --dtype."""
+    """Returns the dtype that SGLang uses for this value of its --dtype."""
     if option == "auto":
         return "bfloat16" if (config.get("dtype") or config.get("torch_dtype")) == "bfloat16" else "float16"
     return {"half": "float16", "float": "float32"}.get(option, option)
 
 
 def _checksum(tensor: StoredTensor, dtype: str) -> str:
-    """Of the tensor in float32 or bfloat16, which is float32's upper half."""
+    """Returns the SHA-256 of the tensor as float32 or as bfloat16, which is float32's upper half."""
     raw = np.fromfile(tensor.file, np.uint8, tensor.end - tensor.start, offset=tensor.start)
     if tensor.dtype == "BF16":
         bits = raw.view(np.uint16).astype(np.uint32) << 16

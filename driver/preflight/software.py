@@ -1,4 +1,4 @@
-"""Which packages a run needs and lacks. Nothing is imported for it, so it takes no time."""
+"""Checks that the packages that a run needs are installed. It imports none of them, so it is quick."""
 
 import json
 import subprocess
@@ -22,7 +22,7 @@ LISTING = (
 
 
 def packages(python: str | None = None) -> dict[str, str]:
-    """Versions by name."""
+    """Returns the version of each package that this interpreter has."""
     try:
         listing = subprocess.run([python or sys.executable, "-c", LISTING], capture_output=True, timeout=60, check=True)
         return json.loads(listing.stdout.splitlines()[-1])
@@ -32,7 +32,7 @@ def packages(python: str | None = None) -> dict[str, str]:
 
 
 def review(layout: Layout, rollout: RolloutConfig) -> tuple[list[str], list[str]]:
-    """What stops the run, and what is only worth knowing."""
+    """Returns the problems that stop the run, and notes that don't."""
     on_gpus, problems, notes = layout.device == "cuda", list[str](), list[str]()
     ours = packages() if on_gpus else {}
     if on_gpus and ours.get("torch", "").endswith("+cpu"):
@@ -64,7 +64,7 @@ def review(layout: Layout, rollout: RolloutConfig) -> tuple[list[str], list[str]
 
 
 def check_remote_code(folder: Path, options: Mapping[str, Any]) -> None:
-    """Running code that came with a model is for the user to allow, so we never do it for them."""
+    """Refuses a tokenizer that needs the model's own Python code, unless the user has allowed that."""
     file = folder / "tokenizer_config.json"
     has_code = file.exists() and "auto_map" in read_json(file) and not (folder / "tokenizer.json").exists()
     if has_code and not (options.get("trust_remote_code") or options.get("skip_tokenizer_init")):

@@ -25,19 +25,19 @@ MANIFEST = "tandem.json"
 
 
 def converted(model: Path, stage: StageReporter, run_ranks: RunRanks = torchrun.here) -> Path:
-    """The model's torch_dist folder, which is made now unless a whole one exists."""
-    target, key = _place_for(model)
-    if _is_whole(target, key):
+    """Returns the model's torch_dist folder, after converting the model unless a complete one exists."""
+    target, key = _target_and_key(model)
+    if _is_complete(target, key):
         return target
     num_bytes = _size_of(model)
     try:
-        # The lock only saves work. Where it doesn't hold, each run converts into a draft of its own.
+        # The lock only saves work. Where locks don't work, each run converts into its own draft.
         with (
             scratch_beside(target) as scratch,
             stage("Converting the model to torch_dist", lambda: bytes_in(scratch) / num_bytes),
             filelock.FileLock(f"{target}.lock", timeout=CONVERT_SECONDS),
         ):
-            if not _is_whole(target, key):
+            if not _is_complete(target, key):
                 _convert(model, scratch / "draft", target, key, run_ranks)
     except (filelock.Timeout, subprocess.TimeoutExpired):
         raise RunError(f"The conversion of {model} has not ended after {CONVERT_SECONDS // 3600} hours.") from None
@@ -45,18 +45,18 @@ def converted(model: Path, stage: StageReporter, run_ranks: RunRanks = torchrun.
 
 
 def cached_conversion(model: Path) -> Path | None:
-    target, key = _place_for(model)
-    return target if _is_whole(target, key) else None
+    target, key = _target_and_key(model)
+    return target if _is_complete(target, key) else None
 
 
 def download(model: ModelSource, stage: StageReporter) -> Path:
-    if folder := model.at_hand(weights=True):
+    if folder := model.cached(weights=True):
         return folder
     with stage(f"Downloading {model.name}", (progress := DownloadProgress()).fraction):
         return model.fetch(weights=True, progress=progress)
 
 
-def _place_for(model: Path) -> tuple[Path, str]:
+def _target_and_key(model: Path) -> tuple[Path, str]:
     key = hashlib.sha256(f"{fingerprint(model)} {whole_digest(model)}".encode()).hexdigest()[:16]
     return paths.home() / "converted" / f"{key}_torch_dist", key
 
@@ -71,12 +71,12 @@ def _convert(model: Path, draft: Path, target: Path, key: str, run_ranks: RunRan
     if run_ranks(tool, 1 + _size_of(model) // BYTES_PER_RANK, log, CONVERT_SECONDS):
         raise RunError(f"The conversion of {model} failed. The end of {log}:\n{paths.tail(log, 50)}")
     (draft / MANIFEST).write_text(json.dumps({"key": key, "source": str(model), "sizes": _sizes(draft)}, indent=2))
-    if not _is_whole(target, key):
+    if not _is_complete(target, key):
         shutil.rmtree(target, ignore_errors=True)
         draft.rename(target)
 
 
-def _is_whole(folder: Path, key: str) -> bool:
+def _is_complete(folder: Path, key: str) -> bool:
     with suppress(OSError, ValueError, KeyError):
         manifest = json.loads((folder / MANIFEST).read_text())
         return manifest["key"] == key and manifest["sizes"] == _sizes(folder)

@@ -21,15 +21,14 @@ HASHED_BYTES = 1 << 20
 
 
 def output_of(command: Sequence[str], workdir: Path) -> Path:
-    """It is another when the command is, or a file that the command names."""
+    """Returns the command's output folder. It changes with the command, and with any file that the command names."""
     digest = hashlib.sha256(repr(list(command)).encode())
     for word in command:
         with suppress(OSError, ValueError):
             if (file := workdir / word.rpartition("=")[2]).is_file():
                 stat = file.stat()
-                digest.update(
-                    file.read_bytes() if stat.st_size < HASHED_BYTES else b"%d %d" % (stat.st_size, stat.st_mtime_ns)
-                )
+                is_small = stat.st_size < HASHED_BYTES
+                digest.update(file.read_bytes() if is_small else b"%d %d" % (stat.st_size, stat.st_mtime_ns))
     return paths.home() / "data" / f"{digest.hexdigest()[:16]}_prepared"
 
 
@@ -39,7 +38,7 @@ def run_once(command: Sequence[str], workdir: Path, env: Mapping[str, str]) -> P
         raise InputError(f"data.prepare has to be told where to write: put {OUTPUT} among its arguments.")
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
-        # The lock only saves work. Where it doesn't hold, each run writes a draft of its own.
+        # The lock only saves work. Where locks don't work, each run writes its own draft.
         with filelock.FileLock(f"{target}.lock", timeout=SECONDS):
             if not target.is_dir():
                 _run(command, workdir, env, target)
@@ -50,8 +49,9 @@ def run_once(command: Sequence[str], workdir: Path, env: Mapping[str, str]) -> P
 
 def _run(command: Sequence[str], workdir: Path, env: Mapping[str, str], target: Path) -> None:
     print(f"Preparing the data: {shlex.join(command)}", file=sys.stderr, flush=True)
-    path = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])  # `python` is ours.
+    path = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])  # So `python` is ours.
     with building(target) as draft:
+        draft.mkdir()
         words = [word.replace(OUTPUT, str(draft)) for word in command]
         streams = {"stdin": subprocess.DEVNULL, "stdout": 2}
         if code := subprocess.call(words, cwd=workdir, env={**env, "PATH": path}, timeout=SECONDS, **streams):  # type: ignore[arg-type]

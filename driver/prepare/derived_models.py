@@ -1,53 +1,57 @@
-"""Model folders that a run derives from its model, under TANDEM_HOME. Servers and converters read them as any other."""
+"""Makes model folders under TANDEM_HOME for a model with an overridden config, or with random weights."""
 
 import json
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from driver.display.stages import StageReporter
 from driver.prepare.description import ModelDescription
-from driver.prepare.scratch import scratch_beside
+from driver.prepare.scratch import building
 from tandem.chat.tokenizer import write_byte_tokenizer
 from tandem.models.weights import INDEX, check_weights, companions, weight_files
 from tandem.system import paths
 from tandem.system.environment import tool_environment
 from tandem.system.errors import InputError, RunError
 
-DRAW_SECONDS = 8 * 3600
+TIMEOUT_SECONDS = 8 * 3600
 
 
 def with_config(model: Path, description: ModelDescription) -> Path:
-    """The description's config, and links to the rest of the model."""
+    """Returns a folder with the description's config, and links to the rest of the model."""
     files = [*companions(model), *(path.relative_to(model) for path in weight_files(model))]
     files += [Path(INDEX)] * (model / INDEX).exists()
     target = paths.home() / "models" / description.key(model, *sorted(files))
-    if not _is_whole(target, description):
-        with _building(target, description) as draft:
-            _describe_in(draft, description, {file: model / file for file in files})
+    if not _is_complete(description, target):
+        with building(target, partial(_is_complete, description)) as draft:
+            _write_config_and_links(draft, description, {file: model / file for file in files})
     return target
 
 
 def with_random_weights(description: ModelDescription, seed: int, stage: StageReporter) -> Path:
     target = paths.home() / "models" / description.key(description.folder, "random", seed)
-    if _is_whole(target, description):
+    if _is_complete(description, target):
         return target
-    with stage("Drawing random weights"), _building(target, description) as draft:
+    with stage("Drawing random weights"), building(target, partial(_is_complete, description)) as draft:
         origin, model = draft.with_name("origin"), description.folder
-        _describe_in(origin, description, {file: model / file for file in companions(model)} if model else {})
+        _write_config_and_links(
+            origin, description, {file: model / file for file in companions(model)} if model else {}
+        )
         if not model:
             write_byte_tokenizer(origin, description.architecture.vocab_size)
         tool = [sys.executable, "-P", str(paths.shipped("tools/make_random_model.py")), f"--seed={seed}"]
         command = [*tool, f"--origin-hf-dir={origin}", f"--output-dir={draft}"]
-        result = subprocess.run(command, env=tool_environment(), capture_output=True, text=True, timeout=DRAW_SECONDS)
+        result = subprocess.run(
+            command, env=tool_environment(), capture_output=True, text=True, timeout=TIMEOUT_SECONDS
+        )
         if result.returncode:
             raise RunError(f"Random weights could not be written to {target.parent}:\n{result.stderr[-2000:]}")
     return target
 
 
-def _describe_in(folder: Path, description: ModelDescription, links: dict[Path, Path]) -> None:
+def _write_config_and_links(folder: Path, description: ModelDescription, links: dict[Path, Path]) -> None:
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(description.config, indent=2))
     for name, source in links.items():
@@ -55,18 +59,7 @@ def _describe_in(folder: Path, description: ModelDescription, links: dict[Path, 
         (folder / name).symlink_to(source)
 
 
-@contextmanager
-def _building(target: Path, description: ModelDescription) -> Iterator[Path]:
-    """Yields a path to make. If another run was quicker, its folder stays, since it is the same."""
-    with scratch_beside(target) as scratch:
-        yield (draft := scratch / "draft")
-        if not _is_whole(target, description):
-            with suppress(FileNotFoundError):
-                target.rename(draft.with_name("damaged"))
-            draft.rename(target)
-
-
-def _is_whole(folder: Path, description: ModelDescription) -> bool:
+def _is_complete(description: ModelDescription, folder: Path) -> bool:
     with suppress(InputError):
         return (folder / "config.json").is_file() and bool(check_weights(folder, description.architecture))
     return False

@@ -1,4 +1,4 @@
-"""What a run's model is, before any of its weights are at hand."""
+"""Reads a model's config and architecture, which needs none of its weights."""
 
 import hashlib
 import json
@@ -18,19 +18,19 @@ from tandem.system.text import read_json
 @dataclass(frozen=True)
 class ModelDescription:
     config: dict[str, Any]
-    """With the run's overrides."""
+    """The contents of config.json, with the run's overrides."""
     architecture: Architecture
     folder: Path | None
-    """Has the tokenizer. None if the config is a script's."""
+    """The folder with the tokenizer. None if the config comes from a model script."""
     unchecked: str | None = None
-    """Why a dry run had to take the script's word."""
+    """Why a dry run had to trust the model script, if it had to."""
 
     def key(self, *more: object) -> str:
         return hashlib.sha256(json.dumps([self.config, *map(str, more)], sort_keys=True).encode()).hexdigest()[:16]
 
 
 def describe(config: Config, model: ModelSource, *, may_guess: bool) -> ModelDescription:
-    """Random weights of a script's shape need no Hub. With `may_guess`, nor does any other model that has a script."""
+    """Falls back on the model's script for random weights and, with `may_guess`, if the Hub can't be reached."""
     script, folder, unchecked = model.script, None, None
     try:
         folder = None if script and config.random_weights else model.fetch(weights=False)
@@ -50,11 +50,8 @@ def describe(config: Config, model: ModelSource, *, may_guess: bool) -> ModelDes
     if folder and script:
         check_model_args(script.arguments, architecture_of(fields, source), script.source)
     fields = with_overrides(fields, config.override, source)
-    if (
-        fields.get("rope_scaling")
-        and "rope_theta" in (fields.get("rope_parameters") or {})
-        and "rope_theta" not in {**fields, **fields["rope_scaling"]}
-    ):
+    scaling, parameters = fields.get("rope_scaling"), fields.get("rope_parameters") or {}
+    if scaling and "rope_theta" in parameters and "rope_theta" not in {**fields, **scaling}:
         raise InputError(
             f"{source} has rope_scaling beside rope_parameters, so transformers and the servers would lose the RoPE "
             "base. Move its entries into rope_parameters, or give them as --override.rope_scaling."

@@ -79,8 +79,8 @@ class ModelSource:
             )
         return cls(model)
 
-    def at_hand(self, *, weights: bool) -> Path | None:
-        """The folder, if it needs no download. This never uses the network."""
+    def cached(self, *, weights: bool) -> Path | None:
+        """Returns the model's folder if it needs no download. It never uses the network."""
         if Path(self.name).is_absolute():
             return Path(self.name)
         from huggingface_hub import try_to_load_from_cache
@@ -93,8 +93,8 @@ class ModelSource:
         return folder if all(path.exists() for path in needed) else None
 
     def fetch(self, *, weights: bool, progress: DownloadProgress | None = None) -> Path:
-        """Downloads what is missing. The Hub's client locks each file, and renames it when whole."""
-        if folder := self.at_hand(weights=weights):
+        """Returns the model's folder, after downloading what is missing. The Hub's client does that atomically."""
+        if folder := self.cached(weights=weights):
             return folder
         patterns = [INDEX, *COMPANION_FILES, *(WEIGHTS if weights else [])]
         advice = (

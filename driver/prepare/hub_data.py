@@ -1,4 +1,4 @@
-"""Downloads the files of one split of a Hub dataset. No code of the dataset's is ever run."""
+"""Downloads the files of one split of a Hub dataset. It never runs the dataset's own code."""
 
 import hashlib
 import json
@@ -24,7 +24,7 @@ NO_DATA = re.compile(r"(^|/)((config|dataset_infos?|dataset_dict)\.json$|\.|__[^
 
 
 def download(source: Source, *, for_training: bool) -> list[Path]:
-    """What was downloaded once is used again without the network, so a run keeps its revision."""
+    """Returns the split's files. Later calls reuse them without the network, so a run keeps its revision."""
     key = hashlib.sha256(f"{source} {for_training} {KEYWORDS}".encode()).hexdigest()[:16]
     record = paths.home() / "data" / f"{key}.json"
     with suppress(OSError, ValueError):
@@ -61,7 +61,7 @@ def _fetch(hub: Any, source: Source, for_training: bool) -> list[Path]:
 def choose_files(
     repo: str, names: Sequence[str], configs: list[dict[str, Any]], words: Sequence[str], for_training: bool
 ) -> list[str]:
-    """By the dataset's card, or else by the files' names. `words` name a subset, a split, or both."""
+    """Picks files by the dataset's card, or else by their names. `words` name a subset, a split, or both."""
     by_name = {str(each.get("config_name", "default")): each for each in configs}
     usual = [name for name, each in by_name.items() if each.get("default") or name == "default" or len(by_name) == 1]
     if words and words[0] in by_name:
@@ -93,7 +93,7 @@ def _splits(names: Sequence[str], config: dict[str, Any]) -> dict[str, list[str]
 
 
 def splits_by_name(names: list[str]) -> dict[str, list[str]]:
-    """As `datasets` finds them: by its own shards' names, or else by the folders', or else by the files'."""
+    """Finds the splits as `datasets` does: by its own shard names, or else folder names, or else file names."""
     splits: dict[str, list[str]] = {}
     for shard in filter(None, map(SHARD.fullmatch, names)):
         splits.setdefault(shard[1], []).append(shard[0])
@@ -104,5 +104,5 @@ def splits_by_name(names: list[str]) -> dict[str, list[str]]:
 
 
 def _of_one_format(names: list[str]) -> list[str]:
-    """The same rows may be there in two."""
+    """Keeps the files of one format, since a repo may hold the same rows in two."""
     return [name for name in names if Path(name).suffix == Path(names[-1]).suffix]

@@ -3,13 +3,13 @@
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from tandem.run import heartbeat
 
-PREFIX = ".preparing-"
+PREFIX, HEARTBEAT_FILE = ".preparing-", "pulse"
 
 
 @contextmanager
@@ -18,21 +18,22 @@ def scratch_beside(target: Path) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     for other in target.parent.glob(f"{PREFIX}*"):
         with suppress(OSError):
-            is_new = time.time() - other.stat().st_mtime < heartbeat.FRESH_SECONDS and not (other / "pulse").exists()
-            if not (is_new or heartbeat.read(other / "pulse")):
+            is_new = time.time() - other.stat().st_mtime < heartbeat.FRESH_SECONDS
+            if not (heartbeat.read(file) if (file := other / HEARTBEAT_FILE).exists() else is_new):
                 shutil.rmtree(other)
     with (
         tempfile.TemporaryDirectory(prefix=PREFIX, dir=target.parent, ignore_cleanup_errors=True) as scratch,
-        closing(heartbeat.Heartbeat(Path(scratch) / "pulse")),
+        closing(heartbeat.Heartbeat(Path(scratch) / HEARTBEAT_FILE)),
     ):
         yield Path(scratch)
 
 
 @contextmanager
-def building(target: Path) -> Iterator[Path]:
-    """Yields an empty folder that is renamed to `target` after the block, unless another process was quicker."""
+def building(target: Path, is_complete: Callable[[Path], bool] = Path.is_dir) -> Iterator[Path]:
+    """Yields a path to create, and then renames it to `target`, unless another process has completed that meanwhile."""
     with scratch_beside(target) as scratch:
-        (draft := scratch / "draft").mkdir()
-        yield draft
-        if not target.is_dir():
-            draft.rename(target)
+        yield scratch / "draft"
+        if not is_complete(target):
+            with suppress(FileNotFoundError):
+                target.rename(scratch / "damaged")
+            (scratch / "draft").rename(target)

@@ -1,4 +1,4 @@
-"""Settings that are each valid, and can't go together."""
+"""Finds settings that are each valid, but can't be combined."""
 
 from collections.abc import Iterator
 
@@ -33,17 +33,17 @@ def conflicts(config: Config) -> Iterator[str]:
         yield "data.system and data.tools go into the chat template, but data.chat_template is false."
     if not config.data.prepare and any(each.source.startswith("prepared:") for each in datasets_of(config).values()):
         yield "Data is named as prepared:FILE, but there is no data.prepare that would write it."
-    yield from _of_evaluation(config) if config.eval.only else _of_algorithm(config)
+    yield from _evaluation_conflicts(config) if config.eval.only else _algorithm_conflicts(config)
 
 
-def _of_evaluation(config: Config) -> Iterator[str]:
+def _evaluation_conflicts(config: Config) -> Iterator[str]:
     if not config.eval_sets:
         yield "There is nothing to evaluate on. Give --data.eval FILE, or --eval.sets.NAME FILE."
     if config.checkpoint.load:
         yield "An evaluation takes its weights from --model, not checkpoint.load. `tandem export` makes such a folder."
 
 
-def _of_algorithm(config: Config) -> Iterator[str]:
+def _algorithm_conflicts(config: Config) -> Iterator[str]:
     algorithm, given = Algorithm.of(config.algorithm, 1), config.algorithm.model_dump(exclude_defaults=True)
     if algorithm.supervised:
         if unused := sorted(given.keys() - {"name", "average", "kl", "kl_estimator", "entropy"}):

@@ -1,4 +1,4 @@
-"""The `.env` of the current folder. All of it is treated as secret, since names don't always tell."""
+"""Reads the current folder's `.env`. All of it is treated as secret, since a name doesn't always tell."""
 
 import io
 import os
@@ -10,8 +10,8 @@ from tandem.system.errors import InputError
 from tandem.system.text import read_text
 
 FILE = Path(".env")
-STAYS_HERE = re.compile(r"RAY_\w+|CUDA_VISIBLE_DEVICES|TANDEM_HOME|PATH|PYTHONPATH|HOME")
-"""These tell this command where to go, and are not for the job."""
+LOCAL_ONLY = re.compile(r"RAY_\w+|CUDA_VISIBLE_DEVICES|TANDEM_HOME|PATH|PYTHONPATH|HOME")
+"""These variables only steer the submitting command, so the job doesn't get them."""
 
 
 def read(path: Path = FILE) -> dict[str, str]:
@@ -33,10 +33,10 @@ def read(path: Path = FILE) -> dict[str, str]:
 
 
 def load() -> None:
-    """The shell's own variables win."""
+    """Adds the file's variables to the environment. Those that the shell has set already are kept."""
     for name, value in read().items():
         os.environ.setdefault(name, value)
 
 
 def for_the_job() -> dict[str, str]:
-    return {name: os.environ.get(name, value) for name, value in read().items() if not STAYS_HERE.fullmatch(name)}
+    return {name: os.environ.get(name, value) for name, value in read().items() if not LOCAL_ONLY.fullmatch(name)}

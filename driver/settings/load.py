@@ -1,4 +1,4 @@
-"""Defaults, then a YAML file, then `--dotted.key value`."""
+"""Parses a run's settings. Later wins: the defaults, a YAML file, then `--dotted.key value`."""
 
 import json
 import os
@@ -38,8 +38,8 @@ Settings = dict[str, Any]
 
 SECTIONS = {key.split(".")[0] for key in KEYS if "." in key}
 SGLANG, OVERRIDE = "rollout.sglang", "override"
-OPEN = (f"{SGLANG}.", f"{OVERRIDE}.", "data.template_options.", "reward.add.", "eval.sets.", "hook_args.")
-"""Any name may follow these."""
+OPEN_KEYS = (f"{SGLANG}.", f"{OVERRIDE}.", "data.template_options.", "reward.add.", "eval.sets.", "hook_args.")
+"""These prefixes can be followed by any name."""
 COMMAND_FLAGS = ("resume", "extra-env-vars", "dry-run", "detach", "json", "on", "site")
 OWN_FLAGS = {*COMMAND_FLAGS, "profile", "wandb"}
 WANDB_VARIABLES = {"mode": "MODE", "project": "PROJECT", "entity": "ENTITY", "group": "RUN_GROUP", "name": "NAME"}
@@ -55,11 +55,11 @@ class RunRequest:
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     """The user's variables that look like credentials, and all that `config` has only as `<hidden ...>`."""
     model_args: tuple[str, ...] = ()
-    """Megatron's flags for the model's shape, to hold against its config."""
+    """Megatron's flags for the model's shape, which are checked against its config."""
     notes: tuple[str, ...] = ()
 
     def arguments(self) -> list[str]:
-        """A command line that gives the same config from any folder."""
+        """Returns a command line that gives the same config from any folder."""
         # Every key is spelt out: on the cluster, a default may be another folder or another version's.
         flags = [_as_flag(key, value) for key, value in self.config.flat().items()]
         return [*flags, *(["--resume"] if self.resume else [])]
@@ -69,12 +69,10 @@ class RunRequest:
 def parse(arguments: Sequence[str]) -> RunRequest:
     """Reads `[EXPERIMENT or FILE.yaml] [--dotted.key VALUE]... [--extra-env-vars TEXT] [--resume]`, or slime's."""
     repeated = _repeated(arguments)
-    theirs, arguments = slime_flags.split(arguments, _is_ours)
+    slime_given, arguments = slime_flags.split(arguments, _is_ours)
     source, flags = _split(arguments)
-    settings: Settings = {}
-    if source:
-        settings = read_yaml(_find_experiment(source))
-    translated = slime.translate(theirs) if theirs else slime.Translation()
+    settings = read_yaml(_find_experiment(source)) if source else {}
+    translated = slime.translate(slime_given) if slime_given else slime.Translation()
     settings |= translated.settings
     variables = dict(settings.pop("env", {})) | translated.variables
     extra: dict[str, str] = {}
@@ -96,14 +94,14 @@ def parse(arguments: Sequence[str]) -> RunRequest:
             variables[flag.removeprefix("env.")] = _required(flag, value)
         elif flag.startswith(f"{SGLANG}."):
             settings[flag] = sglang.from_text(value)
-        elif flag.startswith(OPEN):
+        elif flag.startswith(OPEN_KEYS):
             key = flag if flag.startswith(("reward.", "eval.")) else flag.replace("-", "_")
             settings[key] = _json_or_text(_required(flag, value))
         else:
             key = _known(flag.replace("-", "_"), f"--{flag}")
             settings[key] = _from_text(key, value)
             if key == "run.steps":
-                settings.pop("run.epochs", None)  # It would win.
+                settings.pop("run.epochs", None)  # It would override run.steps.
 
     variables = check_variables(variables | extra)
     if "CUDA_VISIBLE_DEVICES" in variables:
@@ -119,7 +117,7 @@ def parse(arguments: Sequence[str]) -> RunRequest:
 
 
 def split_source(arguments: Sequence[str]) -> tuple[str, list[str]]:
-    """For a command that needs a file: that, and the flags."""
+    """Returns the file and the flags, for a command that needs a file."""
     source, flags = _split(arguments)
     if source is None:
         raise InputError("Which file? Give its path after the command.")
@@ -127,7 +125,7 @@ def split_source(arguments: Sequence[str]) -> tuple[str, list[str]]:
 
 
 def model_name(model: str) -> str:
-    """A folder becomes absolute. One that has a script's name must be written with `./`."""
+    """Makes a folder's path absolute. A folder that has the name of a model script must be written with `./`."""
     is_folder = model.startswith(("/", ".", "~")) or (Path(model).is_dir() and not find_script(model))
     return str(absolute(model)) if is_folder else model
 
@@ -190,7 +188,7 @@ def _find_experiment(source: str) -> Path:
 
 
 def _known(key: str, as_written: str) -> str:
-    if key in KEYS or key.startswith(OPEN):
+    if key in KEYS or key.startswith(OPEN_KEYS):
         return key
     if key.partition(".")[0] in LAUNCHERS:
         raise InputError(f"{as_written} is a site's setting. It goes with --on, as a flag or in site.yaml.")
@@ -212,7 +210,7 @@ def _from_text(key: str, value: str | None) -> Any:
     annotation = KEYS[key].annotation
     if value is None and annotation in (bool, bool | None):
         return True
-    if f"{key}." in OPEN:
+    if f"{key}." in OPEN_KEYS:
         try:
             return json.loads(_required(key, value))
         except ValueError:
@@ -229,14 +227,14 @@ def _json_or_text(text: str) -> Any:
 
 
 def _as_flag(key: str, value: Any) -> str:
-    """After `:=` comes JSON, for text that a plain flag would take for something else."""
+    """Writes a setting as a flag. `:=` takes JSON, for text that a plain flag would misread."""
     if value in ("", "null"):
         return f"--{key}:={json.dumps(value)}"
     return f"--{key}={value if isinstance(value, str) else json.dumps(value)}"
 
 
 def _repeated(arguments: Sequence[str]) -> list[str]:
-    """The last value wins, as scripts that append to a command expect."""
+    """Returns a note for each flag that has several values. The last wins, so that scripts can append flags."""
     given: dict[str, list[list[str]]] = {}
     words: list[str] = []
     for word in arguments:
@@ -253,7 +251,7 @@ def _repeated(arguments: Sequence[str]) -> list[str]:
 
 
 def _with_values_hidden(config: Config, secrets: dict[str, str]) -> tuple[Config, dict[str, str]]:
-    """What came hidden already, in a job's flags or a run's config.yaml, is looked up among the stored secrets."""
+    """Replaces secret values by placeholders. A placeholder that was given is looked up in the stored secrets."""
     hider, reward = hidden.Hider(config.public), config.reward
     changes = {"env": hider.variables(config.env), "hook_args": hider.hook_args(config.hook_args)}
     config = config.model_copy(update=changes).with_changes(
@@ -279,7 +277,7 @@ def _with_values_hidden(config: Config, secrets: dict[str, str]) -> tuple[Config
 
 
 def _with_wandb_variables(settings: Settings) -> Settings:
-    """W&B's own variables are defaults. Its mode also wins over a bare wish for W&B, as in any other program."""
+    """Takes defaults from W&B's own variables. WANDB_MODE=offline or disabled also overrides `--wandb`."""
     env = {**os.environ, **settings["env"]}
     found = {f"wandb.{key}": value for key, name in WANDB_VARIABLES.items() if (value := env.get(f"WANDB_{name}"))}
     if found.get("wandb.mode") in ("offline", "disabled") and settings.get("wandb.mode") in ("auto", "online"):
@@ -310,7 +308,7 @@ def _validate(settings: Settings) -> Config:
         raise InputError(f"rollout.urls can't hold a login. Set {SERVER_KEY} to the servers' key.")
     if URL_WITH_LOGIN.search(str([each for each in settings.items() if each[0].startswith("reward.")])):
         raise InputError(f"A reward's URL can't hold a login. Set {REWARD_KEY}, which is sent as a bearer token.")
-    for prefix in OPEN:
+    for prefix in OPEN_KEYS:
         entries = {key.removeprefix(prefix): settings.pop(key) for key in [*settings] if key.startswith(prefix)}
         if isinstance(given := settings.get(prefix[:-1]) or {}, dict):
             settings[prefix[:-1]] = given | entries
@@ -330,4 +328,5 @@ def _validate(settings: Settings) -> Config:
 def describe_problem(problem: Any) -> str:
     key = ".".join(map(str, problem["loc"]))
     what = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
-    return f"{key} {what}." if key == SGLANG else f"{key} is {problem['input']!r}, but it {what}."  # It may hold a key.
+    # SGLang's options are not shown, since they may hold an API key.
+    return f"{key} {what}." if key == SGLANG else f"{key} is {problem['input']!r}, but it {what}."

@@ -19,7 +19,7 @@ from tandem.run import checkpoints
 from tandem.system.errors import InputError
 from tandem.system.paths import absolute
 
-SAME = {
+DIRECT_FLAGS = {
     "model": "hf_checkpoint",
     "run.dir": "save",
     "run.steps": "num_rollout",
@@ -67,8 +67,8 @@ ESTIMATORS |= {"reinforce_plus_plus": "reinforce++", "reinforce_plus_plus_baseli
 CONVERT = "tools/convert_hf_to_torch_dist.py --hf-checkpoint FOLDER --save DIR"
 REWARDS = {"deepscaler": "deepscaler", "math": "boxed", "dapo": "dapo", "f1": "squad_f1", "boxed_f1": "boxed_f1"}
 KL_ESTIMATORS = {"k1": "k1", "k2": "k2", "k3": "k3", "low_var_kl": "k3"}
-ROLLOUT_FUNCTIONS = {f"slime.rollout.{kind}_rollout.generate_rollout": kind for kind in ("sglang", "sft")}
-OWN_FILTER = "slime.rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"
+SFT_ONLY = {"debug-train-only", "disable-compute-advantages-and-returns"}
+NONZERO_STD_FILTER = "slime.rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"
 RESPONSE_TOKENS = 1024
 
 SWITCHES = {"kl-loss-coef": "use-kl-loss", "kl-loss-type": "use-kl-loss", "tis-clip": "use-tis"}
@@ -83,7 +83,7 @@ class Translation:
 
 
 def translate(given: Given) -> Translation:
-    """Raises one InputError, with all that can't be honoured."""
+    """Translates the flags. It raises one InputError that lists all that can't be honoured."""
     return _Translator(given).result()
 
 
@@ -92,32 +92,34 @@ def _is_hugging_face(path: Path | str | None) -> bool:
 
 
 def args_for_hooks(config: Config) -> dict[str, Any]:
-    """The run's settings under slime's names, and `hook_args`. Hidden ones are revealed where they are used."""
+    """Returns the settings under slime's names, and `hook_args`. Hidden values are resolved where they are used."""
     flat = config.flat()
-    return {name: flat[key] for key, name in SAME.items()} | config.hook_args
+    return {name: flat[key] for key, name in DIRECT_FLAGS.items()} | config.hook_args
 
 
 class _Translator:
     def __init__(self, given: Given) -> None:
-        self._given, self._found = given, Translation()
+        self._given, self._result = given, Translation()
         self._values, self._problems = slime_flags.read(given)
-        self._args, self._settings = SimpleNamespace(**DEFAULTS | self._values), self._found.settings
+        self._args, self._settings = SimpleNamespace(**DEFAULTS | self._values), self._result.settings
         self._unused = defaultdict[str, list[str]](list)
         self._sft = self._args.loss_type == "sft_loss"
 
     def result(self) -> Translation:
-        self._settings |= {key: value for key, name in SAME.items() if (value := vars(self._args)[name]) is not None}
-        for part in (self._passed_on, self._cluster, self._checkpoints, self._batches, self._evaluation):
+        self._settings |= {
+            key: value for key, name in DIRECT_FLAGS.items() if (value := vars(self._args)[name]) is not None
+        }
+        for part in (self._unused_and_forwarded, self._cluster, self._checkpoints, self._batches, self._evaluation):
             part()
         for part in (self._reward, self._hooks, self._algorithm, self._optimizer, self._wandb):
             part()
         if self._problems:
             listing = "".join(f"\n  {problem}" for problem in self._problems)
             raise InputError(f"Of slime's flags, these can't be honoured (see docs/slime.md):{listing}")
-        self._found.notes += [f"No effect, since {why}: {' '.join(flags)}" for why, flags in self._unused.items()]
-        return self._found
+        self._result.notes += [f"No effect, since {why}: {' '.join(flags)}" for why, flags in self._unused.items()]
+        return self._result
 
-    def _passed_on(self) -> None:
+    def _unused_and_forwarded(self) -> None:
         for flag, words in self._given.items():
             if flag in REASONS:
                 self._unused[REASONS[flag]].append(f"--{flag}")
@@ -126,7 +128,7 @@ class _Translator:
             elif f"--{flag}" in IGNORED_FLAGS:
                 self._unused["they don't change what the model computes"].append(f"--{flag}")
             elif f"--{flag}" in MODEL_FLAGS:
-                self._found.model_args += [f"--{flag}", *words]
+                self._result.model_args += [f"--{flag}", *words]
             elif flag.startswith("sglang-router-"):
                 self._unused["the session routes the requests itself"].append(f"--{flag}")
             elif flag.startswith("sglang-") and flag not in slime_flags.KINDS:
@@ -140,24 +142,23 @@ class _Translator:
             with suppress(ValueError):
                 if any(map(float, self._given.get(flag, []))):
                     why = "or the trainer would not compute what the servers do"
-                    self._found.notes.append(f"WARNING: --{flag} is taken as 0, {why}.")
-        self._found.variables |= self._args.train_env_vars or {}
+                    self._result.notes.append(f"WARNING: --{flag} is taken as 0, {why}.")
+        self._result.variables |= self._args.train_env_vars or {}
 
     def _cluster(self) -> None:
-        """The GPUs of a node are left to be found, so that the same script runs on a CPU."""
+        """Leaves a node's number of GPUs to be detected, so that the same script also runs on a CPU."""
         args, settings = self._args, self._settings
         ranks, size = args.actor_num_nodes * args.actor_num_gpus_per_node, args.rollout_num_gpus_per_engine
-        copy = args.tensor_model_parallel_size * args.pipeline_model_parallel_size * args.context_parallel_size
-        if ranks % copy:
-            self._refuse(
-                "actor-num-gpus-per-node", f"the parallel sizes multiply to {copy}, which doesn't divide {ranks}"
-            )
+        replica_size = args.tensor_model_parallel_size * args.pipeline_model_parallel_size * args.context_parallel_size
+        if ranks % replica_size:
+            why = f"the parallel sizes multiply to {replica_size}, which doesn't divide {ranks}"
+            self._refuse("actor-num-gpus-per-node", why)
         served = 0 if self._sft else args.rollout_num_gpus or (ranks if args.colocate else size)
         if served % size:
             self._refuse("rollout-num-gpus-per-engine", f"it doesn't divide the servers' {served} GPUs")
         num_gpus = max(ranks, served) if args.colocate else ranks + served
         settings["cluster.nodes"] = max(args.actor_num_nodes, math.ceil(num_gpus / args.num_gpus_per_node))
-        settings |= {"trainer.dp": max(1, ranks // copy), "trainer.recompute": bool(args.recompute_granularity)}
+        settings |= {"trainer.dp": max(1, ranks // replica_size), "trainer.recompute": bool(args.recompute_granularity)}
         if served:
             settings |= {"rollout.colocate": args.colocate, "rollout.servers": served // size, "rollout.tp": size}
         if args.sglang_enable_dp_attention:
@@ -173,12 +174,10 @@ class _Translator:
         args, settings = self._args, self._settings
         settings |= {"checkpoint.every": args.save_interval or 0, "checkpoint.keep": None}
         reference = args.ref_load and absolute(args.ref_load)
-        if (
-            reference
-            and not reference.exists()
-            and reference.name == f"{Path(args.hf_checkpoint or '').name}_torch_dist"
-        ):
-            self._found.notes.append(f"{reference} doesn't exist, so --hf-checkpoint is converted in its place.")
+        has_checkpoint = args.save and checkpoints.latest_step(absolute(args.save) / "checkpoints")
+        converted_name = f"{Path(args.hf_checkpoint or '').name}_torch_dist"
+        if reference and not reference.exists() and reference.name == converted_name:
+            self._result.notes.append(f"{reference} doesn't exist, so --hf-checkpoint is converted in its place.")
             reference = None
         if weights := [path for path in (args.load, args.ref_load) if _is_hugging_face(path)]:
             self._start_from(absolute(weights[0]))
@@ -188,31 +187,27 @@ class _Translator:
             settings["checkpoint.reference"] = reference
         loaded = {"checkpoint.load": args.load, "checkpoint.load_optimizer": not args.no_load_optim}
         if args.load and args.save and absolute(args.load) == absolute(args.save):
-            if checkpoints.latest_step(absolute(args.save) / "checkpoints"):
-                return  # The run goes on from its own.
+            if has_checkpoint:
+                return  # The run resumes from its own checkpoint.
             try:
                 checkpoints.find(absolute(args.load))
             except InputError:  # A first run names its empty --save.
                 loaded = {}
         if args.load and loaded:
             settings |= loaded
-            self._found.notes.append("--load is where a new run starts: its steps and prompts count from 0.")
-        elif (
-            reference
-            and not weights
-            and not (args.save and checkpoints.latest_step(absolute(args.save) / "checkpoints"))
-        ):
+            self._result.notes.append("--load is where a new run starts: its steps and prompts count from 0.")
+        elif reference and not weights and not has_checkpoint:
             settings |= {"checkpoint.load": reference, "checkpoint.load_optimizer": False}
 
     def _start_from(self, weights: Path) -> None:
-        """A Hugging Face folder is the model: where a run starts, and what a KL term measures from."""
+        """Makes a Hugging Face folder the model, which is both the initial policy and the KL reference."""
         args = self._args
         reference = absolute(args.ref_load) if args.ref_load else weights
         if reference != weights and _is_hugging_face(reference) and (args.kl_coef or args.kl_loss_coef):
             self._refuse("ref-load", f"beside another folder as --load, convert it: {CONVERT}")
         self._settings["model"] = str(weights)
         if args.hf_checkpoint and absolute(args.hf_checkpoint) != weights:
-            self._found.notes.append(f"{weights} is the model, with its own tokenizer, in place of --hf-checkpoint.")
+            self._result.notes.append(f"{weights} is the model, with its own tokenizer, in place of --hf-checkpoint.")
 
     def _batches(self) -> None:
         args, settings = self._args, self._settings
@@ -223,7 +218,7 @@ class _Translator:
             settings["run.epochs"] = args.num_epoch
         if not (args.rollout_max_response_len or self._sft):
             settings["rollout.max_tokens"] = RESPONSE_TOKENS
-            self._found.notes.append(f"Without --rollout-max-response-len, a response has {RESPONSE_TOKENS} tokens.")
+            self._result.notes.append(f"Without --rollout-max-response-len, a response has {RESPONSE_TOKENS} tokens.")
         samples = (args.rollout_batch_size or 0) * args.n_samples_per_prompt
         updates = args.num_steps_per_rollout or (samples / args.global_batch_size if args.global_batch_size else 1)
         if samples and (updates % 1 or (args.global_batch_size or samples / updates) * updates != samples):
@@ -233,7 +228,7 @@ class _Translator:
     def _evaluation(self) -> None:
         args, words = self._args, self._args.eval_prompt_data or []
         if not (words and args.eval_interval):
-            self._found.notes += ["Without --eval-interval, --eval-prompt-data is not used."] * bool(words)
+            self._result.notes += ["Without --eval-interval, --eval-prompt-data is not used."] * bool(words)
             return
         if len(words := ["aime", *words] if len(words) == 1 else words) % 2:
             self._refuse("eval-prompt-data", "it takes pairs of a name and a path")
@@ -263,24 +258,21 @@ class _Translator:
         args, settings = self._args, self._settings
         if args.custom_generate_function_path:
             settings["rollout.agent"] = _function(args.custom_generate_function_path)
-        if args.dynamic_sampling_filter_path == OWN_FILTER:
+        if args.dynamic_sampling_filter_path == NONZERO_STD_FILTER:
             settings["algorithm.dynamic_sampling"] = True
         elif args.dynamic_sampling_filter_path:
             settings["algorithm.filter"] = _function(args.dynamic_sampling_filter_path)
         if args.custom_rm_path or settings.keys() & {"rollout.agent", "algorithm.filter"}:
             path = args.custom_config_path
             extra = read_document(absolute(path), "`max_turns: 3`") if path else {}
-            hidden = {"wandb_key", "train_env_vars", "custom_config_path", *SAME.values()}
+            hidden = {"wandb_key", "train_env_vars", "custom_config_path", *DIRECT_FLAGS.values()}
             settings["hook_args"] = {name: each for name, each in self._values.items() if name not in hidden} | extra
         elif args.custom_config_path:
             self._unused["no hook reads it"].append("--custom-config-path")
-        if args.rollout_function_path and ROLLOUT_FUNCTIONS.get(args.rollout_function_path) != (
-            "sft" if self._sft else "sglang"
-        ):
+        default_rollout = f"slime.rollout.{'sft' if self._sft else 'sglang'}_rollout.generate_rollout"
+        if args.rollout_function_path and args.rollout_function_path != default_rollout:
             self._refuse("rollout-function-path", "the session can't be replaced. Use --custom-generate-function-path")
-        for flag in (
-            () if self._sft else {"debug-train-only", "disable-compute-advantages-and-returns"} & {*self._given}
-        ):
+        for flag in () if self._sft else SFT_ONLY & {*self._given}:
             self._refuse(flag, "it goes with --loss-type sft_loss")
 
     def _algorithm(self) -> None:
@@ -307,9 +299,8 @@ class _Translator:
 
     def _optimizer(self) -> None:
         self._choose("optimizer.schedule", "lr-decay-style", {name: name for name in ("constant", "linear", "cosine")})
-        self._settings["optimizer.warmup_steps"] = math.ceil(
-            self._args.lr_warmup_iters / self._settings["optimizer.updates"]
-        )
+        warmup_steps = self._args.lr_warmup_iters / self._settings["optimizer.updates"]
+        self._settings["optimizer.warmup_steps"] = math.ceil(warmup_steps)
         if self._args.optimizer != "adam":
             self._refuse("optimizer", "it can only be adam")
 
@@ -319,7 +310,7 @@ class _Translator:
         if args.use_wandb:
             self._settings |= {"wandb.name": args.wandb_group} if args.disable_wandb_random_suffix else {}
         if args.wandb_key:
-            self._found.variables["WANDB_API_KEY"] = args.wandb_key
+            self._result.variables["WANDB_API_KEY"] = args.wandb_key
 
     def _choose(self, key: str, flag: str, choices: Mapping[str, str]) -> None:
         if (value := vars(self._args)[flag.replace("-", "_")]) in choices:

@@ -1,4 +1,4 @@
-"""Getting models and data to where a launch script expects them."""
+"""Puts models and data where a launch script expects them."""
 
 import os
 import shutil
@@ -35,16 +35,16 @@ def convert_checkpoint(
     dir_dst: AnyPath = "~",
     hf_checkpoint: AnyPath | None = None,
 ) -> None:
-    """To `dir_dst/NAME_torch_dist`, unless that is there. With `multinode`, every node of the Slurm job calls it."""
+    """Converts a model to `dir_dst/NAME_torch_dist`, unless that exists. With `multinode`, each node calls it."""
     target = paths.absolute(dir_dst) / f"{model_name}_torch_dist"
     if (target / checkpoints.TRACKER).is_file() and checkpoints.is_checkpoint(target / checkpoints.RELEASE):
         return show(f"{target} is converted already.")
     source = paths.absolute(hf_checkpoint or f"~/models/{model_name}")
     tool = [str(paths.shipped("tools/convert_hf_to_torch_dist.py")), f"--hf-checkpoint={source}", f"--save={target}"]
     tool += [*shell_words.model_args(megatron_model_type), *shell_words.split(extra_args)]
-    meeting = _among_slurms_nodes() if multinode else TorchrunNode()
-    num_ranks = max(1, num_gpus_per_node if meeting.size > 1 else min(num_gpus_per_node, num_cores()))
-    return _run(torchrun.command(tool, num_ranks, meeting), meeting)
+    node = _slurm_node() if multinode else TorchrunNode()
+    num_ranks = max(1, num_gpus_per_node if node.num_nodes > 1 else min(num_gpus_per_node, num_cores()))
+    return _run(torchrun.command(tool, num_ranks, node), node)
 
 
 @as_command()
@@ -58,7 +58,7 @@ def fp8_cast_bf16(src: AnyPath, dst: AnyPath) -> None:
 
 @as_command()
 def hf_download_dataset(name: str) -> None:
-    """To `~/datasets/NAME`."""
+    """Downloads a Hub dataset to `~/datasets/NAME`."""
     with hub_client(name, quiet=False) as hub:
         target = paths.absolute("~/datasets") / name.rpartition("/")[2]
         hub.snapshot_download(name, repo_type="dataset", local_dir=target)
@@ -66,15 +66,15 @@ def hf_download_dataset(name: str) -> None:
 
 @as_command()
 def rsync_simple(src: AnyPath, dst: AnyPath) -> None:
-    """Copies a folder's contents, but for the files whose size and time are the same already."""
+    """Copies a folder's contents, and skips files whose size and modification time are the same already."""
 
-    def copy_if_other(source: str, target: str) -> None:
+    def copy_if_changed(source: str, target: str) -> None:
         stamps = {(stat.st_size, int(stat.st_mtime)) for stat in map(os.stat, filter(os.path.exists, (source, target)))}
         if len(stamps) > 1 or not Path(target).exists():
             shutil.copy2(source, target)
 
     with stage(f"Copying {src}"):
-        shutil.copytree(paths.absolute(src), paths.absolute(dst), copy_function=copy_if_other, dirs_exist_ok=True)
+        shutil.copytree(paths.absolute(src), paths.absolute(dst), copy_function=copy_if_changed, dirs_exist_ok=True)
 
 
 def save_to_temp_file(text: str, ext: str) -> str:
@@ -83,15 +83,15 @@ def save_to_temp_file(text: str, ext: str) -> str:
     return file.name
 
 
-def _among_slurms_nodes() -> TorchrunNode:
+def _slurm_node() -> TorchrunNode:
     if "SLURM_NODEID" not in os.environ:
         raise InputError("multinode is for a script that Slurm runs on each node, and SLURM_NODEID is not set.")
     hosts = os.environ.get("SLURM_JOB_HOSTNAMES") or ask_slurm("scontrol", "show", "hostnames")
     rank, names = int(os.environ["SLURM_NODEID"]), hosts.split()
-    own, first = socket.gethostbyname(names[rank]), socket.gethostbyname(names[0])
-    return TorchrunNode(rank, len(names), own, first, CONVERSION_PORT)
+    address, master = socket.gethostbyname(names[rank]), socket.gethostbyname(names[0])
+    return TorchrunNode(rank, len(names), address, master, CONVERSION_PORT)
 
 
-def _run(command: list[str], meeting: TorchrunNode) -> None:
-    if code := subprocess.run(command, env=tool_environment(meeting.address)).returncode:
+def _run(command: list[str], node: TorchrunNode) -> None:
+    if code := subprocess.run(command, env=tool_environment(node.address)).returncode:
         sys.exit(code)

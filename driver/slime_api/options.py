@@ -1,4 +1,4 @@
-"""A dataclass as a command's options."""
+"""Turns a dataclass into a command's options."""
 
 import dataclasses
 import inspect
@@ -11,7 +11,7 @@ import typer
 
 
 def dataclass_cli(function: Callable[[Any], Any] | None = None, env_var_prefix: str = "SLIME_SCRIPT_") -> Any:
-    """For a function of one dataclass. Each field becomes a typer option, which a variable can set too."""
+    """Decorates a function of one dataclass. Each field becomes a typer option, which a variable can set too."""
     if function is None:
         return partial(dataclass_cli, env_var_prefix=env_var_prefix)
     [name] = inspect.signature(function).parameters

@@ -1,4 +1,4 @@
-"""The words that a shell would have made of a script's flags and of a MODEL_ARGS file."""
+"""Splits a script's flags, and a MODEL_ARGS file, into words as a shell would."""
 
 import shlex
 import subprocess
@@ -11,7 +11,7 @@ PRINT_MODEL_ARGS = 'source "$0" > /dev/null && printf "%s\\0" "${MODEL_ARGS[@]}"
 
 
 def split(text: str) -> list[str]:
-    """By its quotes. Nothing is expanded."""
+    """Splits the text by shell quoting, and expands nothing."""
     try:
         return shlex.split(text.replace("\\\n", " "))
     except ValueError as error:  # The text is not shown: it may hold a key.
@@ -19,13 +19,13 @@ def split(text: str) -> list[str]:
 
 
 def model_args(name: str | None) -> list[str]:
-    """From the user's own `scripts/models/NAME.sh`, which is bash and may source others, or else from ours."""
+    """Returns the MODEL_ARGS of the user's path `scripts/models/NAME.sh`, which bash sources, or else of ours."""
     if name is None:
         return []
-    if (own := Path(f"scripts/models/{name}.sh").absolute()).is_file():
-        done = subprocess.run(["bash", "-c", PRINT_MODEL_ARGS, own], capture_output=True, text=True, timeout=60)
+    if (path := Path(f"scripts/models/{name}.sh").absolute()).is_file():
+        done = subprocess.run(["bash", "-c", PRINT_MODEL_ARGS, path], capture_output=True, text=True, timeout=60)
         if done.returncode:
-            raise InputError(f"{own} can't be sourced: {done.stderr.strip()}")
+            raise InputError(f"{path} can't be sourced: {done.stderr.strip()}")
         return list(filter(None, done.stdout.split("\0")))
     if script := find_script(name):
         return list(script.arguments)

@@ -1,4 +1,4 @@
-"""`execute_train`, and what scripts make its flags from."""
+"""`execute_train`, and the functions with which scripts build its flags."""
 
 import json
 import os
@@ -43,10 +43,8 @@ def execute_train(
     dotenv_file.load()
     config, given = config or ExecuteTrainConfig(), shell_words.split(train_args)
     if is_slime_command(given):
-        before = [
-            *shell_words.model_args(megatron_model_type),
-            *[f"--num-gpus-per-node={num_gpus_per_node}"] * bool(num_gpus_per_node),
-        ]
+        before = shell_words.model_args(megatron_model_type)
+        before += [f"--num-gpus-per-node={num_gpus_per_node}"] * bool(num_gpus_per_node)
     else:
         before = [f"--cluster.nodes={config.num_nodes}"]
         before += [f"--cluster.gpus_per_node={num_gpus_per_node}"] * bool(this_node().gpus)
@@ -62,7 +60,7 @@ def execute_train(
 
 
 def get_default_wandb_args(test_file: str, run_name_prefix: str | None = None, run_id: str | None = None) -> str:
-    """The key is not among them: it reaches the job as a secret."""
+    """Returns slime's W&B flags if WANDB_API_KEY is set. The key itself reaches the job as a secret."""
     dotenv_file.load()
     if not os.environ.get("WANDB_API_KEY"):
         return ""

@@ -30,6 +30,7 @@ def install_pip(packages: Sequence[str]) -> None:
     show(f"Installing {', '.join(packages)}...")
     pip = [sys.executable, "-P", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
     with building(target) as draft:
+        draft.mkdir()
         run_or_explain(PIP_FAILED, [*pip, "--dry-run", f"--report={draft.parent}/report.json", *packages])
         if missing := list(map(_requirement, json.loads((draft.parent / "report.json").read_text())["install"])):
             run_or_explain(PIP_FAILED, [*pip, "--no-deps", f"--target={draft}", *missing])

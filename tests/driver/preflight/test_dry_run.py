@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from driver.commands.settings import reference
+from driver.commands.listings import reference
 from driver.settings.load import parse
 from tandem.planner.planning import plan_layout
 from tandem.system.hardware import Node

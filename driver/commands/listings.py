@@ -1,4 +1,4 @@
-"""The settings reference, from the schema. `tandem settings` prints it, and docs/settings.md is a copy."""
+"""`tandem experiments`, `tandem models` and `tandem settings`."""
 
 import json
 from itertools import groupby
@@ -7,7 +7,13 @@ from pydantic.fields import FieldInfo
 
 from driver.launchers.site import SiteSettings, settings_class
 from driver.settings.launchers import LAUNCHERS
+from driver.settings.load import experiments
 from tandem.config.schema import KEYS, LEARNING, SERVING
+from tandem.models.config import architecture_of
+from tandem.models.families import FAMILIES
+from tandem.models.scripts import ALIASES, all_scripts
+from tandem.models.table import num_parameters
+from tandem.system.text import read_text
 
 INTRODUCTION = """\
 # Settings
@@ -19,7 +25,6 @@ A key marked * changes what is learned: a run resumes with another value only un
 one marked † restarts the servers. Any other may change between two commands, and takes effect.
 """
 
-
 SITES = """\
 ## Sites
 
@@ -28,7 +33,32 @@ quoting. The first table holds for every launcher.
 """
 
 
+def list_experiments() -> None:
+    lines = []
+    for name, path in experiments().items():  # A file's first two lines say what it does, and on what hardware.
+        what, hardware = (line.removeprefix("# ") for line in read_text(path).splitlines()[:2])
+        lines += [f"{name:<15}{what}", f"{'':<15}{hardware}"]
+    print(*lines, "", f"`tandem run NAME` runs one. They are in {path.parent}.", sep="\n")
+
+
+def list_models() -> None:
+    aliases = {name: f" ({alias})" for alias, name in ALIASES.items()}
+    rows = []
+    for script in all_scripts():
+        model = architecture_of(script.config(), script.source)
+        name = script.name + aliases.get(script.name, "")
+        rows.append((FAMILIES[model.family].name, num_parameters(model), name, script.hub_id))
+    lines = [f"{name:<26}{family:<13}{size / 1e9:>9.1f}B  {hub_id}" for family, size, name, hub_id in sorted(rows)]
+    header = f"{'NAME':<26}{'FAMILY':<13}PARAMETERS  HUB ID"
+    print(header, *lines, "", "Any other model of these families needs no script: give its Hub id or folder.", sep="\n")
+
+
+def list_settings() -> None:
+    print(reference(), end="")
+
+
 def reference() -> str:
+    """Returns the settings reference, of which docs/settings.md is a copy."""
     lines = [INTRODUCTION]
     for section, keys in groupby(KEYS, key=lambda key: key.rpartition(".")[0]):
         lines += [f"## {section or 'Top level'}", "", *_table({key: KEYS[key] for key in keys})]

@@ -1,0 +1,60 @@
+"""`tandem run`, and `tandem eval`, which is a run with servers and no trainer."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from driver.commands.options import Arguments, AsJson
+from driver.execute import execute
+from driver.launchers.site import split_site_flags
+from driver.settings.launchers import LAUNCHERS
+from driver.settings.load import parse
+from tandem.run import metrics
+from tandem.run.folder import RunFolder
+from tandem.system.errors import InputError
+
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Check everything, and start nothing.")]
+On = Annotated[str | None, typer.Option(metavar="SERVICE", help=f"Where to run: {', '.join(LAUNCHERS)}.")]
+Site = Annotated[Path | None, typer.Option(metavar="FILE", help="The site's settings. Defaults to site.yaml.")]
+
+
+def run(
+    arguments: Arguments,
+    dry_run: DryRun = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the dry run as JSON.")] = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Return once the job is submitted.")] = False,
+    on: On = None,
+    site: Site = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Resume even though learning settings changed.")] = False,
+    extra_env_vars: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="JSON, or quoted K=V words.")] = None,
+) -> None:
+    """FILE is a YAML file or an experiment's name. `tandem settings` lists every key.
+
+    --model takes smollm2, qwen, another name from scripts/models/, a Hub id or a folder. With no data.train, the run
+    trains on a built-in task.
+    """
+    if as_json and not dry_run:
+        raise InputError("--json goes with --dry-run.")
+    arguments = [*arguments, *(f"--extra-env-vars={text}" for text in extra_env_vars or []), *["--resume"] * resume]
+    raise typer.Exit(execute(arguments, dry_run=dry_run, as_json=as_json, detach=detach, on=on, site=site))
+
+
+def evaluate(
+    arguments: Arguments, dry_run: DryRun = False, as_json: AsJson = False, on: On = None, site: Site = None
+) -> None:
+    """FILE is a YAML file, an experiment's name, or a run's folder, which gives its settings and its final model."""
+    if arguments and (folder := RunFolder(Path(arguments[0]).absolute())).record_file.exists():
+        if not folder.hf.is_dir():
+            raise InputError(f"{folder.path} has no final model yet. `tandem export` makes a --model of a checkpoint.")
+        flags = [f"--model={folder.hf}", f"--run.dir={folder.path}/eval", "--random_weights=false", "--override={}"]
+        given = {word.partition("=")[0] for word in arguments}
+        defaults = [flag for flag in flags if flag.partition("=")[0] not in given]
+        arguments = [str(folder.path / "config.yaml"), *defaults, "--checkpoint.load=null", *arguments[1:]]
+    arguments = [*arguments, "--eval.only=true"]
+    code = execute(arguments, dry_run=dry_run, as_json=as_json, on=on, site=site)
+    if as_json and not (code or dry_run):
+        run_dir = parse(split_site_flags(arguments)[1]).config.run.dir
+        print(*map(json.dumps, metrics.read(RunFolder(run_dir).metrics)[-1:]))
+    raise typer.Exit(code)
