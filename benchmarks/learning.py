@@ -11,7 +11,7 @@ from benchmarks.shapes import EVAL_EVERY, GOAL, SHAPES, write_prompts
 from benchmarks.subject import scratch_home
 from benchmarks.timed import Lines, Timed, print_table
 from driver.cluster import head
-from driver.display.stages import quietly
+from driver.display.terminal import stage
 from driver.prepare.conversion import converted
 from driver.prepare.hub import ModelSource
 
@@ -58,7 +58,7 @@ class Task:
         self._held_out = write_prompts("short", scratch / "eval.jsonl", held_out=True)
         self._settings = SHAPES["short"].settings(self._prompts) | {"model": self._model, "data.eval": self._held_out}
         self._settings |= {"cluster.gpus_per_node": 0}
-        converted(self._model, quietly)
+        converted(self._model, stage)
 
     def race(self, seeds: list[int], micro_batch: int, kernel: str) -> None:
         laps = {}

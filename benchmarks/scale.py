@@ -12,7 +12,7 @@ from benchmarks.simulation.stage import simulate
 from benchmarks.subject import scratch_home
 from benchmarks.timed import Lines, print_table
 from driver.cluster import head
-from driver.display.stages import quietly
+from driver.display.terminal import stage
 from driver.prepare import derived_models
 from driver.prepare.description import describe
 from driver.prepare.hub import ModelSource
@@ -36,7 +36,7 @@ class Scale:
         self._scratch, self._workload = scratch, workload
         source = ModelSource(str(ModelSource.of("smollm2").fetch(weights=False)))  # for its real tokenizer
         config = parse([f"--model={source.name}", *(f"--override.{key}={n}" for key, n in SHRUNK.items())]).config
-        self._model = derived_models.with_random_weights(describe(config, source, may_guess=False), 0, quietly)
+        self._model = derived_models.with_random_weights(describe(config, source, may_guess=False), 0, stage)
         self._env = os.environ | head.ensure().client_env()
 
     def ahead(self) -> None:

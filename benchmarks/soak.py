@@ -2,6 +2,7 @@
 
 import argparse
 import random
+import subprocess
 import sys
 import time
 import zlib
@@ -13,7 +14,6 @@ import psutil
 
 from benchmarks.subject import Subject, scratch_home
 from driver.cluster import head
-from driver.commands import runs
 from driver.prepare.hub import ModelSource
 from tandem.run import metrics
 from tandem.sample import Sample
@@ -112,7 +112,7 @@ def main() -> None:
         settings |= {"rollout.prompts": 3, "rollout.samples": 4, "checkpoint.every": 3, "cluster.gpus_per_node": 0}
         broken, unbroken = Subject(scratch / "broken", settings), Subject(scratch / "unbroken", settings)
         kills = soak(broken, arguments.kills, random.Random(arguments.seed))
-        runs.stop(broken.folder.path, wait_minutes=5)
+        subprocess.run([sys.executable, "-m", "driver", "stop", broken.folder.path, "--wait-minutes=5"], check=True)
         broken.wait()
 
         steps = metrics.read(broken.folder.metrics)[-1]["step"] + 3

@@ -24,7 +24,7 @@ from driver.settings.load import RunRequest, parse
 from driver.staging import ray_upload
 from tandem.config.schema import ClusterConfig, RunConfig
 from tandem.planner.layout import declared_nodes
-from tandem.run import secrets
+from tandem.run import heartbeat, secrets
 from tandem.run.folder import RunFolder
 from tandem.run.status import status_of
 from tandem.system import paths
@@ -73,12 +73,13 @@ def execute(
     if not submit:
         return 0
     _store_secrets(request)
-    last_attempt = 0 if foreign else _attempt(config.run)
+    read_heartbeat = partial(heartbeat.read, RunFolder(config.run.dir).heartbeat("job"))
+    earlier = (None, read_heartbeat())  # A frozen job may still have one.
     with ray_upload.working_dir_for(request) if foreign else nullcontext() as working_dir:
         name = job.submit(target, entrypoint, env | {STARTED_AT: str(psutil.Process().create_time())}, working_dir)
     show(f"Submitted job {name} to {target.client.get_address()}. The run's folder is {config.run.dir}.")
     if detach:  # On our own head, wait the few seconds until `tandem status` and `tandem stop` can find the run.
-        return 0 if foreign else job.follow(target, name, show, lambda: _attempt(config.run) > last_attempt).exit_code
+        return 0 if foreign else job.follow(target, name, show, lambda: read_heartbeat() not in earlier).exit_code
     exit_code = _follow(target, name, config.run)
     if not (foreign or _launched()):
         show("The Ray head stays up for the next run. `tandem down` ends it, and all that is on it.")
@@ -139,10 +140,6 @@ def _secrets_file(run: RunConfig) -> Path:
     return ray_node.folder() / "secrets.json" if _launched() else secrets.file_for(run.dir)
 
 
-def _attempt(run: RunConfig) -> int:
-    return RunFolder(run.dir).record().get("attempt", 0)
-
-
 def _launched() -> bool:
     return ray_node.NODE_FOLDER in os.environ
 
@@ -163,7 +160,7 @@ def _follow(target: connection.Cluster, name: str, run: RunConfig) -> int:
             raise KeyboardInterrupt
         if len(signals) == 1:
             target.client.stop_job(name)
-            show("Asked the job to checkpoint and leave. Ctrl-C again stops waiting for that.")
+            show("Asked the job to checkpoint and exit. Ctrl-C again stops waiting for that.")
 
     before = {each: signal.signal(each, stop_job) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
     try:
@@ -173,7 +170,7 @@ def _follow(target: connection.Cluster, name: str, run: RunConfig) -> int:
         show(f"The job is still stopping. `tandem status {folder.quoted}` shows what is running.")
         return STOPPED
     finally:
-        for each, handler in before.items():  # A script may go on after this.
+        for each, handler in before.items():  # A launch script may continue after this.
             signal.signal(each, handler)
     if not outcome.explained and folder.record():
         kept = run.on_failure == "keep" and status_of(folder).servers

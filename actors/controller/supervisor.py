@@ -25,7 +25,7 @@ from tandem.run.fence import Fence
 from tandem.run.folder import RunWriter
 from tandem.system import paths
 from tandem.system.errors import RunError, full_disk
-from tandem.system.messages import OWNED, count, how_to_resume, say
+from tandem.system.messages import count, how_to_resume, say
 
 
 def supervise(plan: Plan, train: Callable[[Attempt], None], ranks: type[TrainerGroup] = TrainerGroup) -> None:
@@ -58,7 +58,7 @@ def _run_attempts(
     plan: Plan, writer: RunWriter, stopper: Stopper, train: Callable[[Attempt], None], ranks: type[TrainerGroup]
 ) -> None:
     rollout, limit = RolloutClient(plan, writer.fence), plan.config.run.max_restarts
-    say(f"{OWNED} Its logs are in {plan.folder.logs}.")
+    say(f"This job has the run. Its logs are in {plan.folder.logs}.")
     rollout.free_outdated_servers(stopper.check)
     for_trainer, for_servers = reserve(plan, stopper.check)
     try:

@@ -76,7 +76,7 @@ def stop(
         read_from = (log := folder.logs / "job.log").stat().st_size
         (folder.pause_request if keep else folder.stop_request).touch()
         if here.job_pid:
-            print("Asked the job to checkpoint and leave.", flush=True)
+            print("Asked the job to checkpoint and exit.", flush=True)
             tail_lines(log, read_from, lambda: _has_job(folder) and time.monotonic() < deadline, _print)
         if not keep:
             _wait(lambda: status_of(folder), min(deadline, time.monotonic() + FREE_SECONDS), POLL_SECONDS)
@@ -84,7 +84,7 @@ def stop(
         print(printable(_describe(_status(folder))))
         return
     if launch and launch.job().status().alive:
-        print(f"Asked {launch.service.title()} job {launch.id} to leave.", flush=True)
+        print(f"Asked {launch.service.title()} job {launch.id} to stop.", flush=True)
         launch.job().stop()
     now = _wait(lambda: _status(folder), deadline, 2)
     saved = f", with a checkpoint at step {now.checkpoint_step}," if folder.record() or now.checkpoint_step else ""

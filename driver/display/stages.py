@@ -13,11 +13,6 @@ LINE_SECONDS = 5
 
 
 @contextmanager
-def quietly(what: str, fraction: FractionDone | None = None) -> Iterator[None]:
-    yield
-
-
-@contextmanager
 def as_lines(show: Callable[[str], None], what: str, fraction: FractionDone | None = None) -> Iterator[None]:
     """Shows a line at the start, and at most one for each further tenth of the work."""
     show(f"{what}...")

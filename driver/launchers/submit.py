@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from driver.cluster.job_environment import job_environment
@@ -153,12 +154,11 @@ class _Submission:
         if launcher.shares_disk:
             RunFolder(config.run.dir).check_usable()
         else:
-            start = self._load_path_there(config)
-            named = [*(path for found in paths_in(config) for path in found), *filter(None, [start])]
+            request = replace(request, config=self._on_service_storage(config))
+            named = [*chain(*paths_in(config)), *filter(None, [request.config.checkpoint.load])]
             if unseen := [path for path in named if self._snapshot.is_persistent(path) and not names_something(path)]:
                 show(f"{unseen[0]} is on {self._to.service.title()}'s storage, so only the job can check the run.")
                 return None
-            request = replace(request, config=_with_folders(config, self._run_dir_there(config), start))
         try:
             nodes = [launcher.node()] * config.cluster.nodes
             return checks.check(request, lambda: nodes, dry_run=self._to.dry_run, runs_here=False)
@@ -176,16 +176,14 @@ class _Submission:
         staged = partial(self._snapshot.path_on_nodes, self._launcher.staged_at(self._snapshot))
         if self._launcher.shares_disk:
             return relocated(config, code=staged, data=lambda path: path)
-        return _with_folders(
-            relocated(config, staged, staged), self._run_dir_there(config), self._load_path_there(config)
-        )
+        return self._on_service_storage(relocated(config, code=staged, data=staged))
 
-    def _run_dir_there(self, config: Config) -> Path:
-        """Keeps apart the runs of different users, and one user's folders that have the same name."""
-        if self._snapshot.is_persistent(folder := config.run.dir):
-            return folder
-        suffix = "" if folder.parent == paths.absolute("runs") else f"-{RunFolder(folder).key[:6]}"
-        return self._launcher.runs / user_name() / f"{folder.name}{suffix}"
+    def _on_service_storage(self, config: Config) -> Config:
+        """Moves `run.dir` and `checkpoint.load` there. Users stay apart, as do one user's folders of the same name."""
+        if not self._snapshot.is_persistent(folder := config.run.dir):
+            suffix = "" if folder.parent == paths.absolute("runs") else f"-{RunFolder(folder).key[:6]}"
+            folder = self._launcher.runs / user_name() / f"{folder.name}{suffix}"
+        return config.with_changes("run", dir=folder).with_changes("checkpoint", load=self._load_path_there(config))
 
     def _load_path_there(self, config: Config) -> Path | None:
         """Returns `checkpoint.load` on the nodes. It may name an earlier launch by its local run folder."""
@@ -267,7 +265,3 @@ class _Submission:
         except KeyboardInterrupt:
             show(f"The job keeps running. {hint}")
             return STOPPED
-
-
-def _with_folders(config: Config, run_dir: Path, start: Path | None) -> Config:
-    return config.with_changes("run", dir=run_dir).with_changes("checkpoint", load=start)

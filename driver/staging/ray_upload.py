@@ -30,7 +30,8 @@ SAME_PYTHON_OR_DEFAULT = '[ -x "$0" ] && exec "$0" "$@"; exec python "$@"'
 def entrypoint(request: RunRequest) -> list[str]:
     named = request.config.cluster.python
     python = [named] if named else ["sh", "-c", SAME_PYTHON_OR_DEFAULT, sys.executable]
-    return [*python, "-P", "-m", "driver.staging.train_here", *request.arguments()]
+    script = CODE / paths.shipped("train.py").relative_to(paths.CODE_ROOT)  # Ray starts the job in the uploaded folder.
+    return [*python, "-P", str(script), *request.arguments()]
 
 
 def variables(config: Config) -> dict[str, str]:

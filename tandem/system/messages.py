@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 PREFIX = "tandem: "
-OWNED = "This job has the run."
 STEP = re.compile(r"step (\d+)/(\d+) ")
 STAGE = re.compile(r"([A-Z][a-z]+ .*[^.])\.\.\.(?: (\d+)%)?")
 """A sentence that ends in `...`, perhaps with a percentage, announces a stage. A terminal shows it as a bar."""

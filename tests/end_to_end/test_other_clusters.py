@@ -150,7 +150,7 @@ def test_two_runs_that_each_hold_half_of_the_gpus_both_get_their_turn(visitor):
 
 
 def ensure_head(user):
-    succeeded(user.run("python", "-c", "from driver import head; head.ensure()"))
+    succeeded(user.run("python", "-c", "from driver.cluster import head; head.ensure()"))
     return user.head()
 
 

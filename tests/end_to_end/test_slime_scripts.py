@@ -58,7 +58,7 @@ def test_a_python_script_trains_through_execute_train_with_all_three_hooks(conve
 
 
 def test_a_bash_script_trains_through_ray_job_submit(convert, qwen):
-    succeeded(convert.run("python", "-c", "from driver import head; head.ensure()"))
+    succeeded(convert.run("python", "-c", "from driver.cluster import head; head.ensure()"))
     result = succeeded(convert.run("bash", "-c", 'eval "$(tandem env)" && bash launch.sh', TANDEM=ROOT))
     assert "No effect, since Tandem always does this: --balance-data" in result.stdout
     assert "few at step 3" in result.stdout

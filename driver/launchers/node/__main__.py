@@ -20,7 +20,7 @@ from driver.display.terminal import show
 from driver.launchers.control_dir import ControlDir
 from driver.launchers.job_spec import HOSTS_VARIABLE, KEY_VARIABLE, RANK_VARIABLE, JobSpec
 from driver.launchers.node.head_node import HeadNode, start_script
-from driver.launchers.node.rendezvous import POLL_SECONDS, NodeRank, RendezvousClient, RendezvousServer
+from driver.launchers.node.rendezvous import POLL_SECONDS, NodeRank, RendezvousClient
 from driver.staging import packages
 from tandem.system import paths
 from tandem.system.errors import STOPPED, RunError, TandemError
@@ -41,7 +41,7 @@ def main(given: str) -> int:
     with _node_environment(spec):
         try:
             node = _node_rank(spec)
-            return (_run_head if node.rank == 0 else _run_worker)(spec, node, signals)
+            return HeadNode(spec, node, signals).run() if node.rank == 0 else _run_worker(spec, node, signals)
         except TandemError as error:
             show(f"error: {error}")
             return error.exit_code
@@ -82,17 +82,6 @@ def _node_environment(spec: JobSpec) -> Iterator[None]:
         for _ in range(3):  # A process may fork while it is being killed.
             kill(psutil.Process().children(recursive=True))
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _run_head(spec: JobSpec, node: NodeRank, signals: list[int]) -> int:
-    control, rendezvous, exit_code = ControlDir.of(spec.name), RendezvousServer(node), 1
-    control.create()
-    key = os.environ.get(KEY_VARIABLE, "").encode() or control.key.read_bytes()
-    try:
-        exit_code = HeadNode(spec, node, rendezvous, control, signals).run(key)
-    finally:
-        rendezvous.broadcast(exit_code=exit_code)
-    return exit_code
 
 
 def _run_worker(spec: JobSpec, node: NodeRank, signals: list[int]) -> int:

@@ -12,7 +12,7 @@ from driver.cluster import connection, head, ray_node, torchrun
 from driver.cluster.torchrun import TorchrunNode
 from driver.display.terminal import show
 from driver.launchers.control_dir import ControlDir
-from driver.launchers.job_spec import UNFINISHED, JobSpec
+from driver.launchers.job_spec import KEY_VARIABLE, UNFINISHED, JobSpec
 from driver.launchers.node.rendezvous import POLL_SECONDS, NodeRank, RendezvousServer
 from driver.staging import packages
 from tandem.run import batch_files, checkpoints, secrets
@@ -34,23 +34,18 @@ class Shutdown(Exception):
 
 
 class HeadNode:
-    def __init__(
-        self, spec: JobSpec, node: NodeRank, rendezvous: RendezvousServer, control: ControlDir, signals: list[int]
-    ) -> None:
-        self._spec, self._node, self._rendezvous, self._control, self._signals = (
-            spec,
-            node,
-            rendezvous,
-            control,
-            signals,
-        )
+    def __init__(self, spec: JobSpec, node: NodeRank, signals: list[int]) -> None:
+        self._spec, self._node, self._signals = spec, node, signals
+        self._rendezvous, self._control = RendezvousServer(node), ControlDir.of(spec.name)
         self._deadline = time.monotonic() + (spec.seconds or float("inf"))
-        self._scripts: dict[str, int] = {}
+        self._scripts_ended = 0
         self._head: head.Head | None = None
 
-    def run(self, key: bytes) -> int:
-        """Returns the exit status for all nodes."""
-        spec = self._spec = self._control.close_inbox() or self._spec  # One may predate a preemption.
+    def run(self) -> int:
+        """Returns the exit status, and sends it to the other nodes."""
+        self._control.create()
+        key = os.environ.get(KEY_VARIABLE, "").encode() or self._control.key.read_bytes()
+        spec = self._spec = self._control.close_inbox() or self._spec  # A preemption may have left one unread.
         self._control.clear_exit(spec)
         try:
             packages.install_apt(spec.apt)
@@ -71,8 +66,8 @@ class HeadNode:
         # After a signal, only the service knows whether the job was cancelled or will come back.
         if exit_code != UNFINISHED and not (self._signals and self._spec.goes_on and exit_code):
             self._control.record_exit(self._spec, exit_code)
+        self._rendezvous.broadcast(exit_code=exit_code)
         if self._head:
-            self._rendezvous.broadcast(exit_code=exit_code)
             self._head.end()
         return exit_code
 
@@ -99,9 +94,9 @@ class HeadNode:
         self._rendezvous.broadcast(script_port=port)
         script = start_script(self._spec, TorchrunNode(0, self._spec.nodes, address, address, port))
         exit_code, deadline = self._wait(script, signal.SIGTERM), time.monotonic() + EXIT_SECONDS
-        while exit_code == 0 and len(self._scripts) < self._spec.nodes - 1:
+        while exit_code == 0 and self._scripts_ended < self._spec.nodes - 1:
             if time.monotonic() > deadline:
-                raise RunError(f"The script ended on the first node, and {EXIT_SECONDS} seconds later not on all.")
+                raise RunError(f"Some nodes still run the script {EXIT_SECONDS} seconds after the first one ended.")
             self._check_for_shutdown()
             time.sleep(POLL_SECONDS)
         return exit_code
@@ -145,9 +140,7 @@ class HeadNode:
         if folder.stop_request.exists():
             return False
         control.open_inbox()
-        show(
-            f"The nodes stay for {count(seconds / 60, 'minute')}. The same command stages your code again and attaches."
-        )
+        show(f"The nodes stay for {count(seconds / 60, 'minute')}. The same command resumes on them, with your edits.")
         control.record_exit(self._spec, exit_code)
         deadline = time.monotonic() + seconds
         with suppress(Shutdown):  # A run that failed is not worth another allocation.
@@ -176,7 +169,7 @@ class HeadNode:
                 raise Shutdown(f"{node} is gone", UNFINISHED if goes_on else 1)
             if exit_code:
                 raise Shutdown(f"the script failed on {node}", 1)
-            self._scripts[node] = exit_code
+            self._scripts_ended += 1
         if self._head and not self._head.process():
             raise Shutdown("Ray's head has ended", UNFINISHED if goes_on else 1)
 
@@ -192,5 +185,5 @@ def _environment(spec: JobSpec) -> dict[str, str]:
     libraries = [spec.code, *[str(packages.folder_for(spec.pip))] * bool(spec.pip), spec.env.get("PYTHONPATH")]
     env["PYTHONPATH"] = os.pathsep.join(filter(None, libraries))
     if (file := ControlDir.of(spec.name).secrets).exists():
-        env |= secrets.load(pointer := secrets.job_variables(file, [])) | pointer
+        env |= secrets.load(variables := secrets.job_variables(file, [])) | variables
     return env

@@ -50,7 +50,7 @@ class RendezvousServer:
                 if time.monotonic() > deadline:
                     raise RunError(
                         f"{', '.join(map(node.describe, missing))} did not join {node.hosts[0]}:{port} in "
-                        f"{seconds:g} seconds (join_minutes). Shutdown it out, or allow more time."
+                        f"{seconds:g} seconds (join_minutes). Exclude that node, or allow more time."
                     )
                 with suppress(TimeoutError):
                     threading.Thread(target=self._authenticate, args=(listener.accept()[0], key), daemon=True).start()

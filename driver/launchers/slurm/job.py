@@ -13,9 +13,8 @@ from tandem.system.errors import STOPPED, InputError, RunError
 POLL_SECONDS = 5
 """The time between two queries of Slurm's controller, which all users share."""
 END_SECONDS = 180
-ENDED = {"COMPLETED": "finished", "CANCELLED": "stopped"} | dict.fromkeys(
-    ("FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE", "GONE"), "failed"
-)
+FAILURES = ("FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE", "GONE")
+ENDED = {"COMPLETED": "finished", "CANCELLED": "stopped"} | dict.fromkeys(FAILURES, "failed")
 
 
 def ask_slurm(*command: str, env: Mapping[str, str] | None = None) -> str:

@@ -27,15 +27,8 @@ from tandem.system.errors import InputError, TandemError
 from tandem.system.hardware import HARDWARE, Node
 from tandem.system.publish import write_file
 
-STEP_VARIABLES = (
-    "SLURM_STEP",
-    "SLURM_CPU_BIND",
-    "SLURM_MEM_BIND",
-    "SLURM_NTASKS",
-    "SLURM_NPROCS",
-    "SLURM_DISTRIBUTION",
-)
-"""The variables of an enclosing srun, which would restrict our own srun to its own resources."""
+STEP_VARIABLES = re.compile("SLURM_(STEP|CPU_BIND|MEM_BIND|NTASKS|NPROCS|DISTRIBUTION)")
+"""The variables of an enclosing srun, which would restrict our srun to that step's resources."""
 
 
 class SlurmLauncher(Launcher):
@@ -88,7 +81,7 @@ class SlurmLauncher(Launcher):
         env = {
             name: value
             for name, value in os.environ.items()
-            if name == "SLURM_JWT" or not (name in secrets or is_secret(name, value) or name.startswith(STEP_VARIABLES))
+            if name == "SLURM_JWT" or not (name in secrets or is_secret(name, value) or STEP_VARIABLES.match(name))
         }
         path = str(control.path / "job.sbatch")
         try:

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from driver.cluster import torchrun
-from driver.display.stages import quietly
+from driver.display.terminal import stage
 from driver.prepare import conversion
 
 
@@ -27,9 +27,9 @@ def conversions(tmp_path, monkeypatch):
 
 
 def test_a_model_is_converted_once_and_again_if_the_result_is_not_whole(conversions, qwen, other_qwen):
-    target = conversion.converted(qwen, quietly)
-    assert (conversion.converted(qwen, quietly), len(conversions)) == (target, 1)
-    other = conversion.converted(other_qwen, quietly)
+    target = conversion.converted(qwen, stage)
+    assert (conversion.converted(qwen, stage), len(conversions)) == (target, 1)
+    other = conversion.converted(other_qwen, stage)
     assert (other != target, len(conversions)) == (True, 2)
 
     damages = [
@@ -40,4 +40,4 @@ def test_a_model_is_converted_once_and_again_if_the_result_is_not_whole(conversi
     ]
     for number, damage in enumerate(damages, start=3):
         damage()
-        assert (conversion.converted(qwen, quietly), len(conversions)) == (target, number)
+        assert (conversion.converted(qwen, stage), len(conversions)) == (target, number)
