@@ -19,7 +19,7 @@ REPEATS = 5
 
 
 def main() -> int:
-    compute = device.choose("auto", "float32", int(os.environ["LOCAL_RANK"]))
+    compute = device.choose("auto", "float32", local_rank := int(os.environ["LOCAL_RANK"]))
     with tempfile.NamedTemporaryFile(prefix="tandem-nccl-") as log:
         os.environ |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET", "NCCL_DEBUG_FILE": log.name}
         dist.init_process_group(compute.backend, timeout=timedelta(minutes=5))
@@ -36,9 +36,7 @@ def main() -> int:
     seconds = (time.perf_counter() - started) / REPEATS
 
     interface = " ".join(chosen[-1]) if chosen else os.environ.get("GLOO_SOCKET_IFNAME", "unknown")
-    about = f"{socket.gethostname()}: {this_node().describe()}, interface {interface}" * (
-        os.environ["LOCAL_RANK"] == "0"
-    )
+    about = "" if local_rank else f"{socket.gethostname()}: {this_node().describe()}, interface {interface}"
     found: list[tuple[str, bool]] = [("", False)] * size
     dist.all_gather_object(found, (about, is_right))
     if rank == 0:

@@ -6,6 +6,7 @@ The model's shape comes from its config.json. MODEL_ARGS, if given, are checked 
 """
 
 import argparse
+from functools import partial
 
 from tandem.system.errors import as_command
 from tandem.system.paths import absolute
@@ -15,10 +16,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
-    parser.add_argument(
-        "--hf-checkpoint", type=absolute, required=True, metavar="DIR", help="the Hugging Face model's folder"
-    )
-    parser.add_argument("--save", type=absolute, required=True, metavar="DIR", help="the folder to write")
+    add_folder = partial(parser.add_argument, type=absolute, required=True, metavar="DIR")
+    add_folder("--hf-checkpoint", help="the Hugging Face model's folder")
+    add_folder("--save", help="the folder to write")
     arguments, model_args = parser.parse_known_args()
 
     from actors.weights.convert import to_torch_dist  # after --help, which shouldn't wait for torch

@@ -1,22 +1,18 @@
 """Converts a torch_dist checkpoint of any layout to a Hugging Face folder. `tandem export` runs it."""
 
 import argparse
+from functools import partial
 
 from tandem.system.errors import as_command
 from tandem.system.paths import absolute
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
-    parser.add_argument(
-        "--input-dir", type=absolute, required=True, metavar="DIR", help="a checkpoint, or a folder for its newest"
-    )
-    parser.add_argument("--output-dir", type=absolute, required=True, metavar="DIR", help="the folder to write")
-    parser.add_argument(
-        "--origin-hf-dir", type=absolute, required=True, metavar="DIR", help="has the config and the tokenizer"
-    )
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    add_folder = partial(parser.add_argument, type=absolute, required=True, metavar="DIR")
+    add_folder("--input-dir", help="a checkpoint, or a folder for its newest")
+    add_folder("--output-dir", help="the folder to write")
+    add_folder("--origin-hf-dir", help="has the config and the tokenizer")
     parser.add_argument("--force", action="store_true", help="replace a model that the output folder holds")
     arguments = parser.parse_args()
 

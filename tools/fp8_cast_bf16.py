@@ -1,19 +1,17 @@
 """Casts a Hugging Face model from block-scaled FP8 to bfloat16, so that it can be trained. It needs no GPU."""
 
 import argparse
+from functools import partial
 
 from tandem.system.errors import as_command
 from tandem.system.paths import absolute
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
-    parser.add_argument("--input-fp8-hf-path", type=absolute, required=True, metavar="DIR", help="the FP8 model")
-    parser.add_argument(
-        "--output-bf16-hf-path", type=absolute, required=True, metavar="DIR", help="the folder to write"
-    )
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    add_folder = partial(parser.add_argument, type=absolute, required=True, metavar="DIR")
+    add_folder("--input-fp8-hf-path", help="the FP8 model")
+    add_folder("--output-bf16-hf-path", help="the folder to write")
     parser.add_argument("--force", action="store_true", help="replace a model that the output folder holds")
     arguments = parser.parse_args()
 

@@ -7,7 +7,16 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from actors.compute.fusion import fused
-from actors.compute.rotary import rotated
+
+
+def rotated(heads: Tensor, cos: Tensor, sin: Tensor, direction: int = 1) -> Tensor:
+    """Rotates number i of a head's first half with number i of the second. `cos` and `sin` have two equal halves."""
+    (first, second), result = heads.chunk(2, dim=-1), heads * cos
+    half = first.shape[-1]
+    result[..., :half].addcmul_(second, sin[..., :half], value=-direction)
+    result[..., half:].addcmul_(first, sin[..., :half], value=direction)
+    return result
+
 
 _rotated = fused(rotated)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
 from actors.compute.cpu_matmul import linear
-from actors.compute.rotary import rotated
+from actors.compute.functions import rotated
 from actors.engine.cache import Attend
 from tandem.models.architecture import Architecture
 from tandem.models.layers.attention import GroupedQueryAttention

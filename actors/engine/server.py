@@ -45,12 +45,21 @@ class EngineServer:
             app.router.add_get(f"/{handler.__name__}", handler)
         for handler in (
             *(self.generate, self.abort_request, self.pause_generation, self.continue_generation, self.flush_cache),
-            *(self.init_weights_update_group, self.destroy_weights_update_group, self.update_weight_version),
-            *(self.begin_weight_update, self.end_weight_update),
-            *(self.update_weights_from_distributed, self.update_weights_from_disk, self.update_weights_from_tensor),
             *(self.weights_checker, self.release_memory_occupation, self.resume_memory_occupation),
+            self.update_weight_version,
         ):
             app.router.add_post(f"/{handler.__name__}", handler)
+        updates: dict[str, tuple[Callable[[Any], None], type[pydantic.BaseModel]]] = {
+            "init_weights_update_group": (self._updates.join_group, protocol.InitGroup),
+            "destroy_weights_update_group": (self._updates.leave_group, protocol.UpdateGroup),
+            "begin_weight_update": (lambda _: self._updates.begin(), protocol.UpdateGroup),
+            "end_weight_update": (lambda _: self._updates.end(), protocol.UpdateGroup),
+            "update_weights_from_distributed": (self._updates.from_broadcast, protocol.FromDistributed),
+            "update_weights_from_disk": (self._updates.from_disk, protocol.FromDisk),
+            "update_weights_from_tensor": (self._updates.from_handle, protocol.FromTensor),
+        }
+        for name, (action, body_type) in updates.items():
+            app.router.add_post(f"/{name}", partial(self._update, action, body_type))
         return app
 
     async def run(self) -> None:
@@ -135,30 +144,6 @@ class EngineServer:
             return web.Response(status=400, text="Flush cache failed.\n")
         return web.Response(text="Cache flushed.\n")
 
-    async def init_weights_update_group(self, request: web.Request) -> web.Response:
-        return await self._update(self._updates.join_group, await _read(request, protocol.InitGroup))
-
-    async def destroy_weights_update_group(self, request: web.Request) -> web.Response:
-        return await self._update(self._updates.leave_group, await _read(request, protocol.UpdateGroup))
-
-    async def begin_weight_update(self, _: web.Request) -> web.Response:
-        return await self._update(self._updates.begin)
-
-    async def end_weight_update(self, _: web.Request) -> web.Response:
-        return await self._update(self._updates.end)
-
-    async def update_weights_from_distributed(self, request: web.Request) -> web.Response:
-        body = await _read(request, protocol.FromDistributed)
-        return await self._update(self._updates.from_broadcast, body, version=body.weight_version)
-
-    async def update_weights_from_disk(self, request: web.Request) -> web.Response:
-        body = await _read(request, protocol.FromDisk)
-        return await self._update(self._updates.from_disk, body, version=body.weight_version)
-
-    async def update_weights_from_tensor(self, request: web.Request) -> web.Response:
-        body = await _read(request, protocol.FromTensor)
-        return await self._update(self._updates.from_handle, body, version=body.weight_version)
-
     async def weights_checker(self, request: web.Request) -> web.Response:
         checksums = await self._on_model_thread(self._updates.checksums, await _read(request, protocol.WeightsChecker))
         return _json({"success": True, "message": "Success.", "ranks": [{"checksums": checksums}]})
@@ -187,10 +172,12 @@ class EngineServer:
         version = self._scheduler.weight_version = body.new_version
         return _json({"success": True, "message": f"Weight version updated to {version}", "new_version": version})
 
-    async def _update(self, action: Callable[..., None], *arguments: Any, version: str | None = None) -> web.Response:
+    async def _update(self, action: Callable[[Any], None], body_type: type[Body], request: web.Request) -> web.Response:
+        body = await _read(request, body_type)
+
         def act() -> None:  # One call on the model's thread, so that no step runs between the two changes.
-            action(*arguments)
-            self._scheduler.weight_version = version or self._scheduler.weight_version
+            action(body)
+            self._scheduler.weight_version = getattr(body, "weight_version", None) or self._scheduler.weight_version
 
         try:
             await self._on_model_thread(act)

@@ -86,9 +86,7 @@ def join(rule: Rule, parts: Sequence[Tensor]) -> Tensor:
 
 def split(rule: Rule, whole: Tensor) -> Iterator[tuple[str, Tensor]]:
     """Splits Megatron's whole tensor into its Hugging Face tensors, which are views where the layout allows."""
-    sizes = [shape[0] // rule.num_blocks for shape in rule.parts.values()]
-    parts = whole.unflatten(0, (rule.num_blocks, -1)).split(sizes, dim=1)
-    return zip(rule.parts, (part.flatten(0, 1) for part in parts), strict=True)
+    return ((name, box.tensor) for name, box in HeldTensor(rule, whole).parts(whole))
 
 
 def copy_overlap(source: Box, target: Box) -> int:

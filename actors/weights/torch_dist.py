@@ -183,8 +183,7 @@ class CheckpointReader:
                 part: Any = _create_file_view(file, where.offset, where.length)
                 return torch.load(part, map_location="cpu", weights_only=True).reshape(chunk.sizes)
         except (FileNotFoundError, EOFError, pickle.UnpicklingError, RuntimeError) as error:
-            if "can't allocate memory" in str(error):
-                raise
+            torch.empty(where.length, dtype=torch.uint8)  # If memory ran out, this raises too, and says so.
             raise self._error(f"is damaged: {where.relative_path} is missing, cut short or overwritten") from error
 
     def _error(self, problem: str) -> InputError:

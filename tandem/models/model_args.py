@@ -47,19 +47,14 @@ CONFIG_FIELDS = {
     "--qk-pos-emb-head-dim": "qk_rope_head_dim",
     "--v-head-dim": "v_head_dim",
 }
+CONSTANT_FLAGS: dict[str, FlagValue] = {
+    **dict.fromkeys(("--use-rotary-position-embeddings", "--group-query-attention"), True),
+    **{"--swiglu": True, "--disable-bias-linear": True, "--normalization": "RMSNorm", "--rotary-percent": 1},
+}
+"""Flags that have the same value for every model that Tandem trains."""
 MODEL_FLAGS = {
-    *IGNORED_FLAGS,
-    *DEFAULTS,
-    *CONFIG_FIELDS,
-    *(
-        "--normalization",
-        "--swiglu",
-        "--disable-bias-linear",
-        "--group-query-attention",
-        "--mscale",
-        "--mscale-all-dim",
-    ),
-    *("--rotary-percent", "--rotary-scaling-factor", "--rope-scaling-factor", "--use-rotary-position-embeddings"),
+    *(IGNORED_FLAGS | DEFAULTS.keys() | CONFIG_FIELDS.keys() | CONSTANT_FLAGS.keys()),
+    *("--mscale", "--mscale-all-dim", "--rotary-scaling-factor", "--rope-scaling-factor"),
     *("--moe-layer-freq", "--moe-shared-expert-intermediate-size", "--moe-router-score-function"),
     *("--moe-router-pre-softmax", "--moe-router-enable-expert-bias"),
 }
@@ -108,7 +103,7 @@ def _expected_flags(model: Architecture) -> dict[str, FlagValue]:
     """The value that each flag must have. A switch is True or False, and None means that the flag must be absent."""
     rope = model.rope
     expected: dict[str, FlagValue] = {
-        **DEFAULTS,
+        **DEFAULTS | CONSTANT_FLAGS,
         "--num-layers": model.num_layers,
         "--hidden-size": model.hidden_size,
         "--ffn-hidden-size": model.ffn_size,
@@ -117,17 +112,11 @@ def _expected_flags(model: Architecture) -> dict[str, FlagValue]:
         "--kv-channels": model.value_size,
         "--vocab-size": model.vocab_size,
         "--norm-epsilon": model.norm_epsilon,
-        "--normalization": "RMSNorm",
         "--position-embedding-type": rope.kind if rope.kind in ("yarn", "linear") else "rope",
         "--rotary-base": rope.base,
-        "--rotary-percent": 1,
         "--rotary-scaling-factor": rope.factor,
         "--rope-scaling-factor": rope.factor,
         "--use-rope-scaling": rope.kind == "llama3",
-        "--use-rotary-position-embeddings": True,
-        "--group-query-attention": True,
-        "--swiglu": True,
-        "--disable-bias-linear": True,
         "--untie-embeddings-and-output-weights": not model.tied_embeddings,
     }
     for kind in model.kinds:

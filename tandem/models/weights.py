@@ -19,18 +19,12 @@ from tandem.system.errors import InputError
 from tandem.system.publish import write_file
 from tandem.system.text import read_json
 
-OFFSETS, BLOCK = "data_offsets", 1 << 22
+OFFSETS = "data_offsets"
 INDEX = "model.safetensors.index.json"
 COMPANION_FILES = (
     *("generation_config.json", "tokenizer*", "*_tokens*.json", "vocab.json", "merges.txt", "tiktoken.model"),
-    *(
-        "*.jinja",
-        "additional_chat_templates/*.jinja",
-        "chat_template.json",
-        "tokenization_*.py",
-        "configuration_*.py",
-        "modeling_*.py",
-    ),
+    *("*.jinja", "additional_chat_templates/*.jinja", "chat_template.json"),
+    *("tokenization_*.py", "configuration_*.py", "modeling_*.py"),
 )
 """The files that belong to a model besides its config and weights."""
 DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
@@ -94,7 +88,7 @@ def fingerprint(folder: Path) -> str:
     """A quick hash of the config and the first bytes of every tensor. It doesn't depend on the folder's path."""
     digest = hashlib.sha256(json.dumps(read_json(folder / "config.json"), sort_keys=True).encode())
     for name, tensor in sorted(stored_tensors(folder).items()):
-        digest.update(name.encode() + _first_bytes(tensor))
+        digest.update(name.encode() + next(_blocks(tensor, 4096), b""))
     return digest.hexdigest()[:16]
 
 
@@ -104,16 +98,17 @@ def whole_digest(folder: Path) -> str:
     cached = paths.home() / "converted" / f"{hashlib.sha256(repr(stats).encode()).hexdigest()[:16]}.digest"
     with suppress(OSError):
         return cached.read_text()
-    tensors = sorted(stored_tensors(folder).items())
     with ThreadPoolExecutor(8) as threads:
-        sums = [
-            *threads.map(lambda each: reduce(lambda crc, part: zlib.crc32(part, crc), _blocks(each[1]), 0), tensors)
-        ]
+        sums = list(threads.map(_crc, (tensor for _, tensor in sorted(stored_tensors(folder).items()))))
     digest = hashlib.sha256(repr(sums).encode()).hexdigest()[:16]
     with suppress(OSError):
         cached.parent.mkdir(parents=True, exist_ok=True)
         write_file(cached, digest)
     return digest
+
+
+def _crc(tensor: StoredTensor) -> int:
+    return reduce(lambda crc, block: zlib.crc32(block, crc), _blocks(tensor), 0)
 
 
 def _are_equal(one: StoredTensor, other: StoredTensor) -> bool:
@@ -122,17 +117,16 @@ def _are_equal(one: StoredTensor, other: StoredTensor) -> bool:
     return all(map(bytes.__eq__, _blocks(one), _blocks(other)))
 
 
-def _blocks(tensor: StoredTensor) -> Iterator[bytes]:
+def _blocks(tensor: StoredTensor, size: int = 1 << 22) -> Iterator[bytes]:
     with tensor.file.open("rb") as file:
         file.seek(tensor.start)
-        for at in range(tensor.start, tensor.end, BLOCK):
-            yield file.read(min(BLOCK, tensor.end - at))
+        for at in range(tensor.start, tensor.end, size):
+            yield file.read(min(size, tensor.end - at))
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:
     if not path.is_file():
-        in_index = path.name != "model.safetensors"
-        if in_index:
+        if path.name != "model.safetensors":
             raise InputError(f"{path} is missing. {INDEX} lists it. Download or copy it again.")
         raise InputError(f"{path} is missing. Tandem reads weights from safetensors. {SAVE_AGAIN}")
     try:
@@ -149,9 +143,3 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
     if (size := path.stat().st_size) < (needed := max((tensor.end for tensor in tensors.values()), default=0)):
         raise InputError(f"{path} is cut short, at {size} of {needed} bytes. Download or copy it again.")
     return tensors
-
-
-def _first_bytes(tensor: StoredTensor) -> bytes:
-    with tensor.file.open("rb") as file:
-        file.seek(tensor.start)
-        return file.read(min(4096, tensor.end - tensor.start))

@@ -22,17 +22,17 @@ from tandem.models.layers.mlp import Experts
 class MixtureOfExperts(torch.nn.Module):
     """Takes the place of Megatron's MoELayer, which without TransformerEngine runs its experts one by one."""
 
-    def __init__(self, config: TransformerConfig, experts: Experts, compute: Compute, **_: Any) -> None:
+    def __init__(self, config: TransformerConfig, kind: Experts, compute: Compute, **_: Any) -> None:
         super().__init__()
         self._group, self._compute = parallel_state.get_expert_model_parallel_group(), compute
-        num_local, hidden = experts.number // self._group.size(), config.hidden_size
+        num_local, hidden = kind.number // self._group.size(), config.hidden_size
         self.numbers = range(self._group.rank() * num_local, (self._group.rank() + 1) * num_local)
         """The global numbers of this rank's experts."""
-        self.router = Router(experts, hidden, compute)
-        self.linear_fc1 = GroupedLinear(num_local, hidden, 2 * experts.ffn_size, compute)
-        self.linear_fc2 = GroupedLinear(num_local, experts.ffn_size, hidden, compute)
-        self.shared_experts = _shared_mlp(config, experts.shared_size) if experts.shared_size else None
-        self._all_numbers = torch.arange(experts.number, device=compute.device)
+        self.router = Router(kind, hidden, compute)
+        self.linear_fc1 = GroupedLinear(num_local, hidden, 2 * kind.ffn_size, compute)
+        self.linear_fc2 = GroupedLinear(num_local, kind.ffn_size, hidden, compute)
+        self.shared_experts = _shared_mlp(config, kind.shared_size) if kind.shared_size else None
+        self._all_numbers = torch.arange(kind.number, device=compute.device)
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
         tokens = hidden.flatten(0, -2)

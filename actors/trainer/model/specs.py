@@ -1,12 +1,13 @@
 """Describes an Architecture to Megatron: its TransformerConfig, and the modules of this rank's layers."""
 
 import copy
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.spec_utils import ModuleSpec
 
@@ -20,12 +21,21 @@ from tandem.models.layers.kind import Kind
 from tandem.models.layers.mlp import DenseMlp, Experts
 from tandem.planner.parallelism import Parallelism
 
+MODULES: dict[type[Kind], type | None] = {
+    GroupedQueryAttention: SelfAttention,
+    LatentAttention: PackedLatentAttention,
+    DenseMlp: None,
+    Experts: MixtureOfExperts,
+}
+"""The module that computes each kind of attention and MLP. None keeps the one in Megatron's spec."""
 NORMS = ("input_layernorm", "pre_mlp_layernorm", "q_layernorm", "k_layernorm", "kv_layernorm")
 
 
 def transformer_config(model: Architecture, compute: Compute, parallel: Parallelism) -> TransformerConfig:
-    of_kinds = {name: value for kind in model.kinds for name, value in KINDS[type(kind)][0](kind, model).items()}
-    return (MLATransformerConfig if "multi_latent_attention" in of_kinds else TransformerConfig)(
+    of_kinds = {name: value for kind in model.kinds for name, value in kind.megatron_config(model).items()}
+    # Megatron's angles are not used, and those of plain RoPE are the cheapest to set up.
+    make = partial(MLATransformerConfig, rope_type="rope") if "kv_lora_rank" in of_kinds else TransformerConfig
+    return make(
         num_layers=model.num_layers,
         hidden_size=model.hidden_size,
         ffn_hidden_size=model.ffn_size,
@@ -34,6 +44,7 @@ def transformer_config(model: Architecture, compute: Compute, parallel: Parallel
         kv_channels=model.value_size,
         normalization="RMSNorm",
         layernorm_epsilon=model.norm_epsilon,
+        moe_layer_freq=model.moe_layer_freq if len(set(model.moe_layer_freq)) > 1 else 1,
         gated_linear_unit=True,
         activation_func=torch.nn.functional.silu,
         add_bias_linear=False,
@@ -54,15 +65,15 @@ def transformer_config(model: Architecture, compute: Compute, parallel: Parallel
 def block_spec(config: TransformerConfig, model: Architecture, compute: Compute, layers: range) -> Any:
     block = get_gpt_decoder_block_spec(config, compute.transformer_engine, normalization="RMSNorm")
     block.layer_specs = list(map(copy.deepcopy, block.layer_specs))  # Megatron lists one spec for many layers.
-    for number, layer in zip(layers, block.layer_specs, strict=True):
-        for kind in model.layers[number]:
-            KINDS[type(kind)][1](layer.submodules, kind, compute)
-        for owner in (
-            () if compute.transformer_engine else (layer.submodules, layer.submodules.self_attention.submodules)
-        ):
-            vars(owner).update(
-                {name: RMSNorm for name in NORMS if getattr(owner, name, None) not in (None, IdentityOp)}
-            )
+    for number, spec in zip(layers, block.layer_specs, strict=True):
+        (attention, mlp), modules = model.layers[number], spec.submodules
+        modules.self_attention.module = MODULES[type(attention)]
+        modules.self_attention.submodules.core_attention = PackedAttention
+        if module := MODULES[type(mlp)]:
+            modules.mlp = ModuleSpec(module, params={"kind": mlp, "compute": compute})
+        for owner in () if compute.transformer_engine else (modules, modules.self_attention.submodules):
+            norms = [name for name in NORMS if getattr(owner, name, None) not in (None, IdentityOp)]
+            vars(owner).update(dict.fromkeys(norms, RMSNorm))
     if not compute.transformer_engine:
         block.layer_norm = RMSNorm
     return block
@@ -85,47 +96,3 @@ def _parallel(model: Architecture, parallel: Parallelism) -> dict[str, Any]:
         "moe_token_dispatcher_type": "alltoall",  # Unused, but the default refuses variable lengths.
         **(recompute if parallel.recompute else {}),
     }
-
-
-def _grouped_query_config(kind: GroupedQueryAttention, model: Architecture) -> dict[str, Any]:
-    return {"qk_layernorm": kind.qk_norm, "add_qkv_bias": kind.qkv_bias}
-
-
-def _grouped_query_modules(layer: Any, *_: Any) -> None:
-    layer.self_attention.submodules.core_attention = PackedAttention
-
-
-def _latent_config(kind: LatentAttention, model: Architecture) -> dict[str, Any]:
-    return {
-        "multi_latent_attention": True,
-        "qk_layernorm": True,
-        "q_lora_rank": kind.query_rank or None,
-        "kv_lora_rank": kind.kv_rank,
-        "qk_head_dim": model.head_size - model.rope_size,
-        "qk_pos_emb_head_dim": model.rope_size,
-        "v_head_dim": model.value_size,
-        "rope_type": "rope",  # Megatron's angles are not used, and this type is the cheapest to set up.
-    }
-
-
-def _latent_modules(layer: Any, *_: Any) -> None:
-    layer.self_attention.module, layer.self_attention.submodules.core_attention = PackedLatentAttention, PackedAttention
-
-
-def _experts_config(kind: Experts, model: Architecture) -> dict[str, Any]:
-    """Just enough for Megatron to know which layers have experts, since experts.py computes them."""
-    pattern = 1 if all(model.moe_layer_freq) else model.moe_layer_freq
-    return {"num_moe_experts": kind.number, "moe_layer_freq": pattern, "moe_ffn_hidden_size": kind.ffn_size}
-
-
-def _experts_modules(layer: Any, kind: Experts, compute: Compute) -> None:
-    layer.mlp = ModuleSpec(MixtureOfExperts, params={"experts": kind, "compute": compute})
-
-
-KINDS: dict[type[Kind], tuple[Callable[..., dict[str, Any]], Callable[..., None]]] = {
-    GroupedQueryAttention: (_grouped_query_config, _grouped_query_modules),
-    LatentAttention: (_latent_config, _latent_modules),
-    DenseMlp: (lambda *_: {}, lambda *_: None),
-    Experts: (_experts_config, _experts_modules),
-}
-"""For each kind: what gives its fields of Megatron's config, and what puts its modules into a layer's spec."""

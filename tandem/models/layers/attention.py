@@ -60,8 +60,8 @@ class GroupedQueryAttention(Attention):
     def sglang_fusions(self) -> dict[str, str]:
         return {r"\.[qkv]_proj\.": ".qkv_proj."}
 
-    def model_args(self, model: Dimensions) -> dict[str, Any]:
-        return {"--add-qkv-bias": self.qkv_bias, "--qk-layernorm": self.qk_norm}
+    def megatron_config(self, model: Dimensions) -> dict[str, Any]:
+        return {"add_qkv_bias": self.qkv_bias, "qk_layernorm": self.qk_norm}
 
 
 @dataclass(frozen=True)
@@ -105,19 +105,20 @@ class LatentAttention(Attention):
     def tp_sizes(self, model: Dimensions) -> dict[str, int]:
         return {f"latent size {size}": size for size in (self.query_rank, self.kv_rank + model.rope_size)}
 
-    def model_args(self, model: Dimensions) -> dict[str, Any]:
+    def megatron_config(self, model: Dimensions) -> dict[str, Any]:
         return {
-            "--multi-latent-attention": True,
-            "--position-embedding-type": "rope",
-            "--qk-layernorm": True,
-            "--q-lora-rank": self.query_rank or None,
-            "--kv-lora-rank": self.kv_rank,
-            "--qk-head-dim": model.head_size - model.rope_size,
-            "--qk-pos-emb-head-dim": model.rope_size,
-            "--v-head-dim": model.value_size,
-            "--mscale": model.rope.mscales[0] or 1,
-            "--mscale-all-dim": model.rope.mscales[1] or 1,
+            "multi_latent_attention": True,
+            "qk_layernorm": True,
+            "q_lora_rank": self.query_rank or None,
+            "kv_lora_rank": self.kv_rank,
+            "qk_head_dim": model.head_size - model.rope_size,
+            "qk_pos_emb_head_dim": model.rope_size,
+            "v_head_dim": model.value_size,
         }
+
+    def model_args(self, model: Dimensions) -> dict[str, Any]:
+        mscales = {"--mscale": model.rope.mscales[0] or 1, "--mscale-all-dim": model.rope.mscales[1] or 1}
+        return super().model_args(model) | mscales | {"--position-embedding-type": "rope"}
 
 
 def _rule(megatron: str, hugging_face: str, shape: Shape, split: Split | None = None) -> Rule:

@@ -48,6 +48,10 @@ class Kind(ABC):
         """The sizes besides the heads that tensor parallelism must divide, each under its name in an error."""
         return {}
 
-    def model_args(self, model: Dimensions) -> dict[str, Any]:
-        """The flags of Megatron's that describe it, with the values that MODEL_ARGS must have."""
+    def megatron_config(self, model: Dimensions) -> dict[str, Any]:
+        """The fields that it sets in Megatron's TransformerConfig."""
         return {}
+
+    def model_args(self, model: Dimensions) -> dict[str, Any]:
+        """Megatron's flags for it, with the values that MODEL_ARGS must have. Most are named after those fields."""
+        return {f"--{name.replace('_', '-')}": value for name, value in self.megatron_config(model).items()}

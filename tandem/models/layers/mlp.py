@@ -53,10 +53,9 @@ class Experts(Kind):
         hidden = model.hidden_size
         yield Rule("pre_mlp_layernorm.weight", {NORM: (hidden,)})
         yield Rule("mlp.router.weight", {"mlp.gate.weight": (self.number, hidden)})
-        experts = [
-            _swiglu("mlp.experts.experts", f"mlp.experts.{n}", hidden, self.ffn_size, n) for n in range(self.number)
-        ]
-        yield from (rule for same_name in zip(*experts, strict=True) for rule in same_name)
+        experts = [(f"mlp.experts.{number}", hidden, self.ffn_size, number) for number in range(self.number)]
+        for same_name in zip(*(_swiglu("mlp.experts.experts", *each) for each in experts), strict=True):
+            yield from same_name
         if self.biased:
             yield Rule("mlp.router.expert_bias", {f"mlp.gate.{EXPERT_BIAS}": (self.number,)})
         if self.shared_size:
@@ -75,6 +74,10 @@ class Experts(Kind):
 
     def tp_sizes(self, model: Dimensions) -> dict[str, int]:
         return {f"shared expert of size {self.shared_size}": self.shared_size}
+
+    def megatron_config(self, model: Dimensions) -> dict[str, Any]:
+        """Only enough for Megatron to treat these layers as MoE, since our own module computes them."""
+        return {"num_moe_experts": self.number, "moe_ffn_hidden_size": self.ffn_size}
 
     def model_args(self, model: Dimensions) -> dict[str, Any]:
         return {
