@@ -39,11 +39,11 @@ class Pause(BaseModel):
     mode: Literal["abort", "retract", "in_place"] = "abort"
 
 
-class UpdateGroup(BaseModel):
+class GroupRequest(BaseModel):
     group_name: str = "weight_update_group"
 
 
-class InitGroup(UpdateGroup):
+class InitGroup(GroupRequest):
     master_address: str
     master_port: int
     rank_offset: int
@@ -51,7 +51,7 @@ class InitGroup(UpdateGroup):
     backend: Literal["nccl", "gloo"] = "nccl"
 
 
-class FromDistributed(UpdateGroup):
+class FromDistributed(GroupRequest):
     names: list[str]
     dtypes: list[Literal["float32", "bfloat16", "float16"]]
     shapes: list[list[NonNegativeInt]]

@@ -16,8 +16,9 @@ def rules(model: Architecture) -> list[Rule]:
     """The table, in the order in which weights are sent and written."""
     vocabulary = (model.vocab_size, model.hidden_size)
     table = [Rule("embedding.word_embeddings.weight", {EMBEDDING: vocabulary}, "vocabulary")]
+    of_kind = {kind: list(kind.rules(model)) for kind in model.kinds}
     for number, layer in enumerate(model.layers):
-        for rule in (*layer.attention.rules(model), *layer.mlp.rules(model)):
+        for rule in of_kind[layer.attention] + of_kind[layer.mlp]:
             parts = {f"model.layers.{number}.{name}": shape for name, shape in rule.parts.items()}
             table.append(Rule(rule.name, parts, rule.split, rule.num_blocks, rule.expert, number))
     table.append(Rule("decoder.final_layernorm.weight", {"model.norm.weight": (model.hidden_size,)}))

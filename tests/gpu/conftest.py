@@ -19,7 +19,7 @@ def half():
 
 
 @pytest.fixture(scope="session")
-def specimens(tmp_path_factory):
+def bf16_models(tmp_path_factory):
     """Gives the folder of a bfloat16 model of one of SIZES, with changes."""
 
     @functools.cache

@@ -28,12 +28,12 @@ def counting():
     return counting
 
 
-def test_a_layer_of_experts_takes_at_most_twice_a_dense_ones_kernels_for_any_number_of_them(specimens, counting):
+def test_a_layer_of_experts_takes_at_most_twice_a_dense_ones_kernels_for_any_number_of_them(bf16_models, counting):
     def layer(family, **sizes):
         """What a step of two layers takes more than one of one."""
         found = []
         for num_layers in (1, 2):
-            trainer = make_trainer(specimens(family, num_hidden_layers=num_layers, **sizes), dtype="bfloat16")
+            trainer = make_trainer(bf16_models(family, num_hidden_layers=num_layers, **sizes), dtype="bfloat16")
             trainer.optimizer.step = lambda _: 0.0
             with counting() as counts:
                 trainer.train(group(20, 2, 20), 1)
@@ -43,14 +43,14 @@ def test_a_layer_of_experts_takes_at_most_twice_a_dense_ones_kernels_for_any_num
     layer("qwen3_moe")  # Megatron sets itself up in its first step with experts.
     dense, few, many = layer("qwen3"), *(layer("qwen3_moe", num_experts=n, num_experts_per_tok=8) for n in (16, 64))
     print("Kernels and waits of a dense layer, and with 16 and 64 experts:", dense, few, many)
-    assert few == many and few[0] <= 2 * dense[0] and few[1] == dense[1] == 0
+    assert few == many and 0 < few[0] <= 2 * dense[0] and few[1] == dense[1] == 0
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
-def test_a_decode_step_is_one_graph_and_one_wait_for_any_number_of_rows_and_layers(family, specimens, half, counting):
+def test_a_decode_step_is_one_graph_and_one_wait_for_any_number_of_rows_and_layers(family, bf16_models, half, counting):
     found = []
     for num_rows, num_layers in ((3, 1), (30, 2)):
-        scheduler = Scheduler(Decoder(specimens(family, num_hidden_layers=num_layers), half))
+        scheduler = Scheduler(Decoder(bf16_models(family, num_hidden_layers=num_layers), half))
         scheduler.add(wanted([1, 2, 3], range(num_rows), max_new_tokens=9, top_p=0.9, top_k=50, temperature=0.7))
         for _ in range(2):
             scheduler.step()
@@ -61,9 +61,9 @@ def test_a_decode_step_is_one_graph_and_one_wait_for_any_number_of_rows_and_laye
 
 
 @pytest.fixture(scope="module")
-def two_ranks(specimens, tmp_path_factory):
+def two_ranks(bf16_models, tmp_path_factory):
     user = User(tmp_path_factory.mktemp("ranks"), PYTHONPATH=ROOT, OMP_NUM_THREADS=1)
-    succeeded(user.torchrun(2, ROOT / "tests/gpu/counting_ranks.py", specimens("qwen3_moe")))
+    succeeded(user.torchrun(2, ROOT / "tests/gpu/counting_ranks.py", bf16_models("qwen3_moe")))
     return json.loads((user.folder / "counts.json").read_text())
 
 
@@ -122,10 +122,10 @@ def test_the_pretend_gpu_counts_waits_and_replays_no_python(counting):
     assert counts.waits.total() == 3
 
 
-def test_transformers_has_the_same_gradient_on_the_pretend_gpu_as_on_the_cpu(specimens):
+def test_transformers_has_the_same_gradient_on_the_pretend_gpu_as_on_the_cpu(bf16_models):
     batch = fixtures.make_batch(1, 12)
     on_gpu, on_cpu = (
-        training.gradient_by_transformers(specimens("qwen3_moe"), batch, torch.device(each), torch.float32)
+        training.gradient_by_transformers(bf16_models("qwen3_moe"), batch, torch.device(each), torch.float32)
         for each in ("cuda", "cpu")
     )
     torch.testing.assert_close({name: each.cpu() for name, each in on_gpu.items()}, on_cpu)

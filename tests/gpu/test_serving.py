@@ -32,10 +32,10 @@ def gaps(folder, generations):
     ("family", "cache_tokens"), [("qwen3", 100_000), ("qwen3", 120), ("qwen3_moe", 150), ("deepseek_v3", 150)]
 )
 def test_logprobs_are_those_of_transformers_as_the_cache_grows_and_overflows(
-    family, cache_tokens, specimens, half, monkeypatch
+    family, cache_tokens, bf16_models, half, monkeypatch
 ):
     monkeypatch.setattr(packed_cache, "GROWTH", 4)
-    folder, generator, generations = specimens(family, **SHARP), random.Random(0), []
+    folder, generator, generations = bf16_models(family, **SHARP), random.Random(0), []
     scheduler = Scheduler(decoder := Decoder(folder, half, cache_tokens))
     prefills, prefill = [], decoder.prefill
     monkeypatch.setattr(decoder, "prefill", lambda prompts, rows: prefills.extend(prompts) or prefill(prompts, rows))
@@ -51,16 +51,16 @@ def test_logprobs_are_those_of_transformers_as_the_cache_grows_and_overflows(
     assert was_sent_back == (cache_tokens < 1000)
 
 
-def test_the_cache_holds_the_tokens_that_there_are_and_not_those_that_may_come(specimens, half):
-    scheduler = Scheduler(Decoder(specimens("qwen3"), half, 20_000))
+def test_the_cache_holds_the_tokens_that_there_are_and_not_those_that_may_come(bf16_models, half):
+    scheduler = Scheduler(Decoder(bf16_models("qwen3"), half, 20_000))
     scheduler.add(generations := wanted([5] * 10, range(32), max_new_tokens=4000))
     for _ in range(3):
         scheduler.step()
     assert [len(each.tokens) for each in generations] == [3] * 32  # At full length, 4 would fit.
 
 
-def test_after_sleeping_the_graphs_use_the_new_weights(specimens, half):
-    first, second = specimens("qwen3"), specimens("qwen3", **SHARP)
+def test_after_sleeping_the_graphs_use_the_new_weights(bf16_models, half):
+    first, second = bf16_models("qwen3"), bf16_models("qwen3", **SHARP)
     scheduler = Scheduler(decoder := Decoder(first, half))
     scheduler.add(wanted([5, 6], range(3), max_new_tokens=5))
     drain(scheduler)
@@ -75,8 +75,8 @@ def test_after_sleeping_the_graphs_use_the_new_weights(specimens, half):
     assert np.mean(gaps(second, generations)) < 0.05
 
 
-def test_a_colocated_server_wakes_with_the_trainers_weights_by_every_way(specimens, half, megatron, tmp_path):
-    trainer = fixtures.make_trainer(folder := specimens("qwen3_moe"), half, lr=1e-2)
+def test_a_colocated_server_wakes_with_the_trainers_weights_by_every_way(bf16_models, half, megatron, tmp_path):
+    trainer = fixtures.make_trainer(folder := bf16_models("qwen3_moe"), half, lr=1e-2)
     launch, env = (
         ServerSpec("embedded", folder, "cuda", "bfloat16", colocated=True),
         os.environ | python_path(os.environ),

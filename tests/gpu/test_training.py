@@ -22,20 +22,20 @@ BF16 = {"dtype": "bfloat16", "budget": 8192}
 
 
 @pytest.mark.parametrize(("family", "dtype"), [*((each, "bfloat16") for each in FAMILIES), ("qwen3_moe", "float32")])
-def test_each_tensors_gradient_is_that_of_transformers(family, dtype, specimens):
-    assert "at worst" in training.gradient(specimens(family), device.choose("cuda", dtype))
+def test_each_tensors_gradient_is_that_of_transformers(family, dtype, bf16_models):
+    assert "at worst" in training.gradient(bf16_models(family), device.choose("cuda", dtype))
 
 
-def test_the_doctor_fails_when_a_routers_weights_are_halved(specimens, half):
-    trainer = fixtures.make_trainer(specimens("qwen3_moe"), half, lr=0)
+def test_the_doctor_fails_when_a_routers_weights_are_halved(bf16_models, half):
+    trainer = fixtures.make_trainer(bf16_models("qwen3_moe"), half, lr=0)
     trainer.policy.decoder.layers[0].mlp.router.weight.data /= 2
     with pytest.raises(RunError, match="is off transformers' float32 gradient"):
-        training.gradient(specimens("qwen3_moe"), half, trainer)
+        training.gradient(bf16_models("qwen3_moe"), half, trainer)
 
 
 @pytest.mark.parametrize("name", [*kernels.CAUSAL, kernels.FLEX])
-def test_whichever_kernel_is_timed_the_fastest_is_taken_and_named_and_is_right(name, specimens, half, monkeypatch):
-    model = read_architecture(specimens("qwen3", max_position_embeddings=kernels.LONG))
+def test_whichever_kernel_is_timed_the_fastest_is_taken_and_named_and_is_right(name, bf16_models, half, monkeypatch):
+    model = read_architecture(bf16_models("qwen3", max_position_embeddings=kernels.LONG))
     assert kernels.Kernels(model, half).description.count(" ms") == 3
     taken, make = [], kernels._on_gpu
     monkeypatch.setattr(kernels, "_timed", lambda *_: dict.fromkeys([*kernels.CAUSAL, kernels.FLEX], 2) | {name: 1})
@@ -44,14 +44,14 @@ def test_whichever_kernel_is_timed_the_fastest_is_taken_and_named_and_is_right(n
     assert taken == [kernels.FLEX, name]
 
 
-def test_a_kernel_that_refuses_the_heads_is_left_out(specimens, half):
-    model = dataclasses.replace(read_architecture(specimens("deepseek_v3")), context_length=kernels.LONG)
+def test_a_kernel_that_refuses_the_heads_is_left_out(bf16_models, half):
+    model = dataclasses.replace(read_architecture(bf16_models("deepseek_v3")), context_length=kernels.LONG)
     assert "FlashAttention-2 unusable" in kernels.Kernels(model, half).description
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_host_never_waits_within_a_micro_batch(family, specimens):
-    trainer, samples = make_trainer(specimens(family), **BF16), group(20, 4, 30)
+def test_the_host_never_waits_within_a_micro_batch(family, bf16_models):
+    trainer, samples = make_trainer(bf16_models(family), **BF16), group(20, 4, 30)
     trainer.train(samples, 1)
     packed = padded(pack_all(samples), 256)
     with without_waiting():
@@ -60,8 +60,8 @@ def test_the_host_never_waits_within_a_micro_batch(family, specimens):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
-def test_a_new_batch_shape_compiles_nothing(family, specimens):
-    trainer = make_trainer(specimens(family), **BF16)
+def test_a_new_batch_shape_compiles_nothing(family, bf16_models):
+    trainer = make_trainer(bf16_models(family), **BF16)
     trainer.train(group(20, 4, 30), 1)
     before = num_compilations()
     for shape in [(1, 2, 2), (100, 8, 77), (300, 2, 500)]:
@@ -78,8 +78,8 @@ def test_a_new_batch_shape_compiles_nothing(family, specimens):
         ("deepseek_v3", (24, 4, 251), False),
     ],
 )
-def test_activations_are_within_the_plan(family, shape, recompute, specimens):
-    parallel, folder = Parallelism(recompute=recompute), specimens(family, num_hidden_layers=8)
+def test_activations_are_within_the_plan(family, shape, recompute, bf16_models):
+    parallel, folder = Parallelism(recompute=recompute), bf16_models(family, num_hidden_layers=8)
     trainer = make_trainer(folder, parallel, **BF16)
     trainer.train(group(4, 2, 4), 1)
     before = allocated()
@@ -90,9 +90,9 @@ def test_activations_are_within_the_plan(family, shape, recompute, specimens):
     assert 0.6 * planned < torch.cuda.max_memory_allocated() - before <= planned
 
 
-def test_a_sleeping_trainer_keeps_only_its_weights_and_its_checkpoint_goes_on(specimens, tmp_path):
+def test_a_sleeping_trainer_keeps_only_its_weights_and_its_checkpoint_goes_on(bf16_models, tmp_path):
     batch, options = group(20, 4, 30), BF16 | {"algorithm": {"kl": 0.1, "entropy": 0.01}, "temperature": 0.9}
-    trainer, resumed = (make_trainer(specimens("qwen3_moe"), **options) for _ in range(2))
+    trainer, resumed = (make_trainer(bf16_models("qwen3_moe"), **options) for _ in range(2))
     trainer.train(batch, 1)
     before = allocated()
     trainer.offload.sleep()

@@ -1,6 +1,6 @@
 """Workarounds for faults in Megatron, on any device. Each names the versions that need it.
 
-tests/actors/trainer/patches/test_workarounds.py fails once one is no longer needed.
+tests/actors/trainer/patches/test_workarounds.py reproduces most of the faults, and fails once Megatron fixes one.
 """
 
 import logging

@@ -17,6 +17,7 @@ from tests.shapes import shape_of
 @pytest.mark.slow
 def test_qwen3_30b_takes_under_300_collectives(tmp_path):
     found = json.loads(succeeded(User(tmp_path, PYTHONPATH=ROOT).run(sys.executable, __file__)).stdout.splitlines()[-1])
+    assert found.keys() == {"all_reduce", "broadcast", "bytes"}
     assert found["all_reduce"] == found["broadcast"] < 150
     assert found["bytes"] == pytest.approx(2 * 30.5e9, rel=0.01)
 

@@ -1,4 +1,5 @@
 import math
+from itertools import pairwise
 
 import pytest
 import torch
@@ -82,6 +83,8 @@ def test_buckets_are_bounded_and_in_order(sizes, limit):
     buckets = make_buckets(shapes, limit)
     assert [item for bucket in buckets for item in bucket.items()] == list(shapes.items())
     assert all(len(bucket) == 1 or sum(map(math.prod, bucket.values())) <= limit for bucket in buckets)
+    totals = [sum(map(math.prod, bucket.values())) for bucket in buckets]
+    assert all(one + following > limit for one, following in pairwise(totals))  # Or a bucket for each would pass.
 
 
 @pytest.mark.parametrize("shard_elements", [10**9, 30_000])
