@@ -1,5 +1,6 @@
 """A trainer rank's memory. Weights, gradients and optimizer state are counted exactly, and activations estimated."""
 
+import operator
 from collections import Counter
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -67,8 +68,8 @@ def rank_memory(model: Architecture, parallel: Parallelism, dtype: str, tokens: 
     if parallel.distributed_optimizer:
         optimized = dense // (parallel.dp * parallel.cp) + experts * parallel.ep // parallel.stage_size
 
-    per_token = {kind: _saved_per_token(model, parallel, kind) for kind in kinds}
-    saved, working = sum(kinds[kind] * each for kind, each in per_token.items()), max(per_token.values())
+    per_token = [_saved_per_token(model, parallel, kind) for kind in kinds]
+    saved, working = sum(map(operator.mul, kinds.values(), per_token)), max(per_token)
     if parallel.recompute:
         saved, working = kinds.total() * model.hidden_size / (tp if parallel.sequence_parallel else 1), 2 * working
     # A gradient has a second copy while it is computed. The logits are freed before the layers' backward pass.
@@ -109,5 +110,6 @@ def _layer_sizes(model: Architecture, layer: Layer) -> Counter[str]:
 
 def _saved_per_token(model: Architecture, parallel: Parallelism, layer: Layer) -> float:
     """How many numbers a rank keeps of a layer for the backward pass."""
-    by_token, by_head = map(sum, zip(*(kind.saved_per_token(model, parallel.cp) for kind in layer), strict=True))
+    attention, mlp = layer.attention.saved_per_token(model, parallel.cp), layer.mlp.saved_per_token(model, parallel.cp)
+    by_token, by_head = map(operator.add, attention, mlp)
     return by_token / (parallel.tp if parallel.sequence_parallel else 1) + by_head / parallel.tp
