@@ -30,9 +30,7 @@ def main() -> None:
     else:
         model, found = AutoModelForCausalLM.from_pretrained(arguments.model, dtype="auto", output_loading_info=True)
         if missing := sorted(found["missing_keys"]):
-            raise InputError(
-                f"transformers finds no {missing[0]} in {arguments.model} either, and would initialize it randomly."
-            )
+            raise InputError(f"transformers finds no {missing[0]} in {arguments.model} either, so it would be random.")
     if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
         model.config.tie_word_embeddings = False
     with publishing(arguments.output) as draft:

@@ -68,10 +68,10 @@ class EngineServer:
             await self._work.wait()
             self._work.clear()
             while self._scheduler.busy and not self._paused:
-                await self._on_model_thread(self._scheduler.step)
+                await self._in_thread(self._scheduler.step)
 
     async def health(self, _: web.Request) -> web.Response:
-        await self._on_model_thread(lambda: None)  # A model thread that is stuck must not pass for healthy.
+        await self._in_thread(lambda: None)  # A model thread that is stuck must not pass for healthy.
         return web.Response(status=503 if self._paused else 200)
 
     async def model_info(self, _: web.Request) -> web.Response:
@@ -103,7 +103,7 @@ class EngineServer:
         for generation in generations:
             generation.on_finish = partial(asyncio.get_running_loop().call_soon_threadsafe, finished.release)
         try:
-            await self._on_model_thread(self._scheduler.add, generations)
+            await self._in_thread(self._scheduler.add, generations)
             self._work.set()
             for _ in generations:
                 await finished.acquire()
@@ -119,18 +119,14 @@ class EngineServer:
     async def abort_request(self, request: web.Request) -> web.Response:
         body = await _read(request, protocol.Abort)
         if body.abort_all or body.rid:
-            await self._on_model_thread(
-                self._scheduler.abort, lambda each: body.abort_all or each.id.startswith(body.rid)
-            )
+            await self._in_thread(self._scheduler.abort, lambda each: body.abort_all or each.id.startswith(body.rid))
         return web.Response()
 
     async def pause_generation(self, request: web.Request) -> web.Response:
         body = await _read(request, protocol.Pause)
         self._paused = True
         scheduler = self._scheduler
-        await self._on_model_thread(
-            {"abort": scheduler.abort, "retract": scheduler.retract}.get(body.mode, lambda: None)
-        )
+        await self._in_thread({"abort": scheduler.abort, "retract": scheduler.retract}.get(body.mode, lambda: None))
         return _json({"message": "Generation paused successfully.", "status": "ok"})
 
     async def continue_generation(self, _: web.Request) -> web.Response:
@@ -145,7 +141,7 @@ class EngineServer:
         return web.Response(text="Cache flushed.\n")
 
     async def weights_checker(self, request: web.Request) -> web.Response:
-        checksums = await self._on_model_thread(self._updates.checksums, await _read(request, protocol.WeightsChecker))
+        checksums = await self._in_thread(self._updates.checksums, await _read(request, protocol.WeightsChecker))
         return _json({"success": True, "message": "Success.", "ranks": [{"checksums": checksums}]})
 
     async def release_memory_occupation(self, request: web.Request) -> web.Response:
@@ -156,19 +152,19 @@ class EngineServer:
                 raise Refusal("Memory was not released, because requests are running or queued.")
             self._decoder.release(weights=not tags or "weights" in tags)
 
-        await self._on_model_thread(release)
+        await self._in_thread(release)
         return _json(None)
 
     async def resume_memory_occupation(self, request: web.Request) -> web.Response:
         tags = (await _read(request, protocol.MemoryOccupation)).tags
         if not tags or "weights" in tags:
-            await self._on_model_thread(self._decoder.resume)
+            await self._in_thread(self._decoder.resume)
         return _json(None)
 
     async def update_weight_version(self, request: web.Request) -> web.Response:
         body = await _read(request, protocol.NewVersion)
         if body.abort_all_requests:
-            await self._on_model_thread(self._scheduler.abort)
+            await self._in_thread(self._scheduler.abort)
         version = self._scheduler.weight_version = body.new_version
         return _json({"success": True, "message": f"Weight version updated to {version}", "new_version": version})
 
@@ -180,12 +176,12 @@ class EngineServer:
             self._scheduler.weight_version = getattr(body, "weight_version", None) or self._scheduler.weight_version
 
         try:
-            await self._on_model_thread(act)
+            await self._in_thread(act)
         except Refusal as refusal:
             return _json({"success": False, "message": str(refusal)}, status=400)
         return _json({"success": True, "message": "Success"})
 
-    async def _on_model_thread(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    async def _in_thread(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
     @web.middleware

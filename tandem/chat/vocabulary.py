@@ -36,9 +36,8 @@ class Vocabulary(Protocol):
 
 
 def vocabulary_file(folder: Path) -> Path:
-    return folder / (
-        TIKTOKEN if (folder / TIKTOKEN).exists() and not (folder / TOKENIZER_JSON).exists() else TOKENIZER_JSON
-    )
+    only_tiktoken = (folder / TIKTOKEN).exists() and not (folder / TOKENIZER_JSON).exists()
+    return folder / (TIKTOKEN if only_tiktoken else TOKENIZER_JSON)
 
 
 def read_vocabulary(folder: Path, settings: Mapping[str, Any]) -> Vocabulary:

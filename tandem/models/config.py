@@ -12,6 +12,7 @@ from tandem.system.errors import InputError, did_you_mean
 from tandem.system.text import read_json
 
 ROPE_SECTIONS = ("rope_scaling", "rope_parameters")
+REQUIRED = {"hidden_act": "silu", "mlp_bias": False, "use_sliding_window": False}
 MAX_LAYERS = MAX_EXPERTS = 4096
 FP8_ADVICE = "Cast it first: python tools/fp8_cast_bf16.py --input-fp8-hf-path FOLDER --output-bf16-hf-path OUTPUT"
 SAVE_AGAIN = "If transformers reads the model, `python tools/save_again.py MODEL OUTPUT` writes it in the usual form."
@@ -73,12 +74,7 @@ def _read(config: Fields, rotary: Fields) -> Architecture:
         if isinstance(quantization, dict) and quantization.get("quant_method") == "fp8":
             raise config.error(f"the model is quantized to FP8, which can't be trained. {FP8_ADVICE}")
         raise config.error("the model is quantized. Train from its bf16 or fp32 weights")
-    for name, value in {
-        "hidden_act": "silu",
-        "mlp_bias": False,
-        "use_sliding_window": False,
-        **family.required,
-    }.items():
+    for name, value in {**REQUIRED, **family.required}.items():
         config.require(name, value)
     if (num_layers := config.size("num_hidden_layers")) > MAX_LAYERS:
         raise config.error(f"num_hidden_layers is over the limit of {MAX_LAYERS}")

@@ -23,16 +23,8 @@ MAX_STAGES, MAX_CP = 32, 8
 
 Choice = dict[str, int]
 """A value for each of DEFAULT_CHOICE's keys."""
-DEFAULT_CHOICE = {
-    "tp": 1,
-    "pp": 1,
-    "cp": 1,
-    "ep": 1,
-    "dp": 0,
-    "recompute": False,
-    "offload_optimizer": False,
-    "colocate": False,
-}
+DEFAULT_CHOICE = {"tp": 1, "pp": 1, "cp": 1, "ep": 1, "dp": 0}
+DEFAULT_CHOICE |= {"recompute": False, "offload_optimizer": False, "colocate": False}
 """The choice that is tried first. A `dp` of 0 means as many replicas as the trainer's GPUs hold."""
 
 
@@ -79,11 +71,9 @@ class _Planner:
         self._engine = _engine(config.rollout, on_gpus=bool(self._num_gpus)) if config.generates else "none"
         self.fitting = MemoryFit(config, model, self._dtype, self._engine, gpu_bytes)
         self._num_parameters = num_parameters(model)
-        self._trains, self._has_both_sides = (
-            not config.eval.only,
-            config.generates and not (config.rollout.urls or config.eval.only),
-        )
-        """The second is true if the trainer and servers that we start divide the GPUs, or take turns on them."""
+        self._trains = not config.eval.only
+        self._has_both_sides = self._trains and config.generates and not config.rollout.urls
+        """Whether the trainer and servers that we start divide the GPUs, or take turns on them."""
         self._server_sizes = config.rollout.tp or (self._smallest_server(None),)
 
         given = {key: getattr(config.rollout if key == "colocate" else trainer, key) for key in DEFAULT_CHOICE}
@@ -299,9 +289,7 @@ def _engine(rollout: RolloutConfig, *, on_gpus: bool) -> str:
     )
     if rollout.urls:
         if unused := for_sglang + [key for key in ("servers", "colocate") if getattr(rollout, key)]:
-            raise InputError(
-                f"rollout.{unused[0]} is for servers that Tandem starts, but rollout.urls gives running ones."
-            )
+            raise InputError(f"rollout.{unused[0]} is for servers that Tandem starts, not those of rollout.urls.")
         return "attached"
     if rollout.engine == "sglang" or (rollout.engine == "auto" and on_gpus):
         return "sglang"

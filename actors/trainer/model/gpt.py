@@ -48,16 +48,11 @@ class PackedGPT(GPTModel):
         model, compute = self.architecture, self._compute
         # GPTModel.forward would ignore the positions, and compute logits for every token.
         angles = torch.outer(compute.upload(pack.positions).float(), self._frequencies).repeat(1, 2)[:, None, None]
-        magnitude = model.yarn_factors[0]
+        magnitude, _ = model.yarn_factors
         cos, sin = ((each * magnitude).to(compute.dtype) for each in (angles.cos(), angles.sin()))
         hidden = self.embedding(compute.upload(pack.tokens)[None], position_ids=None) if self.pre_process else None
-        hidden = self.decoder(
-            hidden_states=hidden,
-            attention_mask=None,
-            packed_seq_params=PackParams(
-                qkv_format="sbhd", kernel=self.kernels.for_mask(pack.mask), cos_sin=(cos, sin)
-            ),
-        )
+        params = PackParams(qkv_format="sbhd", kernel=self.kernels.for_mask(pack.mask), cos_sin=(cos, sin))
+        hidden = self.decoder(hidden_states=hidden, attention_mask=None, packed_seq_params=params)
         if not self.post_process:
             return hidden
         # In both cases, the backward pass sums the gradients from each rank's slice of the vocabulary.
@@ -76,9 +71,8 @@ class PackedGPT(GPTModel):
 
     def is_original(self, held: HeldTensor) -> bool:
         """False for duplicates: the last stage's tied embedding, and unsplit tensors on TP ranks other than 0."""
-        unique = (
-            held.num_shards > 1 or held.rule.expert is not None or not parallel_state.get_tensor_model_parallel_rank()
-        )
+        tp_rank = parallel_state.get_tensor_model_parallel_rank()
+        unique = held.num_shards > 1 or held.rule.expert is not None or tp_rank == 0
         return unique and self.stage_of(held.rule) == parallel_state.get_pipeline_model_parallel_rank()
 
     def _match_tensors(self) -> list[HeldTensor]:
@@ -115,9 +109,5 @@ class PackedGPT(GPTModel):
 
 def _frequencies(model: Architecture) -> Tensor:
     """RoPE's frequencies, in float32 like the servers': at a late position, even the last bit changes the angle."""
-    size = model.rope_size
-    return (
-        1
-        / model.rope.base ** (torch.arange(0, size, 2) / size)
-        * torch.tensor(model.rope.frequency_factors(size)).float()
-    )
+    rope, size = model.rope, model.rope_size
+    return 1 / rope.base ** (torch.arange(0, size, 2) / size) * torch.tensor(rope.frequency_factors(size)).float()

@@ -40,9 +40,7 @@ class GroupedQueryAttention(Attention):
         heads = {"q": model.num_heads, "k": model.num_kv_heads, "v": model.num_kv_heads}
 
         def qkv(tensor: str, *columns: int) -> Rule:
-            parts = {
-                f"self_attn.{x}_proj.{tensor}": (number * model.head_size, *columns) for x, number in heads.items()
-            }
+            parts = {f"self_attn.{x}_proj.{tensor}": (heads[x] * model.head_size, *columns) for x in "qkv"}
             return Rule(f"self_attention.linear_qkv.{tensor}", parts, "heads", model.num_kv_heads)
 
         yield Rule("self_attention.linear_qkv.layer_norm_weight", {"input_layernorm.weight": (model.hidden_size,)})
