@@ -1,6 +1,6 @@
 # SFT that teaches SmolLM2-135M to call a calculator, from built-in conversations.
 # Hardware: a CPU, or one GPU.
-# Its steps, batch and rate suit only this toy task. docs/tasks.md#data has a command for your own conversations.
+# Its steps, batch and rate suit only this toy task. docs/data.md#sft has a command for your own conversations.
 model: smollm2
 run:
   steps: 16

@@ -28,7 +28,7 @@ one marked † restarts the servers. Any other may change between two commands, 
 SITES = """\
 ## Sites
 
-These go with `--on`, in [`site.yaml`](clusters.md#the-site) or as flags. In a flag, a list is words with shell
+These go with `--on`, in [`site.yaml`](launchers.md#site-settings) or as flags. In a flag, a list is words with shell
 quoting. The first table holds for every launcher.
 """
 

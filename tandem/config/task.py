@@ -79,7 +79,7 @@ class AlgorithmConfig(Section):
         Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce++", "reinforce++_baseline", "sft"],
         LEARNING,
     ] = "grpo"
-    """A preset for the keys below, which [Algorithms](tasks.md#algorithms) lists, or `sft`."""
+    """A preset for the keys below, which [Algorithms](algorithms.md) lists, or `sft`."""
     advantage: Annotated[Annotated[Function, _function_or("group_relative")] | None, LEARNING] = None
     """`group_relative`, which the next two keys set up, or [your own function](extending.md#an-algorithm)."""
     baseline: Annotated[Literal["mean", "others", "none"] | None, LEARNING] = None

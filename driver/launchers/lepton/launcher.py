@@ -66,7 +66,7 @@ class LeptonLauncher(Launcher):
     def __init__(self, site: LeptonSettings, cluster: ClusterConfig) -> None:
         super().__init__(site, cluster)
         if missing := [f"lepton.{key}" for key in ("image", "shape", "mounts") if not getattr(site, key)]:
-            raise InputError(f"Lepton needs {', '.join(missing)}, in site.yaml or as flags. See docs/clusters.md.")
+            raise InputError(f"Lepton needs {', '.join(missing)}, in site.yaml or as flags. See docs/launchers.md.")
         with _api_errors("take lepton.mounts"):
             self._mounts = make_mounts_from_strings(list(site.mounts))
         self.persistent_dirs = tuple(Path(mount.mount_path) for mount in self._mounts)
