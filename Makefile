@@ -9,7 +9,7 @@ export SGLANG_VENV
 GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 GPU_TESTS := tests/gpu tests/actors/engine/test_scheduler.py tests/actors/servers/test_contract.py
 
-.PHONY: setup setup-gpu run test test-gpu test-pretend-gpu test-services test-newest test-full lint soak
+.PHONY: setup setup-gpu run test test-gpu test-pretend-gpu test-drills test-services test-newest test-full lint soak
 .PHONY: benchmark benchmark-gpu benchmark-learning benchmark-scale benchmark-memory benchmark-restart benchmark-sync benchmark-models benchmark-data
 
 setup: $(VENV)/.installed
@@ -52,6 +52,10 @@ test-gpu:
 test-pretend-gpu: setup
 	TESTS_DEVICE=cuda $(BIN)/python -m tests.pretend_gpu $(BIN)/pytest -m 'not services' $(GPU_TESTS) \
 	  $(addprefix tests/actors/trainer/test_,trainer.py checkpoint.py layouts.py) $(ARGS)
+
+# A drill for each failure in docs/restarts.md, and resuming a run of the released version. It needs root, to fill a disk.
+test-drills: setup
+	$(BIN)/pytest -m drill tests/end_to_end $(ARGS)
 
 # Real SGLang, Slurm, W&B and Chromium. It needs root, and the Debian packages in .ci/run.
 test-services: setup $(SGLANG_VENV)/.installed

@@ -129,6 +129,7 @@ def first_runs(regular, qwen):
 
 @pytest.fixture(scope="session")
 def unbroken(first_runs):
+    """The folder of a run with `make_task`'s settings that nothing disturbed."""
     return first_runs.one_rank.dir
 
 
@@ -154,5 +155,5 @@ def drill(make_drill):
 
 @pytest.fixture
 def lone_drill(user, make_drill):
-    """With a head of its own."""
+    """A drill on a separate Ray head, which it may kill."""
     return make_drill(user)

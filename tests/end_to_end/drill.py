@@ -16,6 +16,8 @@ FINAL = "hf/model.safetensors"
 
 
 class Drill:
+    """Gates and faults, such as `push-3` and `nan-3`, are described in faults/sitecustomize.py."""
+
     def __init__(self, user, settings):
         self.user, self.task = user, settings["run.dir"].parent
         self.faults = self.task / "faults"
@@ -39,13 +41,18 @@ class Drill:
 
     @property
     def output(self):
-        """Of the last command, so far."""
+        """What the last command has printed so far."""
         return self._output.read_text()
 
     def start(self, *words):
         (self.faults / "run-dir").write_text(str(self.dir))
         with self._output.open("w") as file:
             self.driver = self.user.start(*self.command, *flags(self.settings), *words, output=file, **self.env)
+
+    def follow(self):
+        """Runs `tandem logs -f` in the place of a driver that is gone."""
+        with self._output.open("w") as file:
+            self.driver = self.user.start("tandem", "logs", "-f", self.dir, output=file)
 
     def ends(self, code):
         assert finish(self.driver, 300).returncode == code, self.output
@@ -71,7 +78,7 @@ class Drill:
 
     @contextmanager
     def at(self, gate):
-        """The block runs while the run is held there."""
+        """Waits until the run reaches the gate, and holds it there while the block runs."""
         reached = self.faults / f"{gate}.reached"
         self.until(reached.exists)
         try:
@@ -100,7 +107,7 @@ class Drill:
         return [line.split() for line in (self.faults / f"{name}.log").read_text().splitlines()]
 
     def journal(self, column):
-        """A value for each step."""
+        """Maps each journalled step to the distinct values of that column."""
         table = pq.read_table(self.dir / "rollouts").to_pydict()
         found = {}
         for step, value in zip(table["step"], table[column], strict=True):

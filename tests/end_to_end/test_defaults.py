@@ -1,13 +1,13 @@
-"""What a run keeps, and keeps to itself, when nobody asks."""
+"""With default settings, a run leaks no secret or text, and its model and data keep what they need."""
 
 import json
 import secrets
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 
 import pytest
 import transformers
 
-from tandem.run.checkpoints import saved_steps
 from tests import tiny, wandb_files
 from tests.commands import flags, read_lines, serving, succeeded, write_lines
 
@@ -70,7 +70,9 @@ def test_a_planted_value_reaches_the_users_code_and_no_file_and_the_run_resumes(
     assert {name: env[name] for name in VARIABLES}.items() <= planted.items()
     assert [name for name in ARGUMENTS if planted[name] not in str(arguments[name])] == []
 
-    files = [*drill.dir.rglob("*"), *drill.user.home.glob("heads/*/ray/session_latest/logs/job-driver*")]
+    job_logs = list(Path(drill.user.head()["temp_dir"]).glob("**/job-driver*"))
+    assert job_logs
+    files = [*drill.dir.rglob("*"), *job_logs]
     shown += [again.stdout, succeeded(drill.user.ray("job", "list")).stdout]
     shown += [path.read_bytes().decode("latin-1") for path in files if path.is_file()]
     assert [name for name, value in planted.items() if any(value in each for each in shown)] == []
@@ -78,27 +80,13 @@ def test_a_planted_value_reaches_the_users_code_and_no_file_and_the_run_resumes(
 
 
 @pytest.mark.slow
-def test_diverged_weights_are_named_and_the_good_checkpoint_serves(drill):
-    drill.settings |= {"checkpoint.keep": 1, "checkpoint.every": 1, "run.steps": 1}
-    drill.run()
-    drill.settings |= {"run.steps": 3, "optimizer.lr": 1e30}
-    said = drill.run("--resume", code=1)
-    assert "error: The weights have diverged by step 2" in said
-    assert "The likely cause is optimizer.lr, which is 1e+30" in said
-    assert saved_steps(drill.dir / "checkpoints") == [1]
-    drill.settings |= {"optimizer.lr": 1e-3}
-    assert "Resuming after step 1" in drill.run("--resume")
-    assert all(each.abs().max() < 10 for each in tiny.stored(drill.dir / "hf").values())
-
-
-@pytest.mark.slow
 def test_a_base_model_is_exported_with_the_template_and_the_end_that_it_learned(drill, tmp_path):
     base = tiny.save_model(tmp_path / "base", eos_token_id=0)
     tiny.edit_json(base / "tokenizer_config.json", eos_token="<|endoftext|>")
     template = (base / "chat_template.jinja").rename(tmp_path / "chat.jinja")
-    talk = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]
     settings = {"model": base, "run.dir": drill.dir, "run.steps": 1, "algorithm.name": "sft", "rollout.prompts": 2}
-    drill.settings = settings | {"data.train": write_lines(tmp_path / "conversations.jsonl", [{"prompt": talk}] * 2)}
+    drill.settings = settings | {"data.train": write_lines(tmp_path / "rows.jsonl", [{"prompt": messages}] * 2)}
     refusal = drill.run(code=2)
     assert ("--data.template" in refusal, "chat_template false" in refusal) == (True, False)
     drill.run("--data.template", template)
@@ -110,7 +98,7 @@ def test_a_base_model_is_exported_with_the_template_and_the_end_that_it_learned(
 
 @pytest.mark.slow
 def test_a_late_row_that_the_template_refuses_costs_only_itself(drill, tmp_path):
-    template = tmp_path / "picky.jinja"
+    template = tmp_path / "strict.jinja"
     template.write_text("{% if messages[0].content == 'bad' %}{{ raise_exception('No.') }}{% endif %}" + tiny.CHATML)
     rows = [{"prompt": "bad" if number == 1001 else "a", "label": "b"} for number in range(1010)]
     drill.settings = {"model": drill.settings["model"], "run.dir": drill.dir, "run.steps": 2, "algorithm.name": "sft"}

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 import torch
 
+from tandem.run.checkpoints import saved_steps
 from tests import tiny
 from tests.commands import steps_of
 
@@ -21,6 +22,7 @@ def test_steps_go_on_while_a_checkpoint_is_written_and_it_has_no_name_until_it_i
     assert drill.same_bits_as(unbroken)
 
 
+@pytest.mark.drill("damaged checkpoint")
 def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_the_bounded_journal_reaches_it(drill, unbroken):
     drill.settings |= {"rollout.keep": 1}
     drill.run("--run.steps=5")
@@ -33,6 +35,8 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_the_bounded_journa
 
     output = drill.run()
     assert "iter_0000005 is damaged: __0_0.distcp" in output
+    [renamed] = drill.dir.glob("checkpoints/damaged_iter_0000005*")
+    assert (renamed / part.name).read_bytes() == content
     assert "Resuming after step 4, with 1 step to retrain" in output
     assert len(drill.log("generated")) == 48
     assert drill.same_bits_as(unbroken)
@@ -48,7 +52,8 @@ def test_a_damaged_batch_is_generated_again(drill, unbroken):
     assert drill.same_bits_as(unbroken)
 
 
-def test_a_gradient_that_is_no_number_stops_the_run_and_its_batch_can_be_skipped(drill):
+@pytest.mark.drill("NaN gradient")
+def test_a_nan_gradient_stops_the_run_and_its_batch_can_be_skipped(drill):
     drill.arm("nan-4")
     assert "add --trainer.skip_steps 4 --resume" in drill.run(code=1)
     assert (drill.status.attempt, drill.status.checkpoint_step) == (1, 3)
@@ -56,6 +61,20 @@ def test_a_gradient_that_is_no_number_stops_the_run_and_its_batch_can_be_skipped
     assert ["grad_norm" in line for line in steps_of(drill.dir)] == [True, True, True, False, True, True]
     assert len(drill.log("generated")) == 48
     assert all(torch.isfinite(each).all() for each in tiny.load(drill.dir / "hf").parameters())
+
+
+@pytest.mark.drill("divergence")
+def test_diverged_weights_are_named_and_the_good_checkpoint_serves(drill, unbroken):
+    drill.settings |= {"checkpoint.keep": 1, "checkpoint.every": 1, "run.steps": 1}
+    drill.run()
+    drill.settings |= {"run.steps": 3, "optimizer.lr": 1e30}
+    said = drill.run("--resume", code=1)
+    assert "error: The weights have diverged by step 2" in said
+    assert "The likely cause is optimizer.lr, which is 1e+30" in said
+    assert saved_steps(drill.dir / "checkpoints") == [1]
+    drill.settings |= {"run.steps": 6, "optimizer.lr": 1e-3}
+    assert "Resuming after step 1" in drill.run("--resume")
+    assert drill.same_bits_as(unbroken)
 
 
 @pytest.fixture
@@ -68,18 +87,20 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
-@pytest.mark.parametrize(("moment", "bytes_left"), [("generation-3", 0), ("optimizer-4", 300_000)])
-def test_a_full_disk_stops_the_run_with_its_last_good_state(moment, bytes_left, small_disk, drill, unbroken):
+@pytest.mark.drill("full disk")
+def test_a_full_disk_stops_the_run_with_its_last_good_state(small_disk, drill, unbroken):
     drill.settings["run.dir"] = small_disk / "run"
-    drill.arm(moment)
-    drill.start()
-    with drill.at(moment):
-        drill.until(lambda: drill.status.checkpoint_step == 2)
-        space = os.statvfs(small_disk)
-        (small_disk / "filler").write_bytes(bytes(space.f_bavail * space.f_frsize - bytes_left))
-    output = drill.ends(1)
-    assert ("error: The disk is full" in output, "Traceback" in output) == (True, False), output
-    assert drill.status.checkpoint_step == 2
-    (small_disk / "filler").unlink()
+    # First there is no space for a batch, and then there is some, but not enough for a checkpoint.
+    for moment, bytes_left, journal_step in (("generation-3", 0, 2), ("optimizer-4", 300_000, 4)):
+        drill.arm(moment)
+        drill.start()
+        with drill.at(moment):
+            drill.until(lambda: drill.status.checkpoint_step == 2)
+            space = os.statvfs(small_disk)
+            (small_disk / "filler").write_bytes(bytes(space.f_bavail * space.f_frsize - bytes_left))
+        output = drill.ends(1)
+        assert ("error: The disk is full" in output, "Traceback" in output) == (True, False), output
+        assert (drill.status.checkpoint_step, drill.status.journal_step >= journal_step) == (2, True)
+        (small_disk / "filler").unlink()
     drill.run()
     assert drill.same_bits_as(unbroken)

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 
@@ -29,6 +30,7 @@ def check_nothing_was_done_twice(drill):
     assert sorted(int(row) for rows in rows_by_step.values() for row in rows) == list(range(12))
 
 
+@pytest.mark.drill("job")
 def test_a_killed_trainer_and_a_killed_job_cost_no_sample_and_no_bit(drill, unbroken):
     drill.arm("optimizer-3", "generation-5", "push-6")
     drill.start()
@@ -40,13 +42,80 @@ def test_a_killed_trainer_and_a_killed_job_cost_no_sample_and_no_bit(drill, unbr
         assert all(map(alive, [status["job_pid"], status["session_pid"], *status["trainer_pids"]]))
         drill.send("rank")
     drill.says("Rank 0 died while training step 3")
-    kill_at(drill, "generation-5", "job")
+    with drill.at("generation-5"):
+        drill.send("job")
+        assert all(text in drill.ends(1) for text in ("was killed by signal 9", "The servers stay up"))
+    wait_for(lambda: drill.status.journal_step == 5)  # The session finishes its batch without a job.
+    drill.start()
     with drill.at("push-6"):
         assert drill.server_pids == [server["pid"] for server in status["servers"]]
     drill.ends(0)
     check_nothing_was_done_twice(drill)
     assert drill.same_bits_as(unbroken)
     wait_for(lambda: not drill.status.on_cluster, 30)
+
+
+@slow
+@pytest.mark.drill("rank")
+def test_a_hung_rank_is_replaced_and_past_max_restarts_the_same_command_goes_on(drill, unbroken):
+    drill.settings |= {"run.hang_seconds": 8, "run.max_restarts": 1}
+    drill.arm("optimizer-2", "generation-5", "push-6")
+    drill.start()
+    with drill.at("optimizer-2"):
+        [server], frozen = drill.server_pids, drill.send("rank", signal.SIGSTOP)
+    with drill.at("generation-5"):
+        assert (drill.status.attempt, alive(frozen)) == (2, False)
+        drill.send("rank")
+        output = drill.ends(1)
+    assert all(text in output for text in ("Rank 0 gave no sign", "Rank 0 died", "run.max_restarts is 1")), output
+    drill.start()
+    with drill.at("push-6"):
+        assert drill.server_pids == [server]
+    drill.ends(0)
+    check_nothing_was_done_twice(drill)
+    assert drill.same_bits_as(unbroken)
+
+
+@slow
+@pytest.mark.drill("driver", "session", "server")
+def test_a_run_finishes_by_itself_after_losing_its_driver_its_session_and_two_servers(drill, unbroken):
+    drill.settings["run.hang_seconds"] = 8
+    drill.arm("optimizer-1", "generation-2", "generation-3", "generation-5", "optimizer-6")
+    scored = []
+
+    def pids():
+        status = drill.status
+        [rank], [server] = status.trainer_pids, status.servers
+        return {"job": status.job_pid, "rank": rank, "session": status.session_pid, "server": server["pid"]}
+
+    def strike(victim, number, step):
+        """Signals the victim once the step's first group is saved. Returns the pids from just before."""
+        with drill.at(f"generation-{step}"):
+            drill.until(lambda: list(drill.dir.glob(f"rollouts/_groups/step_{step:07d}_*")))
+            scored.extend(drill.log("generated")[-4:])
+            before = pids()
+            drill.send(victim, number)
+        return before
+
+    drill.start()
+    with drill.at("optimizer-1"):
+        seen = [pids()]
+        drill.driver.kill()
+        drill.ends(-signal.SIGKILL)
+        drill.follow()
+    seen += [strike("session", signal.SIGKILL, 2), strike("server", signal.SIGKILL, 3)]
+    seen += [strike("server", signal.SIGSTOP, 5)]
+    with drill.at("optimizer-6"):
+        seen += [pids()]
+    output = drill.ends(0)
+
+    replaced = [[name for name in old if old[name] != new[name]] for old, new in pairwise(seen)]
+    assert replaced == [[], ["session"], ["server"], ["server"]]
+    assert all(text in output for text in ("gave no answer", "step 6/6")), output
+    assert (drill.status.state, drill.status.attempt) == ("finished", 1)
+    assert [drill.log("generated").count(seed) for seed in scored] == [1] * 12
+    assert drill.journal("weight_version") == {step: [f"1.{step - 1}"] for step in range(1, 7)}
+    assert drill.same_bits_as(unbroken)
 
 
 @slow
@@ -73,10 +142,9 @@ def test_a_kill_in_every_phase(victim, drill, unbroken):
         check_nothing_was_done_twice(drill)
 
 
-@slow
-def test_the_head_is_killed_in_every_phase_and_the_folder_moved(lone_drill, unbroken):
-    drill = lone_drill
-    for moment, part in zip(MOMENTS, ["gcs_server", "raylet", "machine", "ray start"], strict=True):
+def lose_the_head_and_move_the_folder(drill, parts_by_moment):
+    """Kills each part of the head in a start of its own, and then finishes the run with nothing but its folder."""
+    for moment, part in parts_by_moment.items():
         drill.arm(moment)
         drill.start()
         with drill.at(moment):
@@ -87,7 +155,21 @@ def test_the_head_is_killed_in_every_phase_and_the_folder_moved(lone_drill, unbr
     drill.settings["run.dir"] = drill.dir.rename(drill.user.folder / "moved")
     drill.user.home.rename(drill.user.folder / "lost home")
     drill.run()
-    assert drill.same_bits_as(unbroken)
+
+
+@slow
+@pytest.mark.drill("head")
+def test_the_moved_run_folder_is_enough_after_the_head_and_then_the_machine_is_lost(lone_drill, unbroken):
+    lose_the_head_and_move_the_folder(lone_drill, {"optimizer-3": "gcs_server", "optimizer-5": "machine"})
+    check_nothing_was_done_twice(lone_drill)
+    assert lone_drill.same_bits_as(unbroken)
+
+
+@slow
+def test_the_head_is_killed_in_every_phase_and_the_folder_moved(lone_drill, unbroken):
+    parts = ["gcs_server", "raylet", "machine", "ray start"]
+    lose_the_head_and_move_the_folder(lone_drill, dict(zip(MOMENTS, parts, strict=True)))
+    assert lone_drill.same_bits_as(unbroken)
 
 
 @slow
@@ -117,7 +199,7 @@ def test_whatever_hangs_is_replaced(drill, unbroken):
     for moment, victim in cases.items():
         with drill.at(moment):
             frozen.append(drill.send(victim, signal.SIGSTOP))
-    with drill.at("forward-6"):  # Its process is well, and its work stands still.
+    with drill.at("forward-6"):  # The rank's heartbeat goes on, but its micro-batch never ends.
         drill.says("1 more restart left")
     output = drill.ends(0)
     assert all(text in output for text in ("gave no answer", "session gave no sign", "Rank 0 gave no sign"))
@@ -127,12 +209,12 @@ def test_whatever_hangs_is_replaced(drill, unbroken):
 
 
 @slow
-def test_a_frozen_job_is_deposed_and_can_do_no_harm_when_it_wakes(drill, unbroken):
+def test_a_frozen_job_is_replaced_and_can_do_no_harm_when_it_wakes(drill, unbroken):
     drill.arm("optimizer-3")
     drill.start()
     first_driver = drill.driver
     with drill.at("optimizer-3"):
-        frozen, servers = drill.send("job", signal.SIGSTOP), drill.server_pids
+        frozen, [server] = drill.send("job", signal.SIGSTOP), drill.server_pids
     drill.arm("generation-5")
     drill.start()
     with drill.at("generation-5"):
@@ -140,7 +222,7 @@ def test_a_frozen_job_is_deposed_and_can_do_no_harm_when_it_wakes(drill, unbroke
         os.kill(frozen, signal.SIGCONT)
         assert first_driver.wait(60) == 1
         assert (drill.dir / "metrics.jsonl").read_text() == before
-        assert (drill.status.state, drill.server_pids) == ("running", servers)
+        assert (drill.status.state, drill.server_pids) == ("running", [server])
     assert "Replacing" not in drill.ends(0)
     assert [line["attempt"] for line in steps_of(drill.dir) if line["step"] >= 3] == [2, 2, 2, 2]
     assert drill.same_bits_as(unbroken)

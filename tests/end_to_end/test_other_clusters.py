@@ -122,7 +122,7 @@ import sys, time
 from pathlib import Path
 from types import SimpleNamespace as Some
 import ray
-from actors.reservation import reserve
+from actors.cluster.reservation import reserve
 from tandem.config.schema import ClusterConfig
 
 ray.init(sys.argv[1], namespace="test")

@@ -33,6 +33,7 @@ def test_every_link_and_every_page_that_the_code_names_is_there():
     texts = {path: path.read_text() for each in ("actors", "driver", "tandem") for path in ROOT.glob(f"{each}/**/*.py")}
     links = [(ROOT / "README.md", name) for text in texts.values() for name in re.findall(r"docs/\w+\.md", text)]
     links += [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)\s]+)\)", page.read_text())]
+    assert len(links) > 20
     broken = []
     for page, link in links:
         name, _, anchor = link.partition("#")

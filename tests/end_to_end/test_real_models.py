@@ -51,7 +51,7 @@ def test_smollm2_learns_the_built_in_task(engine, user, smollm2):
     assert max(line["logprob_gap"] for line in steps_of(run)) < 1e-4
 
 
-def test_a_whole_run_with_a_cached_model_talks_only_to_loopback(user, smollm2):
+def test_a_whole_run_with_a_cached_model_connects_only_to_loopback(user, smollm2):
     if not shutil.which("strace"):
         pytest.skip("needs strace")
     trace = [

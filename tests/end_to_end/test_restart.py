@@ -1,10 +1,11 @@
-"""Going on by hand, with and without changes in between."""
+"""Resuming a run by hand, with and without changes in between."""
 
 import math
 import shutil
 import signal
 
 import pytest
+import torch
 
 from tandem.run.journal import read_batch
 from tests import tiny
@@ -14,7 +15,7 @@ slow = pytest.mark.slow
 
 
 def fail_at(drill, moment):
-    """Returns the servers' pids."""
+    """Fails the run by killing its rank at that moment, and returns the servers' pids."""
     drill.settings["run.max_restarts"] = 0
     drill.arm(moment)
     drill.start()
@@ -23,7 +24,7 @@ def fail_at(drill, moment):
         drill.send("rank")
         assert "run.max_restarts is 0" in drill.ends(1)
     assert "The servers stay up for 30 minutes" in drill.output
-    assert (drill.status.state, drill.server_pids) == ("failed", servers)
+    assert (drill.status.state, drill.server_pids, len(servers)) == ("failed", servers, 1)
     return servers
 
 
@@ -34,6 +35,7 @@ def servers_at(drill, moment, *words):
     with drill.at(moment):
         servers = drill.server_pids
     drill.ends(0)
+    assert len(servers) == 1
     return servers
 
 
@@ -41,12 +43,16 @@ def servers_at(drill, moment, *words):
 def test_a_reward_that_always_fails_is_shown_with_the_users_line_and_idle_servers_go(drill, unbroken):
     drill.settings |= {"run.idle_minutes": 0.05, "checkpoint.load": unbroken}
     drill.settings["reward.name"] = drill.settings["reward.name"].replace(":even", ":broken")
-    assert drill.run(code=1).count('return {}["no such key"]') == 1
+    drill.arm("generation-1")
+    drill.start()
+    with drill.at("generation-1"):
+        [server] = drill.server_pids
+    assert drill.ends(1).count('return {}["no such key"]') == 1
     left = drill.status
     assert "one/run/checkpoints/iter_0000006" in (drill.dir / "logs/trainer-0.log").read_text()
     assert (left.state, left.attempt) == ("failed", 1)
     wait_for(lambda: not drill.status.on_cluster, 60)
-    assert not any(alive(server["pid"]) for server in left.servers)
+    assert not alive(server)
 
 
 @slow
@@ -115,7 +121,8 @@ def test_out_of_memory_is_not_retried_and_a_lower_budget_and_another_layout_go_o
 
 
 @slow
-def test_a_bug_in_the_trainer_is_shown_once_and_its_mended_code_meets_the_same_servers(drill, unbroken):
+@pytest.mark.drill("trainer error")
+def test_out_of_memory_and_a_bug_are_not_retried_and_the_mended_trainer_meets_the_same_servers(drill, unbroken):
     checkout = drill.task / "checkout"
     for name in ("actors", "driver", "tandem", "scripts", "experiments"):
         shutil.copytree(ROOT / name, checkout / name)
@@ -125,13 +132,20 @@ def test_a_bug_in_the_trainer_is_shown_once_and_its_mended_code_meets_the_same_s
     good = source.read_text()
     source.write_text(good.replace("    done = ", "    1 / (step - 4)\n    done = "))
 
+    (drill.faults / "memory-2").write_text("0")
+    assert "Rank 0 ran out of memory while training step 2. Lower trainer.token_budget" in drill.run(code=1)
+    assert (drill.status.attempt, drill.status.journal_step) == (1, 2)
+    servers = drill.server_pids
+    drill.disarm("memory-2")
+
     assert drill.run(code=1).count("    1 / (step - 4)") == 1
     assert "error: An error while training step 4:" in drill.output
     assert ("Replacing" in drill.output, "During handling" in drill.output) == (False, False)
-    servers = drill.server_pids
+    assert (drill.status.attempt, drill.status.journal_step) == (2, 4)
     source.write_text(good)
     assert servers_at(drill, "push-6") == servers
     assert "Changed the trainer code" in drill.output
+    assert len(drill.log("generated")) == 48
     assert drill.same_bits_as(unbroken)
 
 
@@ -173,14 +187,22 @@ def test_a_branch_starts_from_any_checkpoint_with_its_optimizer(drill, unbroken)
     assert line["logprob_gap"] < 1e-4
     assert "iter_0000004" in succeeded(drill.user.tandem("logs", drill.dir, "trainer-0")).stdout
 
+    succeeded(drill.user.tandem("export", unbroken / "checkpoints/iter_0000004", drill.task / "start"))
+    start, end = tiny.stored(drill.task / "start"), tiny.stored(drill.dir / "hf")
+    moves = torch.cat([(end[name] - start[name]).abs().flatten() for name in start])
+    assert 1e-4 < moves.median() < 8e-4  # The first step of a fresh Adam would move each weight by the rate, 1e-3.
+
 
 @slow
+@pytest.mark.drill("wrong weights")
 def test_a_server_with_other_weights_is_found_before_an_update(drill, unbroken):
     drill.arm("garble-1", "garble-5")  # They count the server's updates.
     assert "doesn't hold the weights that it was sent" in drill.run(code=1)
     assert not (drill.faults / "generated.log").exists()
     assert "Step 4: the servers' log-probs are" in drill.run(code=1)
     assert [step for step, _ in drill.log("lr")] == ["1", "2", "3"]
+    assert [path.name for path in drill.dir.glob("rollouts/_set_aside_*/*")] == ["step_0000004.parquet"]
+    assert (drill.status.checkpoint_step, drill.status.journal_step) == (3, 3)
     drill.run()
     assert drill.same_bits_as(unbroken)
 
@@ -202,7 +224,7 @@ def test_a_trainer_that_keeps_dying_is_given_up_and_its_servers_can_be_freed_at_
     drill.start()
     for moment in ("optimizer-1", "optimizer-2"):
         with drill.at(moment):
-            servers = drill.server_pids
+            [server] = drill.server_pids
             drill.send("rank", signal.SIGSEGV)
     assert "Nothing of the run is left on the cluster" in drill.ends(1)
-    wait_for(lambda: not any(map(alive, servers)), 30)
+    wait_for(lambda: not alive(server), 30)

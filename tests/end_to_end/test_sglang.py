@@ -10,7 +10,7 @@ from tests.end_to_end.retrace import check_transformers_retraces
 pytestmark = pytest.mark.services
 
 
-def family(pids):
+def with_children(pids):
     return [each for pid in pids for each in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True))]
 
 
@@ -20,13 +20,13 @@ def test_a_sharded_trainer_is_killed_in_a_broadcast_to_two_servers_which_then_se
     drill.arm("push-3", "optimizer-6")
     drill.start()
     with drill.at("push-3"):
-        pids, processes = drill.server_pids, family(drill.server_pids)
+        pids, processes = drill.server_pids, with_children(drill.server_pids)
         keys = [psutil.Process(pid).environ()["TANDEM_SERVER_KEY"] for pid in pids]
         shown = [" ".join(each.cmdline()) for each in processes]
         listening = {one.laddr.ip for each in processes for one in each.net_connections() if one.status == "LISTEN"}
         drill.send("rank")
     with drill.at("optimizer-6"):
-        assert family(drill.server_pids) == processes
+        assert with_children(drill.server_pids) == processes
         wait_for(lambda: [server["weight_version"] for server in drill.status.servers] == ["2.5", "2.5"], 10)
     drill.ends(0)
     check_transformers_retraces(drill.dir, qwen)
@@ -47,12 +47,12 @@ def test_a_colocated_trainer_is_killed_during_generation_and_hands_over_its_weig
     drill.arm("optimizer-6")
     drill.start()
     drill.until((drill.task / "reached-6").exists)
-    pids = drill.server_pids
+    [server] = drill.server_pids
     drill.send("rank")
     drill.says("with 1 step to retrain")
     hold.unlink()
     with drill.at("optimizer-6"):
-        assert drill.server_pids == pids
+        assert drill.server_pids == [server]
     drill.ends(0)
     check_transformers_retraces(drill.dir, qwen)
     assert [drill.journal("weight_version")[step] for step in (4, 5)] == [["1.3"], ["2.4"]]
@@ -63,7 +63,7 @@ def test_a_killed_server_is_replaced_and_reads_its_weights_from_the_disk(drill, 
     drill.arm("optimizer-3")
     drill.start()
     with drill.at("optimizer-3"):
-        processes = family(drill.server_pids)
+        processes = with_children(drill.server_pids)
         drill.send("server")
     assert "Replacing it" in drill.ends(0)
     check_transformers_retraces(drill.dir, qwen)

@@ -17,7 +17,7 @@ SFT_STEPS = 60
 QUESTIONS = [(1, 2), (2, 4), (3, 1), (4, 4)]
 
 
-def talk(a, b):
+def conversation(a, b):
     call = json.dumps({"name": "calculator", "arguments": {"expression": f"{a}+{b}"}})
     turns = [f"{a}+{b}", f"<tool_call>{call}</tool_call>", str(a + b), f"{a + b}"]
     return [
@@ -30,28 +30,23 @@ def talk(a, b):
 def taught(regular, qwen):
     """A run that teaches the tiny model to call the calculator."""
     (folder := regular.folder / "tools").mkdir()
-    conversations = write_lines(folder / "conversations.jsonl", [{"messages": talk(*each)} for each in QUESTIONS])
+    data = write_lines(folder / "conversations.jsonl", [{"messages": conversation(*each)} for each in QUESTIONS])
     settings = {"model": qwen, "run.dir": folder / "sft", "run.steps": SFT_STEPS, "optimizer.lr": 1e-2}
-    settings |= {
-        "data.train": conversations,
-        "data.eval": conversations,
-        "data.prompt_key": "messages",
-        "checkpoint.every": 0,
-    }
+    settings |= {"data.train": data, "data.eval": data, "data.prompt_key": "messages", "checkpoint.every": 0}
     result = succeeded(regular.tandem("run", "sft", *flags(settings), "--trainer.token_budget=300"))
     assert "with 1 trainer rank in float32" in result.stderr
     return folder / "sft"
 
 
 def loss_by_transformers(model, tokenizer):
-    texts = [tokenizer.apply_chat_template(talk(*each), tokenize=False) for each in QUESTIONS]
+    texts = [tokenizer.apply_chat_template(conversation(*each), tokenize=False) for each in QUESTIONS]
     encoded = tokenizer(texts, return_offsets_mapping=True, add_special_tokens=False, return_tensors="pt")
     labels = torch.full_like(encoded.input_ids, -100)
     for row, text in enumerate(texts):
         for turn in re.finditer(r"assistant\n(.*?<\|im_end\|>)", text):
             starts = encoded.offset_mapping[row, :, 0]
-            own = (turn.start(1) <= starts) & (starts < turn.end(1))
-            labels[row, own] = encoded.input_ids[row, own]
+            trained = (turn.start(1) <= starts) & (starts < turn.end(1))
+            labels[row, trained] = encoded.input_ids[row, trained]
     return model(encoded.input_ids, labels=labels).loss
 
 
@@ -69,7 +64,7 @@ def test_sfts_loss_is_that_of_transformers(taught, qwen):
     held_out = [line["eval/loss"] for line in read_lines(taught / "metrics.jsonl") if "eval/loss" in line]
     expected = [loss_by_transformers(tiny.load(each), tokenizer).item() for each in (qwen, taught / "hf")]
     assert held_out == pytest.approx(expected, rel=1e-4)
-    assert not list(taught.glob("logs/server*"))
+    assert [path.name for path in taught.glob("logs/*-0.log")] == ["trainer-0.log"]  # It has no server.
 
 
 def tool_settings(taught):
@@ -133,11 +128,12 @@ def test_eval_alone_repeats_the_runs_last_evaluation_and_gives_pass_at_k(practis
     result = succeeded(regular.tandem("eval", practised, "--eval.sets.few", several, "--json"))
     found, last = json.loads(result.stdout), read_lines(practised / "metrics.jsonl")[-1]
     scores = [key for key in last if "/" in key and key != "eval/seconds"]
+    assert "eval/reward" in scores
     assert {key: found[key] for key in scores} == {key: last[key] for key in scores}
     table = pq.read_table(practised / "eval/rollouts/_eval/few").to_pydict()
     right = np.array([json.loads(each)["accuracy"] for each in table["parts"]]).reshape(2, 4)
     assert (found["eval/few/pass@1"], found["eval/few/pass@4"]) == (right.mean(), right.max(1).mean())
-    assert not list(practised.glob("eval/logs/trainer*"))
+    assert [path.name for path in practised.glob("eval/logs/*-0.log")] == ["server-0.log"]  # It has no trainer.
 
 
 @pytest.mark.slow
@@ -158,4 +154,4 @@ def test_dynamic_sampling_a_reference_model_and_sft_go_on_bit_for_bit(settings, 
     broken.ends(1)
     broken.run(*flags(settings))
     assert broken.same_bits_as(whole.dir)
-    assert sum(line.get("filtered_groups", 1) for line in steps_of(whole.dir)) > 0
+    assert any(line.get("filtered_groups") for line in steps_of(whole.dir)) == (settings["algorithm.name"] == "dapo")

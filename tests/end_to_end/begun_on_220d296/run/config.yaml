@@ -1,0 +1,155 @@
+model: /srv/task/model
+random_weights: false
+override: {}
+env: {}
+hook_args: {}
+run:
+  dir: /srv/task/run
+  tag: null
+  steps: 7
+  epochs: null
+  seed: 0
+  deterministic: true
+  hours: null
+  max_restarts: 3
+  hang_seconds: 60.0
+  on_failure: keep
+  idle_minutes: 30.0
+  profile: []
+  mute: []
+  workdir: /srv/task
+data:
+  train: /srv/task/train.jsonl
+  eval: /srv/task/train.jsonl@[14:]
+  prepare: []
+  prompt_key: prompt
+  label_key: label
+  tools_key: tools
+  metadata_key: metadata
+  system: null
+  prefill: null
+  tools: []
+  chat_template: true
+  template_options: {}
+  max_tokens: null
+  shuffle: false
+rollout:
+  prompts: 2
+  samples: 4
+  max_tokens: 100
+  agent: /srv/task/agent.py:solve
+  agent_seconds: 600.0
+  temperature: 0.7
+  top_p: 1.0
+  top_k: null
+  engine: auto
+  servers: null
+  tp: []
+  colocate: null
+  python: null
+  sglang: {}
+  urls: []
+  sync: auto
+  bucket_mib: 512.0
+  check_weights: true
+  concurrency: 64
+  max_staleness: 0
+  ignore_eos: false
+  keep: null
+  timeout_seconds: 3600.0
+reward:
+  name: /srv/task/grade.py:reward
+  key: null
+  weight: 1.0
+  add:
+    /srv/task/grade.py:likeliest: 0.1
+  workers: null
+  timeout_seconds: null
+algorithm:
+  name: grpo
+  baseline: null
+  normalize: null
+  ratio: null
+  loss: null
+  clip_low: null
+  clip_high: null
+  average: null
+  dynamic_sampling: null
+  filter: null
+  max_draws: 10
+  overlong: null
+  kl: 0.1
+  kl_in: null
+  kl_estimator: null
+  entropy: 0.0
+  tis: null
+optimizer:
+  lr: 0.01
+  schedule: constant
+  warmup_steps: 0
+  warmup_share: 0.0
+  decay_steps: null
+  min_lr: 0.0
+  updates: 1
+  beta1: 0.9
+  beta2: 0.999
+  eps: 1.0e-08
+  weight_decay: 0.0
+  clip_grad: 1.0
+trainer:
+  dp: null
+  tp: null
+  pp: null
+  cp: null
+  ep: null
+  stage_layers: []
+  first_stage_layers: null
+  last_stage_layers: null
+  sequence_parallel: true
+  distributed_optimizer: true
+  recompute: null
+  offload_optimizer: null
+  transformer_engine: true
+  dtype: auto
+  token_budget: null
+  skip_zero_advantage: true
+  skip_steps: []
+  max_logprob_gap: null
+  stall_seconds: 600.0
+  timeout_seconds: 3600.0
+checkpoint:
+  every: 3
+  keep: 2
+  load: null
+  load_optimizer: true
+  reference: null
+  export: null
+  hub_repo: null
+  hub_private: true
+  hub_minutes: 30.0
+eval:
+  every: 0
+  sets: {}
+  samples: 1
+  temperature: null
+  top_p: 1.0
+  top_k: null
+  max_tokens: null
+  only: false
+cluster:
+  address: null
+  python: null
+  nodes: 1
+  gpus_per_node: null
+  hardware: null
+  autoscale: false
+  wait_minutes: 10.0
+  cuda_core_dump: false
+wandb:
+  mode: disabled
+  project: tandem
+  entity: null
+  group: null
+  name: null
+  host: null
+  samples_every: 20
