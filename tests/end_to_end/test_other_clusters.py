@@ -138,8 +138,8 @@ def in_step_with_the_other(*arguments, **options):
     return group
 
 ray.util.placement_group = in_step_with_the_other
-for room in reserve(plan, lambda: None):
-    ray.util.remove_placement_group(room.group)
+for reservation in reserve(plan, lambda: None):
+    ray.util.remove_placement_group(reservation.group)
 """
 
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def convert(tmp_path_factory, qwen):
+def slime_user(tmp_path_factory, qwen):
     """Someone who comes from slime."""
     folder = tmp_path_factory.mktemp("convert")
     shutil.copytree(Path(__file__).with_name("slime_style"), folder, dirs_exist_ok=True)
@@ -28,18 +28,18 @@ def convert(tmp_path_factory, qwen):
     user.tandem("down")
 
 
-def test_a_python_script_trains_through_execute_train_with_all_three_hooks(convert, qwen):
-    run = convert.folder / "out"
-    succeeded(convert.run("python", "launch.py", SLIME_SCRIPT_ENABLE_RAY_SUBMIT=0))
-    assert (convert.folder / "tiny_torch_dist/latest_checkpointed_iteration.txt").read_text() == "release"
+def test_a_python_script_trains_through_execute_train_with_all_three_hooks(slime_user, qwen):
+    run = slime_user.folder / "out"
+    succeeded(slime_user.run("python", "launch.py", SLIME_SCRIPT_ENABLE_RAY_SUBMIT=0))
+    assert (slime_user.folder / "tiny_torch_dist/latest_checkpointed_iteration.txt").read_text() == "release"
     assert not run.exists()
 
     options = ["--extra-env-vars", "WHOSE=config"]
     result = succeeded(
-        convert.run("python", "launch.py", *options, SLIME_SCRIPT_NUM_ROLLOUT=2, WANDB_API_KEY="made-up")
+        slime_user.run("python", "launch.py", *options, SLIME_SCRIPT_NUM_ROLLOUT=2, WANDB_API_KEY="made-up")
     )
     assert "converted already" in result.stderr
-    assert (convert.folder / "before.txt").read_text() == "once\nonce\n"
+    assert (slime_user.folder / "before.txt").read_text() == "once\nonce\n"
     config = yaml.safe_load((run / "config.yaml").read_text())
     assert (config["env"], config["wandb"]["project"]) == ({"WHOSE": placeholder_for("config"), "OTHER": "1"}, "launch")
 
@@ -57,13 +57,13 @@ def test_a_python_script_trains_through_execute_train_with_all_three_hooks(conve
     shutil.rmtree(run)
 
 
-def test_a_bash_script_trains_through_ray_job_submit(convert, qwen):
-    succeeded(convert.run("python", "-c", "from driver.cluster import head; head.ensure()"))
-    result = succeeded(convert.run("bash", "-c", 'eval "$(tandem env)" && bash launch.sh', TANDEM=ROOT))
+def test_a_bash_script_trains_through_ray_job_submit(slime_user, qwen):
+    succeeded(slime_user.run("python", "-c", "from driver.cluster import head; head.ensure()"))
+    result = succeeded(slime_user.run("bash", "-c", 'eval "$(tandem env)" && bash launch.sh', TANDEM=ROOT))
     assert "No effect, since Tandem always does this: --balance-data" in result.stdout
     assert "few at step 3" in result.stdout
-    check_transformers_retraces(run := convert.folder / "out", qwen)
-    assert sorted(path.name for path in (convert.folder / "hf").iterdir()) == ["1", "3", "5"]
-    exported, final = tiny.stored(convert.folder / "hf/5"), tiny.stored(run / "hf")
+    check_transformers_retraces(run := slime_user.folder / "out", qwen)
+    assert sorted(path.name for path in (slime_user.folder / "hf").iterdir()) == ["1", "3", "5"]
+    exported, final = tiny.stored(slime_user.folder / "hf/5"), tiny.stored(run / "hf")
     assert all(exported[name].equal(tensor) for name, tensor in final.items())
     shutil.rmtree(run)

@@ -27,7 +27,7 @@ def conversation(a, b):
 
 
 @pytest.fixture(scope="module")
-def taught(regular, qwen):
+def sft_run(regular, qwen):
     """A run that teaches the tiny model to call the calculator."""
     (folder := regular.folder / "tools").mkdir()
     data = write_lines(folder / "conversations.jsonl", [{"messages": conversation(*each)} for each in QUESTIONS])
@@ -51,8 +51,8 @@ def loss_by_transformers(model, tokenizer):
 
 
 @pytest.mark.slow
-def test_sfts_loss_is_that_of_transformers(taught, qwen):
-    model, tokenizer, steps = tiny.load(qwen), transformers.AutoTokenizer.from_pretrained(qwen), steps_of(taught)
+def test_sfts_loss_is_that_of_transformers(sft_run, qwen):
+    model, tokenizer, steps = tiny.load(qwen), transformers.AutoTokenizer.from_pretrained(qwen), steps_of(sft_run)
     adam = torch.optim.AdamW(model.parameters(), weight_decay=0)
     for line in steps[:4]:
         adam.zero_grad()
@@ -61,16 +61,16 @@ def test_sfts_loss_is_that_of_transformers(taught, qwen):
         assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-3)
         adam.param_groups[0]["lr"] = line["lr"]
         adam.step()
-    held_out = [line["eval/loss"] for line in read_lines(taught / "metrics.jsonl") if "eval/loss" in line]
-    expected = [loss_by_transformers(tiny.load(each), tokenizer).item() for each in (qwen, taught / "hf")]
+    held_out = [line["eval/loss"] for line in read_lines(sft_run / "metrics.jsonl") if "eval/loss" in line]
+    expected = [loss_by_transformers(tiny.load(each), tokenizer).item() for each in (qwen, sft_run / "hf")]
     assert held_out == pytest.approx(expected, rel=1e-4)
-    assert [path.name for path in taught.glob("logs/*-0.log")] == ["trainer-0.log"]  # It has no server.
+    assert [path.name for path in sft_run.glob("logs/*-0.log")] == ["trainer-0.log"]  # It has no server.
 
 
-def tool_settings(taught):
+def tool_settings(sft_run):
     rows = [{"prompt": f"{a}+{b}", "label": a + b} for a, b in QUESTIONS]
-    questions = write_lines(taught.parent / "questions.jsonl", rows)
-    settings = {"model": taught / "hf", "data.train": questions, "data.eval": questions, "run.steps": 2}
+    questions = write_lines(sft_run.parent / "questions.jsonl", rows)
+    settings = {"model": sft_run / "hf", "data.train": questions, "data.eval": questions, "run.steps": 2}
     return settings | {
         "rollout.prompts": 2,
         "rollout.temperature": 0.9,
@@ -95,45 +95,45 @@ def check_turns(run_dir, start):
 
 
 @pytest.fixture(scope="module")
-def practised(taught, regular):
+def rl_run(sft_run, regular):
     (regular.folder / "mine.py").write_text(
         "import os\ndef brief(s): return -len(s.response_tokens) * int(os.environ['ONE'])"
     )
     (regular.folder / ".env").write_text("ONE=1")
-    settings = tool_settings(taught) | {"run.dir": taught.parent / "rl", "reward.add.mine:brief": 0.01}
+    settings = tool_settings(sft_run) | {"run.dir": sft_run.parent / "rl", "reward.add.mine:brief": 0.01}
     settings |= {"algorithm.name": "dapo", "algorithm.kl": 0.01, "optimizer.updates": 2}
     succeeded(regular.tandem("run", "calculator", *flags(settings)))
     return settings["run.dir"]
 
 
 @pytest.mark.slow
-def test_the_tool_example_trains_on_what_the_server_sampled_in_every_turn(practised, taught):
-    check_turns(practised, taught / "hf")
-    first, second = steps_of(practised)
+def test_the_tool_example_trains_on_what_the_server_sampled_in_every_turn(rl_run, sft_run):
+    check_turns(rl_run, sft_run / "hf")
+    first, second = steps_of(rl_run)
     assert first["reward"] == pytest.approx(first["reward/math"] + 0.01 * first["reward/brief"])
     assert 0 < first["kl"] < second["kl"]
 
 
 @pytest.mark.slow
 @pytest.mark.services
-def test_so_it_does_on_sglang(taught, regular):
-    settings = tool_settings(taught) | {"run.dir": taught.parent / "sglang", "algorithm.entropy": 0.01}
+def test_so_it_does_on_sglang(sft_run, regular):
+    settings = tool_settings(sft_run) | {"run.dir": sft_run.parent / "sglang", "algorithm.entropy": 0.01}
     succeeded(regular.tandem("run", "calculator", *flags(settings | sglang.settings())))
-    check_turns(settings["run.dir"], taught / "hf")
+    check_turns(settings["run.dir"], sft_run / "hf")
 
 
 @pytest.mark.slow
-def test_eval_alone_repeats_the_runs_last_evaluation_and_gives_pass_at_k(practised, regular):
-    several = json.dumps({"data": f"{practised.parent}/questions.jsonl@[:2]", "samples": 4})
-    result = succeeded(regular.tandem("eval", practised, "--eval.sets.few", several, "--json"))
-    found, last = json.loads(result.stdout), read_lines(practised / "metrics.jsonl")[-1]
+def test_eval_alone_repeats_the_runs_last_evaluation_and_gives_pass_at_k(rl_run, regular):
+    several = json.dumps({"data": f"{rl_run.parent}/questions.jsonl@[:2]", "samples": 4})
+    result = succeeded(regular.tandem("eval", rl_run, "--eval.sets.few", several, "--json"))
+    found, last = json.loads(result.stdout), read_lines(rl_run / "metrics.jsonl")[-1]
     scores = [key for key in last if "/" in key and key != "eval/seconds"]
     assert "eval/reward" in scores
     assert {key: found[key] for key in scores} == {key: last[key] for key in scores}
-    table = pq.read_table(practised / "eval/rollouts/_eval/few").to_pydict()
+    table = pq.read_table(rl_run / "eval/rollouts/_eval/few").to_pydict()
     right = np.array([json.loads(each)["accuracy"] for each in table["parts"]]).reshape(2, 4)
     assert (found["eval/few/pass@1"], found["eval/few/pass@4"]) == (right.mean(), right.max(1).mean())
-    assert [path.name for path in practised.glob("eval/logs/*-0.log")] == ["server-0.log"]  # It has no trainer.
+    assert [path.name for path in rl_run.glob("eval/logs/*-0.log")] == ["server-0.log"]  # It has no trainer.
 
 
 @pytest.mark.slow

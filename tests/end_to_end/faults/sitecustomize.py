@@ -52,18 +52,18 @@ def trainer(module):
     from tandem.run.journal import read_batch
 
     @before(module.Trainer, "train")
-    def _(self, share, number, *_):
+    def _(self, shard, number, *_):
         global step
         step = number
         counts["sent"] = 0
         if any((journal := run_dir() / "rollouts").glob("step_*")):  # SFT keeps none.
             rows = {each.group: each.row for each in read_batch(journal, step)}
-            note("trained.log", " ".join(map(str, [step, *map(rows.get, dict.fromkeys(share.scores.groups))])))
+            note("trained.log", " ".join(map(str, [step, *map(rows.get, dict.fromkeys(shard.scores.groups))])))
 
     @before(module.PackedGPT, "forward")
-    def _(self, pack, *_):
+    def _(self, micro_batch, *_):
         gate(f"forward-{step}")
-        if (limit := FOLDER / f"memory-{step}").exists() and len(pack.tokens) > int(limit.read_text()):
+        if (limit := FOLDER / f"memory-{step}").exists() and len(micro_batch.tokens) > int(limit.read_text()):
             module.torch.empty(2**50)
 
     @before(module.Optimizer, "step")
