@@ -15,7 +15,8 @@ def test_a_file_of_ones_own_gives_the_advantage_and_the_loss(drill):
     file = shutil.copy(ROOT / "examples/extending/algorithm.py", drill.task)
     drill.settings |= {"algorithm.advantage": f"{file}:above_median", "algorithm.loss": f"{file}:sapo", "run.steps": 2}
     drill.run()
-    assert len(steps := steps_of(drill.dir)) == 2
+    steps = steps_of(drill.dir)
+    assert len(steps) == 2
     for line in steps:
         samples = read_batch(drill.dir / "rollouts", line["step"])
         advantages = [each.reward - median(s.reward for s in samples if s.group == each.group) for each in samples]
