@@ -84,7 +84,7 @@ def test_the_tutorial_leads_from_a_file_to_a_trained_model_and_to_slurm(reader, 
 
     submitted = reader.run_next("--on slurm")
     assert "#SBATCH --account=lab" in submitted
-    assert "10.91.0.1, 10.91.0.2" in submitted
+    assert "2 nodes: n1, n2" in submitted
     status = user.status("runs/stock-slurm")
     assert (status["state"], status["step"], status["launch"]["service"]) == ("finished", 12, "slurm")
     assert reader.blocks == []
