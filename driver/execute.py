@@ -74,7 +74,7 @@ def execute(
         return 0
     _store_secrets(request)
     read_heartbeat = partial(heartbeat.read, RunFolder(config.run.dir).heartbeat("job"))
-    earlier = (None, read_heartbeat())  # A frozen job may still have one.
+    earlier = (None, read_heartbeat())  # A frozen earlier job's heartbeat doesn't count.
     with ray_upload.working_dir_for(request) if foreign else nullcontext() as working_dir:
         name = job.submit(target, entrypoint, env | {STARTED_AT: str(psutil.Process().create_time())}, working_dir)
     show(f"Submitted job {name} to {target.client.get_address()}. The run's folder is {config.run.dir}.")

@@ -1,4 +1,4 @@
-"""`tandem report`."""
+"""`tandem report`: writes one HTML page for a run, or for several to compare."""
 
 import re
 from pathlib import Path

@@ -7,10 +7,7 @@ from typing import Annotated
 import typer
 
 from driver.commands.options import Arguments, AsJson
-from driver.execute import execute
-from driver.launchers.site import split_site_flags
 from driver.settings.launchers import LAUNCHERS
-from driver.settings.load import parse
 from tandem.run import metrics
 from tandem.run.folder import RunFolder
 from tandem.system.errors import InputError
@@ -35,6 +32,8 @@ def run(
     --model takes smollm2, qwen, another name from scripts/models/, a Hub id or a folder. With no data.train, the run
     trains on a built-in task.
     """
+    from driver.execute import execute  # Here, so that `tandem run --help` is quick.
+
     if as_json and not dry_run:
         raise InputError("--json goes with --dry-run.")
     arguments = [*arguments, *(f"--extra-env-vars={text}" for text in extra_env_vars or []), *["--resume"] * resume]
@@ -45,6 +44,10 @@ def evaluate(
     arguments: Arguments, dry_run: DryRun = False, as_json: AsJson = False, on: On = None, site: Site = None
 ) -> None:
     """FILE is a YAML file, an experiment's name, or a run's folder, which gives its settings and its final model."""
+    from driver.execute import execute
+    from driver.launchers.site import split_site_flags
+    from driver.settings.load import parse
+
     if arguments and (folder := RunFolder(Path(arguments[0]).absolute())).record_file.exists():
         if not folder.hf.is_dir():
             raise InputError(f"{folder.path} has no final model yet. `tandem export` makes a --model of a checkpoint.")

@@ -105,7 +105,7 @@ def _status(folder: RunFolder) -> Status:
     else:
         reported = {each.name: job.run[each.name] for each in fields(Status) if each.name in job.run}
         found, state = replace(Status(str(there.path), job.state), **reported), job.state
-        state = found.state if state == "finished" and found.state == "stopped" else state  # by run.hours
+        state = found.state if state == "finished" and found.state == "stopped" else state  # run.hours ended it early.
         found = replace(found, on_cluster=False)
     error = found.error if state == "failed" else None
     return replace(found, state=state, error=error, on_cluster=found.on_cluster or job.alive, launch=about)

@@ -35,7 +35,7 @@ class JobSpec:
     workdir: str
     env: dict[str, str]
     run_dir: str | None = None
-    """None for a script."""
+    """The run's folder on the nodes. A script has none."""
     saves: bool = False
     """Whether the work leaves a checkpoint if it is cut short."""
     ranks_per_node: int | None = None

@@ -1,4 +1,4 @@
-"""What a dry run prints."""
+"""Prints a dry run: the settings, the job's variables, the layout, and what a launcher would submit."""
 
 import json
 import textwrap

@@ -71,7 +71,7 @@ class _ServerProbe:
 
         if (its_dtype := _dtype(info["dtype"], description.config)) != dtype:
             raise self._error(f"computes in {its_dtype}, and this run in {dtype}. Start it with --dtype {dtype}")
-        if weights and served["weight_version"] == "default" and (info.get("pp_size") or 1) == 1:  # never updated
+        if weights and served["weight_version"] == "default" and (info.get("pp_size") or 1) == 1:  # No sync yet.
             [rank, *_] = self._request("weights_checker", action="raw_checksum", names=[NORM])["ranks"]
             if rank["checksums"][NORM] != _checksum(stored_tensors(weights)[NORM], dtype):
                 raise self._error(f"serves other weights than this model's: {served['model_path']}")
@@ -120,5 +120,5 @@ def _checksum(tensor: StoredTensor, dtype: str) -> str:
         bits = raw.view(np.uint16).astype(np.uint32) << 16
     else:
         bits = raw.view(np.float16 if tensor.dtype == "F16" else np.float32).astype(np.float32).view(np.uint32)
-    rounded = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)  # to the nearest, and ties to even
+    rounded = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)  # Rounds to nearest even.
     return hashlib.sha256((rounded if dtype == "bfloat16" else bits).tobytes()).hexdigest()

@@ -30,7 +30,7 @@ def prepare(checked: CheckedRun, stage: StageReporter, run_ranks: RunRanks = tor
         weights = download(checked.model, stage)
         checked = check_against_run(checked, weights, every_byte=True)
         folder = derived_models.with_config(weights, checked.description) if config.override else weights
-        weights = folder if "tie_word_embeddings" in config.override else weights  # That changes what is converted.
+        weights = folder if "tie_word_embeddings" in config.override else weights  # Tying changes the conversion.
     if config.eval.only:
         return PreparedRun(checked, folder)
     frozen = {}

@@ -243,7 +243,7 @@ def _repeated(arguments: Sequence[str]) -> list[str]:
             given.setdefault(flag.replace("_", "-"), []).append(words := [value] * bool(equals))
         else:
             words.append(word)
-    for flag in ("--env", "--extra-env-vars"):  # These add up.
+    for flag in ("--env", "--extra-env-vars"):  # These flags are meant to be repeated.
         given.pop(flag, None)
     twice = [flag for flag, values in given.items() if any(each != values[-1] for each in values)]
     names = {word.partition("=")[0].replace("_", "-"): word.partition("=")[0] for word in arguments}

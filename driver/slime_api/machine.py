@@ -1,4 +1,4 @@
-"""What a launch script asks of its machine and its shell."""
+"""The functions with which a launch script reads its hardware and its environment, and runs shell commands."""
 
 import os
 import subprocess

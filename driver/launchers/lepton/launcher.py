@@ -200,7 +200,8 @@ class LeptonJobHandle(JobHandle):
         if state != "starting":
             self._read_log(lambda line: steps.extend(filter(None, [STEP.match(line)])), seconds=2)
         run = {"step": int(steps[-1][1]), "steps": int(steps[-1][2])} if steps else {}
-        state = "stopped" if state == "finished" and run and run["step"] < run["steps"] else state  # by run.hours
+        if state == "finished" and run and run["step"] < run["steps"]:  # run.hours ended it early.
+            state = "stopped"
         return JobStatus(state, detail.lower(), state in ("starting", "running"), run)
 
     def show_log(self, show: Show, *, follow: bool) -> None:

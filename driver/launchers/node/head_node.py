@@ -45,7 +45,7 @@ class HeadNode:
         """Returns the exit status, and sends it to the other nodes."""
         self._control.create()
         key = os.environ.get(KEY_VARIABLE, "").encode() or self._control.key.read_bytes()
-        spec = self._spec = self._control.close_inbox() or self._spec  # A preemption may have left one unread.
+        spec = self._spec = self._control.close_inbox() or self._spec  # A preempted job may have an unread spec.
         self._control.clear_exit(spec)
         try:
             packages.install_apt(spec.apt)
