@@ -43,3 +43,9 @@ def test_the_pages_that_the_source_names_exist():
 def test_the_readme_lists_every_page():
     listed = re.findall(r"(?m)^\| \[.*?\]\(docs/(\w+\.md)\)", PAGES[0].read_text())
     assert sorted(listed) == [page.name for page in PAGES[2:]]
+
+
+def test_the_recipes_show_the_example_files_that_the_tests_run():
+    shown = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+    files = [(ROOT / f"examples/extending/{name}.py").read_text() for name in ("reward", "algorithm", "family")]
+    assert shown == [text.split('"""\n\n', 1)[1] for text in files]

@@ -77,8 +77,12 @@ class SlurmJob(JobHandle):
             time.sleep(1)
 
     def _queue_state(self) -> tuple[str, str]:
-        """Returns the job's state and Slurm's reason for it. `--jobs` would fail for a job that Slurm has purged."""
-        listing = ask_slurm("squeue", "--noheader", "--me", "--all", "--states=all", "--format=%A|%T|%r")
+        """Returns the job's state and Slurm's reason for it."""
+        squeue = "squeue", "--noheader", "--all", "--states=all", "--format=%A|%T|%r"
+        try:
+            listing = ask_slurm(*squeue, f"--jobs={self.launch.id}")
+        except InputError:  # Slurm has purged the job. If its controller is down instead, this call fails too.
+            listing = ask_slurm(*squeue, "--me")
         rows = (line.split("|", 2) for line in listing.splitlines())
         return next(((state, reason) for job, state, reason in rows if job == self.launch.id), ("GONE", "None"))
 
