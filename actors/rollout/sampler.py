@@ -31,7 +31,7 @@ Filter = Callable[[list[Sample]], Any]
 
 
 @dataclass(frozen=True)
-class GroupRequest:
+class GroupToSample:
     """One group to generate."""
 
     group: int
@@ -72,7 +72,7 @@ class Sampler:
             group_filter,
         )
 
-    async def groups(self, steps: range, requests: Sequence[GroupRequest], sampling: Sampling) -> list[Scored]:
+    async def groups(self, steps: range, requests: Sequence[GroupToSample], sampling: Sampling) -> list[Scored]:
         """From the weights of any of `steps`. Without an agent, they all go to a server in one request."""
         if self._agent:
             scored = await gather(self._with_agent(steps, request, sampling) for request in requests)
@@ -98,7 +98,7 @@ class Sampler:
             raise RunError(f"algorithm.filter failed on row {samples[0].row}:\n{users_traceback(error)}") from None
         return [each._replace(sample=replace(each.sample, parts=each.sample.parts | kept)) for each in group]
 
-    def sample(self, request: GroupRequest, reply: Reply) -> Sample:
+    def sample(self, request: GroupToSample, reply: Reply) -> Sample:
         return Sample(
             group=request.group,
             row=request.prompt.row.index,
@@ -136,7 +136,7 @@ class Sampler:
             replies[at] = reply
         return replies
 
-    async def _with_agent(self, steps: range, request: GroupRequest, sampling: Sampling) -> list[Scored]:
+    async def _with_agent(self, steps: range, request: GroupToSample, sampling: Sampling) -> list[Scored]:
         affinity = Affinity()
         results = await gather(self._talk(steps, request, number, sampling, affinity) for number in range(request.size))
         unscored = [at for at, each in enumerate(results) if not each.failure and each.sample.reward is None]
@@ -145,7 +145,7 @@ class Sampler:
         return _with_one_prompt(results)
 
     async def _talk(
-        self, steps: range, request: GroupRequest, number: int, sampling: Sampling, affinity: Affinity
+        self, steps: range, request: GroupToSample, number: int, sampling: Sampling, affinity: Affinity
     ) -> Scored:
         assert self._agent
         seconds, turns = self._agent.seconds, itertools.count()

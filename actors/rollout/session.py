@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from actors.rollout.dynamic_sampling import DynamicSampler, require_a_reward
-from actors.rollout.sampler import GroupRequest, Sampler, gather
+from actors.rollout.sampler import GroupToSample, Sampler, gather
 from actors.servers.client import Sampling
 from actors.servers.fleet import Fleet, NeedsWeights
 from actors.servers.monitor import WeightVersion
@@ -137,7 +137,7 @@ class Session:
         """A short sample from each server."""
         train = self._spec.train
         assert train
-        request = GroupRequest(0, next(draw_prompts(train.prompts, 0, seed=0, shuffle=False))[1])
+        request = GroupToSample(0, next(draw_prompts(train.prompts, 0, seed=0, shuffle=False))[1])
         short = replace(train.sampling, max_tokens=min(PROBE_TOKENS, train.sampling.max_tokens))
         replies = await self.fleet.probe(
             ids, version, lambda client: client.generate([request.prompt.tokens], [0], short)
@@ -233,7 +233,7 @@ class Session:
             first = (await asyncio.shield(earlier.task))[-1].group + 1
         saved = await asyncio.to_thread(self.journal.read_groups, step)
 
-        async def make(request: GroupRequest) -> list[Scored]:
+        async def make(request: GroupToSample) -> list[Scored]:
             if request.group in saved:
                 return list(map(Scored, saved[request.group]))
             group = await self._sampler.filtered(await self._sampler.groups(steps, [request], train.sampling))
@@ -244,7 +244,7 @@ class Session:
 
         with trace.span("batch", step=step):
             samples = await self._dynamic_sampler.fill(
-                partial(make, GroupRequest(draw.group, prompt, train.samples, (task.seed, draw.epoch)))
+                partial(make, GroupToSample(draw.group, prompt, train.samples, (task.seed, draw.epoch)))
                 for draw, prompt in self._draws(first)
             )
         if earlier:  # The journal has no gaps.
@@ -258,7 +258,7 @@ class Session:
         asked = self._spec.held_out[name]
         seeds = (self._spec.seed, EVAL_EPOCH) if asked.sampling.temperature else None
         prompts = await asyncio.to_thread(asked.prompts.all_that_fit)
-        requests = [GroupRequest(number, prompt, asked.samples, seeds) for number, prompt in enumerate(prompts)]
+        requests = [GroupToSample(number, prompt, asked.samples, seeds) for number, prompt in enumerate(prompts)]
         size = max(1, EVAL_SAMPLES_PER_REQUEST // asked.samples)
         chunks = (requests[at : at + size] for at in range(0, len(requests), size))
         parts = await gather(self._sampler.groups(range(step, step + 1), chunk, asked.sampling) for chunk in chunks)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from actors.rollout.dynamic_sampling import DynamicSampler
 from actors.rollout.review import Reviewer
-from actors.rollout.sampler import Agent, GroupRequest, Sampler
+from actors.rollout.sampler import Agent, GroupToSample, Sampler
 from actors.servers.client import Sampling
 from tandem.algorithms.presets import Algorithm
 from tandem.batch.statistics import pass_at_k
@@ -45,7 +45,7 @@ def group_from(prompts, answer, size=1, agent=None):
     fleet = SimpleNamespace(generate=lambda step, request, *_: request(SimpleNamespace(generate=generate)))
     sampler = Sampler(fleet, SimpleNamespace(score=score), prompts, agent)
     return asyncio.run(
-        sampler.groups(range(1), [GroupRequest(0, prompts[0], size, (0, 0))], Sampling(100 if agent else 10, 1))
+        sampler.groups(range(1), [GroupToSample(0, prompts[0], size, (0, 0))], Sampling(100 if agent else 10, 1))
     )
 
 
