@@ -46,7 +46,7 @@ SHORTER = 128
 
 
 @dataclass(frozen=True)
-class Shape:
+class BatchShape:
     model: str
     num_prompts: int
     num_samples: int
@@ -65,7 +65,7 @@ class Shape:
     def length(self) -> int:
         return self.prompt + self.response
 
-    def for_rehearsal(self) -> "Shape":
+    def for_rehearsal(self) -> "BatchShape":
         return replace(
             self, num_prompts=2, prompt=self.prompt // SHORTER, response=self.response // SHORTER, changes=TINY
         )
@@ -81,11 +81,11 @@ class Shape:
 
 
 SHAPES = {
-    "dense": Shape("qwen3-0.6B", 2, 4, 128, 16256, goal=2),
-    "shared-prompts": Shape("qwen3-4B", 16, 8, 2048, 256, goal=3),
-    "experts": Shape("qwen3-30B-A3B", 4, 8, 256, 3840, goal=3, changes={"num_hidden_layers": 4}),
+    "dense": BatchShape("qwen3-0.6B", 2, 4, 128, 16256, goal=2),
+    "shared-prompts": BatchShape("qwen3-4B", 16, 8, 2048, 256, goal=3),
+    "experts": BatchShape("qwen3-30B-A3B", 4, 8, 256, 3840, goal=3, changes={"num_hidden_layers": 4}),
 }
-GENERATED = Shape("qwen3-0.6B", 8, 8, 256, 512)
+GENERATED = BatchShape("qwen3-0.6B", 8, 8, 256, 512)
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def free_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def our_training(shape: Shape, compute: Compute, rounds: int) -> Measured:
+def our_training(shape: BatchShape, compute: Compute, rounds: int) -> Measured:
     """With the layout and the budget that a run on this GPU would get."""
     model, batch = architecture_of(shape.config, shape.model), shape.batch()
     settings = {"model": shape.model, "rollout.engine": "embedded", "cluster.gpus_per_node": 1}
@@ -131,7 +131,7 @@ def our_training(shape: Shape, compute: Compute, rounds: int) -> Measured:
     return replace(measured, flops=metrics["flops"], setting=f"{setting}. {trainer.policy.kernels.description}")
 
 
-def their_training(shape: Shape, compute: Compute, rounds: int) -> Measured:
+def their_training(shape: BatchShape, compute: Compute, rounds: int) -> Measured:
     """All in bfloat16, which is its fastest, in the largest micro-batch that fits. It recomputes only if it must."""
     model = their_model(shape, compute).train()
     torch.backends.cuda.enable_cudnn_sdp(True)  # As torch has it by default, and as suits one fixed shape.
@@ -162,7 +162,7 @@ def their_training(shape: Shape, compute: Compute, rounds: int) -> Measured:
     raise torch.OutOfMemoryError(f"transformers can't train one sequence of {shape.model} on this GPU.")
 
 
-def their_model(shape: Shape, compute: Compute) -> Any:
+def their_model(shape: BatchShape, compute: Compute) -> Any:
     config = transformers.AutoConfig.for_model(**shape.config)
     with torch.device("meta"):  # Drawing billions of weights on the host would take minutes.
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=compute.dtype)
@@ -170,7 +170,7 @@ def their_model(shape: Shape, compute: Compute) -> Any:
     return model
 
 
-def generation(shape: Shape, compute: Compute, rounds: int) -> dict[str, Measured]:
+def generation(shape: BatchShape, compute: Compute, rounds: int) -> dict[str, Measured]:
     """All sequences at once and to their full length, with no server around either side."""
     model = their_model(shape, compute).eval()
     prompts = [sample.prompt_tokens.tolist() for sample in shape.batch()]
@@ -205,7 +205,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rehearse", action="store_true", help="with tiny models, whose figures mean nothing")
     arguments = parser.parse_args()
-    scaled = Shape.for_rehearsal if arguments.rehearse else replace
+    scaled = BatchShape.for_rehearsal if arguments.rehearse else replace
 
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from benchmarks.simulation.run import simulate
 from benchmarks.simulation.servers import Workload
-from benchmarks.simulation.stage import simulate
 from benchmarks.subject import scratch_home
 from benchmarks.timed import Lines, print_table
 from driver.cluster import head

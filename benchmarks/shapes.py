@@ -15,7 +15,7 @@ GOAL, EVAL_EVERY = 0.75, 2
 
 
 @dataclass(frozen=True)
-class Shape:
+class StepShape:
     prompts: int
     max_tokens: int
     steps: int
@@ -30,9 +30,9 @@ class Shape:
 
 
 SHAPES = {
-    "short": Shape(prompts=4, max_tokens=8, steps=12, trl_micro_batches=(16, 32)),
-    "long-prompts": Shape(prompts=4, max_tokens=64, steps=3, trl_micro_batches=(8,)),
-    "long-answers": Shape(prompts=2, max_tokens=160, steps=3, trl_micro_batches=(8,)),
+    "short": StepShape(prompts=4, max_tokens=8, steps=12, trl_micro_batches=(16, 32)),
+    "long-prompts": StepShape(prompts=4, max_tokens=64, steps=3, trl_micro_batches=(8,)),
+    "long-answers": StepShape(prompts=2, max_tokens=160, steps=3, trl_micro_batches=(8,)),
 }
 
 

@@ -8,7 +8,7 @@ import ray
 
 from actors.cluster import placement
 from actors.cluster.placement import ActorNames, end_actor, end_actors, find_group, try_to_own
-from actors.cluster.remote import start_actor
+from actors.cluster.remote import Actor
 from tandem.config.schema import RunConfig
 from tandem.plan import Plan
 from tandem.run.folder import RunFolder
@@ -61,7 +61,7 @@ class IdleReaper:
 def start_reaper(plan: Plan) -> None:
     names, run = ActorNames(plan), plan.config.run
     detached = {"name": names.reaper, "lifetime": "detached", "get_if_exists": True, "max_restarts": -1}
-    start_actor(detached | placement.options(plan), IdleReaper, names, run).submit(IdleReaper.follow, run)
+    Actor.start(detached | placement.options(plan), IdleReaper, names, run).submit(IdleReaper.follow, run)
 
 
 def free_servers(names: ActorNames) -> None:

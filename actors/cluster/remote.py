@@ -38,6 +38,10 @@ class Actor(Generic[A]):
 
     handle: Any
 
+    @staticmethod
+    def start(options: dict[str, Any], kind: Callable[[*Args], R], *arguments: *Args) -> "Actor[R]":
+        return Actor(ray.remote(kind).options(**options).remote(*arguments))
+
     @overload
     def submit(self, method: Callable[[A, *Args], Awaitable[R]], *arguments: *Args) -> Ref[R]: ...
     @overload
@@ -48,10 +52,6 @@ class Actor(Generic[A]):
     def submit_split(self, size: int, method: Callable[[A, *Args], object], *arguments: *Args) -> list[Ref[Any]]:
         """Calls a method that returns a tuple of `size` items, each of which can then be fetched alone."""
         return getattr(self.handle, method.__name__).options(num_returns=size).remote(*arguments)
-
-
-def start_actor(options: dict[str, Any], kind: Callable[[*Args], A], *arguments: *Args) -> Actor[A]:
-    return Actor(ray.remote(kind).options(**options).remote(*arguments))
 
 
 def as_argument(ref: Ref[R]) -> R:

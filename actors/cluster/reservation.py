@@ -46,7 +46,7 @@ def _place_groups(plan: Plan, wanted: dict[str, list[int]], poll: Poll) -> dict[
         return ready
 
     for turn in itertools.count():
-        # Two runs can deadlock with half their GPUs each, so each releases its each and retries, unless nodes may come.
+        # Two runs can deadlock with half their GPUs each, so each releases its half and retries, unless nodes may come.
         until = deadline if cluster.autoscale else min(deadline, time.monotonic() + random.uniform(2, 6))
         groups = {}
         for name, sizes in wanted.items():

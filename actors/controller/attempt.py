@@ -5,9 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import TypeVar
 
-from actors.cluster.placement import Reservation
+from actors.cluster.remote import R
 from actors.controller import evaluation
 from actors.controller.rollout_client import Batch, RolloutClient
 from actors.controller.stopping import Stop, Stopper
@@ -26,27 +25,22 @@ from tandem.run.metrics import Metrics, Stopwatch
 from tandem.system.errors import Diverged, RunError, WrongWeights
 from tandem.system.messages import count, say
 
-T = TypeVar("T")
+StartTrainer = Callable[[int], TrainerGroup]
+"""Starts the ranks of the attempt with that number."""
 
 
 class Attempt:
     """A context manager. On a stop or a RunError it saves a checkpoint if it can, and it always ends the ranks."""
 
     def __init__(
-        self,
-        plan: Plan,
-        writer: RunWriter,
-        stopper: Stopper,
-        rollout: RolloutClient,
-        reservation: Reservation,
-        ranks: type[TrainerGroup],
+        self, plan: Plan, writer: RunWriter, stopper: Stopper, rollout: RolloutClient, start_trainer: StartTrainer
     ) -> None:
         self.config, self._plan = plan.config, plan
         self._writer, self._stopper, self._rollout = writer, stopper, rollout
         self._attempt = writer.begin_attempt()
         self._logger = StepLogger(plan.config, plan.max_logprob_gap)
         say(f"Attempt {self._attempt}: starting the trainer{' and the servers' * plan.config.generates}...")
-        self.trainer = ranks(plan, reservation, writer.fence, self._attempt)
+        self.trainer = start_trainer(self._attempt)
         self._pusher = WeightPusher(plan, self.trainer, rollout, self._poll)
         self._timer = StepTimer(plan, writer.fence, lambda: rollout.call(Fleet.busy_seconds))
         self._longest_update = 0.0
@@ -162,7 +156,7 @@ class Attempt:
         loss = statistics.fmean(self.trainer.measure(samples), [each.num_trained for each in samples])
         return {"loss": loss} | values
 
-    def _with_weights(self, ask: Callable[[], T]) -> T:
+    def _with_weights(self, ask: Callable[[], R]) -> R:
         """Calls `ask`, and pushes weights whenever a replaced server needs them, without waiting for the next step."""
         while True:
             try:

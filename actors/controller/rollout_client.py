@@ -9,19 +9,7 @@ from actors.cluster import placement
 from actors.cluster.gpu_assignment import assign_servers
 from actors.cluster.idle_reaper import free_servers
 from actors.cluster.placement import ActorNames, Reservation, actors_named, end_actor, find_actor
-from actors.cluster.remote import (
-    Actor,
-    Args,
-    Poll,
-    ProcessDied,
-    R,
-    Ref,
-    TimedOut,
-    are_done,
-    as_argument,
-    start_actor,
-    wait_all,
-)
+from actors.cluster.remote import Actor, Args, Poll, ProcessDied, R, Ref, TimedOut, are_done, as_argument, wait_all
 from actors.rollout.session import Session
 from actors.rollout.session_actor import SessionActor
 from actors.rollout.worker import RolloutWorker
@@ -88,7 +76,7 @@ class RolloutClient:
             for node, gpus in enumerate(parts):
                 options = placement.options(plan, reservation, gpus) | detached
                 options["name"] = f"{self._names.server_actors}{index}-{node}"
-                actors.append(start_actor(options, ServerActor, index, node, gpus, nodes, settings))
+                actors.append(Actor.start(options, ServerActor, index, node, gpus, nodes, settings))
             self._servers.append(actors)
             self._starting.append(leader := actors[0].submit(ServerActor.start, plan))
             self._starting += [actor.submit(ServerActor.start, plan, as_argument(leader)) for actor in actors[1:]]
@@ -138,7 +126,7 @@ class RolloutClient:
             say(f"Set aside {count(len(steps), 'journalled step')} from {steps[0]} on. Their prompts are drawn again.")
         options = placement.options(plan) | {"name": self._names.session, "lifetime": "detached"}
         self._heartbeat = HeartbeatMonitor([plan.folder.heartbeat("session")], plan.config.run.hang_seconds)
-        self._session: Actor[SessionActor] = start_actor(options, SessionActor)
+        self._session: Actor[SessionActor] = Actor.start(options, SessionActor)
         self._opening = self._session.submit(SessionActor.start, plan, self._servers, fence)
         self._messages, self._has_session = self._session.submit(SessionActor.take_messages), True
 

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import ray
 
@@ -65,9 +66,10 @@ def _run_attempts(
         rollout.start_servers(for_servers)
         if plan.config.eval.only:
             return evaluate_alone(plan, writer, rollout, stopper.check)
+        start_trainer = partial(ranks, plan, for_trainer, writer.fence)
         for restarts in range(limit + 1):
             try:
-                with Attempt(plan, writer, stopper, rollout, for_trainer, ranks) as attempt:
+                with Attempt(plan, writer, stopper, rollout, start_trainer) as attempt:
                     attempt.start()
                     return train(attempt)
             except TrainerLost as error:

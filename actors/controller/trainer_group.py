@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,19 +11,7 @@ import ray
 from actors.cluster import placement
 from actors.cluster.gpu_assignment import assign_ranks
 from actors.cluster.placement import ActorNames, Reservation
-from actors.cluster.remote import (
-    Actor,
-    Args,
-    Poll,
-    ProcessDied,
-    R,
-    Ref,
-    TimedOut,
-    are_done,
-    as_argument,
-    start_actor,
-    wait_all,
-)
+from actors.cluster.remote import Actor, Args, Poll, ProcessDied, R, Ref, TimedOut, are_done, as_argument, wait_all
 from actors.servers.weight_sync import ServerGpus
 from actors.trainer.rank import DeviceFault, Rank
 from actors.trainer.rank_actor import RankActor
@@ -63,7 +50,7 @@ class TrainerGroup:
         entering = []
         for rank, gpus in enumerate(assign_ranks(reservation.slots, layout)):
             options = placement.options(plan, reservation, gpus) | {"name": f"{prefix}{attempt}-{rank}"}
-            self._ranks.append(start_actor(options, RankActor, plan, rank, attempt))
+            self._ranks.append(Actor.start(options, RankActor, plan, rank, attempt))
             entering.append(self._ranks[rank].submit(RankActor.enter, gpus))
         self._senders = [self._ranks[rank] for rank in layout.parallel.one_copy]  # They alone send and export.
         self._background: tuple[Sequence[Ref[float | None]], str] = entering, "starting"
@@ -110,8 +97,8 @@ class TrainerGroup:
         """Trains one step, on one shard for each replica."""
         self.wait()
         step, self.intact = self.step + 1, False
-        of = self._plan.layout.parallel.replica_of
-        calls = [rank.submit(Rank.train, as_argument(shards[of(n)]), step) for n, rank in enumerate(self._ranks)]
+        by_rank = [as_argument(shards[self._plan.layout.parallel.replica_of(n)]) for n in range(len(self._ranks))]
+        calls = [rank.submit(Rank.train, shard, step) for rank, shard in zip(self._ranks, by_rank, strict=True)]
         try:
             metrics = self._wait(calls, f"training step {step}")[0]
         except BadBatch as error:
@@ -162,26 +149,25 @@ class TrainerGroup:
         self.wait()
         return self._wait([self._ranks[0].submit(Rank.open_group, size)], "opening the weight update group")[0]
 
-    def join_group(self, servers_side: Callable[[], object]) -> None:
-        self._send_during(servers_side, lambda sender: sender.join_group())
+    def begin(self, collective: Callable[["Sender"], None]) -> Callable[[], object]:
+        def finish() -> None:
+            calls, self._sending = self._sending, []
+            self._wait(calls, "sending weights", seconds=self._plan.config.run.hang_seconds + 30)
 
-    def broadcast(self, servers_side: Callable[[], object]) -> None:
-        self._send_during(servers_side, lambda sender: sender.broadcast())
+        self._sending = self._send(self._senders, collective)
+        return finish
 
     def stage(self, bucket: int, gpus: ServerGpus) -> Callable[[], list[list[str]]]:
         """Has the rank on each server GPU fill a bucket. The function that is returned waits for the handles."""
-        self.wait()
-        size = len(self._ranks)
-
-        def stage_on(rank: int) -> Ref[list[str]]:
-            devices = [device for server in gpus for slot, device in server if slot % size == rank]
-            return self._send([self._ranks[rank]], lambda sender: sender.stage(bucket, devices))[0]
+        size, calls = len(self._ranks), []
+        for number, rank in enumerate(self._ranks):
+            devices = [device for server in gpus for slot, device in server if slot % size == number]
+            calls += self._send([rank], lambda sender: sender.stage(bucket, devices))  # noqa: B023 (pickled at once)
 
         def handles() -> list[list[str]]:
             given = [iter(each) for each in self._wait(calls, "sending weights")]
             return [[next(given[slot % size]) for slot, _ in server] for server in gpus]
 
-        calls = list(map(stage_on, range(size)))
         return handles
 
     def unstage(self) -> None:
@@ -205,7 +191,7 @@ class TrainerGroup:
     def poll(self) -> None:
         """Publishes a written checkpoint and notices a lost rank. The job calls it while it waits for the session."""
         if self._sending and are_done(self._sending):
-            with suppress(SyncInterrupted):  # `_send_during` raises it, once the servers' side is over.
+            with suppress(SyncInterrupted):  # The sync raises it, once the servers' side is over.
                 self._wait(self._sending, "sending weights")
         if not self._sending and are_done(self._background[0]):
             self.wait()
@@ -234,20 +220,6 @@ class TrainerGroup:
         """Runs `step` on these ranks' Senders. It is pickled, so it must not refer to `self`."""
         self.wait()
         return [rank.submit(Rank.send, step) for rank in ranks]
-
-    def _send_during(self, servers_side: Callable[[], object], step: Callable[["Sender"], None]) -> None:
-        """Runs both sides of a collective. If both fail, the servers' error is raised, since it names the cause."""
-        self._sending = calls = self._send(self._senders, step)
-        finish = partial(self._wait, calls, "sending weights", seconds=self._plan.config.run.hang_seconds + 30)
-        try:
-            servers_side()
-        except SyncInterrupted:
-            self._sending = []
-            with suppress(SyncInterrupted):
-                finish()
-            raise
-        self._sending = []
-        finish()
 
     def _find_damage(self, path: Path, poll: Poll) -> str | None:
         return next(filter(None, self._wait(self._all(Rank.find_damage, path), f"checking {path.name}", poll)), None)

@@ -1,4 +1,4 @@
-"""The checks, in order."""
+"""Runs the doctor's checks in order."""
 
 import os
 from pathlib import Path
@@ -21,13 +21,12 @@ BUCKET_BYTES = 256 << 20
 
 
 def examine(kind: str, scratch: Path, sglang: str | None, options: dict[str, Any]) -> int:
-    """`sglang` is its interpreter, if there is one. Returns how many checks failed."""
+    """`sglang` is the path of SGLang's interpreter, if it is installed. Returns how many checks failed."""
     half, report = device.choose(kind, "bfloat16"), Report()
     dtype, length, limit = ("bfloat16", 256, 0.05) if half.on_gpu else ("float32", 16, 1e-4)
     compute = device.choose(kind, dtype)
-    print(
-        f"torch {torch.__version__}, {compute}, with {'the shape of Qwen2.5-0.5B' if half.on_gpu else 'a tiny model'}"
-    )
+    model = "the shape of Qwen2.5-0.5B" if half.on_gpu else "a tiny model"
+    print(f"torch {torch.__version__}, {compute}, with {model}")
     print(f"Layers: {half.layers}.")
     transformers.logging.disable_progress_bar()
     dist.init_process_group(compute.backend, store=dist.HashStore(), rank=0, world_size=1)

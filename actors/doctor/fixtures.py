@@ -1,4 +1,4 @@
-"""A model with random weights, a trainer for it, and batches."""
+"""Makes what the checks run on: a model with random weights, a trainer for it, and batches."""
 
 from pathlib import Path
 from typing import Any
@@ -19,16 +19,10 @@ from tandem.models.weights import stored_tensors
 from tandem.planner.parallelism import Parallelism
 from tandem.sample import Sample, Tokens
 
-SIZES = (
-    "num_hidden_layers",
-    "hidden_size",
-    "intermediate_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "vocab_size",
-)
-QWEN_HALF_B = dict(zip(SIZES, (24, 896, 4864, 14, 2, 151936), strict=True))
-TINY = dict(zip(SIZES, (2, 64, 96, 4, 2, 320), strict=True))
+QWEN_HALF_B = {"num_hidden_layers": 24, "hidden_size": 896, "intermediate_size": 4864, "vocab_size": 151936}
+QWEN_HALF_B |= {"num_attention_heads": 14, "num_key_value_heads": 2}
+TINY = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 96, "vocab_size": 320}
+TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 SPARSE = {
     "qwen3_moe": TINY | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 32},
     "deepseek_v3": TINY
@@ -37,7 +31,7 @@ SPARSE = {
 }
 GROUP_SIZE = 8
 ROUTER_LOGITS = 3
-"""Their standard deviation."""
+"""The standard deviation of a router's logits."""
 
 
 def save_model(folder: Path, sizes: dict[str, Any], family: str = "qwen2") -> Path:
@@ -45,7 +39,7 @@ def save_model(folder: Path, sizes: dict[str, Any], family: str = "qwen2") -> Pa
     config = transformers.AutoConfig.for_model(family, tie_word_embeddings=True, eos_token_id=0, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for name, weight in model.named_parameters():
-        if name.endswith("mlp.gate.weight"):  # As drawn, a router would weigh all experts alike, and hide its faults.
+        if name.endswith("mlp.gate.weight"):  # A default router weighs all experts alike, which would hide its faults.
             torch.nn.init.normal_(weight, std=ROUTER_LOGITS / weight.shape[1] ** 0.5)
     model.save_pretrained(folder)
     words = ["<|endoftext|>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
@@ -64,7 +58,7 @@ def make_trainer(folder: Path, compute: Compute, lr: float = 1e-4) -> Trainer:
 
 
 def load_model(trainer: Trainer, folder: Path) -> None:
-    """Straight from the Hugging Face files."""
+    """Loads the weights straight from the Hugging Face files, without a conversion."""
     stored, models = stored_tensors(folder), [trainer.policy, *(each.model for each in trainer.frozen.values())]
     for rule, held in (each for model in models for each in model.held.items()):
         whole = join(rule, [read_tensor(stored[name]) for name in rule.parts])
@@ -94,11 +88,10 @@ def make_sample(prompt: Tokens, response: Tokens, group: int = 0, reward: float 
 
 
 def make_batch(num_groups: int, length: int) -> list[Sample]:
-    """Of uneven lengths. Rewards alternate between 0 and 1."""
+    """Makes groups of samples with uneven lengths, whose rewards alternate between 0 and 1."""
+    prompts = [random_tokens(length + group, group) for group in range(num_groups)]
     return [
-        make_sample(
-            random_tokens(length + group, group), random_tokens(length - n, 1000 * (group + 1) + n), group, n % 2
-        )
-        for group in range(num_groups)
+        make_sample(prompt, random_tokens(length - n, 1000 * (group + 1) + n), group, n % 2)
+        for group, prompt in enumerate(prompts)
         for n in range(GROUP_SIZE)
     ]

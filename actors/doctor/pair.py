@@ -3,19 +3,20 @@
 import asyncio
 import shutil
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from actors.servers import weight_sync
-from actors.servers.client import ServerClient, ServerError
+from actors.servers.client import ServerClient
+from actors.servers.monitor import wait_for_start
 from actors.servers.process import ServerProcess, ServerSpec
 from actors.servers.weight_sync import Args, ClientMethod, R, ServerGpus, ServerGroup
-from actors.weights.transfer.protocol import SyncInterrupted, UpdateGroup
+from actors.weights.transfer.protocol import UpdateGroup
 from actors.weights.transfer.sender import Sender
 from tandem.models.config import read_architecture
 from tandem.system.environment import LOOPBACK
@@ -37,11 +38,8 @@ class LocalTrainer:
     def open_group(self, size: int) -> UpdateGroup:
         return self.sender.open_group(LOOPBACK, self.backend, size, timedelta(minutes=2))
 
-    def join_group(self, servers_side: Callable[[], object]) -> None:
-        _run_both(self.sender.join_group, servers_side)
-
-    def broadcast(self, servers_side: Callable[[], object]) -> None:
-        _run_both(self.sender.broadcast, servers_side)
+    def begin(self, collective: Callable[[Sender], None]) -> Callable[[], object]:
+        return ThreadPoolExecutor(1).submit(collective, self.sender).result
 
     def stage(self, bucket: int, gpus: ServerGpus) -> Callable[[], list[list[str]]]:
         handles = [self.sender.stage(bucket, [device for _, device in server]) for server in gpus]
@@ -52,17 +50,6 @@ class LocalTrainer:
         self.sender.write_for_servers(self._folder, self._origin)
         yield self._folder
         shutil.rmtree(self._folder)
-
-
-def _run_both(trainer_side: Callable[[], None], servers_side: Callable[[], object]) -> None:
-    """Runs the servers' side in a thread. If both fail, the servers' error is raised, since it names the cause."""
-    pending = ThreadPoolExecutor(1).submit(servers_side)
-    try:
-        trainer_side()
-    except SyncInterrupted:
-        pending.result()
-        raise
-    pending.result()
 
 
 class Pair(ServerGroup):
@@ -112,11 +99,4 @@ class Pair(ServerGroup):
 
     async def _wait_for_server(self) -> None:
         self._client = ServerClient(self.process.info, TIMEOUT_SECONDS, TIMEOUT_SECONDS)
-        deadline = time.monotonic() + TIMEOUT_SECONDS
-        while True:
-            try:
-                return await self._client.describe()
-            except ServerError:
-                if self.process.exit_code() is not None or time.monotonic() > deadline:
-                    raise self._client.failure("did not start", log_lines=30) from None
-            await asyncio.sleep(0.5)
+        await wait_for_start(self._client, partial(asyncio.to_thread, self.process.exit_code), TIMEOUT_SECONDS)

@@ -21,7 +21,7 @@ class Report:
 
     @contextmanager
     def trying(self, name: str) -> Iterator[None]:
-        """A failure is reported, and the other checks go on."""
+        """Reports an error in the block as a failed check, and lets the other checks go on."""
         try:
             yield
         except Exception as error:
@@ -39,7 +39,7 @@ def expect(holds: bool, seen: str) -> str:
 
 
 def free_gib(compute: Compute) -> float:
-    """On the whole GPU, so it counts other processes too. It is 0 on a CPU."""
+    """Returns the free memory of the whole GPU, so other processes count too. It is 0 on a CPU."""
     if not compute.on_gpu:
         return 0
     torch.cuda.empty_cache()

@@ -12,7 +12,7 @@ from tandem.models.served import name_mismatch
 
 
 def sync(pair: Pair, mode: str, backend: str, limit: float) -> str:
-    """The weights move, and are sent. The server must then hold them, and sample as the trainer computes."""
+    """Trains a step and syncs. The server must then hold the new weights, and give the trainer's log-probs."""
     pair.trainer.train(make_batch(1, 16), 1)
     if mode == "broadcast":
         pair.connect(backend)
@@ -43,12 +43,9 @@ def speed(pair: Pair, length: int) -> str:
 
 
 def memory(pair: Pair, compute: Compute) -> str:
-    """It leaves the server asleep, so the next sync shows that it wakes."""
+    """Checks that sleeping frees memory. The server stays asleep, so the next sync shows that it wakes."""
     weights, before = sum(each.nbytes for each in pair.trainer.policy.parameters()) / 2**30, free_gib(compute)
     pair.ask(ServerClient.sleep)
     freed = free_gib(compute) - before
-    return (
-        expect(freed > 0.9 * weights, f"freed {freed:.1f} GiB, with weights of {weights:.1f}")
-        if compute.on_gpu
-        else "it sleeps"
-    )
+    seen = f"freed {freed:.1f} GiB, with weights of {weights:.1f}"
+    return expect(freed > 0.9 * weights, seen) if compute.on_gpu else "it sleeps"

@@ -24,11 +24,11 @@ from tandem.models.architecture import Architecture
 from tandem.sample import Sample
 
 ROUNDED, REROUTED = 1e-3, 0.2
-"""Errors that always pass. The second is where rounding sends a few tokens to other experts, on either side alone."""
+"""Relative errors that always pass. The second is for MoE, where rounding sends a few tokens to other experts."""
 
 
 def attention(model: Architecture, compute: Compute) -> str:
-    """On a pack that forks and on one long sequence, against float32 attention on each whole sequence."""
+    """Compares the kernel with plain float32 attention, on a shared prefix and on one long sequence."""
     kernels = Kernels(model, compute)
     shapes = [(70, [1, 130, 33]), (LONG if compute.on_gpu else 200, [9])]
     output, *gradients = np.max([_attention_errors(kernels, model, compute, *each) for each in shapes], axis=0)
@@ -37,7 +37,7 @@ def attention(model: Architecture, compute: Compute) -> str:
 
 
 def gradient(folder: Path, compute: Compute, trainer: Trainer | None = None) -> str:
-    """Tensor by tensor. Rounding depends on the model, so transformers in the same dtype sets the scale."""
+    """Compares each tensor's gradient with transformers'. Its own rounding error in this dtype sets the tolerance."""
     batch, trainer = make_batch(num_groups=2, length=40), trainer or make_trainer(folder, compute, lr=0)
     trainer.train(batch, 1)
     exact = gradient_by_transformers(folder, batch, compute.device, torch.float32)
@@ -59,28 +59,24 @@ def speed(trainer: Trainer, length: int) -> str:
 
 
 def memory(trainer: Trainer, compute: Compute) -> str:
-    """Its optimizer leaves the GPU, and comes back unchanged."""
+    """Checks that the optimizer is offloaded from the GPU, and comes back unchanged."""
     state = trainer.optimizer.state()
     sums, size = [each.double().sum().item() for each in state], sum(each.nbytes for each in state) / 2**30
     before = free_gib(compute)
     trainer.offload.sleep()
     freed = free_gib(compute) - before
     trainer.offload.wake()
-    expect(
-        sums == [each.double().sum().item() for each in trainer.optimizer.state()], "its optimizer came back changed"
-    )
+    sums_after = [each.double().sum().item() for each in trainer.optimizer.state()]
+    expect(sums == sums_after, "its optimizer came back changed")
     expect(math.isfinite(trainer.train(make_batch(1, 16), 1)["grad_norm"]), "it can't train afterwards")
-    return (
-        expect(freed >= size, f"freed {freed:.1f} GiB, for an optimizer of {size:.1f}")
-        if compute.on_gpu
-        else "it came back whole"
-    )
+    seen = f"freed {freed:.1f} GiB, for an optimizer of {size:.1f}"
+    return expect(freed >= size, seen) if compute.on_gpu else "it came back whole"
 
 
 def _attention_errors(
     kernels: Kernels, model: Architecture, compute: Compute, prompt: int, responses: list[int]
 ) -> list[float]:
-    """Of the output, and of the three gradients."""
+    """Returns the relative errors of the output, and of the gradients of query, key and value."""
     samples = [
         make_sample(random_tokens(prompt, 0), np.full(size + 1, n, np.int32)) for n, size in enumerate(responses)
     ]
@@ -125,7 +121,7 @@ def gradient_by_transformers(
 
 @torch.no_grad()
 def _distances(found: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, float]:
-    """Relative. A layer's experts count as one tensor, since one alone may have had a token or two."""
+    """Returns relative errors. A layer's experts count as one tensor, since one alone may have had few tokens."""
     errors, sizes = defaultdict[str, float](float), defaultdict[str, float](float)
     for name, each in wanted.items():
         stacked = re.sub(r"experts\.\d+", "experts", name)

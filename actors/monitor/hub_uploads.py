@@ -1,4 +1,4 @@
-"""Pushes the models in a run's `uploads/` to the Hub, in the background. No failure of it stops the run."""
+"""Pushes the models in a run's `uploads/` to the Hub, in the background. A failed upload never stops the run."""
 
 import shlex
 import shutil
@@ -23,7 +23,7 @@ class Uploader:
 
     def __init__(self, settings: CheckpointConfig, folder: RunFolder) -> None:
         self._settings, self._folder, self._repo = settings, folder, settings.hub_repo or ""
-        self._ending, self._is_public = threading.Event(), False
+        self._ending, self._private, self._is_public = threading.Event(), settings.hub_private, False
         self._thread = threading.Thread(target=self._work, daemon=True)
         if self._repo:
             self._thread.start()
@@ -36,9 +36,7 @@ class Uploader:
             say(f"Waiting for {count(len(waiting), 'upload')} to {self._repo}.")
         self._thread.join(min(self._settings.hub_minutes * 60, float("inf") if wait_long else HURRY_SECONDS))
         for model in self._waiting():
-            command = shlex.join(
-                ["hf", "upload", self._repo, str(model), ".", *["--private"] * self._settings.hub_private]
-            )
+            command = shlex.join(["hf", "upload", self._repo, str(model), "."]) + " --private" * self._private
             how = ", once the repo is private." if self._is_public else f", or: {command}"
             say(f"WARNING: {model.name} has not reached {self._repo}. The run's next job sends it{how}")
 
@@ -74,8 +72,8 @@ class Uploader:
         from huggingface_hub.utils import disable_progress_bars
 
         disable_progress_bars()
-        create_repo(self._repo, private=self._settings.hub_private, exist_ok=True)
-        self._is_public = self._settings.hub_private and not model_info(self._repo).private
+        create_repo(self._repo, private=self._private, exist_ok=True)
+        self._is_public = self._private and not model_info(self._repo).private
         if self._is_public:
             raise RunError("it is public. Make it private, or give --checkpoint.hub_private false")
         return True
@@ -86,16 +84,15 @@ class Uploader:
         hub, message = HfApi(), f"{self._folder.path.name}, {model.name}"
         commit = hub.upload_folder(repo_id=self._repo, folder_path=model, commit_message=message)
         taken = {tag.name for tag in hub.list_repo_refs(self._repo).tags}  # By another run, or a step trained again.
-        tag = next(
-            name for name in [model.name, *(f"{model.name}-{n + 2}" for n in range(len(taken)))] if name not in taken
-        )
+        candidates = [model.name, *(f"{model.name}-{n + 2}" for n in range(len(taken)))]
+        tag = next(name for name in candidates if name not in taken)
         hub.create_tag(self._repo, tag=tag, revision=commit.oid)
         _delete(model)
         say(f"Pushed {model.name} to {self._repo}{f', as {tag}, since its own tag is taken' * (tag != model.name)}.")
 
 
 def _delete(model: Path) -> None:
-    """The name goes first, so that no half of a model is ever pushed."""
+    """Renames the folder before deleting it, so that a half-deleted model is never pushed."""
     with suppress(OSError):
         shutil.rmtree(gone := model.with_name(".deleting"), ignore_errors=True)
         shutil.rmtree(model.rename(gone))

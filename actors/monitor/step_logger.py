@@ -1,4 +1,4 @@
-"""What the user reads of each step, and at the end."""
+"""Formats each step's log line, warns of a growing log-prob gap, and sums up a finished run."""
 
 import statistics
 import time
@@ -11,13 +11,13 @@ from tandem.run.metrics import Metrics
 from tandem.system.messages import duration
 
 SHOWN = {"reward": "reward {:.3f}", "grad_norm": "grad norm {:.3g}", "logprob_gap": "log-prob gap {:.1e}"}
-PACE_STEPS, GAP_STEPS, GAP_GROWTH = 20, 5, 3
+TIMED_STEPS, GAP_STEPS, GAP_GROWTH = 20, 5, 3
 
 
 class StepLogger:
     def __init__(self, config: Config, max_gap: float) -> None:
         self._config, self._max_gap = config, max_gap
-        self._ends = deque[float](maxlen=PACE_STEPS + 1)
+        self._ends = deque[float](maxlen=TIMED_STEPS + 1)
         self._gaps, self._usual_gap = deque[float](maxlen=GAP_STEPS), 0.0
 
     def on_step(self, step: int, values: Metrics) -> list[str]:
@@ -27,15 +27,15 @@ class StepLogger:
         shown += ["skipped (trainer.skip_steps)"] * ("skipped" in values)
         shown += [f"{values['step_seconds']:.1f} s", f"{values['tokens_per_second']:,.0f} tokens/s"]
         if num_left := self._config.run.steps - step:
-            shown.append(f"{duration(num_left * self._pace(values['step_seconds']))} left")
-        return ["  ".join(shown), *self._on_gap(values.get("logprob_gap"))]
+            shown.append(f"{duration(num_left * self._seconds_per_step(values['step_seconds']))} left")
+        return ["  ".join(shown), *self._warn_if_gap_grew(values.get("logprob_gap"))]
 
-    def _pace(self, seconds: float) -> float:
-        """From end to end, so that evaluations and checkpoints count."""
+    def _seconds_per_step(self, seconds: float) -> float:
+        """Averages the time between the ends of recent steps, so that evaluations and checkpoints count."""
         self._ends.append(time.monotonic())
         return (self._ends[-1] - self._ends[0]) / (len(self._ends) - 1) if len(self._ends) > 1 else seconds
 
-    def _on_gap(self, gap: float | None) -> list[str]:
+    def _warn_if_gap_grew(self, gap: float | None) -> list[str]:
         self._gaps.extend([] if gap is None else [gap])
         if len(self._gaps) < GAP_STEPS or "gap" in self._config.run.mute:
             return []
@@ -45,9 +45,7 @@ class StepLogger:
             return []
         self._usual_gap = now
         if self._config.rollout.max_staleness:
-            cause = (
-                "The weights move far within rollout.max_staleness steps: lower that or optimizer.lr, with --resume."
-            )
+            cause = "The weights move far in rollout.max_staleness steps: lower that or optimizer.lr, with --resume."
         else:
             remedy = "a lower optimizer.lr" if self._config.algorithm.tis else "--algorithm.tis 2"
             cause = (

@@ -1,7 +1,6 @@
-"""Copies `metrics.jsonl` and some samples to W&B. The folder is the truth, so what one job leaves, the next sends.
+"""Copies `metrics.jsonl` and some samples to W&B. Whatever one job leaves unsent, the next one sends.
 
-Standard input has the order, and later the job's exit status, or just ends if the job is killed. Standard output is for
-the user.
+Standard input brings the run's id and config, and later the job's exit status. Standard output is shown to the user.
 """
 
 import json
@@ -28,10 +27,10 @@ SERVICE_SECONDS = 30
 FIRST_PAUSE, LONGEST_PAUSE = 5, 300
 QUIET = {"console": "off", "silent": True, "disable_git": True, "save_code": False, "x_save_requirements": False}
 QUIET |= {"x_disable_stats": True, "x_disable_meta": True, "x_disable_machine_info": True}
-"""These would describe this process and its machine, and not the run."""
+"""Turns off what would describe this process and its machine instead of the run."""
 
 
-class Mirror:
+class WandbMirror:
     def __init__(self, run_id: str, config: Config) -> None:
         self._id, self._config, self._folder = run_id, config, RunFolder(config.run.dir)
         self._ended, self._exit_code = threading.Event(), 1
@@ -59,7 +58,7 @@ class Mirror:
                 _say(f"W&B has the run offline. To upload it: {sync}")
 
     def _connect(self) -> Any:
-        """None if the job ends first, or if trying again is no use."""
+        """Opens the run online, with retries. Returns None if the job ends first, or if the error is permanent."""
         import wandb
 
         pause = FIRST_PAUSE
@@ -67,12 +66,12 @@ class Mirror:
             try:
                 run = self._open(mode="online", resume="allow")
             except Exception as error:  # The client's and its HTTP library's errors share no other base.
-                hopeless = isinstance(error, wandb.errors.UsageError | wandb.errors.AuthenticationError)
-                if hopeless or pause == FIRST_PAUSE:
-                    what = "recorded offline" if hopeless else "sent once it answers"
+                permanent = isinstance(error, wandb.errors.UsageError | wandb.errors.AuthenticationError)
+                if permanent or pause == FIRST_PAUSE:
+                    what = "recorded offline" if permanent else "sent once it answers"
                     _say(f"WARNING: W&B did not take the run, which goes on and is {what}: {reason_of(error)}")
                 wandb.teardown()
-                if hopeless or self._ended.wait(pause):
+                if permanent or self._ended.wait(pause):
                     return None
                 pause = min(2 * pause, LONGEST_PAUSE)
             else:
@@ -108,7 +107,7 @@ class Mirror:
         )
 
     def _lines(self) -> Iterator[dict[str, Any]]:
-        """Until the job has ended. A step that was trained again on the same batch is left out."""
+        """Yields the metrics until the job ends. A step that was retrained on the same batch is left out."""
         offset, batches = 0, dict[int, object]()
         while True:
             ended = self._ended.is_set()
@@ -139,7 +138,7 @@ class Mirror:
         return {"samples": wandb.Table(columns, rows)} if rows else {}
 
     def _wait_for_the_job(self) -> None:
-        self._exit_code = int(sys.stdin.readline() or 1)
+        self._exit_code = int(sys.stdin.readline() or 1)  # A job that was killed sends nothing.
         self._ended.set()
 
 
@@ -149,5 +148,5 @@ def _say(text: str) -> None:
 
 
 if __name__ == "__main__":
-    order = json.loads(sys.stdin.readline())
-    Mirror(order["id"], Config.model_validate_json(order["config"])).copy()
+    given = json.loads(sys.stdin.readline())
+    WandbMirror(given["id"], Config.model_validate_json(given["config"])).copy()

@@ -1,1 +1,1 @@
-"""The session that turns prompts into scored samples, and the keepers of the servers."""
+"""The rollout side of a run: the session, which turns prompts into scored and journalled batches."""

@@ -1,4 +1,4 @@
-"""SFT's batches. They follow from the place in the data alone, so there is no journal."""
+"""Makes SFT's batches. They depend only on the position in the data, so they need no journal."""
 
 from itertools import islice
 
@@ -20,7 +20,7 @@ def whole(prompts: Prompts) -> list[Sample]:
 
 
 def as_sample(group: int, conversation: Prompt) -> Sample:
-    """Its response reaches from the first trained token to the last."""
+    """Makes a Sample whose response runs from the first trained token to the last."""
     assert conversation.mask is not None
     first, last = np.flatnonzero(conversation.mask)[[0, -1]]
     return Sample(

@@ -1,7 +1,7 @@
-"""Fills a batch with the first groups, in the order of their drawing, that are worth training on.
+"""Fills a batch with groups. With dynamic sampling (DAPO), groups whose rewards are all equal don't count.
 
-Groups are begun ahead of need, by the share that has been worth it. That changes how long a batch takes, and never
-what is in it: a quick group doesn't displace a slow one, which would favour short responses.
+Extra groups are started early, according to the fraction that has counted so far. The batch is still the first groups
+in the order of the prompts: a quick group never displaces a slow one, which would favour short responses.
 """
 
 import asyncio
@@ -20,39 +20,39 @@ Group = list[Scored]
 
 class DynamicSampler:
     def __init__(self, num_groups: int, algorithm: Algorithm) -> None:
-        self._wanted, self._picky = num_groups, algorithm.dynamic_sampling
-        self._most = num_groups * (algorithm.max_draws if self._picky else 1)
-        self._share = 1.0
+        self._wanted, self._filters = num_groups, algorithm.dynamic_sampling
+        self._max_groups = num_groups * (algorithm.max_draws if self._filters else 1)
+        self._keep_rate = 1.0
 
     async def fill(self, upcoming: Iterator[Callable[[], Coroutine[Any, Any, Group]]]) -> list[Sample]:
-        """With those that were passed over on the way."""
+        """Returns the batch's samples, including those of the groups that were skipped on the way."""
         tasks: list[asyncio.Task[Group]] = []
         finished: asyncio.Queue[asyncio.Task[Group]] = asyncio.Queue()
         seen: list[Group] = []
-        num_worthy, batch, missing, share = 0, list[Group](), self._wanted, self._share
+        num_kept, batch, missing, rate = 0, list[Group](), self._wanted, self._keep_rate
         try:
-            while missing and len(batch) < self._most:
-                while len(tasks) < self._most and num_worthy + share * (len(tasks) - len(seen)) < self._wanted:
+            while missing and len(batch) < self._max_groups:
+                while len(tasks) < self._max_groups and num_kept + rate * (len(tasks) - len(seen)) < self._wanted:
                     tasks.append(task := asyncio.create_task(next(upcoming)()))
                     task.add_done_callback(finished.put_nowait)
                 seen.append((await finished.get()).result())
                 if len(seen) == self._wanted:
                     require_a_reward([each for group in seen for each in group])
-                num_worthy += self._worthy(seen[-1])
-                share = (num_worthy + self._share * self._wanted) / (len(seen) + self._wanted)
+                num_kept += self._counts(seen[-1])
+                rate = (num_kept + self._keep_rate * self._wanted) / (len(seen) + self._wanted)
                 while missing and len(batch) < len(tasks) and tasks[len(batch)].done():
                     batch.append(tasks[len(batch)].result())
-                    missing -= self._worthy(batch[-1])
+                    missing -= self._counts(batch[-1])
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
         require_a_reward(scored := [each for group in batch for each in group])
-        self._share = max(share, self._wanted / self._most)
+        self._keep_rate = max(rate, self._wanted / self._max_groups)
         return [each.sample for each in scored]
 
-    def _worthy(self, group: Group) -> bool:
-        return not self._picky or is_informative([each.sample for each in group])
+    def _counts(self, group: Group) -> bool:
+        return not self._filters or is_informative([each.sample for each in group])
 
 
 def require_a_reward(scored: list[Scored]) -> None:

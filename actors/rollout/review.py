@@ -1,4 +1,4 @@
-"""Looks at a finished batch: what of it goes to the trainer, its figures, and what the user should hear of."""
+"""Reviews a finished batch: picks the samples to train on, computes metrics, and warns if nothing can be learned."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -15,7 +15,7 @@ from tandem.sample import Sample
 from tandem.system.messages import count
 
 FLAT_BATCHES = 3
-"""One batch without a difference in any group may be chance."""
+"""So many batches in a row must have equal rewards in every group before a warning, since one may be chance."""
 
 
 class Reviewer:
@@ -23,12 +23,12 @@ class Reviewer:
         self, algorithm: Algorithm, num_groups: int, notify: Callable[[str], None], muted: Collection[str] = ()
     ) -> None:
         self._algorithm, self._wanted, self._notify, self._muted = algorithm, num_groups, notify, muted
-        self._num_barren = self._num_flat = self._num_cut = self._num_short = 0
+        self._num_unrewarded = self._num_flat = self._num_cut = self._num_short = 0
         self._dropped: dict[int, int] = {}
-        """By step, since a new trainer asks for some again."""
+        """The number of dropped prompts by step, so that a retrained step is not counted twice."""
 
     def review(self, drawn: list[Sample], after: Position, prompts: Prompts) -> tuple[list[Sample], Metrics]:
-        """The figures are over all that was drawn, since dynamic sampling keeps only what is neither easy nor hard."""
+        """Returns the samples to train on. The metrics cover all samples, since dynamic sampling would bias them."""
         groups = [list(group) for _, group in groupby(drawn, lambda sample: sample.group)]
         metrics: Metrics = {"dropped_prompts": (dropped := drawn[-1].group + 1 - after.next_group - len(groups))}
         if dropped:
@@ -41,25 +41,27 @@ class Reviewer:
         scored = [sample for sample in drawn if sample.reward is not None]
         metrics["equal_groups"] = fmean(len({each.reward for each in group} - {None}) < 2 for group in groups)
         if "equal_rewards" not in self._muted:
-            self._warn_if_barren(scored)
+            self._warn_if_unrewarded(scored)
             self._warn_if_flat(groups, metrics["equal_groups"])
-        if "cut_off" not in self._muted and not self._num_barren:
+        if "cut_off" not in self._muted and not self._num_unrewarded:
             self._warn_if_cut_off(scored)
         if self._algorithm.dynamic_sampling:
             kept = list(filter(is_informative, groups))
             metrics["filtered_groups"] = len(groups) - len(kept)
             self._warn_if_short(len(kept), len(groups))
-            # With none kept, one sample that teaches nothing lets the step measure its log-prob gap.
-            numbers, idle = {group[0].group for group in kept}, replace(scored[0], reward=None)
-            scored = [sample for sample in scored if sample.group in numbers] or [idle]
+            # If no group is kept, one sample without a reward still lets the step measure its log-prob gap.
+            numbers, placeholder = {group[0].group for group in kept}, replace(scored[0], reward=None)
+            scored = [sample for sample in scored if sample.group in numbers] or [placeholder]
         return scored, summarize(drawn) | metrics
 
-    def _warn_if_barren(self, scored: list[Sample]) -> None:
+    def _warn_if_unrewarded(self, scored: list[Sample]) -> None:
         first = scored[0]
-        barren = all(sample.reward == first.reward for sample in scored) and (first.reward or 0) <= 0
-        self._num_barren = (self._num_barren + 1) * barren
-        if self._num_barren.bit_count() == 1:
-            batches = "this whole batch" if self._num_barren == 1 else f"{self._num_barren} whole batches in a row"
+        unrewarded = all(sample.reward == first.reward for sample in scored) and (first.reward or 0) <= 0
+        self._num_unrewarded = (self._num_unrewarded + 1) * unrewarded
+        if self._num_unrewarded.bit_count() == 1:
+            batches = (
+                "this whole batch" if self._num_unrewarded == 1 else f"{self._num_unrewarded} whole batches in a row"
+            )
             cut = sum(sample.finish_reason == "length" for sample in scored) / len(scored)
             self._notify(
                 f"WARNING: Every sample of {batches} scored {first.reward:g}, so nothing is learned. The reward may "
@@ -67,8 +69,8 @@ class Reviewer:
                 f"{_abridged(first.label, 60)}, one response was:\n  {_abridged(first.response, 300)}"
             )
 
-    def _warn_if_flat(self, groups: list[list[Sample]], share: float) -> None:
-        flat = share == 1 and self._algorithm.compares_samples and not self._num_barren
+    def _warn_if_flat(self, groups: list[list[Sample]], fraction: float) -> None:
+        flat = fraction == 1 and self._algorithm.compares_samples and not self._num_unrewarded
         self._num_flat = (self._num_flat + 1) * flat
         if self._num_flat % FLAT_BATCHES or (self._num_flat // FLAT_BATCHES).bit_count() != 1:
             return
@@ -77,20 +79,18 @@ class Reviewer:
         elif all(len({each.response for each in group}) == 1 for group in groups):
             cause = "A prompt's responses are all the same: rollout.temperature is too low, or the model has collapsed."
         else:
-            cause = (
-                "Each prompt is always solved or never: try more rollout.samples, or prompts of middling difficulty."
-            )
+            cause = "Each prompt is always solved or never: try more rollout.samples, or prompts of medium difficulty."
         self._notify(
             f"WARNING: In {self._num_flat} batches, no group's rewards differed, so nothing is learned. {cause}"
         )
 
     def _warn_if_cut_off(self, scored: list[Sample]) -> None:
-        if (share := fmean(each.finish_reason == "length" for each in scored)) > 0.5:
+        if (fraction := fmean(each.finish_reason == "length" for each in scored)) > 0.5:
             self._num_cut += 1
             if self._num_cut in (1, 10, 100, 1000):
                 cause = "the model loops or never writes its end token, as a base model under a chat template does"
                 self._notify(
-                    f"WARNING: {share:.0%} of the responses were cut off. rollout.max_tokens is too low, or {cause}."
+                    f"WARNING: {fraction:.0%} of the responses were cut off. rollout.max_tokens is too low, or {cause}."
                 )
 
     def _warn_if_short(self, num_kept: int, num_drawn: int) -> None:
@@ -104,6 +104,6 @@ class Reviewer:
 
 
 def _abridged(value: object, each_end: int) -> str:
-    """The answer is mostly at the end."""
+    """Cuts out the middle of a long text, since the answer is usually at the end."""
     text = repr(value)
     return text if len(text) <= 2 * each_end else f"{text[:each_end]} [...] {text[-each_end:]}"

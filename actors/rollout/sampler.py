@@ -1,4 +1,4 @@
-"""From a prompt to its scored group: in one request, or turn by turn under an agent."""
+"""Generates and scores a prompt's group of samples: in one request, or turn by turn under an agent."""
 
 import asyncio
 import inspect
@@ -46,7 +46,7 @@ class GroupToSample:
 
 @dataclass(frozen=True)
 class Agent:
-    lead: Callable[[Talk], Coroutine[Any, Any, object]]
+    run: Callable[[Talk], Coroutine[Any, Any, object]]
     seconds: float
 
 
@@ -63,7 +63,7 @@ class Sampler:
         agent: Agent | None = None,
         group_filter: Filter | None = None,
     ) -> None:
-        """Of `prompts`, only the model and its template count."""
+        """`prompts` is used only for its tokenizer and chat template."""
         self._fleet, self.rewards, self._prompts, self._agent, self._group_filter = (
             fleet,
             rewards,
@@ -73,7 +73,7 @@ class Sampler:
         )
 
     async def groups(self, steps: range, requests: Sequence[GroupToSample], sampling: Sampling) -> list[Scored]:
-        """From the weights of any of `steps`. Without an agent, they all go to a server in one request."""
+        """Generates and scores groups with the weights of any of `steps`. Without an agent, it is one request."""
         if self._agent:
             scored = await gather(self._with_agent(steps, request, sampling) for request in requests)
         else:
@@ -88,7 +88,7 @@ class Sampler:
         return [each for group in scored for each in group]
 
     async def filtered(self, group: list[Scored]) -> list[Scored]:
-        """With the verdict of `algorithm.filter`, which the journal then keeps."""
+        """Adds the verdict of `algorithm.filter` to the group's samples, so that the journal keeps it."""
         if not (self._group_filter and (samples := [each.sample for each in group if not each.failure])):
             return group
         try:
@@ -118,7 +118,7 @@ class Sampler:
     async def _generate(
         self, steps: range, contexts: list[Tokens], seeds: list[int], sampling: Sampling, affinity: Affinity
     ) -> list[Reply]:
-        """What a server breaks off, as it does for new weights, is continued, so that no token is sampled twice."""
+        """Continues each reply that a server aborts, as it does for a weight sync, so no token is sampled twice."""
 
         async def finish(reply: Reply, context: Tokens, seed: int) -> Reply:
             if not (left := sampling.max_tokens - len(reply.tokens)):
@@ -152,7 +152,7 @@ class Sampler:
         deadline = asyncio.timeout(seconds)
 
         async def generate(context: Tokens, max_tokens: int) -> Reply:
-            deadline.reschedule(None)  # The servers' time is not the agent's.
+            deadline.reschedule(None)  # Waiting for the servers doesn't count against the agent's deadline.
             try:
                 seed, limited = request.seed(number, next(turns)), replace(sampling, max_tokens=max_tokens)
                 return (await self._generate(steps, [context], [seed], limited, affinity))[0]
@@ -165,8 +165,10 @@ class Sampler:
         talk = Talk(request.prompt, self._prompts, sampling.max_tokens, generate, (request.group, number))
         try:
             async with deadline:
-                own = await _run_agent(self._agent, talk)
-            sample = replace(own, group=request.group) if isinstance(own, Sample) else talk.as_sample(request.group)
+                result = await _run_agent(self._agent, talk)
+            sample = (
+                replace(result, group=request.group) if isinstance(result, Sample) else talk.as_sample(request.group)
+            )
             if sample.reward is not None:
                 if not math.isfinite(sample.reward):
                     raise ValueError(f"The agent's reward is {sample.reward}.")
@@ -190,9 +192,9 @@ class Sampler:
 
 
 async def _run_agent(agent: Agent, talk: Talk) -> object:
-    """An agent that keeps its own tokens returns its Sample. What ends one may come wrapped by its TaskGroups."""
+    """Runs the agent, and unwraps our exceptions from its TaskGroups. The agent may return a Sample of its own."""
     try:
-        return await agent.lead(talk)
+        return await agent.run(talk)
     except OutOfTokens:
         pass
     except BaseExceptionGroup as errors:
@@ -207,7 +209,7 @@ async def _run_agent(agent: Agent, talk: Talk) -> object:
 
 
 def _with_one_prompt(group: list[Scored]) -> list[Scored]:
-    """The trainer computes a group's prompt once. Where an agent made them differ, the rest begins the response."""
+    """Gives a group one prompt, as the trainer needs: where an agent's prompts differ, the rest joins the response."""
     prompts = [each.sample.prompt_tokens.tolist() for each in group if not each.failure]
     if not (size := len(commonprefix(prompts))) and prompts:  # noqa: RUF071 (of tokens)
         raise RunError("The agent gave the samples of one group prompts that don't even begin alike.")
@@ -237,7 +239,7 @@ def describe(failed: Scored) -> str:
 
 
 async def gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Their results in order. The first error cancels the rest, and is raised as itself."""
+    """Like asyncio.gather, but the first error cancels the other coroutines."""
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(coroutine) for coroutine in coroutines]

@@ -31,7 +31,7 @@ PROBE_TOKENS = 16
 
 @dataclass(frozen=True)
 class PromptSet:
-    """What to ask the servers, and how."""
+    """A data set, with the number of samples for each prompt and how they are sampled."""
 
     prompts: Prompts
     samples: int
@@ -51,7 +51,7 @@ class SessionSpec:
 
 @dataclass(frozen=True)
 class SyncTarget:
-    """A server that is to get weights."""
+    """A server that needs new weights."""
 
     id: str
     index: int
@@ -60,14 +60,14 @@ class SyncTarget:
 
 
 @dataclass(frozen=True, eq=False)
-class RolloutTask:
-    """A batch or an evaluation. It goes on when whoever asked for it dies, and the next one who asks gets it."""
+class Rollout:
+    """A batch or an evaluation being generated. It goes on if the job dies, and the next job picks it up."""
 
     steps: range
-    """Whose weights it may be sampled from."""
+    """The steps whose weights it may be sampled from."""
     task: asyncio.Task[Any]
     next_group: int | None = None
-    """Where the next batch begins, if that is known beforehand."""
+    """The next batch's first group, if that is known beforehand."""
 
     @property
     def running(self) -> bool:
@@ -75,23 +75,23 @@ class RolloutTask:
 
 
 class Session:
-    """Each batch is the next prompts in request, however long they take, so running ahead favours no short response."""
+    """A batch is always the next prompts in order, however long they take, so running ahead favours no short ones."""
 
     def __init__(
-        self, task: SessionSpec, fleet: Fleet, sampler: Sampler, journal: Journal, notify: Callable[[str], None]
+        self, spec: SessionSpec, fleet: Fleet, sampler: Sampler, journal: Journal, notify: Callable[[str], None]
     ) -> None:
-        self._spec, self.fleet, self._sampler, self.journal, self._notify = task, fleet, sampler, journal, notify
-        self._dynamic_sampler = DynamicSampler(task.rollout.prompts, task.algorithm)
-        self._batches: dict[int, RolloutTask] = {}
-        self._evaluation: RolloutTask | None = None
+        self._spec, self.fleet, self._sampler, self.journal, self._notify = spec, fleet, sampler, journal, notify
+        self._dynamic_sampler = DynamicSampler(spec.rollout.prompts, spec.algorithm)
+        self._batches: dict[int, Rollout] = {}
+        self._evaluation: Rollout | None = None
         self._last_written = -1
-        """Saves listing the journal at each step."""
+        """The last step that this session journalled. Knowing it saves listing the journal at each step."""
 
     async def has_begun(self, step: int) -> bool:
         return step in self.journal or (step in self._batches and self._batches[step].running)
 
     async def batch(self, after: Position) -> list[Sample]:
-        """From the journal if it is there. Otherwise it is generated, and on disk before anyone sees it."""
+        """Returns the next batch: from the journal if it is there, or else generated and journalled first."""
         step = after.step + 1
         if step not in self._batches and step in self.journal:
             try:
@@ -101,14 +101,14 @@ class Session:
             except RunError as error:
                 self._notify(f"{error} That batch and the later ones are generated again.")
                 await self.discard(step)
-        await self._drop(lambda work: work is self._evaluation)
+        await self._cancel(lambda rollout: rollout is self._evaluation)
         if step not in self._batches:
-            await self._drop(lambda _: True)
-            if step - 1 != self._last_written and self.journal.last_step > step:  # Those followed another.
+            await self._cancel(lambda _: True)
+            if step - 1 != self._last_written and self.journal.last_step > step:  # They have no predecessor.
                 await asyncio.to_thread(self.journal.set_aside, step)
         await self._run_ahead(after.step, after.next_group, after.step)
-        work = self._batches[step]
-        samples = await self._finish(work, lambda: self.fleet.lacks(work.steps))
+        rollout = self._batches[step]
+        samples = await self._finish(rollout, lambda: self.fleet.needs_weights(rollout.steps))
         self._batches.pop(step, None)
         return samples
 
@@ -118,15 +118,15 @@ class Session:
             return dict(zip(names, await gather(self._evaluate(name, step) for name in names), strict=True))
 
         steps = range(step, step + 1)
-        await self._drop(lambda work: work is self._evaluation and work.steps != steps)
-        work = self._evaluation = self._evaluation or RolloutTask(steps, asyncio.create_task(all_sets()))
-        return await self._finish(work, lambda: self.fleet.lacks(steps))
+        await self._cancel(lambda rollout: rollout is self._evaluation and rollout.steps != steps)
+        rollout = self._evaluation = self._evaluation or Rollout(steps, asyncio.create_task(all_sets()))
+        return await self._finish(rollout, lambda: self.fleet.needs_weights(steps))
 
     async def servers_to_update(self, version: WeightVersion) -> list[SyncTarget]:
-        """The servers that should get these weights now. Those that are at work with equal ones are left to it."""
-        await self._drop(lambda work: version.step not in work.steps)
+        """Returns the servers that need this version. Those that are generating with the same step's are left alone."""
+        await self._cancel(lambda rollout: version.step not in rollout.steps)
         servers, same = await self.fleet.up(), range(version.step, version.step + 1)
-        busy = any(work.running for work in self._all_work())
+        busy = any(rollout.running for rollout in self._rollouts())
         return [
             SyncTarget(each.id, each.index, each.client.server.url, each.client.size)
             for each in servers
@@ -134,24 +134,22 @@ class Session:
         ]
 
     async def probe(self, ids: list[str], version: WeightVersion) -> dict[str, Sample]:
-        """A short sample from each server."""
+        """Returns a short sample from each server, by its id, so that the trainer can check the log-probs."""
         train = self._spec.train
         assert train
-        request = GroupToSample(0, next(draw_prompts(train.prompts, 0, seed=0, shuffle=False))[1])
+        _, prompt = next(draw_prompts(train.prompts, 0, seed=0, shuffle=False))
         short = replace(train.sampling, max_tokens=min(PROBE_TOKENS, train.sampling.max_tokens))
-        replies = await self.fleet.probe(
-            ids, version, lambda client: client.generate([request.prompt.tokens], [0], short)
-        )
-        return {server.id: self._sampler.sample(request, reply) for server, reply in replies.items()}
+        replies = await self.fleet.probe(ids, version, lambda client: client.generate([prompt.tokens], [0], short))
+        return {server.id: self._sampler.sample(GroupToSample(0, prompt), reply) for server, reply in replies.items()}
 
     async def discard(self, step: int) -> None:
-        """Sets aside this batch and the later ones, and trusts no server until it has had weights again."""
-        await self._drop(lambda _: True)
-        self.fleet.distrust()
+        """Sets aside this batch and the later ones, and stops using each server until it gets weights again."""
+        await self._cancel(lambda _: True)
+        self.fleet.invalidate_weights()
         await asyncio.to_thread(self.journal.set_aside, step - 1)
 
     async def sleep(self) -> None:
-        """Ends the servers' turn on GPUs that they share with the trainer."""
+        """Finishes the batches in flight, and makes colocated servers release the GPUs for the trainer."""
         await self._drain()
         await self.fleet.sleep()
 
@@ -162,15 +160,15 @@ class Session:
 
     async def _drain(self) -> None:
         """Lets the batches in flight reach the journal, as long as a server can work on them."""
-        with suppress(Exception):  # One that failed is begun again. By then a full disk, say, may have room.
-            for work in list(self._batches.values()):
-                await self._finish(work, partial(self._none_serves, work.steps))
-        await self._drop(lambda _: True)
+        with suppress(Exception):  # A failed batch is started again later, when a full disk, say, may have room.
+            for rollout in list(self._batches.values()):
+                await self._finish(rollout, partial(self._none_serves, rollout.steps))
+        await self._cancel(lambda _: True)
 
     def _none_serves(self, steps: range) -> bool:
         return not any(server.serves(steps) for server in self.fleet.servers)
 
-    def _all_work(self) -> list[RolloutTask]:
+    def _rollouts(self) -> list[Rollout]:
         return [*self._batches.values(), *filter(None, [self._evaluation])]
 
     async def _run_ahead(self, known: int, next_group: int | None, trained: int) -> None:
@@ -189,46 +187,42 @@ class Session:
                 self._batches[step] = self._begin(step, next_group)
             next_group = self._batches[step].next_group
 
-    def _begin(self, step: int, first_group: int | None) -> RolloutTask:
-        task, steps, next_group = self._spec, range(step - 1 - self._spec.rollout.max_staleness, step), None
+    def _begin(self, step: int, first_group: int | None) -> Rollout:
+        spec, steps, next_group = self._spec, range(step - 1 - self._spec.rollout.max_staleness, step), None
         earlier = self._batches.get(step - 1)
-        if first_group is not None and task.rollout.max_staleness and not task.algorithm.dynamic_sampling:
-            *_, (last, _) = islice(self._draws(first_group), task.rollout.prompts)
+        if first_group is not None and spec.rollout.max_staleness and not spec.algorithm.dynamic_sampling:
+            *_, (last, _) = islice(self._draws(first_group), spec.rollout.prompts)
             next_group = last.group + 1
-        return RolloutTask(
-            steps, asyncio.create_task(self._generate_batch(step, steps, first_group, earlier)), next_group
-        )
+        return Rollout(steps, asyncio.create_task(self._generate(step, steps, first_group, earlier)), next_group)
 
     def _draws(self, first_group: int) -> Iterator[tuple[Draw, Prompt]]:
         assert self._spec.train
         return draw_prompts(self._spec.train.prompts, first_group, self._spec.seed, self._spec.shuffle)
 
-    async def _finish(self, work: RolloutTask, stuck: Callable[[], bool]) -> Any:
+    async def _finish(self, rollout: Rollout, stuck: Callable[[], bool]) -> Any:
         watching = asyncio.create_task(self.fleet.until(stuck))
         try:
-            await asyncio.wait([work.task, watching], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([rollout.task, watching], return_when=asyncio.FIRST_COMPLETED)
         finally:
             watching.cancel()
-        if not work.task.done():
+        if not rollout.task.done():
             raise watching.exception() or NeedsWeights()
-        if work.task.cancelled():
-            raise RunError(f"The work after step {work.steps[-1]} was dropped for other work.")
-        return work.task.result()
+        if rollout.task.cancelled():
+            raise RunError(f"The rollout after step {rollout.steps[-1]} was cancelled for another one.")
+        return rollout.task.result()
 
-    async def _drop(self, chosen: Callable[[RolloutTask], bool]) -> None:
-        dropped = list(filter(chosen, self._all_work()))
-        self._batches = {step: work for step, work in self._batches.items() if work not in dropped}
+    async def _cancel(self, chosen: Callable[[Rollout], bool]) -> None:
+        dropped = list(filter(chosen, self._rollouts()))
+        self._batches = {step: rollout for step, rollout in self._batches.items() if rollout not in dropped}
         self._evaluation = None if self._evaluation in dropped else self._evaluation
-        for work in dropped:
-            work.task.cancel()
-        await asyncio.gather(*(work.task for work in dropped), return_exceptions=True)
+        for rollout in dropped:
+            rollout.task.cancel()
+        await asyncio.gather(*(rollout.task for rollout in dropped), return_exceptions=True)
 
-    async def _generate_batch(
-        self, step: int, steps: range, first: int | None, earlier: RolloutTask | None
-    ) -> list[Sample]:
-        task, train = self._spec, self._spec.train
+    async def _generate(self, step: int, steps: range, first: int | None, earlier: Rollout | None) -> list[Sample]:
+        spec, train = self._spec, self._spec.train
         assert train
-        if first is None:  # With dynamic sampling, only the batch before can tell.
+        if first is None:  # With dynamic sampling, the first group is known only once the previous batch is done.
             assert earlier
             first = (await asyncio.shield(earlier.task))[-1].group + 1
         saved = await asyncio.to_thread(self.journal.read_groups, step)
@@ -244,10 +238,10 @@ class Session:
 
         with trace.span("batch", step=step):
             samples = await self._dynamic_sampler.fill(
-                partial(make, GroupToSample(draw.group, prompt, train.samples, (task.seed, draw.epoch)))
+                partial(make, GroupToSample(draw.group, prompt, train.samples, (spec.seed, draw.epoch)))
                 for draw, prompt in self._draws(first)
             )
-        if earlier:  # The journal has no gaps.
+        if earlier:  # Batches are written in order, so that the journal has no gaps.
             await asyncio.shield(earlier.task)
         with trace.span("journal"):
             await asyncio.to_thread(self.journal.write, step, samples)
@@ -255,13 +249,13 @@ class Session:
         return samples
 
     async def _evaluate(self, name: str, step: int) -> list[Sample]:
-        asked = self._spec.held_out[name]
-        seeds = (self._spec.seed, EVAL_EPOCH) if asked.sampling.temperature else None
-        prompts = await asyncio.to_thread(asked.prompts.all_that_fit)
-        requests = [GroupToSample(number, prompt, asked.samples, seeds) for number, prompt in enumerate(prompts)]
-        size = max(1, EVAL_SAMPLES_PER_REQUEST // asked.samples)
+        prompt_set, steps = self._spec.held_out[name], range(step, step + 1)
+        seeds = (self._spec.seed, EVAL_EPOCH) if prompt_set.sampling.temperature else None
+        prompts = await asyncio.to_thread(prompt_set.prompts.all_that_fit)
+        requests = [GroupToSample(number, prompt, prompt_set.samples, seeds) for number, prompt in enumerate(prompts)]
+        size = max(1, EVAL_SAMPLES_PER_REQUEST // prompt_set.samples)
         chunks = (requests[at : at + size] for at in range(0, len(requests), size))
-        parts = await gather(self._sampler.groups(range(step, step + 1), chunk, asked.sampling) for chunk in chunks)
+        parts = await gather(self._sampler.groups(steps, chunk, prompt_set.sampling) for chunk in chunks)
         require_a_reward(scored := [each for part in parts for each in part])
         samples = [each.sample for each in scored]
         await asyncio.to_thread(self.journal.write_evaluation, step, name, samples)

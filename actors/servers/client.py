@@ -1,4 +1,4 @@
-"""The one client for SGLang's protocol, and so for the embedded engine too."""
+"""The HTTP client for SGLang's protocol, which the embedded engine speaks too."""
 
 import asyncio
 import gc
@@ -34,7 +34,7 @@ class ServerInfo:
     pid: int | None = None
     log: Path | None = None
     rendezvous: str | None = None
-    """Of its parts, if it spans nodes."""
+    """The address at which the parts of a server that spans nodes meet."""
 
 
 @dataclass(frozen=True)
@@ -44,20 +44,20 @@ class Sampling:
     top_p: float = 1.0
     top_k: int | None = None
     seeded: bool = True
-    """Whether seeds are worth their cost. SGLang then draws float64 noise over the vocabulary for each token."""
+    """Whether to send seeds. They are costly: SGLang then draws float64 noise over the vocabulary for each token."""
     stop_tokens: tuple[int, ...] = ()
-    """Beside the model's own."""
+    """Tokens that end a response, in addition to the model's end token."""
     ignore_eos: bool = False
 
 
 @dataclass(frozen=True)
 class ServedWeights:
-    """A server's tensors."""
+    """What a server reports about the tensors that it holds."""
 
     names: set[str]
     sharding: Sharding
     checksums: Checksums
-    """Of some, on each rank. Empty if the server is known to rearrange them."""
+    """The checksums of a few tensors on each rank. Empty if the server is known to rearrange its tensors."""
 
     def differs_from(self, expected: Mapping[Sharding, Checksums]) -> str | None:
         for rank, held in enumerate(self.checksums):
@@ -68,11 +68,11 @@ class ServedWeights:
 
 
 class ServerError(RunError):
-    """The server's fault and not the request's, so another server may answer it."""
+    """The server is at fault and not the request, so another server may answer it."""
 
 
 class ServerUnavailable(ServerError):
-    """It answered, with status 503."""
+    """The server answered with status 503."""
 
 
 class ServerClient:
@@ -94,14 +94,14 @@ class ServerClient:
 
     @property
     def max_length(self) -> int | None:
-        """Of a prompt with its response. A small KV cache makes it less than the model's context."""
+        """The most tokens in a prompt and its response. A small KV cache makes it less than the model's context."""
         return self._info.get("max_req_len")
 
     async def describe(self) -> None:
         self._info = orjson.loads(await self._send("server_info", None, self._hang_seconds))
 
     async def generate(self, prompts: Sequence[Tokens], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
-        """One request, so that equal prompts reach the server together and are computed once."""
+        """Sends all prompts in one request, so that equal ones reach the server together and are computed once."""
         if self.max_length and (longest := max(map(len, prompts)) + sampling.max_tokens) > self.max_length:
             raise RunError(
                 f"The server at {self.server.url} has room for {self.max_length} tokens a request, but a prompt and "
@@ -116,7 +116,7 @@ class ServerClient:
         params = [shared | {"sampling_seed": seed} if seeded else shared for seed in seeds]
         body = {"input_ids": list(prompts), "sampling_params": params, "return_logprob": True}
         content = await self._send("generate", body, self._timeout_seconds)
-        gc.disable()  # Each token is a list for a moment, and collecting among them would take ten times the parsing.
+        gc.disable()  # Each token is briefly a list, and collecting garbage would take ten times as long as parsing.
         try:
             return [self._read(each["meta_info"]) for each in orjson.loads(content)]
         finally:
@@ -129,7 +129,7 @@ class ServerClient:
         await self._send("model_info", None, self._hang_seconds)
 
     async def leave_group(self) -> None:
-        """Clears what a dead trainer or a broken push may have left open."""
+        """Ends any update, and leaves any broadcast group, that a dead trainer or a broken sync left open."""
         await self._post("end_weight_update", may_refuse=True)
         if (self._info.get("dp_size") or 1) == 1:  # A data-parallel SGLang has no group, and answers 500.
             await self._post("destroy_weights_update_group", may_refuse=True, group_name=GROUP_NAME)
@@ -142,7 +142,7 @@ class ServerClient:
         await self._send("init_weights_update_group", body, self._hang_seconds + 2 * JOIN_SECONDS)
 
     async def sleep(self) -> None:
-        """The pause keeps every request away from memory that is gone, a health check's too."""
+        """Releases the GPU memory. It pauses first, so that no request or health check touches freed memory."""
         await self._pause()
         await self._post("end_weight_update", may_refuse=True)
         await self._when_idle("release_memory_occupation")
@@ -154,7 +154,7 @@ class ServerClient:
         await self._post("begin_weight_update")
 
     async def receive_broadcast(self, buckets: Sequence[Bucket], dtype: str) -> None:
-        """Runs while the trainer sends."""
+        """Announces each bucket to the server, while the trainer broadcasts it."""
         for bucket in buckets:
             tensors: dict[str, Any] = {"names": list(bucket), "shapes": list(bucket.values())}
             tensors["dtypes"] = [tensor_dtype(name, dtype) for name in bucket]
@@ -162,7 +162,7 @@ class ServerClient:
             await self._send("update_weights_from_distributed", tensors | options, self._hang_seconds)
 
     async def take_handles(self, handles: Sequence[str]) -> None:
-        """One for each of its ranks."""
+        """Has the server copy one bucket, from one memory handle for each of its ranks."""
         body = {"serialized_named_tensors": handles, "load_format": "flattened_bucket", "flush_cache": False}
         await self._send("update_weights_from_tensor", body, self._hang_seconds)
 
@@ -171,7 +171,7 @@ class ServerClient:
         await self._send("update_weights_from_disk", body, self._timeout_seconds)
 
     async def end_update(self, version: str) -> None:
-        """The version is set last, so mixed weights never bear it."""
+        """Resumes generation. The version is set last, so that half-updated weights never carry it."""
         await self._post("end_weight_update")
         await self._when_idle("flush_cache")
         await self.set_version(version)
@@ -242,7 +242,7 @@ class ServerClient:
             request.cancel()
 
     async def _when_idle(self, endpoint: str) -> None:
-        """Requests that the pause has aborted may take a moment to leave."""
+        """Posts until the server accepts, since requests that the pause aborted may take a moment to leave."""
         deadline = time.monotonic() + self._hang_seconds
         while True:
             try:
@@ -257,15 +257,13 @@ class ServerClient:
 
     async def _send(self, endpoint: str, body: object, seconds: float, *, may_refuse: bool = False) -> bytes:
         if self._http.closed:
-            raise self.failure("was taken out")
-        method, data = (
-            ("GET", None) if body is None else ("POST", orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY))
-        )
+            raise self.failure("was removed from the fleet")
+        data = None if body is None else orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
         url, timeout = f"{self.server.url}/{endpoint}", aiohttp.ClientTimeout(total=seconds)
-        # Replies that come together wait in the network, and not in our memory.
+        # Replies are read one at a time, so that the others wait in the network and not in our memory.
         turn = self._reading if endpoint == "generate" else nullcontext()
         try:
-            async with self._http.request(method, url, data=data, timeout=timeout) as response, turn:
+            async with self._http.request("POST" if data else "GET", url, data=data, timeout=timeout) as response, turn:
                 content = await response.read()
         except TimeoutError:
             raise self.failure(f"gave no answer to /{endpoint} in {seconds:g} seconds") from None

@@ -1,4 +1,4 @@
-"""The session's servers: which of them may get a request, and which one does."""
+"""The session's servers: routes each request to one that holds the right weights, and tracks their states."""
 
 import asyncio
 import time
@@ -11,20 +11,14 @@ from typing import Any
 import numpy as np
 
 from actors.servers.client import ServerClient, ServerError
-from actors.servers.monitor import (
-    MAX_FAILURES,
-    FleetServer,
-    ServerLimits,
-    ServerMonitor,
-    ServerOwner,
-    ServerState,
-    WeightVersion,
-)
+from actors.servers.monitor import FleetServer, ServerLimits, ServerMonitor, ServerOwner, ServerState, WeightVersion
 from actors.weights.transfer.protocol import SyncInterrupted
 from tandem.run import trace
 from tandem.sample import Reply
 from tandem.system.errors import RunError
 
+MAX_TRIES = 4
+"""A request that so many servers in a row have lost is probably what kills them."""
 Request = Callable[[ServerClient], Awaitable[list[Reply]]]
 EMPTY_REPLY = Reply(np.zeros(0, np.int32), {}, "abort", "")
 
@@ -43,7 +37,7 @@ class Affinity:
 class Fleet:
     def __init__(self, owners: Sequence[ServerOwner], limits: ServerLimits, notify: Callable[[str], None]) -> None:
         self._limits = limits
-        self._waiters: list[asyncio.Future[None]] = []
+        self._change = asyncio.Event()
         self._queues: dict[int | None, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._busy_seconds, self._busy_since = 0.0, dict[FleetServer, float]()
         self._may_use_gpus = asyncio.Event()
@@ -57,27 +51,26 @@ class Fleet:
         return [server for monitor in self._monitors if (server := monitor.server)]
 
     async def busy_seconds(self) -> float:
-        """For how long a server has had a request, on average."""
+        """Returns for how long the average server has had a request so far."""
         now = time.monotonic()
         return (self._busy_seconds + sum(now - since for since in self._busy_since.values())) / len(self._monitors)
 
-    def lacks(self, steps: range) -> bool:
-        """Weights have to be sent before all have those of one of these steps."""
-        return not self._may_use_gpus.is_set() or any(server.lacks(steps) for server in self.servers)
+    def needs_weights(self, steps: range) -> bool:
+        """Whether a sync is needed before every server holds the weights of one of these steps."""
+        outdated = any(not (server.in_transition or server.serves(steps)) for server in self.servers)
+        return outdated or not self._may_use_gpus.is_set()
 
     async def until(self, condition: Callable[[], object]) -> None:
-        """The condition is tried whenever a server changes."""
+        """Waits for a condition, which is tested whenever a server changes. Raises if all servers are given up."""
         while True:
             if all(monitor.given_up for monitor in self._monitors):
                 raise RunError(f"No server is left. {self._monitors[0].given_up}")
             if condition():
                 return
-            changed = asyncio.get_running_loop().create_future()
-            self._waiters.append(changed)
-            await changed
+            await self._change.wait()
 
     async def up(self) -> list[FleetServer]:
-        """Those that could take weights now. There is at least one."""
+        """Waits until at least one server can take weights, and returns all that can."""
 
         def ready() -> list[FleetServer]:
             waiting = any(monitor.first_start for monitor in self._monitors)
@@ -90,7 +83,7 @@ class Fleet:
         return ready()
 
     async def sleep(self) -> None:
-        """Returns when no server holds memory. Until `up`, none that has died is started again."""
+        """Makes all servers release their GPU memory. A dead one is not replaced until `up` is called."""
         self._may_use_gpus.clear()
         while True:
             await self.until(lambda: all(monitor.memory_is_stable for monitor in self._monitors))
@@ -99,15 +92,15 @@ class Fleet:
             await asyncio.gather(*map(self._put_to_sleep, awake))
 
     async def generate(self, steps: range, request: Request, size: int, affinity: Affinity) -> list[Reply]:
-        """On the least busy server with the weights of one of `steps`. A request that fails is made again whole."""
+        """Sends a request to the least busy server with the weights of one of `steps`. A failed one is sent again."""
 
         def free() -> list[FleetServer]:
             serving = [each for each in self.servers if each.serves(steps)]
             serving = [each for each in serving if each is affinity.server] or serving
             return [each for each in serving if each.load < self._limits.samples_per_server]
 
-        for _ in range(MAX_FAILURES):
-            # Only the first of a queue looks, or each finished request would wake all that wait.
+        for _ in range(MAX_TRIES):
+            # Only the head of a queue waits for a change, or each finished request would wake all the others.
             async with self._queues[affinity.server.index if affinity.server else None]:
                 await self.until(free)
             affinity.server = min(free(), key=lambda each: (each.load + size) / each.client.size)
@@ -115,11 +108,11 @@ class Fleet:
                 return await self._ask(affinity.server, request, size)
             except ServerError as error:
                 last = error
-        raise RunError(f"One request was lost with {MAX_FAILURES} servers in a row. {last}")
+        raise RunError(f"One request was lost with {MAX_TRIES} servers in a row. {last}")
 
     async def update(self, action: Callable[..., Awaitable[Any]], arguments: Mapping[str, Sequence[Any]]) -> list[Any]:
         """Runs one stage of a weight sync: a ServerClient method, on each server whose id has arguments."""
-        servers = self._named(list(arguments))
+        servers = self._with_ids(list(arguments))
         problems = [] if len(servers) == len(arguments) else ["A server was replaced."]
 
         async def update(server: FleetServer) -> Any:
@@ -131,7 +124,7 @@ class Fleet:
             except RunError as error:
                 problems.append(str(error))
             try:
-                await server.client.leave_group()  # This also frees those that wait for it, the trainer among them.
+                await server.client.leave_group()  # This releases the trainer, if it is waiting for this server.
             except RunError as error:
                 server.fail(error)
 
@@ -143,7 +136,7 @@ class Fleet:
         return results
 
     async def probe(self, ids: list[str], version: WeightVersion, request: Request) -> dict[FleetServer, Reply]:
-        """Of servers that were sent `version` and don't serve yet. Those that fail are left out."""
+        """Sends a request to servers that got `version` but don't serve yet. Those that fail are left out."""
         replies = {}
 
         async def ask(server: FleetServer) -> None:
@@ -151,15 +144,16 @@ class Fleet:
             with suppress(ServerError):
                 [replies[server]] = await self._ask(server, request)
 
-        await asyncio.gather(*map(ask, self._named(ids)))
+        await asyncio.gather(*map(ask, self._with_ids(ids)))
         return replies
 
     async def admit(self, ids: list[str], version: WeightVersion) -> None:
-        for server in self._named(ids):
+        """Lets these servers take requests, now that their weights are verified."""
+        for server in self._with_ids(ids):
             server.version = version
             self._set(server, ServerState.SERVING)
 
-    def distrust(self) -> None:
+    def invalidate_weights(self) -> None:
         for server in self.servers:
             if server.state is ServerState.SERVING:
                 self._set(server, ServerState.EMPTY)
@@ -176,7 +170,7 @@ class Fleet:
         try:
             with trace.span(f"server {server.index}", samples=size, weights=version):
                 replies = await request(server.client)
-            if server.num_pauses != num_pauses:  # One that crossed the pause ran on weights that nobody had checked.
+            if server.num_pauses != num_pauses:  # A request that crossed the pause ran on unverified weights.
                 return [reply if reply.weight_version == version else EMPTY_REPLY for reply in replies]
             if not any(len(reply.tokens) for reply in replies):
                 raise server.client.failure("aborted a request before its first token")
@@ -202,7 +196,7 @@ class Fleet:
             server.fail(error)
         self._set(server, ServerState.ASLEEP)
 
-    def _named(self, ids: list[str]) -> list[FleetServer]:
+    def _with_ids(self, ids: list[str]) -> list[FleetServer]:
         return [server for server in self.servers if server.id in ids]
 
     def _set(self, server: FleetServer, state: ServerState) -> None:
@@ -210,7 +204,5 @@ class Fleet:
         self._changed()
 
     def _changed(self) -> None:
-        waiters, self._waiters = self._waiters, []
-        for changed in waiters:
-            if not changed.done():
-                changed.set_result(None)
+        self._change.set()  # This wakes all that are waiting now.
+        self._change.clear()

@@ -1,35 +1,33 @@
-"""One server's place in the fleet: it is started, watched, and replaced when it fails."""
+"""Looks after one server of the fleet: starts it, checks its health, and replaces it when it fails."""
 
 import asyncio
 import enum
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from actors.servers.client import ServerClient, ServerError, ServerInfo, ServerUnavailable
 from tandem.system.errors import RunError
 
 MAX_FAILURES = 4
-"""In a row, of one server's place or of one request. By then the cause is not bad luck."""
+"""After so many failures in a row, a server is given up: the cause is not bad luck."""
 PROBE_SECONDS = 1
 
 
 class ServerOwner(Protocol):
-    """Of a server's process."""
+    """Whoever controls a server's process. `start` does nothing to a server that is running already."""
 
-    async def start(self) -> ServerInfo:
-        """Unless it is running."""
-
+    async def start(self) -> ServerInfo: ...
     async def stop(self, info: ServerInfo) -> None: ...
-
     async def exit_code(self, info: ServerInfo) -> int | None: ...
 
 
 @dataclass(frozen=True)
 class ExternalOwner:
-    """Someone else, whose server can only be waited for."""
+    """The owner of a server in `rollout.urls`. We can't restart such a server, only wait for it to come back."""
 
     info: ServerInfo
 
@@ -54,11 +52,11 @@ class WeightVersion(NamedTuple):
 class ServerState(enum.Enum):
     STARTING = enum.auto()
     EMPTY = enum.auto()
-    """Its weights are unknown, mixed or not checked yet."""
+    """The server is up, but its weights are unknown, mixed or not checked yet."""
     UPDATING = enum.auto()
     SERVING = enum.auto()
     ASLEEP = enum.auto()
-    """It has given up its memory, and its weights with it."""
+    """The server has released its GPU memory, and with it its weights."""
 
 
 @dataclass(eq=False)
@@ -71,14 +69,15 @@ class FleetServer:
     load: int = 0
     has_worked: bool = False
     num_pauses: int = 0
-    """Each aborts its requests."""
+    """Each pause aborts the server's running requests."""
     failure: asyncio.Future[RunError] = field(default_factory=asyncio.Future)
 
     def serves(self, steps: range) -> bool:
         return self.state is ServerState.SERVING and self.version is not None and self.version.step in steps
 
-    def lacks(self, steps: range) -> bool:
-        return self.state not in (ServerState.STARTING, ServerState.UPDATING) and not self.serves(steps)
+    @property
+    def in_transition(self) -> bool:
+        return self.state in (ServerState.STARTING, ServerState.UPDATING)
 
     def fail(self, error: RunError) -> None:
         if not self.failure.done():
@@ -93,7 +92,7 @@ class ServerLimits:
 
 
 class ServerStartError(RunError):
-    """Another start would fail in the same way."""
+    """A server could not start, and another try would fail in the same way."""
 
 
 class ServerMonitor:
@@ -110,7 +109,7 @@ class ServerMonitor:
         self._server: FleetServer | None = None
         self._stopped = False
         self.first_start = True
-        """Only a first start is waited for while others could work."""
+        """Whether the first start is still under way. A sync waits for that, but not for a replacement."""
         self.given_up: RunError | None = None
         self.task = asyncio.create_task(self._supervise(may_start))
 
@@ -120,10 +119,7 @@ class ServerMonitor:
 
     @property
     def memory_is_stable(self) -> bool:
-        """Its memory is not about to change."""
-        return self._stopped or bool(
-            self.server and self.server.state not in (ServerState.STARTING, ServerState.UPDATING)
-        )
+        return self._stopped or bool(self.server and not self.server.in_transition)
 
     async def _supervise(self, may_start: asyncio.Event) -> None:
         failures = 0
@@ -133,27 +129,23 @@ class ServerMonitor:
                 server, problem = await self._serve()
                 self._stopped = True
                 self._changed()
-                if (failures := 1 if server.has_worked else failures + 1) == MAX_FAILURES or isinstance(
-                    problem, ServerStartError
-                ):
+                failures = 1 if server.has_worked else failures + 1
+                if failures == MAX_FAILURES or isinstance(problem, ServerStartError):
                     break
-                # Why it didn't start is in its log, whose end is shown once.
                 summary, _, log = str(problem).partition("\n")
                 remedy = "Waiting for it." if isinstance(self._owner, ExternalOwner) else "Replacing it."
-                self._notify(
-                    f"{summary} {remedy}"
-                    + (f"\n{log}" if server.state is ServerState.STARTING and failures == 1 else "")
-                )
+                show_log = server.state is ServerState.STARTING and failures == 1  # The log says why it didn't start.
+                self._notify(f"{summary} {remedy}" + f"\n{log}" * show_log)
                 while not may_start.is_set():
                     await may_start.wait()
-        except Exception as error:  # It comes from another process, and may be anything.
+        except Exception as error:  # The owner is another process, and may raise anything.
             problem = RunError(f"Server {self._index} could not be started: {error}")
         self._stopped, self.first_start, self.given_up = True, False, problem
         self._notify(f"Server {self._index} is given up. {str(problem).splitlines()[0]}")
         self._changed()
 
     async def _serve(self) -> tuple[FleetServer, RunError]:
-        """From a server's start to its end."""
+        """Starts a server, and returns it with its error once it has failed and been stopped."""
         info = await self._owner.start()
         client = ServerClient(info, self._limits.timeout_seconds, self._limits.hang_seconds)
         server = self._server = FleetServer(self._index, client)
@@ -162,7 +154,7 @@ class ServerMonitor:
             problem = await server.failure
         finally:
             watching.cancel()
-            await client.close()  # Its requests fail now, and go elsewhere.
+            await client.close()  # This fails its running requests, which then go to another server.
         self.first_start = False
         self._changed()
         await self._owner.stop(info)
@@ -170,31 +162,17 @@ class ServerMonitor:
 
     async def _watch(self, server: FleetServer) -> None:
         try:
-            await self._wait_for_start(server.client)
+            exit_code = partial(self._owner.exit_code, server.client.server)
+            await wait_for_start(server.client, exit_code, self._limits.timeout_seconds, self.first_start)
             await server.client.leave_group()
             self.first_start, server.state = False, ServerState.EMPTY
             self._changed()
             await self._check_health(server)
-        except Exception as error:  # Its owner is another process, and may raise anything.
+        except Exception as error:  # The owner is another process, and may raise anything.
             server.fail(error if isinstance(error, RunError) else RunError(f"Server {self._index} was lost: {error}"))
 
-    async def _wait_for_start(self, client: ServerClient) -> None:
-        deadline = time.monotonic() + self._limits.timeout_seconds
-        while True:
-            try:
-                return await client.describe()
-            except ServerError:
-                if (code := await self._owner.exit_code(client.server)) is not None:
-                    how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-                    kind = ServerStartError if code > 0 and self.first_start else ServerError
-                    raise client.failure(f"{how} as it started", kind, log_lines=30) from None
-                if time.monotonic() > deadline:
-                    what = f"is not up after {self._limits.timeout_seconds:g} seconds (rollout.timeout_seconds)"
-                    raise client.failure(what, ServerStartError, log_lines=30) from None
-            await asyncio.sleep(PROBE_SECONDS / 2)
-
     async def _check_health(self, server: FleetServer) -> None:
-        patience, last_answer = self._limits.hang_seconds, time.monotonic()
+        limit, last_answer = self._limits.hang_seconds, time.monotonic()
         while True:
             await asyncio.sleep(PROBE_SECONDS)
             # A paused SGLang fails /health, so one that isn't serving only has to answer.
@@ -204,6 +182,25 @@ class ServerMonitor:
                 last_answer = time.monotonic()
             except ServerError as error:
                 was_paused = before[0] and before != (server.state is ServerState.SERVING, server.version)
-                allowed = 2 * patience if was_paused else patience if isinstance(error, ServerUnavailable) else 0
+                allowed = 2 * limit if was_paused else limit if isinstance(error, ServerUnavailable) else 0
                 if time.monotonic() - last_answer > allowed:
                     raise
+
+
+async def wait_for_start(
+    client: ServerClient, exit_code: Callable[[], Awaitable[int | None]], seconds: float, first_start: bool = True
+) -> None:
+    """Returns once the server answers. Only a crash at the first start is final: a kill may not happen again."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return await client.describe()
+        except ServerError:
+            if (code := await exit_code()) is not None:
+                how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+                kind = ServerStartError if code > 0 and first_start else ServerError
+                raise client.failure(f"{how} as it started", kind, log_lines=30) from None
+            if time.monotonic() > deadline:
+                what = f"is not up after {seconds:g} seconds (rollout.timeout_seconds)"
+                raise client.failure(what, ServerStartError, log_lines=30) from None
+        await asyncio.sleep(PROBE_SECONDS / 2)

@@ -40,16 +40,16 @@ class ServerSpec:
     options: Mapping[str, Any] = field(default_factory=dict)
     hang_seconds: float = 60
     peers: tuple[str, ...] = ()
-    """The addresses of all its nodes."""
+    """The addresses of all the nodes that the server spans."""
 
 
 class ServerProcess:
-    """It returns at once, and the server answers when it has loaded its model."""
+    """Starts the process without waiting for it. The server answers once it has loaded its model."""
 
     def __init__(
         self, spec: ServerSpec, address: str, log: Path, env: Mapping[str, str], leader: ServerInfo | None = None
     ) -> None:
-        """A part on a further node gets the first part's info as `leader`, and goes by that."""
+        """On a server's further nodes, `leader` is the first node's info, which gives the key and the rendezvous."""
         self._held, self._address = ExitStack(), address
         key, port, rendezvous = leader.key if leader else secrets.token_hex(24), self._hold_port(), None
         env, descriptors = {**env, SERVER_KEY: key}, []
@@ -77,14 +77,14 @@ class ServerProcess:
             port.close()  # Or a dead server's port would go on taking connections.
 
     def exit_code(self) -> int | None:
-        """Each look also notes its children: SGLang doesn't wait for them when it crashes."""
+        """Polls the process. It also records the children, which SGLang leaves behind when it crashes."""
         if (code := self._process.poll()) is None:
             with suppress(psutil.Error):
                 self._children.update(psutil.Process(self.pid).children(recursive=True))
         return code
 
     def end(self) -> None:
-        """Its GPUs' memory is free when this returns."""
+        """Kills the server and its children, and waits until their GPU memory is free."""
         self.exit_code()
         self._process.kill()
         for child in self._children:
@@ -95,14 +95,14 @@ class ServerProcess:
         self._held.close()
 
     def _hold_port(self) -> socket.socket:
-        """The kernel gives a bound port to nobody who asks for a free one. While we don't listen, SGLang may."""
+        """Reserves a free port by binding it. As long as we don't listen on it, SGLang can."""
         held = self._held.enter_context(socket.socket())
         held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         held.bind((self._address, 0))
         return held
 
     def _sglang_defaults(self, spec: ServerSpec) -> dict[str, str]:
-        # Left alone, it finds its address by a route to a public one.
+        # By default, SGLang finds its address by probing the route to a public one.
         env = {"SGLANG_HOST_IP": self._address, "SGLANG_HEALTH_CHECK_TIMEOUT": str(math.ceil(spec.hang_seconds))}
         if spec.num_nodes == 1:  # Its ranks would otherwise meet at a port that is open on every interface.
             folder = self._held.enter_context(tempfile.TemporaryDirectory(prefix="tandem-sglang-"))

@@ -59,9 +59,8 @@ class ServerActor:
         if not leader:
             info, older = self._process.info, self._heartbeat
             gpus = plan.layout.server_sizes[self._index] if self._gpus.devices else 0
-            self._heartbeat = Heartbeat(
-                plan.folder.heartbeat(f"server-{self._index}"), lambda: {"url": info.url, "gpus": gpus}, info.pid
-            )
+            path = plan.folder.heartbeat(f"server-{self._index}")
+            self._heartbeat = Heartbeat(path, lambda: {"url": info.url, "gpus": gpus}, info.pid)
             if older:
                 older.close()
         return self._process.info

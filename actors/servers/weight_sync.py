@@ -6,15 +6,18 @@ or torch: `TrainerSide` and `ServerGroup` hide whether the two sides are actors 
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import Protocol, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, Protocol, TypeVar, TypeVarTuple
 
 from actors.servers.client import ServerClient
 from actors.weights.buckets import Bucket
-from actors.weights.transfer.protocol import UpdateGroup
+from actors.weights.transfer.protocol import SyncInterrupted, UpdateGroup
+
+if TYPE_CHECKING:
+    from actors.weights.transfer.sender import Sender
 
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
@@ -25,14 +28,13 @@ ServerGpus = Sequence[Sequence[tuple[int, int]]]
 
 
 class TrainerSide(Protocol):
-    """The sending side. `join_group` and `broadcast` are collective, so they run `servers_side` at the same time."""
+    """The sending side. `begin` and `stage` only start their work, and return a function that waits for it."""
 
     buckets: list[Bucket]
     dtype: str
 
     def open_group(self, size: int) -> UpdateGroup: ...
-    def join_group(self, servers_side: Callable[[], object]) -> None: ...
-    def broadcast(self, servers_side: Callable[[], object]) -> None: ...
+    def begin(self, collective: Callable[["Sender"], None]) -> Callable[[], object]: ...
     def stage(self, bucket: int, gpus: ServerGpus) -> Callable[[], list[list[str]]]: ...
     def unstage(self) -> None: ...
     def on_disk(self) -> AbstractContextManager[Path]: ...
@@ -58,14 +60,15 @@ def connect(trainer: TrainerSide, servers: ServerGroup) -> None:
     """Forms the process group that a broadcast needs. The trainer is its rank 0."""
     *first_ranks, size = accumulate(servers.sizes, initial=1)
     group = trainer.open_group(size)
-    trainer.join_group(lambda: servers.call_each(ServerClient.join_group, [(group, rank) for rank in first_ranks]))
+    with _alongside(trainer.begin(lambda sender: sender.join_group())):
+        servers.call_each(ServerClient.join_group, [(group, rank) for rank in first_ranks])
 
 
 def push(trainer: TrainerSide, servers: ServerGroup, mode: str, version: str) -> None:
     """Sends the trainer's weights by `broadcast` (after `connect`), by `handles` or through the `disk`."""
     if mode == "broadcast":
-        with _updating(servers, version):
-            trainer.broadcast(lambda: servers.call_all(ServerClient.receive_broadcast, trainer.buckets, trainer.dtype))
+        with _updating(servers, version), _alongside(trainer.begin(lambda sender: sender.broadcast())):
+            servers.call_all(ServerClient.receive_broadcast, trainer.buckets, trainer.dtype)
     elif mode == "handles":
         staged = trainer.stage(0, servers.gpus)
         with _updating(servers, version):
@@ -91,3 +94,15 @@ def _updating(servers: ServerGroup, version: str) -> Iterator[None]:
     servers.call_all(ServerClient.begin_update, servers.may_be_asleep)
     yield
     servers.call_all(ServerClient.end_update, version)
+
+
+@contextmanager
+def _alongside(wait_for_trainer: Callable[[], object]) -> Iterator[None]:
+    """Wraps the servers' side of a collective. If both sides fail, the servers' error wins: it names the cause."""
+    try:
+        yield
+    except SyncInterrupted:
+        with suppress(SyncInterrupted):
+            wait_for_trainer()
+        raise
+    wait_for_trainer()

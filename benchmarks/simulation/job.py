@@ -28,7 +28,7 @@ def peak_bytes(process: psutil.Process) -> int:
 
 
 class SimulatedRanks:
-    """Its metrics say what the session, the rewards' workers and the packing have used since before the first batch."""
+    """Stands in for TrainerGroup. Its metrics are what session, reward workers and packing have used so far."""
 
     intact, save_seconds = False, 0.0
 

@@ -37,7 +37,7 @@ class Workload:
 
 
 class ReplyEntries:
-    """Entries of a reply, already as JSON, so that the simulation takes little of the cores that it measures."""
+    """Ready-made JSON for the tokens of replies, so that the simulation takes little of the CPU that it measures."""
 
     def __init__(self, vocab_size: int, most: int = BASE**2) -> None:
         generator = random.Random(0)

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
+from benchmarks.simulation.run import simulate
 from benchmarks.simulation.servers import Workload
-from benchmarks.simulation.stage import simulate
 from tandem.run.journal import read_batch
 from tests import sglang
 from tests.commands import steps_of, succeeded

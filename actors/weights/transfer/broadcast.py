@@ -1,4 +1,4 @@
-"""The group over which the trainer sends weights to the servers."""
+"""The process group over which the trainer sends weights to the servers."""
 
 import os
 import threading
@@ -16,7 +16,7 @@ ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 class BroadcastGroup:
-    """Stands apart from the process's default group, under the store keys that SGLang uses for its side."""
+    """A group that is separate from the process's default one. It uses the same store keys as SGLang's side."""
 
     def __init__(self, store: dist.Store, name: str, backend: str, rank: int, size: int, timeout: timedelta) -> None:
         on_gpu = backend == "nccl"
@@ -30,7 +30,7 @@ class BroadcastGroup:
         if on_gpu:
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = timeout
-            # Read as the group is made. With torch's default, 3, a member's death would end this process too.
+            # Read when the group is made. With torch's default, 3, a member's death would end this process too.
             before, os.environ[ERROR_HANDLING] = os.environ.get(ERROR_HANDLING, "3"), "2"
             self._group = dist.ProcessGroupNCCL(store, rank, size, options)
             os.environ[ERROR_HANDLING] = before
@@ -38,7 +38,7 @@ class BroadcastGroup:
             self._group = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=JOIN_SECONDS))
 
     def send(self, bucket: torch.Tensor) -> None:
-        """Waits for the one before it, and returns while this one is under way."""
+        """Waits for the previous bucket, and starts sending this one without waiting for it."""
         self.flush()
         self._under_way = self._broadcast(bucket.to(self._device))
 
@@ -60,10 +60,10 @@ class BroadcastGroup:
         work.wait()
 
     def close(self) -> None:
-        """Doesn't wait for the other members, since the trainer may be dead."""
+        """Leaves the group without waiting for the other members, since they may be dead."""
         self._under_way = None
         self._group.abort()
-        del self._group  # Only this closes gloo's sockets, which lets go of members that wait for us.
+        del self._group  # Only this closes gloo's sockets, which releases the members that wait for us.
 
     def _broadcast(self, tensor: torch.Tensor) -> Any:
         options = dist.BroadcastOptions()

@@ -14,7 +14,7 @@ VOCABULARY_MULTIPLE = 64
 
 
 def served_checksums(model: Architecture, parts: Mapping[str, Tensor], sharding: Sharding) -> list[str]:
-    """Of the one tensor that is fused from `parts`, on each of a server's ranks."""
+    """Returns the checksum, on each of a server's ranks, of the tensor that the server fuses from `parts`."""
     checksums = []
     for rank in range(sharding.size):
         digest = hashlib.sha256()

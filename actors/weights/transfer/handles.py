@@ -1,6 +1,6 @@
-"""Hands a bucket to a server on the same device without a copy between the processes: CUDA IPC, or shared memory.
+"""Passes a bucket to a server on the same device without copying it: by CUDA IPC, or by shared memory on a CPU.
 
-The form is SGLang's `flattened_bucket`: a base64 pickle of one flat tensor, by its handle, and of what lies where.
+The format is SGLang's `flattened_bucket`: a base64 pickle of a flat tensor's handle, and of each tensor's offsets.
 """
 
 import base64
@@ -19,7 +19,7 @@ from torch.multiprocessing import reductions
 from actors.weights.transfer.flat import FlatTensor
 
 DEVICE_ARGUMENT = 6
-"""Of torch's `rebuild_cuda_tensor`."""
+"""The position of the device among the arguments of torch's `rebuild_cuda_tensor`."""
 
 REBUILDERS = ("rebuild_cuda_tensor", "rebuild_tensor", "rebuild_typed_storage", "rebuild_storage_filename")
 ALLOWED = {
@@ -31,7 +31,7 @@ ALLOWED = {
 
 
 def shareable(size: int, device: torch.device) -> Tensor:
-    """So many bytes, for `make_handles`."""
+    """Allocates a buffer of `size` bytes that `make_handles` can share."""
     if device.type == "cuda":
         return torch.empty(size, dtype=torch.uint8, device=device)
     torch.multiprocessing.set_sharing_strategy("file_system")  # A descriptor reaches only our own children.
@@ -39,7 +39,7 @@ def shareable(size: int, device: torch.device) -> Tensor:
 
 
 def make_handles(buffer: Tensor, entries: Sequence[FlatTensor], devices: Sequence[int]) -> list[str]:
-    """On a buffer that begins with these tensors. A handle may be opened once, so each taker gets its own."""
+    """Makes handles on a buffer that begins with these tensors: one for each receiver, since a handle opens once."""
     metadata = [
         SimpleNamespace(name=each.name, shape=torch.Size(each.shape), dtype=each.dtype, numel=each.num_bytes)
         for each in entries
@@ -55,14 +55,12 @@ def make_handles(buffer: Tensor, entries: Sequence[FlatTensor], devices: Sequenc
 def open_handle(handle: str) -> Iterator[tuple[str, Tensor]]:
     content = _Unpickler(io.BytesIO(base64.b64decode(handle))).load()
     for entry in content["metadata"]:
-        yield (
-            entry.name,
-            content["flattened_tensor"][entry.start_idx : entry.end_idx].view(entry.dtype).view(entry.shape),
-        )
+        data = content["flattened_tensor"][entry.start_idx : entry.end_idx]
+        yield entry.name, data.view(entry.dtype).view(entry.shape)
 
 
 def collect() -> None:
-    """Frees the buffers that every taker has let go of."""
+    """Frees the buffers that every receiver has released."""
     if torch.cuda.is_initialized():
         torch.cuda.ipc_collect()
         torch.cuda.empty_cache()
@@ -84,5 +82,5 @@ class _Handle:
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in ALLOWED:
-            raise pickle.UnpicklingError(f"{module}.{name} has no place in a handle")
+            raise pickle.UnpicklingError(f"{module}.{name} is not allowed in a weight handle")
         return super().find_class(module, name)

@@ -22,7 +22,7 @@ from tandem.models.architecture import Architecture
 from tandem.models.served import served_tensors, spot_checked
 from tandem.models.table import tensor_shapes
 
-GatherFn = Callable[[Bucket, Tensor | None], Tensor]
+Source = Callable[[Bucket, Tensor | None], Tensor]
 """Returns the bytes of a bucket's tensors end to end, written into the second argument if there is one."""
 
 
@@ -39,13 +39,7 @@ def _one_thread() -> Iterator[None]:
 
 class Sender:
     def __init__(
-        self,
-        model: Architecture,
-        gather: GatherFn,
-        device: torch.device,
-        dtype: str,
-        bucket_bytes: int,
-        is_source: bool,
+        self, model: Architecture, gather: Source, device: torch.device, dtype: str, bucket_bytes: int, is_source: bool
     ) -> None:
         """Every rank gathers, but only the one that `is_source` broadcasts and writes."""
         self._model, self._gather, self._device, self.dtype, self._is_source = model, gather, device, dtype, is_source

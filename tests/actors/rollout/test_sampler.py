@@ -65,7 +65,7 @@ def test_a_request_that_was_aborted_after_6_of_10_tokens_asks_for_4(prompts):
 def test_an_agents_failure_costs_its_sample_and_the_servers_time_is_not_its_own(prompts):
     moods = iter(["raise", "hang", "silent", "odd", "fine", "endless"])
 
-    async def lead(talk):
+    async def agent(talk):
         if (mood := next(moods)) != "silent":
             await talk.generate()
         talk.metadata["seen"] = {"odd": object(), "raise": {}}.get(mood, mood)
@@ -77,7 +77,7 @@ def test_an_agents_failure_costs_its_sample_and_the_servers_time_is_not_its_own(
     async def slowly(context, limit):
         return await asyncio.sleep(0.3, ([9, END], "stop"))
 
-    *failed, fine, endless = group_from(prompts, slowly, 6, Agent(lead, seconds=0.2))
+    *failed, fine, endless = group_from(prompts, slowly, 6, Agent(agent, seconds=0.2))
     reasons = ["ZeroDivisionError", "no turn in 0.2 seconds", "never asked", "not JSON serializable"]
     assert [reason in each.failure for reason, each in zip(reasons, failed, strict=True)] == [True] * 4
     assert (fine.failure, fine.sample.metadata) == (None, {"seen": "fine"})
@@ -87,7 +87,7 @@ def test_an_agents_failure_costs_its_sample_and_the_servers_time_is_not_its_own(
 def test_an_agents_own_tasks_cannot_end_the_run(prompts):
     moods = iter(["cancelled", "in a group", "fails in a group"])
 
-    async def lead(talk):
+    async def agent(talk):
         if (mood := next(moods)) == "cancelled":
             (own := asyncio.create_task(asyncio.sleep(9))).cancel()
             await own
@@ -97,7 +97,7 @@ def test_an_agents_own_tasks_cannot_end_the_run(prompts):
     async def endlessly(context, limit):
         return [9] * limit, "length"
 
-    cancelled, grouped, failed = group_from(prompts, endlessly, 3, Agent(lead, 9))
+    cancelled, grouped, failed = group_from(prompts, endlessly, 3, Agent(agent, 9))
     assert "at least one token" in failed.failure
     assert ("CancelledError" in cancelled.failure, grouped.failure, grouped.sample.num_trained) == (True, None, 100)
 
