@@ -1,0 +1,189 @@
+"""The session, without Ray: the real fleet, sampler and journal, on a server that follows a script."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pandas as pd
+import pytest
+
+from actors.rollout.sampler import Sampler
+from actors.rollout.session import PromptSet, Session, SessionSpec
+from actors.servers.client import Sampling
+from actors.servers.fleet import NeedsWeights
+from actors.servers.monitor import WeightVersion
+from tandem.algorithms.presets import Algorithm
+from tandem.config.schema import RolloutConfig
+from tandem.rewards.pool import Scored
+from tandem.run.batch_files import path_of
+from tandem.run.checkpoints import Position
+from tandem.run.fence import Fence
+from tandem.run.journal import Journal, read_batch
+from tests.actors.servers.scripted import ScriptedServer, fleet_of, give_weights, is_waiting, until
+from tests.prompting import prompts_of
+
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("quick_probes")]
+
+
+@pytest.fixture(scope="module")
+def prompts(tmp_path_factory, qwen):
+    return prompts_of([{"prompt": f"q{row}"} for row in range(10)], tmp_path_factory.mktemp("prompts"), qwen)
+
+
+@pytest.fixture
+def session_with(prompts, tmp_path):
+    """Opens a session on the journal in `tmp_path`, with a new server. A batch is two prompts in the file's order."""
+
+    async def score(group):
+        return [Scored(replace(sample, reward=float(sample.row))) for sample in group]
+
+    @asynccontextmanager
+    async def open_session(weights=0, staleness=0, last_step=5):
+        async with fleet_of(server := ScriptedServer()) as fleet:
+            rollout, data = RolloutConfig(prompts=2, max_staleness=staleness), PromptSet(prompts, 3, Sampling(1, 1.0))
+            spec = SessionSpec(data, {"test": data}, rollout, Algorithm(), seed=0, shuffle=False, last_step=last_step)
+            sampler = Sampler(fleet, SimpleNamespace(score=score), prompts)
+            session = Session(spec, fleet, sampler, Journal(Fence.take(tmp_path)), fleet.messages.append)
+            if weights is not None:
+                await give_weights(fleet, weights)
+            tokens = [prompts[row].tokens.tolist() for row in range(10)]
+            server.rows = lambda: sorted(map(tokens.index, server.prompts))
+            server.hold_rows = lambda *rows: setattr(server, "holds", lambda prompt: tokens.index(prompt) in rows)
+            yield session, server
+
+    return open_session
+
+
+def batch(session, step):
+    return asyncio.create_task(session.batch(Position(step - 1, 2 * (step - 1))))
+
+
+def contents(samples):
+    return [(each.row, each.reward, each.weight_version, each.response_tokens.tolist()) for each in samples]
+
+
+def origins(samples):
+    return sorted({(each.row, each.weight_version) for each in samples})
+
+
+async def test_a_batch_is_journalled_before_it_is_returned_and_never_generated_again(session_with, tmp_path):
+    async with session_with() as (session, _):
+        samples = await batch(session, 1)
+        assert contents(read_batch(tmp_path, 1)) == contents(samples)
+        assert [(each.row, each.reward) for each in samples] == [(0, 0)] * 3 + [(1, 1)] * 3
+    async with session_with(weights=None) as (session, server):
+        assert [await session.has_begun(step) for step in (1, 2)] == [True, False]
+        assert (contents(await batch(session, 1)), server.rows()) == (contents(samples), [])
+
+
+async def test_a_new_session_generates_only_the_groups_that_the_last_one_had_not_saved(session_with):
+    async with session_with() as (session, server):
+        server.hold_rows(0)
+        request = batch(session, 1)
+        await until(lambda: session.journal.read_groups(1))
+        assert (await is_waiting(request), 1 in session.journal) == (True, False)
+        request.cancel()
+    async with session_with() as (session, server):
+        assert (origins(await batch(session, 1)), server.rows()) == ([(0, "1.0"), (1, "1.0")], [0])
+
+
+async def test_a_batch_goes_on_when_the_job_that_asked_for_it_dies(session_with):
+    async with session_with() as (session, server):
+        server.hold_rows(0, 1)
+        request = batch(session, 1)
+        await until(lambda: len(server.prompts) == 2)
+        request.cancel()
+        assert await session.has_begun(1)
+        assert await session.servers_to_update(WeightVersion(2, 0)) == []  # The next trainer's weights are the same.
+        server.hold_rows()
+        assert (len(await batch(session, 1)), server.rows()) == (6, [0, 1])
+        assert len(await session.servers_to_update(WeightVersion(2, 0))) == 1
+
+
+@pytest.mark.parametrize(("staleness", "last_step", "num_batches"), [(0, 5, 1), (2, 5, 3), (2, 2, 2)])
+async def test_generation_runs_as_far_ahead_as_staleness_allows(staleness, last_step, num_batches, session_with):
+    async with session_with(staleness=staleness, last_step=last_step) as (session, server):
+        await batch(session, 1)
+        await until(lambda: num_batches in session.journal)
+        assert not await session.has_begun(num_batches + 1)
+        assert server.rows() == list(range(2 * num_batches))
+
+
+async def test_a_quick_later_batch_is_not_journalled_before_a_slow_earlier_one(session_with):
+    async with session_with(staleness=1) as (session, server):
+        server.hold_rows(1)
+        request = batch(session, 1)
+        await until(lambda: len(session.journal.read_groups(2)) == 2 or 2 in session.journal)
+        assert (await is_waiting(request), 2 in session.journal) == (True, False)
+        server.hold_rows()
+        assert origins(await request) == [(0, "1.0"), (1, "1.0")]
+        await give_weights(session.fleet, 1)
+        assert origins(await batch(session, 2)) == [(2, "1.0"), (3, "1.0")]
+        await until(lambda: 3 in session.journal)
+        assert origins(session.journal.read(3)) == [(4, "1.1"), (5, "1.1")]
+
+
+async def test_a_batch_asks_for_weights_if_the_servers_are_too_old_or_were_replaced(session_with):
+    async with session_with() as (session, server):
+        await batch(session, 1)
+        with pytest.raises(NeedsWeights):
+            await batch(session, 2)
+        server.hold_rows(2, 3)
+        await give_weights(session.fleet, 1)
+        request = batch(session, 2)
+        await until(lambda: len(server.prompts) == 4)
+        await server.stop()
+        with pytest.raises(NeedsWeights):
+            await request
+        server.hold_rows()
+        targets = await session.servers_to_update(WeightVersion(1, 1))
+        await give_weights(session.fleet, 1, [each.id for each in targets])
+        assert origins(await batch(session, 2)) == [(2, "1.1"), (3, "1.1")]
+
+
+async def test_a_discarded_batch_is_generated_again_but_only_from_new_weights(session_with):
+    async with session_with(staleness=1, last_step=2) as (session, server):
+        await batch(session, 1)
+        await until(lambda: 2 in session.journal)
+        await session.discard(2)
+        assert (1 in session.journal, 2 in session.journal) == (True, False)
+        with pytest.raises(NeedsWeights):
+            await batch(session, 2)
+        await give_weights(session.fleet, 1)
+        assert (origins(await batch(session, 2)), server.rows()) == ([(2, "1.1"), (3, "1.1")], [0, 1, 2, 2, 3, 3])
+
+
+async def test_a_damaged_batch_is_reported_and_generated_again(session_with, tmp_path):
+    async with session_with() as (session, _):
+        samples = await batch(session, 1)
+        path_of(tmp_path, 1).write_bytes(b"half a file")
+        with pytest.raises(NeedsWeights):
+            await batch(session, 1)
+        await give_weights(session.fleet, 0)
+        assert contents(await batch(session, 1)) == contents(samples)
+        assert "are generated again" in session.fleet.messages[0]
+
+
+async def test_servers_go_to_sleep_only_after_the_batch_in_flight_is_journalled(session_with):
+    async with session_with() as (session, server):
+        server.hold_rows(1)
+        request = batch(session, 1)
+        await until(lambda: len(server.prompts) == 2)
+        sleeping = asyncio.create_task(session.sleep())
+        assert await is_waiting(sleeping)
+        assert "pause_generation" not in server.endpoints
+        server.hold_rows()
+        await asyncio.gather(sleeping, request)
+        assert (1 in session.journal, "release_memory_occupation" in server.endpoints) == (True, True)
+
+
+async def test_an_evaluation_samples_every_prompt_from_exactly_its_steps_weights(session_with, tmp_path):
+    async with session_with(staleness=1) as (session, _):
+        with pytest.raises(NeedsWeights):
+            await session.evaluate(1)
+        await give_weights(session.fleet, 1)
+        samples = (await session.evaluate(1))["test"]
+        assert (origins(samples), len(samples)) == ([(row, "1.1") for row in range(10)], 30)
+        assert pd.read_parquet(tmp_path / "_eval/test").row.tolist() == [each.row for each in samples]
+        assert 1 not in session.journal
