@@ -9,11 +9,13 @@ from safetensors.torch import save_file
 
 from actors.servers import weight_sync
 from actors.servers.client import Sampling, ServerClient
+from actors.servers.process import ServerProcess, ServerSpec
 from tandem.models.config import read_architecture
 from tandem.models.served import name_mismatch
+from tandem.system.environment import LOOPBACK, torch_network
 from tandem.system.errors import RunError
-from tests import servers, tiny
-from tests.commands import wait_for
+from tests import servers, sglang, tiny
+from tests.commands import shell_env, wait_for
 from tests.servers import PROMPT
 
 
@@ -172,6 +174,18 @@ def test_a_folder_without_weights_is_refused(server, tmp_path):
     server.call("pause_generation")
     assert server.call("update_weights_from_disk", model_path=str(tmp_path)).status_code == 400
     server.call("continue_generation")
+
+
+@pytest.mark.services
+def test_an_sglang_whose_scheduler_raises_exits_with_a_status_and_not_by_a_signal(qwen, tmp_path):
+    model = shutil.copytree(qwen, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    spec = ServerSpec("sglang", model, "cpu", "float32", python=sglang.python(), options=sglang.OPTIONS)
+    process = ServerProcess(spec, LOOPBACK, log := tmp_path / "log", shell_env(**torch_network(LOOPBACK)))
+    try:
+        assert wait_for(process.exit_code, 400) == 1
+    finally:
+        process.end()
+    assert "Received sigquit from a child" in log.read_text()
 
 
 @pytest.mark.services
