@@ -252,7 +252,7 @@ class Session:
         prompt_set, steps = self._spec.held_out[name], range(step, step + 1)
         seeds = (self._spec.seed, EVAL_EPOCH) if prompt_set.sampling.temperature else None
         prompts = await asyncio.to_thread(prompt_set.prompts.all_that_fit)
-        requests = [GroupToSample(number, prompt, prompt_set.samples, seeds) for number, prompt in enumerate(prompts)]
+        requests = [GroupToSample(at, prompt, prompt_set.samples, seeds) for at, prompt in enumerate(prompts)]
         size = max(1, EVAL_SAMPLES_PER_REQUEST // prompt_set.samples)
         chunks = (requests[at : at + size] for at in range(0, len(requests), size))
         parts = await gather(self._sampler.groups(steps, chunk, prompt_set.sampling) for chunk in chunks)

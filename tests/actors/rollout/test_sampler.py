@@ -98,7 +98,7 @@ def test_an_agents_own_tasks_cannot_end_the_run(prompts):
         return [9] * limit, "length"
 
     cancelled, grouped, failed = group_from(prompts, endlessly, 3, Agent(agent, 9))
-    assert "at least one token" in failed.failure
+    assert "must be at least 1" in failed.failure
     assert ("CancelledError" in cancelled.failure, grouped.failure, grouped.sample.num_trained) == (True, None, 100)
 
 
