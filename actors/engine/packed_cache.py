@@ -4,7 +4,7 @@ FlashAttention takes a start and a length for each row, so it needs no page tabl
 is full, all rows are laid out again. That moves as much as two or three decode steps read, once in `GROWTH` steps.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 import numpy as np
@@ -14,12 +14,39 @@ from torch.nn.functional import pad
 
 from actors.compute.device import Compute
 from actors.engine.cache import Extent, Forward, Store
-from actors.engine.graphs import Graphs
 from tandem.models.architecture import Architecture
 
 GROWTH = 256
 SPARE = 1
 """The first slot takes the keys of the rows that pad a graph's batch."""
+
+
+class Graphs:
+    """CUDA graphs. A decode step has hundreds of short kernels, which take longer to launch one by one than to run."""
+
+    def __init__(self) -> None:
+        self._captured: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+
+    def run(self, key: Hashable, function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        """Replays the graph for `key`, capturing it on first use. The result is valid until the next call.
+
+        For one key, the function must always launch the same kernels, and running it twice must do no harm.
+        """
+        if key not in self._captured:
+            function(inputs)  # Libraries set themselves up in a first call, which a capture forbids.
+            pool = next((graph.pool() for graph, _, _ in self._captured.values()), None)
+            graph, static = torch.cuda.CUDAGraph(), inputs.clone()
+            # NCCL's watchdog thread polls its events meanwhile, which by default would break the capture.
+            with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+                self._captured[key] = graph, static, function(static)
+        graph, static, result = self._captured[key]
+        static.copy_(inputs)
+        graph.replay()
+        return result
+
+    def forget(self) -> None:
+        """Drops all graphs. They hold addresses, so call this when a tensor that they use moves."""
+        self._captured = {}
 
 
 class PackedCache:

@@ -39,11 +39,11 @@ class Pause(BaseModel):
     mode: Literal["abort", "retract", "in_place"] = "abort"
 
 
-class GroupRequest(BaseModel):
+class WeightGroup(BaseModel):
     group_name: str = "weight_update_group"
 
 
-class InitGroup(GroupRequest):
+class InitGroup(WeightGroup):
     master_address: str
     master_port: int
     rank_offset: int
@@ -51,7 +51,7 @@ class InitGroup(GroupRequest):
     backend: Literal["nccl", "gloo"] = "nccl"
 
 
-class FromDistributed(GroupRequest):
+class FromDistributed(WeightGroup):
     names: list[str]
     dtypes: list[Literal["float32", "bfloat16", "float16"]]
     shapes: list[list[NonNegativeInt]]

@@ -51,9 +51,9 @@ class EngineServer:
             app.router.add_post(f"/{handler.__name__}", handler)
         updates: dict[str, tuple[Callable[[Any], None], type[pydantic.BaseModel]]] = {
             "init_weights_update_group": (self._updates.join_group, protocol.InitGroup),
-            "destroy_weights_update_group": (self._updates.leave_group, protocol.GroupRequest),
-            "begin_weight_update": (lambda _: self._updates.begin(), protocol.GroupRequest),
-            "end_weight_update": (lambda _: self._updates.end(), protocol.GroupRequest),
+            "destroy_weights_update_group": (self._updates.leave_group, protocol.WeightGroup),
+            "begin_weight_update": (lambda _: self._updates.begin(), protocol.WeightGroup),
+            "end_weight_update": (lambda _: self._updates.end(), protocol.WeightGroup),
             "update_weights_from_distributed": (self._updates.from_broadcast, protocol.FromDistributed),
             "update_weights_from_disk": (self._updates.from_disk, protocol.FromDisk),
             "update_weights_from_tensor": (self._updates.from_handle, protocol.FromTensor),

@@ -54,7 +54,7 @@ class Updates:
         except (RuntimeError, AssertionError) as error:  # torch asserts where it has no CUDA
             raise Refusal(f"Failed to join the group {request.group_name}: {error}") from None
 
-    def leave_group(self, request: protocol.GroupRequest) -> None:
+    def leave_group(self, request: protocol.WeightGroup) -> None:
         self._group(request.group_name).close()
         del self._groups[request.group_name]
 
