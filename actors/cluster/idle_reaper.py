@@ -61,7 +61,12 @@ class IdleReaper:
 def start_reaper(plan: Plan) -> None:
     names, run = ActorNames(plan), plan.config.run
     detached = {"name": names.reaper, "lifetime": "detached", "get_if_exists": True, "max_restarts": -1}
-    Actor.start(detached | placement.options(plan), IdleReaper, names, run).submit(IdleReaper.follow, run)
+    options = detached | placement.options(plan)
+    try:
+        Actor.start(options, IdleReaper, names, run).submit(IdleReaper.follow, run)
+    except TypeError:  # An older release left this reaper. Ray can't import its class here, and refuses any argument.
+        end_actor(names.reaper)
+        Actor.start(options, IdleReaper, names, run)
 
 
 def free_servers(names: ActorNames) -> None:
