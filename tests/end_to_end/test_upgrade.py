@@ -11,12 +11,20 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests import tiny
-from tests.commands import read_lines, steps_of, succeeded
+from tests.commands import alive, read_lines, steps_of, succeeded, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.drill]
 
 OLD = Path(__file__).with_name("begun_on_220d296")
 SAMPLED = ["group", "response_tokens", "logprobs", "mask", "reward", "weight_version"]
+LEAVE_REAPER = """
+import hashlib, os, ray, released
+ray.init(namespace="tandem")
+name = hashlib.sha256(os.fsencode(os.path.abspath("../run"))).hexdigest()[:16] + "-warden"
+env = {"env_vars": {"PYTHONPATH": os.getcwd()}}
+reaper = ray.remote(released.Reaper).options(name=name, lifetime="detached", num_cpus=0, runtime_env=env).remote()
+print(ray.get(reaper.follow.remote(None)))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -34,14 +42,24 @@ def owner(regular, first_runs):
 @pytest.fixture(scope="module")
 def resumed(owner):
     """Runs the command that began the run, with no `--resume`. Returns the status before it, and its output."""
-    before = status_of(owner)
+    before, reaper = status_of(owner), leave_reaper(owner)
     result = succeeded(owner.tandem("run", "settings.yaml"))
+    wait_for(lambda: not alive(reaper), 30)
     return before, result.stdout + result.stderr
 
 
 @pytest.fixture
 def run(owner, resumed):
     return owner.folder / "run"
+
+
+def leave_reaper(user):
+    """Starts an actor named like 220d296's idle reaper, from a module that no job can import. Returns its pid."""
+    (folder := user.folder / "released").mkdir()
+    (folder / "released.py").write_text("import os\nclass Reaper:\n    def follow(self, run): return os.getpid()")
+    succeeded(user.run("python", "-c", "from driver.cluster import head; head.ensure()"))
+    script = 'eval "$(tandem env)" && cd released && exec python -c "$1"'
+    return int(succeeded(user.run("bash", "-c", script, "-", LEAVE_REAPER)).stdout.split()[-1])
 
 
 def status_of(user):
