@@ -149,7 +149,7 @@ def lose_the_head_and_move_the_folder(drill, parts_by_moment):
         drill.start()
         with drill.at(moment):
             drill.kill_head(part)
-            assert "The same command goes on" in drill.ends(1)
+            assert "The same command resumes" in drill.ends(1)
     succeeded(drill.user.tandem("down"))
     assert drill.status.state == "failed"
     drill.settings["run.dir"] = drill.dir.rename(drill.user.folder / "moved")
