@@ -203,7 +203,7 @@ def test_whatever_hangs_is_replaced(drill, unbroken):
         drill.says("1 more restart left")
     output = drill.ends(0)
     assert all(text in output for text in ("gave no answer", "session gave no sign", "Rank 0 gave no sign"))
-    assert "in _update" in (drill.dir / "logs/trainer-0.log").read_text()
+    assert "in _gradient" in (drill.dir / "logs/trainer-0.log").read_text()
     assert drill.same_bits_as(unbroken)
     wait_for(lambda: not any(map(alive, frozen)), 30)
 
