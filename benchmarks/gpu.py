@@ -19,7 +19,7 @@ import transformers
 
 from actors.compute import device
 from actors.compute.device import Compute
-from actors.doctor.fixtures import make_sample, random_tokens
+from actors.doctor.fixtures import random_tokens
 from actors.engine.decoder import Decoder
 from actors.engine.protocol import SamplingParams
 from actors.engine.scheduler import Generation, Scheduler
@@ -71,13 +71,11 @@ class BatchShape:
         )
 
     def batch(self) -> list[Sample]:
-        return [
-            make_sample(
-                random_tokens(self.prompt, group), random_tokens(self.response, 1000 * (group + 1) + n), group, n % 2
-            )
-            for group in range(self.num_prompts)
-            for n in range(self.num_samples)
-        ]
+        def sample(group: int, n: int) -> Sample:
+            response = random_tokens(self.response, 1000 * (group + 1) + n)
+            return Sample.of_tokens(random_tokens(self.prompt, group), response, group, group, reward=n % 2)
+
+        return [sample(group, n) for group in range(self.num_prompts) for n in range(self.num_samples)]
 
 
 SHAPES = {

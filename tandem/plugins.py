@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from typing import Any
 
 from tandem.config.hidden import revealed
 from tandem.system.errors import InputError, MissingPackage, did_you_mean
+
+OUR_FRAMES = re.compile(r"/(asyncio/|actors/(rollout|servers)/|tandem/(rewards/worker.py|slime/|algorithms/))")
 
 
 @dataclass(frozen=True)
@@ -87,15 +90,7 @@ def users_traceback(error: BaseException) -> str:
     """Formats an error in a user's function, without our frames that called it."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    ours = (
-        "/asyncio/",
-        "/actors/rollout/",
-        "/actors/servers/",
-        "/tandem/rewards/worker.py",
-        "/tandem/slime/",
-        "/tandem/algorithms/",
-    )
-    frames = [each for each in traceback.extract_tb(error.__traceback__) if not any(map(each.filename.count, ours))]
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if not OUR_FRAMES.search(each.filename)]
     return "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)])[-8000:]
 
 

@@ -61,12 +61,17 @@ class Reply:
     def versions(self) -> Versions:
         return [(0, self.weight_version), *self.later_versions]
 
-    def continued(self, rest: "Reply") -> "Reply":
-        """Joins an aborted reply with the reply that continued it."""
+    @classmethod
+    def empty(cls, finish_reason: str) -> "Reply":
+        return cls(np.zeros(0, np.int32), {LOGPROBS: np.zeros(0, np.float32)}, finish_reason, "")
+
+    def continued(self, rest: "Reply", between: Sequence[int] = ()) -> "Reply":
+        """Appends the reply that continued this one: after an abort, or as a next turn after the tokens `between`."""
         if not len(self.tokens):
             return rest
-        tokens, columns = np.append(self.tokens, rest.tokens), join_columns([self.columns, rest.columns])
-        later = join_versions(self.versions, len(self.tokens), rest.versions)[1:]
+        tokens = np.concatenate([self.tokens, np.array(between, np.int32), rest.tokens])
+        columns = join_columns([self.columns, pad_columns(rest.columns, len(between))])
+        later = join_versions(self.versions, len(self.tokens) + len(between), rest.versions)[1:]
         return Reply(tokens, columns, rest.finish_reason, self.weight_version, later)
 
 
@@ -108,6 +113,11 @@ class Sample:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "columns", self.columns | {LOGPROBS: self.logprobs})
+
+    @classmethod
+    def of_tokens(cls, prompt: Tokens, response: Tokens, group: int = 0, row: int = 0, **more: Any) -> "Sample":
+        """Makes a sample that no server generated, as for SFT or a check. It has no text, and its log-probs are 0."""
+        return cls(group, row, "", prompt, "", response, np.zeros(len(response), np.float32), "stop", "", **more)
 
     @property
     def versions(self) -> Versions:

@@ -44,9 +44,8 @@ def main() -> int:
         # Each rank sends and receives 2(n-1)/n of the tensor, which is how NCCL's own tests count.
         rate = values.nbytes * 2 * (size - 1) / size / seconds / 1e9
         verdict = "right" if all(right for _, right in found) else "WRONG"
-        print(
-            f"All-reduce of {values.nbytes >> 20} MiB on {size} ranks by {compute.backend}: {verdict}, {rate:.2f} GB/s"
-        )
+        what = f"All-reduce of {values.nbytes >> 20} MiB on {size} ranks by {compute.backend}"
+        print(f"{what}: {verdict}, {rate:.2f} GB/s")
     dist.destroy_process_group()
     return int(not is_right)
 

@@ -1,18 +1,12 @@
 """Converts a torch_dist checkpoint of any layout to a Hugging Face folder. `tandem export` runs it."""
 
-import argparse
-from functools import partial
-
 from tandem.system.errors import as_command
-from tandem.system.paths import absolute
+from tandem.system.paths import parser_with_folders
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    add_folder = partial(parser.add_argument, type=absolute, required=True, metavar="DIR")
-    add_folder("--input-dir", help="a checkpoint, or a folder for its newest")
-    add_folder("--output-dir", help="the folder to write")
-    add_folder("--origin-hf-dir", help="has the config and the tokenizer")
+    inputs = {"input_dir": "a checkpoint, or a folder for its newest", "origin_hf_dir": "has config and tokenizer"}
+    parser = parser_with_folders(__doc__, **inputs, output_dir="the folder to write")
     parser.add_argument("--force", action="store_true", help="replace a model that the output folder holds")
     arguments = parser.parse_args()
 

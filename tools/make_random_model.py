@@ -1,17 +1,11 @@
 """Writes a Hugging Face model with random weights. A run with `random_weights` calls it."""
 
-import argparse
-from functools import partial
-
 from tandem.system.errors import as_command
-from tandem.system.paths import absolute
+from tandem.system.paths import parser_with_folders
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    add_folder = partial(parser.add_argument, type=absolute, required=True, metavar="DIR")
-    add_folder("--origin-hf-dir", help="has the config and the tokenizer")
-    add_folder("--output-dir", help="the folder to write")
+    parser = parser_with_folders(__doc__, origin_hf_dir="has config and tokenizer", output_dir="the folder to write")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
 

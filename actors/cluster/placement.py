@@ -4,6 +4,7 @@ import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from tandem.plan import Plan
 from tandem.system import storage
 from tandem.system.environment import python_path, safe_for_ray
 from tandem.system.errors import RunError
+
+on_node = partial(NodeAffinitySchedulingStrategy, soft=False)
 
 
 class ActorNames:
@@ -80,7 +83,7 @@ def options(plan: Plan, reservation: Reservation | None = None, gpus: GpuAssignm
     if reservation and gpus:
         chosen["scheduling_strategy"] = PlacementGroupSchedulingStrategy(reservation.group, gpus.bundle)
     elif storage.needs_commits():  # Only on the job's node is the run folder current.
-        chosen["scheduling_strategy"] = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
+        chosen["scheduling_strategy"] = on_node(ray.get_runtime_context().get_node_id())
     return chosen
 
 
@@ -92,8 +95,5 @@ def show_to_other_nodes(*folders: Path) -> None:
     here = ray.get_runtime_context().get_node_id()
     reload = ray.remote(num_cpus=0, runtime_env={"env_vars": python_path(os.environ)})(storage.reload)
     others = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]
-    calls = [
-        reload.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, False)).remote(*folders)
-        for node in others
-    ]
+    calls = [reload.options(scheduling_strategy=strategy).remote(*folders) for strategy in map(on_node, others)]
     wait_all(calls, "reloading the volumes", storage.SECONDS)

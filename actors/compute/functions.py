@@ -70,9 +70,8 @@ class CpuRMSNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scale = (
-            torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
-        )
+        mean_square = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_().div_(len(weight))
+        scale = mean_square.add_(epsilon).rsqrt_()
         ctx.save_for_backward(hidden, weight, scale)
         return (hidden * scale).mul_(weight)
 

@@ -59,7 +59,7 @@ def _run_attempts(
     plan: Plan, writer: RunWriter, stopper: Stopper, train: Callable[[Attempt], None], ranks: type[TrainerGroup]
 ) -> None:
     rollout, limit = RolloutClient(plan, writer.fence), plan.config.run.max_restarts
-    say(f"This job has the run. Its logs are in {plan.folder.logs}.")
+    say(f"The job has started. Its logs are in {plan.folder.logs}.")
     rollout.free_outdated_servers(stopper.check)
     for_trainer, for_servers = reserve(plan, stopper.check)
     try:

@@ -178,7 +178,7 @@ class TrainerGroup:
         """Writes the model to a folder that exists for as long as the block runs."""
         folder, origin = self._fence.drafts / "sync", self._plan.model_folder
         try:
-            calls = self._send(self._senders, lambda sender: sender.write_for_servers(folder, origin))
+            calls = self._send(self._senders, lambda sender: sender.write(folder, origin, sender.buckets))
             self._wait(calls, "writing weights")
             yield folder
         finally:

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tokenizers
 import torch
 import transformers
 
@@ -13,6 +12,7 @@ from actors.trainer.trainer import StepSettings, Trainer
 from actors.weights.files import read_tensor
 from actors.weights.mapping import Box, copy_overlap, join
 from tandem.algorithms.presets import Algorithm
+from tandem.chat.tokenizer import write_byte_tokenizer
 from tandem.config.schema import OptimizerConfig
 from tandem.models.config import read_architecture
 from tandem.models.weights import stored_tensors
@@ -42,17 +42,14 @@ def save_model(folder: Path, sizes: dict[str, Any], family: str = "qwen2") -> Pa
         if name.endswith("mlp.gate.weight"):  # A default router weighs all experts alike, which would hide its faults.
             torch.nn.init.normal_(weight, std=ROUTER_LOGITS / weight.shape[1] ** 0.5)
     model.save_pretrained(folder)
-    words = ["<|endoftext|>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({word: number for number, word in enumerate(words)}, []))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=words[0]).save_pretrained(folder)
+    write_byte_tokenizer(folder, config.vocab_size)
     return folder
 
 
 def make_trainer(folder: Path, compute: Compute, lr: float = 1e-4) -> Trainer:
     settings = StepSettings(Algorithm(), temperature=1, token_budget=4096, skip_zero_advantage=True, total_steps=1)
-    trainer = Trainer(
-        read_architecture(folder), compute, Parallelism(), OptimizerConfig(lr=lr, clip_grad=1e9), settings
-    )
+    optimizer = OptimizerConfig(lr=lr, clip_grad=1e9)
+    trainer = Trainer(read_architecture(folder), compute, Parallelism(), optimizer, settings)
     load_model(trainer, folder)
     return trainer
 
@@ -71,27 +68,11 @@ def random_tokens(length: int, seed: int) -> Tokens:
     return np.random.default_rng(seed).integers(1, TINY["vocab_size"], length, dtype=np.int32)
 
 
-def make_sample(prompt: Tokens, response: Tokens, group: int = 0, reward: float = 0) -> Sample:
-    logprobs = np.zeros(len(response), np.float32)
-    return Sample(
-        group=group,
-        row=group,
-        prompt="",
-        prompt_tokens=prompt,
-        response="",
-        response_tokens=response,
-        logprobs=logprobs,
-        finish_reason="length",
-        weight_version="",
-        reward=reward,
-    )
-
-
 def make_batch(num_groups: int, length: int) -> list[Sample]:
     """Makes groups of samples with uneven lengths, whose rewards alternate between 0 and 1."""
     prompts = [random_tokens(length + group, group) for group in range(num_groups)]
     return [
-        make_sample(prompt, random_tokens(length - n, 1000 * (group + 1) + n), group, n % 2)
+        Sample.of_tokens(prompt, random_tokens(length - n, 1000 * (group + 1) + n), group, group, reward=n % 2)
         for group, prompt in enumerate(prompts)
         for n in range(GROUP_SIZE)
     ]

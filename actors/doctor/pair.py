@@ -47,7 +47,7 @@ class LocalTrainer:
 
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
-        self.sender.write_for_servers(self._folder, self._origin)
+        self.sender.write(self._folder, self._origin, self.buckets)
         yield self._folder
         shutil.rmtree(self._folder)
 

@@ -4,11 +4,12 @@ import dataclasses
 import time
 
 from actors.compute.device import Compute
-from actors.doctor.fixtures import GROUP_SIZE, make_batch, make_sample, random_tokens
+from actors.doctor.fixtures import GROUP_SIZE, make_batch, random_tokens
 from actors.doctor.pair import Pair
 from actors.doctor.report import expect, free_gib
 from actors.servers.client import Sampling, ServerClient
 from tandem.models.served import name_mismatch
+from tandem.sample import Sample
 
 
 def sync(pair: Pair, mode: str, backend: str, limit: float) -> str:
@@ -25,7 +26,7 @@ def sync(pair: Pair, mode: str, backend: str, limit: float) -> str:
     expect(not problem, f"the server {problem}")
     prompt = random_tokens(24, seed=0)
     [reply] = pair.ask(ServerClient.generate, [prompt], [0], Sampling(32, temperature=1, seeded=False))
-    [gap] = pair.trainer.measure([dataclasses.replace(make_sample(prompt, reply.tokens), logprobs=reply.logprobs)])
+    [gap] = pair.trainer.measure([dataclasses.replace(Sample.of_tokens(prompt, reply.tokens), logprobs=reply.logprobs)])
     checksums = "checksums equal" if held.checksums else "checksums not compared"
     return expect(gap < limit, f"{seconds:.2f} s, {checksums}, log-prob gap {gap:.1e}")
 

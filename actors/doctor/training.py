@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from actors.compute.device import Compute
-from actors.doctor.fixtures import GROUP_SIZE, make_batch, make_sample, make_trainer, random_tokens
+from actors.doctor.fixtures import GROUP_SIZE, make_batch, make_trainer, random_tokens
 from actors.doctor.report import expect, free_gib
 from actors.engine.decoder import by_stored_name
 from actors.trainer.model.attention.kernels import LONG, Kernels
@@ -77,17 +77,14 @@ def _attention_errors(
     kernels: Kernels, model: Architecture, compute: Compute, prompt: int, responses: list[int]
 ) -> list[float]:
     """Returns the relative errors of the output, and of the gradients of query, key and value."""
-    samples = [
-        make_sample(random_tokens(prompt, 0), np.full(size + 1, n, np.int32)) for n, size in enumerate(responses)
-    ]
-    packed = pack_all(samples)
+    tokens = [np.full(size + 1, number, np.int32) for number, size in enumerate(responses)]
+    packed = pack_all([Sample.of_tokens(random_tokens(prompt, 0), each) for each in tokens])
     size, packed = len(packed.tokens), padded(packed, kernels.multiple(packed.mask, cp=1))
     torch.manual_seed(0)
     heads = model.num_heads, model.num_kv_heads, model.num_kv_heads
     inputs = [torch.randn(len(packed.tokens), each, model.head_size, device=compute.device) for each in heads]
-    ours, exact = (
-        [each.to(dtype, copy=True).requires_grad_() for each in inputs] for dtype in (compute.dtype, torch.float32)
-    )
+    ours = [each.to(compute.dtype, copy=True).requires_grad_() for each in inputs]
+    exact = [each.requires_grad_() for each in inputs]
     output = kernels.for_mask(packed.mask)(*ours)[:size].float()
     shared, *own = torch.arange(size, device=compute.device).split([prompt, *responses])
 
@@ -98,10 +95,8 @@ def _attention_errors(
 
     expected = torch.cat([plain(shared), *(plain(torch.cat([shared, each]))[prompt:] for each in own)])
     direction = torch.randn_like(expected)
-    found, wanted = (
-        [result, *torch.autograd.grad(result, leaves, direction)]
-        for result, leaves in ((output, ours), (expected, exact))
-    )
+    found = [output, *torch.autograd.grad(output, ours, direction)]
+    wanted = [expected, *torch.autograd.grad(expected, exact, direction)]
     return [_distances({"": one}, {"": other})[""] for one, other in zip(found, wanted, strict=True)]
 
 

@@ -44,9 +44,8 @@ def by_stored_name(weights: dict[str, Tensor]) -> dict[str, Tensor]:
         if owner.endswith(".experts"):
             parts = fused.removesuffix("_proj").split("_")
             for number, expert in enumerate(tensor):
-                found |= zip(
-                    (f"{owner}.{number}.{part}_proj.weight" for part in parts), expert.chunk(len(parts)), strict=True
-                )
+                names = [f"{owner}.{number}.{part}_proj.weight" for part in parts]
+                found |= zip(names, expert.chunk(len(parts)), strict=True)
         else:
             found[name] = tensor
     return found
@@ -66,10 +65,8 @@ class Decoder:
         self.architecture = shape = read_architecture(folder)
         kind = getattr(transformers, FAMILIES[shape.family].class_name)
         config = kind.config_class.from_dict(read_json(folder / "config.json"))
-        options = {"experts_implementation": "grouped_mm"} if shape.experts and compute.grouped_kernel else {}
-        model = kind.from_pretrained(
-            folder, config=config, dtype=compute.dtype, attn_implementation="tandem", **options
-        )
+        moe = {"experts_implementation": "grouped_mm"} if shape.experts and compute.grouped_kernel else {}
+        model = kind.from_pretrained(folder, config=config, dtype=compute.dtype, attn_implementation="tandem", **moe)
         self._model = model.to(compute.device).eval().requires_grad_(False)
         self._weights: dict[str, Tensor] = dict(self._model.named_parameters())
         self._weights |= {name: each for name, each in self._model.named_buffers() if name in rules_by_part(shape)}

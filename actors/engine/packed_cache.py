@@ -112,23 +112,13 @@ class PackedCache:
         tokens, positions, starts = inputs
         slots, lengths, key_starts = starts + positions, positions.int() + 1, pad(starts.int(), (0, 1))
         query_starts = torch.arange(len(tokens) + 1, dtype=torch.int32, device=tokens.device)
+        plain = {"dropout_p": 0.0, "is_causal": False, "return_debug_mask": False}
+        kernel = partial(torch.ops.aten._flash_attention_forward, max_q=1, max_k=longest, **plain)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             keys, values = self._tensors[2 * layer : 2 * layer + 2]
             both = keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
-            return torch.ops.aten._flash_attention_forward(
-                query.contiguous(),
-                *both,
-                query_starts,
-                key_starts,
-                max_q=1,
-                max_k=longest,
-                dropout_p=0.0,
-                is_causal=False,
-                return_debug_mask=False,
-                scale=scale,
-                seqused_k=lengths,
-            )[0]
+            return kernel(query.contiguous(), *both, query_starts, key_starts, scale=scale, seqused_k=lengths)[0]
 
         return forward(tokens, positions, attend)
 

@@ -64,9 +64,8 @@ class Updates:
         if not len(request.names) == len(request.dtypes) == len(request.shapes):
             raise Refusal("names, dtypes and shapes differ in length.")
         group, mismatches = self._group(request.group_name), []
-        entries = list(
-            map(flat.FlatTensor, request.names, request.shapes, (getattr(torch, each) for each in request.dtypes))
-        )
+        dtypes = [getattr(torch, each) for each in request.dtypes]
+        entries = list(map(flat.FlatTensor, request.names, request.shapes, dtypes))
         for together in [entries] if request.load_format else [[each] for each in entries]:
             try:
                 received = flat.views(group.receive(flat.num_bytes(together)), together)

@@ -23,15 +23,5 @@ def as_sample(group: int, conversation: Prompt) -> Sample:
     """Makes a Sample whose response runs from the first trained token to the last."""
     assert conversation.mask is not None
     first, last = np.flatnonzero(conversation.mask)[[0, -1]]
-    return Sample(
-        group=group,
-        row=conversation.row.index,
-        prompt="",
-        prompt_tokens=conversation.tokens[:first],
-        response="",
-        response_tokens=conversation.tokens[first : last + 1],
-        logprobs=np.zeros(last + 1 - first, np.float32),
-        finish_reason="stop",
-        weight_version="",
-        mask=conversation.mask[first : last + 1],
-    )
+    tokens, mask = conversation.tokens[: last + 1], conversation.mask[first : last + 1]
+    return Sample.of_tokens(tokens[:first], tokens[first:], group, conversation.row.index, mask=mask)

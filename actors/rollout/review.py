@@ -58,10 +58,8 @@ class Reviewer:
         first = scored[0]
         unrewarded = all(sample.reward == first.reward for sample in scored) and (first.reward or 0) <= 0
         self._num_unrewarded = (self._num_unrewarded + 1) * unrewarded
-        if self._num_unrewarded.bit_count() == 1:
-            batches = (
-                "this whole batch" if self._num_unrewarded == 1 else f"{self._num_unrewarded} whole batches in a row"
-            )
+        if (number := self._num_unrewarded).bit_count() == 1:
+            batches = "this whole batch" if number == 1 else f"{number} whole batches in a row"
             cut = sum(sample.finish_reason == "length" for sample in scored) / len(scored)
             self._notify(
                 f"WARNING: Every sample of {batches} scored {first.reward:g}, so nothing is learned. The reward may "
@@ -80,18 +78,16 @@ class Reviewer:
             cause = "A prompt's responses are all the same: rollout.temperature is too low, or the model has collapsed."
         else:
             cause = "Each prompt is always solved or never: try more rollout.samples, or prompts of medium difficulty."
-        self._notify(
-            f"WARNING: In {self._num_flat} batches, no group's rewards differed, so nothing is learned. {cause}"
-        )
+        problem = f"In {self._num_flat} batches, no group's rewards differed, so nothing is learned."
+        self._notify(f"WARNING: {problem} {cause}")
 
     def _warn_if_cut_off(self, scored: list[Sample]) -> None:
         if (fraction := fmean(each.finish_reason == "length" for each in scored)) > 0.5:
             self._num_cut += 1
             if self._num_cut in (1, 10, 100, 1000):
                 cause = "the model loops or never writes its end token, as a base model under a chat template does"
-                self._notify(
-                    f"WARNING: {fraction:.0%} of the responses were cut off. rollout.max_tokens is too low, or {cause}."
-                )
+                problem = f"{fraction:.0%} of the responses were cut off."
+                self._notify(f"WARNING: {problem} rollout.max_tokens is too low, or {cause}.")
 
     def _warn_if_short(self, num_kept: int, num_drawn: int) -> None:
         self._num_short = (self._num_short + 1) * (num_kept < self._wanted)

@@ -64,13 +64,8 @@ class Sampler:
         group_filter: Filter | None = None,
     ) -> None:
         """`prompts` is used only for its tokenizer and chat template."""
-        self._fleet, self.rewards, self._prompts, self._agent, self._group_filter = (
-            fleet,
-            rewards,
-            prompts,
-            agent,
-            group_filter,
-        )
+        self._fleet, self.rewards, self._prompts = fleet, rewards, prompts
+        self._agent, self._group_filter = agent, group_filter
 
     async def groups(self, steps: range, requests: Sequence[GroupToSample], sampling: Sampling) -> list[Scored]:
         """Generates and scores groups with the weights of any of `steps`. Without an agent, it is one request."""
@@ -99,21 +94,7 @@ class Sampler:
         return [each._replace(sample=replace(each.sample, parts=each.sample.parts | kept)) for each in group]
 
     def sample(self, request: GroupToSample, reply: Reply) -> Sample:
-        return Sample(
-            group=request.group,
-            row=request.prompt.row.index,
-            prompt=request.prompt.text,
-            prompt_tokens=request.prompt.tokens,
-            response=self._prompts.text_of(reply.tokens.tolist()),
-            response_tokens=reply.tokens,
-            logprobs=reply.logprobs,
-            columns=reply.columns,
-            finish_reason=reply.finish_reason,
-            weight_version=reply.weight_version,
-            later_versions=reply.later_versions,
-            label=request.prompt.row.label,
-            metadata=request.prompt.row.metadata,
-        )
+        return request.prompt.as_sample(request.group, reply, self._prompts.text_of(reply.tokens.tolist()))
 
     async def _generate(
         self, steps: range, contexts: list[Tokens], seeds: list[int], sampling: Sampling, affinity: Affinity
@@ -148,7 +129,7 @@ class Sampler:
         self, steps: range, request: GroupToSample, number: int, sampling: Sampling, affinity: Affinity
     ) -> Scored:
         assert self._agent
-        seconds, turns = self._agent.seconds, itertools.count()
+        seconds, turns, group, row = self._agent.seconds, itertools.count(), request.group, request.prompt.row
         deadline = asyncio.timeout(seconds)
 
         async def generate(context: Tokens, max_tokens: int) -> Reply:
@@ -162,13 +143,11 @@ class Sampler:
                 with suppress(RuntimeError):  # The agent has ended, and left this call behind.
                     deadline.reschedule(asyncio.get_running_loop().time() + seconds)
 
-        talk = Talk(request.prompt, self._prompts, sampling.max_tokens, generate, (request.group, number))
+        talk = Talk(request.prompt, self._prompts, sampling.max_tokens, generate, (group, number))
         try:
             async with deadline:
                 result = await _run_agent(self._agent, talk)
-            sample = (
-                replace(result, group=request.group) if isinstance(result, Sample) else talk.as_sample(request.group)
-            )
+            sample = replace(result, group=group) if isinstance(result, Sample) else talk.as_sample(group)
             if sample.reward is not None:
                 if not math.isfinite(sample.reward):
                     raise ValueError(f"The agent's reward is {sample.reward}.")
@@ -182,12 +161,9 @@ class Sampler:
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
                 raise  # Otherwise it is one of the agent's own tasks that was cancelled.
-            row, late = (
-                request.prompt.row,
-                f"The agent asked for no turn in {seconds:g} seconds (rollout.agent_seconds).",
-            )
+            late = f"The agent asked for no turn in {seconds:g} seconds (rollout.agent_seconds)."
             plain: dict[str, Any] = {"label": row.label, "metadata": row.metadata, "messages": []}
-            sample = replace(talk.as_sample(request.group), finish_reason="error", **plain)
+            sample = replace(talk.as_sample(group), finish_reason="error", **plain)
             return Scored(sample, late if deadline.expired() else users_traceback(error))
 
 

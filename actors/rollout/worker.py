@@ -119,10 +119,8 @@ class RolloutWorker:
 
         train = None
         if TRAIN in self._prompts:
-            sampling = Sampling(
-                rollout.max_tokens, rollout.temperature, rollout.top_p, rollout.top_k, ignore_eos=rollout.ignore_eos
-            )
-            train = prompt_set(TRAIN, rollout.samples, sampling)
+            sampling = Sampling(rollout.max_tokens, rollout.temperature, rollout.top_p, rollout.top_k)
+            train = prompt_set(TRAIN, rollout.samples, replace(sampling, ignore_eos=rollout.ignore_eos))
         held_out = {}
         for name, each in config.eval_sets.items():
             sampling = Sampling(each.max_tokens, each.temperature, config.eval.top_p, config.eval.top_k)

@@ -8,8 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from actors.servers.client import ServerClient, ServerError
 from actors.servers.monitor import FleetServer, ServerLimits, ServerMonitor, ServerOwner, ServerState, WeightVersion
 from actors.weights.transfer.protocol import SyncInterrupted
@@ -20,7 +18,6 @@ from tandem.system.errors import RunError
 MAX_TRIES = 4
 """A request that so many servers in a row have lost is probably what kills them."""
 Request = Callable[[ServerClient], Awaitable[list[Reply]]]
-EMPTY_REPLY = Reply(np.zeros(0, np.int32), {}, "abort", "")
 
 
 class NeedsWeights(RunError):
@@ -171,7 +168,7 @@ class Fleet:
             with trace.span(f"server {server.index}", samples=size, weights=version):
                 replies = await request(server.client)
             if server.num_pauses != num_pauses:  # A request that crossed the pause ran on unverified weights.
-                return [reply if reply.weight_version == version else EMPTY_REPLY for reply in replies]
+                return [reply if reply.weight_version == version else Reply.empty("abort") for reply in replies]
             if not any(len(reply.tokens) for reply in replies):
                 raise server.client.failure("aborted a request before its first token")
             if other := {reply.weight_version for reply in replies} - {version}:

@@ -21,7 +21,7 @@ from tandem.config.sglang import as_arguments
 from tandem.models.config import read_architecture
 from tandem.planner.server_memory import COLOCATED_FRACTION
 from tandem.system.environment import LOOPBACK, SERVER_KEY
-from tandem.system.processes import wait_for_exit
+from tandem.system.processes import kill
 
 EXIT_SECONDS = 120
 
@@ -87,11 +87,8 @@ class ServerProcess:
         """Kills the server and its children, and waits until their GPU memory is free."""
         self.exit_code()
         self._process.kill()
-        for child in self._children:
-            with suppress(psutil.Error):
-                child.kill()
+        kill(self._children, EXIT_SECONDS)
         self._process.communicate(timeout=EXIT_SECONDS)
-        wait_for_exit(self._children, EXIT_SECONDS)
         self._held.close()
 
     def _hold_port(self) -> socket.socket:

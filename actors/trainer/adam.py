@@ -46,24 +46,13 @@ class Adam(torch.optim.AdamW):
         """Copies the moments to the device a piece at a time, which is faster than running Adam on the host."""
         state, (beta1, beta2) = self.state[parameter], group["betas"]
         settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize", "fused")}
+        settings |= {"beta1": beta1, "beta2": beta2, "grad_scale": self.grad_scale}
         assert parameter.grad is not None
         tensors = (parameter, parameter.grad, *(state[name] for name in MOMENTS))
-        for weights, gradient, *on_host in zip(
-            *(each.view(-1).split(ELEMENTS_AT_A_TIME) for each in tensors), strict=True
-        ):
+        pieces = (each.view(-1).split(ELEMENTS_AT_A_TIME) for each in tensors)
+        for weights, gradient, *on_host in zip(*pieces, strict=True):
             first, second = (each.to(weights.device, non_blocking=True, copy=True) for each in on_host)
-            adamw(
-                [weights],
-                [gradient],
-                [first],
-                [second],
-                [],
-                [state["step"].clone()],
-                beta1=beta1,
-                beta2=beta2,
-                grad_scale=self.grad_scale,
-                **settings,
-            )
+            adamw([weights], [gradient], [first], [second], [], [state["step"].clone()], **settings)
             for stored, moment in zip(on_host, (first, second), strict=True):
                 stored.copy_(moment, non_blocking=True)
         state["step"] += 1

@@ -87,9 +87,7 @@ class Rank:
             config.run.steps,
         )
         with self._phase("loading the model", f"Divide it further than {layout.parallel.flags()}."):
-            compute = self._compute = device.choose(
-                layout.device, layout.dtype, transformer_engine=config.trainer.transformer_engine
-            )
+            compute = device.choose(layout.device, layout.dtype, transformer_engine=config.trainer.transformer_engine)
             store = join_store(*rendezvous, layout.num_ranks, self._timeout)
             dist.init_process_group(
                 compute.backend, store=store, rank=self.rank, world_size=layout.num_ranks, timeout=self._timeout
@@ -104,7 +102,7 @@ class Rank:
                 frozen.load(plan.frozen_checkpoints[role])
         kernels = f"Layers: {compute.layers}. Attention: {self._trainer.policy.kernels.description}."
         print(f"Loaded {source} {optimizer} optimizer: {compute}. {kernels}", flush=True)
-        gather, is_source = self._trainer.gather, self.rank == 0
+        self._compute, gather, is_source = compute, self._trainer.gather, self.rank == 0
         self._sender = Sender(plan.architecture, gather, compute.device, layout.dtype, layout.bucket_bytes, is_source)
         return 3 * (time.monotonic() - started)
 

@@ -130,10 +130,8 @@ class Trainer:
     def has_diverged(self) -> bool:
         """Whether the log-probs are not finite, or a weight is so large that a norm would turn all into zeros."""
         tokens = np.arange(PROBE_TOKENS, dtype=np.int32) % self.policy.architecture.vocab_size
-        probe = Sample(0, 0, "", tokens[:1], "", tokens[1:], np.zeros(len(tokens) - 1, np.float32), "stop", "")
-        sizes = torch.stack(
-            [torch.linalg.vector_norm(each.detach(), math.inf).float() for each in self.policy.parameters()]
-        )
+        probe, weights = Sample.of_tokens(tokens[:1], tokens[1:]), map(Tensor.detach, self.policy.parameters())
+        sizes = torch.stack([torch.linalg.vector_norm(each, math.inf).float() for each in weights])
         too_large = (~(sizes < LARGEST_WEIGHT)).any().float()
         dist.all_reduce(too_large)
         return not math.isfinite(self.measure([probe])[0]) or bool(too_large)

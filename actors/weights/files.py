@@ -53,9 +53,8 @@ def write_model(
     """Writes a model with the config and tokenizer of `origin`, and with its draft layers unless `shards` is given."""
     if shards is None:
         drafts = _drafts(origin, model)
-        shards = make_buckets(
-            tensor_shapes(model) | {name: each.shape for name, each in drafts.items()}, SHARD_ELEMENTS
-        )
+        shapes = tensor_shapes(model) | {name: each.shape for name, each in drafts.items()}
+        shards = make_buckets(shapes, SHARD_ELEMENTS)
         tensors = chain(tensors, ((name, read_tensor(each)) for name, each in drafts.items()))
     write_folder(target, origin, read_json(origin / "config.json"), tensors, shards, chat)
 

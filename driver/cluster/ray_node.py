@@ -20,7 +20,7 @@ from tandem.system import paths
 from tandem.system.environment import JOB_STOP_ENV, LOOPBACK, bypass_proxy, is_forwarded, is_secret
 from tandem.system.errors import RunError
 from tandem.system.hardware import this_node
-from tandem.system.processes import kill, wait_for_exit
+from tandem.system.processes import kill, start_time, wait_for_exit
 from tandem.system.publish import write_file
 
 RAY = [sys.executable, "-P", "-m", "ray.scripts.scripts"]
@@ -41,9 +41,8 @@ class RayNode:
 
     def process(self) -> psutil.Process | None:
         with suppress(psutil.Error):
-            process = psutil.Process(self.pid)
-            if abs(_start_time(process) - self.started) < 0.5 and process.status() != psutil.STATUS_ZOMBIE:
-                return process
+            if (started := start_time(self.pid)) and abs(started - self.started) < 0.5:
+                return psutil.Process(self.pid)
         return None
 
     def members(self) -> set[psutil.Process]:
@@ -126,7 +125,7 @@ def start(host: str, token: str, flags: Sequence[str], more_env: Mapping[str, st
     with log().open("wb") as output:
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
         process = subprocess.Popen(command, env=env, cwd=folder(), start_new_session=True, **streams)
-    return RayNode(process.pid, _start_time(psutil.Process(process.pid)), temp_dir)
+    return RayNode(process.pid, start_time(process.pid) or 0, temp_dir)
 
 
 def join(host: str, head_address: str, token: str) -> RayNode:
@@ -147,8 +146,3 @@ def free_ports(preferred: list[int]) -> list[int]:
             raise RunError(f"No port from {SPARE_PORTS[0]} to {SPARE_PORTS[-1]} is free on {LOOPBACK}.")
 
         return [hold(port) for port in preferred]
-
-
-def _start_time(process: psutil.Process) -> float:
-    """Returns the seconds from boot to the process's start, which setting the clock doesn't change."""
-    return process.create_time() - psutil.boot_time()

@@ -15,11 +15,10 @@ from driver.prepare.description import describe
 from driver.prepare.hub import ModelSource
 from driver.settings.load import experiments, parse, split_source
 from tandem.data.prompts import TRAIN, Prompt, Prompts
-from tandem.system.errors import InputError, naming_bad_paths
+from tandem.system.errors import InputError
 from tandem.system.messages import count, printable
 
 
-@naming_bad_paths()
 def show_data(
     arguments: Arguments,
     num_shown: Annotated[int, typer.Option("--rows", min=0, help="How many rows to show. All are counted.")] = 3,
@@ -46,7 +45,7 @@ def show_data(
     if not as_json:
         least, median, most = np.percentile(lengths, [0, 50, 100])
         print(f"{count(len(lengths), 'row')}, of {least:.0f} to {most:.0f} tokens, with a median of {median:.0f}.")
-        print(f"Dropped for being {prompts.rule}: {sum(length > prompts.limit for length in lengths)}.")
+        print(f"{sum(length > prompts.limit for length in lengths)} of them are dropped as {prompts.rule}.")
 
 
 def _as_json(prompt: Prompt, prompts: Prompts) -> dict[str, object]:

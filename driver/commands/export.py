@@ -13,10 +13,9 @@ from tandem.run import checkpoints
 from tandem.run.folder import RunFolder
 from tandem.system import paths
 from tandem.system.environment import tool_environment
-from tandem.system.errors import InputError, naming_bad_paths
+from tandem.system.errors import InputError
 
 
-@naming_bad_paths()
 def export(
     source: Annotated[Path, typer.Argument(help="A run's folder for its newest checkpoint, or any checkpoint.")],
     output: Annotated[Path, typer.Argument(help="The folder to write.")],

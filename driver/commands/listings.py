@@ -54,11 +54,6 @@ def list_models() -> None:
 
 
 def list_settings() -> None:
-    print(reference(), end="")
-
-
-def reference() -> str:
-    """Returns the settings reference, of which docs/settings.md is a copy."""
     lines = [INTRODUCTION]
     for section, keys in groupby(KEYS, key=lambda key: key.rpartition(".")[0]):
         lines += [f"## {section or 'Top level'}", "", *_table({key: KEYS[key] for key in keys})]
@@ -67,7 +62,7 @@ def reference() -> str:
         site = settings_class(service)
         own = {f"{service}.{key}": field for key, field in site.model_fields.items() if key not in shared}
         lines += [f"### {service}", "", *_table(own)]
-    return "\n".join(lines)
+    print("\n".join(lines), end="")
 
 
 def _table(fields: dict[str, FieldInfo]) -> list[str]:

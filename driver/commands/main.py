@@ -8,8 +8,7 @@ from importlib import import_module
 import typer
 
 from driver.settings import dotenv_file
-from tandem.system.errors import TandemError
-from tandem.system.messages import printable
+from tandem.system.errors import as_command
 
 VERBS = {
     "run": ("run:run", "Run and follow a job. The same command again resumes it."),
@@ -41,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         pretty_exceptions_enable=False,  # They would print local variables, and so secrets.
         rich_markup_mode=None,
     )
-    try:
+    with as_command():
         dotenv_file.load()
         for verb, (path, summary) in VERBS.items():
             module, _, name = path.partition(":")
@@ -53,6 +52,3 @@ def main(arguments: Sequence[str] | None = None) -> None:
             text = f"{summary}\n\n{inspect.getdoc(function) or ''}"
             app.command(verb, short_help=summary, help=text, context_settings=parsing)(function)
         app(arguments, prog_name="tandem")
-    except TandemError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(error.exit_code)

@@ -8,13 +8,12 @@ import typer
 
 from tandem.report.page import render
 from tandem.run.folder import RunFolder
-from tandem.system.errors import InputError, naming_bad_paths
+from tandem.system.errors import InputError
 from tandem.system.messages import printable
 from tandem.system.paths import absolute
 from tandem.system.publish import write_file
 
 
-@naming_bad_paths()
 def report(
     run_dirs: Annotated[list[Path], typer.Argument(help="One run, or several to compare.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The page to write.")] = None,

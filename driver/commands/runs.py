@@ -16,14 +16,13 @@ from driver.launchers.base import LaunchRecord
 from tandem.run import heartbeat
 from tandem.run.folder import RunFolder
 from tandem.run.status import Status, registered, status_of
-from tandem.system.errors import InputError, RunError, naming_bad_paths
+from tandem.system.errors import InputError, RunError
 from tandem.system.messages import count, printable
 from tandem.system.paths import absolute
 
 FREE_SECONDS = 90
 
 
-@naming_bad_paths()
 def status(
     run_dir: Annotated[Path | None, typer.Argument(help="Without it, all runs that hold anything.")] = None,
     as_json: AsJson = False,
@@ -40,7 +39,6 @@ def status(
         print(printable("\n".join(map(_describe, runs))) or "None of its runs holds anything.")
 
 
-@naming_bad_paths()
 def logs(
     run_dir: Path,
     process: Annotated[str | None, typer.Argument(help="job, session, trainer-N or server-N.")] = None,
@@ -59,7 +57,6 @@ def logs(
     return tail_lines(folder.logs / f"{process}.log", 0, lambda: follow and _has_job(folder), _print)
 
 
-@naming_bad_paths()
 def stop(
     run_dir: Path,
     wait_minutes: Annotated[float, typer.Option(min=0, help="How long to wait for the step and the checkpoint.")] = 30,
@@ -124,9 +121,7 @@ def _describe(status: Status) -> str:
     lines = [f"{status.run_dir}: {status.state}, at step {status.step}{f' of {status.steps}' if status.steps else ''}"]
     if status.attempt:
         lines[0] += f", attempt {status.attempt}"
-        lines.append(
-            f"  saved    checkpoint at step {status.checkpoint_step}, journal up to step {status.journal_step}"
-        )
+        lines += [f"  saved    checkpoint at step {status.checkpoint_step}, journal up to step {status.journal_step}"]
     if launch := status.launch:
         lines.append(f"  {launch['service']:9}job {launch['id']}, {launch['name']}: {launch['state']}")
     if status.error:

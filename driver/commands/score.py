@@ -26,14 +26,13 @@ from tandem.rewards.pool import RewardPool, Scored
 from tandem.run.journal import AS_JSON
 from tandem.sample import Sample
 from tandem.system.environment import bypass_proxy
-from tandem.system.errors import InputError, naming_bad_paths
+from tandem.system.errors import InputError
 from tandem.system.messages import count, printable
 from tandem.system.paths import absolute
 
 GROUPS_AHEAD = 64
 
 
-@naming_bad_paths()
 def score(
     arguments: Arguments,
     response_key: Annotated[str, typer.Option(help="The column with the responses.")] = "response",

@@ -27,7 +27,7 @@ from tandem.run import secrets
 from tandem.run.folder import RunFolder
 from tandem.system import paths
 from tandem.system.environment import REWARD_KEY, SERVER_KEY, forwarded
-from tandem.system.errors import STOPPED, InputError, MissingPackage, naming_bad_paths
+from tandem.system.errors import STOPPED, InputError, MissingPackage
 from tandem.system.messages import count
 from tandem.system.processes import user_name
 
@@ -46,7 +46,6 @@ class Destination:
     detach: bool = False
 
 
-@naming_bad_paths()
 def launch_run(to: Destination, arguments: Sequence[str]) -> int:
     if _is_extra_srun_task(to):
         return 0
@@ -55,7 +54,6 @@ def launch_run(to: Destination, arguments: Sequence[str]) -> int:
     return submission.run(replace(request, config=relocated(request.config, submission.fetched, submission.fetched)))
 
 
-@naming_bad_paths()
 def launch_script(to: Destination, cluster: ClusterConfig, ranks_per_node: int | None, words: Sequence[str]) -> int:
     return 0 if _is_extra_srun_task(to) else _Submission(to).script(cluster, ranks_per_node, words)
 

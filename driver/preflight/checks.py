@@ -103,16 +103,12 @@ def check(
         data.render(description.folder, description.architecture)
     advice += _data_advice(config, data, layout)
     learning = _learning(config, data, plugins) | {"checkpoint.load": origin}
-    checked = CheckedRun(
-        request, model, description, nodes, layout, planned.memory, learning, data.files, code, (*advice, *data.notes)
-    )
+    advice += data.notes
     blockers += [*data.blockers, *filter(None, [description.unchecked])]
     if config.cluster.hardware or not runs_here:  # The run is meant for other machines, which may have what it takes.
-        checked, blockers = (
-            replace(checked, advice=(*checked.advice, *(f"On this machine: {each}" for each in blockers))),
-            [],
-        )
-    checked = replace(checked, chat=data.chat, blockers=tuple(blockers))
+        advice, blockers = [*advice, *(f"On this machine: {each}" for each in blockers)], []
+    found = request, model, description, nodes, layout, planned.memory, learning, data.files, code
+    checked = CheckedRun(*found, advice=tuple(advice), chat=data.chat, blockers=tuple(blockers))
     if description.unchecked:
         return checked
 
@@ -151,9 +147,7 @@ def check_against_run(checked: CheckedRun, weights: Path | None, *, every_byte: 
             f"{ANOTHER_RUN} To go on from step {step} with them, add --resume."
         )
     if step > config.run.steps:
-        raise InputError(
-            f"The run in {folder.path} is at step {step}, past run.steps {config.run.steps}. {ANOTHER_RUN}"
-        )
+        raise InputError(f"{folder.path} is at step {step}, past run.steps {config.run.steps}. {ANOTHER_RUN}")
     notes = tuple(f"Changed {change}. It holds from step {step + 1} on." for change in changed.values())
     notes += tuple(changes.explain_setup(record.get("setup", {}), config))
     finished = record.get("state") == "finished" and step == config.run.steps and folder.hf.is_dir()
@@ -197,7 +191,7 @@ def _check_context(config: Config, length: int) -> None:
 def _data_advice(config: Config, data: DataCheck, layout: Layout) -> Iterator[str]:
     if rows := data.rows.get(TRAIN):
         epochs = config.run.steps * config.rollout.prompts / len(rows)
-        yield f"The run's steps take at least {epochs:.3g} epochs of {len(rows):,} rows."
+        yield f"The run covers at least {epochs:.3g} epochs of the {len(rows):,} training rows."
     if layout.device == "cuda" and not config.data.max_tokens and data.longest > layout.token_budget / 2:
         yield (
             f"WARNING: A row has {data.longest:,} tokens, and the trainer's memory is planned for short ones. Set "

@@ -1,15 +1,16 @@
 """Checks that the packages that a run needs are installed. It imports none of them, so it is quick."""
 
 import json
-import subprocess
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tandem.config.schema import RolloutConfig
 from tandem.planner.layout import Layout
 from tandem.system.errors import InputError
+from tandem.system.processes import output_of
 from tandem.system.text import read_json
 
 SGLANG = "1.0.1"
@@ -23,12 +24,10 @@ LISTING = (
 
 def packages(python: str | None = None) -> dict[str, str]:
     """Returns the version of each package that this interpreter has."""
-    try:
-        listing = subprocess.run([python or sys.executable, "-c", LISTING], capture_output=True, timeout=60, check=True)
-        return json.loads(listing.stdout.splitlines()[-1])
-    except (OSError, ValueError, IndexError, subprocess.SubprocessError) as error:
-        reason = error.strerror if isinstance(error, OSError) else "it can't list its packages"
-        raise InputError(f"rollout.python: {python} is no Python that runs here: {reason}.") from None
+    failure = f"rollout.python: {python} is no Python that runs here"
+    with suppress(ValueError):
+        return json.loads(output_of([python or sys.executable, "-c", LISTING], failure, 60).rpartition("\n")[2])
+    raise InputError(f"{failure}: it can't list its packages.")
 
 
 def review(layout: Layout, rollout: RolloutConfig) -> tuple[list[str], list[str]]:

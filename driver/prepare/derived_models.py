@@ -1,7 +1,6 @@
 """Makes model folders under TANDEM_HOME for a model with an overridden config, or with random weights."""
 
 import json
-import subprocess
 import sys
 from contextlib import suppress
 from functools import partial
@@ -14,7 +13,8 @@ from tandem.chat.tokenizer import write_byte_tokenizer
 from tandem.models.weights import INDEX, check_weights, companions, weight_files
 from tandem.system import paths
 from tandem.system.environment import tool_environment
-from tandem.system.errors import InputError, RunError
+from tandem.system.errors import InputError
+from tandem.system.processes import output_of
 
 TIMEOUT_SECONDS = 8 * 3600
 
@@ -36,18 +36,13 @@ def with_random_weights(description: ModelDescription, seed: int, stage: StageRe
         return target
     with stage("Drawing random weights"), building(target, partial(_is_complete, description)) as draft:
         origin, model = draft.with_name("origin"), description.folder
-        _write_config_and_links(
-            origin, description, {file: model / file for file in companions(model)} if model else {}
-        )
+        links = {file: model / file for file in companions(model)} if model else {}
+        _write_config_and_links(origin, description, links)
         if not model:
             write_byte_tokenizer(origin, description.architecture.vocab_size)
         tool = [sys.executable, "-P", str(paths.shipped("tools/make_random_model.py")), f"--seed={seed}"]
         command = [*tool, f"--origin-hf-dir={origin}", f"--output-dir={draft}"]
-        result = subprocess.run(
-            command, env=tool_environment(), capture_output=True, text=True, timeout=TIMEOUT_SECONDS
-        )
-        if result.returncode:
-            raise RunError(f"Random weights could not be written to {target.parent}:\n{result.stderr[-2000:]}")
+        output_of(command, f"Random weights were not written to {target.parent}", TIMEOUT_SECONDS, tool_environment())
     return target
 
 

@@ -22,14 +22,7 @@ from tandem.config.schema import KEYS, Config
 from tandem.models.scripts import find_script
 from tandem.run.secrets import load as load_secrets
 from tandem.run.secrets import of_all_runs
-from tandem.system.environment import (
-    REWARD_KEY,
-    SERVER_KEY,
-    URL_WITH_LOGIN,
-    check_variables,
-    is_secret,
-    parse_variables,
-)
+from tandem.system import environment
 from tandem.system.errors import InputError, did_you_mean, naming_bad_paths
 from tandem.system.paths import absolute, shipped
 
@@ -83,13 +76,13 @@ def parse(arguments: Sequence[str]) -> RunRequest:
         elif flag.endswith(":"):
             settings[_known(flag[:-1], f"--{flag}")] = _json_or_text(_required(flag, value))
         elif flag == "extra-env-vars":
-            extra |= parse_variables(_required(flag, value))
+            extra |= environment.parse_variables(_required(flag, value))
         elif flag == "profile":
             settings["run.profile"] = value or "2"
         elif flag == "wandb":
             settings["wandb.mode"] = value or "online"
         elif flag == "env":
-            variables |= parse_variables(_required(flag, value))
+            variables |= environment.parse_variables(_required(flag, value))
         elif flag.startswith("env."):
             variables[flag.removeprefix("env.")] = _required(flag, value)
         elif flag.startswith(f"{SGLANG}."):
@@ -103,13 +96,13 @@ def parse(arguments: Sequence[str]) -> RunRequest:
             if key == "run.steps":
                 settings.pop("run.epochs", None)  # It would override run.steps.
 
-    variables = check_variables(variables | extra)
+    variables = environment.check_variables(variables | extra)
     if "CUDA_VISIBLE_DEVICES" in variables:
         raise InputError(
             "Ray sets CUDA_VISIBLE_DEVICES for each rank and server. To choose GPUs, set it in the shell that starts "
             "the head, or give --cluster.gpus_per_node."
         )
-    secrets = {name: value for name, value in variables.items() if is_secret(name, value)}
+    secrets = {name: value for name, value in variables.items() if environment.is_secret(name, value)}
     settings["env"] = {name: value for name, value in variables.items() if name not in secrets}
     config = _validate(_with_defaults(_with_wandb_variables(settings), source))
     config, secrets = _with_values_hidden(config, secrets)
@@ -254,14 +247,11 @@ def _with_values_hidden(config: Config, secrets: dict[str, str]) -> tuple[Config
     """Replaces secret values by placeholders. A placeholder that was given is looked up in the stored secrets."""
     hider, reward = hidden.Hider(config.public), config.reward
     changes = {"env": hider.variables(config.env), "hook_args": hider.hook_args(config.hook_args)}
-    config = config.model_copy(update=changes).with_changes(
-        "reward", name=hider.url(reward.name), add={hider.url(name): weight for name, weight in reward.add.items()}
-    )
+    name, add = hider.url(reward.name), {hider.url(each): weight for each, weight in reward.add.items()}
+    config = config.model_copy(update=changes).with_changes("reward", name=name, add=add)
     secrets = secrets | hider.secrets
     others = {f"hook_args.{name}": value for name, value in config.hook_args.items()}
-    needed = hidden.required_secrets(
-        config.env, others | {"reward.name": config.reward.name, "reward.add": config.reward.add}
-    )
+    needed = hidden.required_secrets(config.env, others | {"reward.name": name, "reward.add": add})
     if missing := needed.keys() - secrets.keys():
         earlier = {
             name: value
@@ -304,10 +294,10 @@ def _with_defaults(settings: Settings, source: str | None) -> Settings:
 
 
 def _validate(settings: Settings) -> Config:
-    if URL_WITH_LOGIN.search(str(settings.get("rollout.urls"))):
-        raise InputError(f"rollout.urls can't hold a login. Set {SERVER_KEY} to the servers' key.")
-    if URL_WITH_LOGIN.search(str([each for each in settings.items() if each[0].startswith("reward.")])):
-        raise InputError(f"A reward's URL can't hold a login. Set {REWARD_KEY}, which is sent as a bearer token.")
+    if environment.URL_WITH_LOGIN.search(str(settings.get("rollout.urls"))):
+        raise InputError(f"rollout.urls can't hold a login. Set {environment.SERVER_KEY} to the servers' key.")
+    if environment.URL_WITH_LOGIN.search(str([each for each in settings.items() if each[0].startswith("reward.")])):
+        raise InputError(f"A reward's URL can't hold a login. Set {environment.REWARD_KEY}, its bearer token.")
     for prefix in OPEN_KEYS:
         entries = {key.removeprefix(prefix): settings.pop(key) for key in [*settings] if key.startswith(prefix)}
         if isinstance(given := settings.get(prefix[:-1]) or {}, dict):

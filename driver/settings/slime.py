@@ -15,6 +15,7 @@ from tandem.config.documents import read_document
 from tandem.config.schema import Config
 from tandem.config.slime_flags import DEFAULTS, REASONS, Given
 from tandem.models.model_args import IGNORED_FLAGS, MODEL_FLAGS
+from tandem.rewards.slime import RM_TYPES
 from tandem.run import checkpoints
 from tandem.system.errors import InputError
 from tandem.system.paths import absolute
@@ -65,7 +66,6 @@ DIRECT_FLAGS = {
 ESTIMATORS = {name: name for name in ("grpo", "gspo", "cispo")}
 ESTIMATORS |= {"reinforce_plus_plus": "reinforce++", "reinforce_plus_plus_baseline": "reinforce++_baseline"}
 CONVERT = "tools/convert_hf_to_torch_dist.py --hf-checkpoint FOLDER --save DIR"
-REWARDS = {"deepscaler": "deepscaler", "math": "boxed", "dapo": "dapo", "f1": "squad_f1", "boxed_f1": "boxed_f1"}
 KL_ESTIMATORS = {"k1": "k1", "k2": "k2", "k3": "k3", "low_var_kl": "k3"}
 SFT_ONLY = {"debug-train-only", "disable-compute-advantages-and-returns"}
 NONZERO_STD_FILTER = "slime.rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"
@@ -250,7 +250,7 @@ class _Translator:
         if args.custom_rm_path:
             self._settings["reward.name"] = _function(args.custom_rm_path)
         elif args.rm_type:
-            self._choose("reward.name", "rm-type", REWARDS | ({"remote_rm": args.rm_url} if args.rm_url else {}))
+            self._choose("reward.name", "rm-type", RM_TYPES | ({"remote_rm": args.rm_url} if args.rm_url else {}))
         elif args.custom_generate_function_path:
             self._settings["reward.name"] = "from_agent"
 

@@ -1,11 +1,11 @@
 """Splits a script's flags, and a MODEL_ARGS file, into words as a shell would."""
 
 import shlex
-import subprocess
 from pathlib import Path
 
 from tandem.models.scripts import all_scripts, find_script
 from tandem.system.errors import InputError, did_you_mean
+from tandem.system.processes import output_of
 
 PRINT_MODEL_ARGS = 'source "$0" > /dev/null && printf "%s\\0" "${MODEL_ARGS[@]}"'
 
@@ -23,10 +23,8 @@ def model_args(name: str | None) -> list[str]:
     if name is None:
         return []
     if (path := Path(f"scripts/models/{name}.sh").absolute()).is_file():
-        done = subprocess.run(["bash", "-c", PRINT_MODEL_ARGS, path], capture_output=True, text=True, timeout=60)
-        if done.returncode:
-            raise InputError(f"{path} can't be sourced: {done.stderr.strip()}")
-        return list(filter(None, done.stdout.split("\0")))
+        words = output_of(["bash", "-c", PRINT_MODEL_ARGS, str(path)], f"{path} can't be sourced", 60)
+        return list(filter(None, words.split("\0")))
     if script := find_script(name):
         return list(script.arguments)
     hint = did_you_mean(name, (each.name for each in all_scripts()))

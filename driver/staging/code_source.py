@@ -1,13 +1,15 @@
 """Fetches code from a git URL or a Hub repo at submission, so that a job keeps one revision for good."""
 
+import os
 import re
 import shutil
 from pathlib import Path
 
 from driver.prepare.hub import hub_client
 from driver.prepare.scratch import scratch_beside
-from driver.staging.packages import run_or_explain
+from driver.staging.packages import NO_PROMPTS
 from tandem.system import paths
+from tandem.system.processes import output_of
 
 SECONDS = 600
 
@@ -26,7 +28,8 @@ def fetch(source: str) -> Path:
 
 def _from_git(url: str, revision: str | None, folder: Path) -> str:
     def git(*words: str) -> str:
-        return run_or_explain(f"The code at {url} could not be fetched", ["git", "-C", str(folder), *words], SECONDS)
+        failure = f"The code at {url} could not be fetched"
+        return output_of(["git", "-C", str(folder), *words], failure, SECONDS, os.environ | NO_PROMPTS)
 
     folder.mkdir()
     git("init", "--quiet")

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,10 +11,10 @@ from typing import Any
 from driver.display.terminal import show
 from driver.prepare.scratch import building
 from tandem.system import paths
-from tandem.system.errors import InputError
+from tandem.system.processes import output_of
 
 SECONDS = 3600
-PIP_FAILED, APT_FAILED = "The pip packages could not be installed", "The apt packages could not be installed"
+NO_PROMPTS = {"DEBIAN_FRONTEND": "noninteractive", "GIT_TERMINAL_PROMPT": "0"}
 
 
 def folder_for(packages: Sequence[str]) -> Path:
@@ -29,17 +28,19 @@ def install_pip(packages: Sequence[str]) -> None:
         return
     show(f"Installing {', '.join(packages)}...")
     pip = [sys.executable, "-P", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    failure, env = "The pip packages could not be installed", os.environ | NO_PROMPTS
     with building(target) as draft:
         draft.mkdir()
-        run_or_explain(PIP_FAILED, [*pip, "--dry-run", f"--report={draft.parent}/report.json", *packages])
+        output_of([*pip, "--dry-run", f"--report={draft.parent}/report.json", *packages], failure, SECONDS, env)
         if missing := list(map(_requirement, json.loads((draft.parent / "report.json").read_text())["install"])):
-            run_or_explain(PIP_FAILED, [*pip, "--no-deps", f"--target={draft}", *missing])
+            output_of([*pip, "--no-deps", f"--target={draft}", *missing], failure, SECONDS, env)
 
 
 def install_apt(packages: Sequence[str]) -> None:
     if packages:
-        run_or_explain(APT_FAILED, ["apt-get", "update", "-qq"])
-        run_or_explain(APT_FAILED, ["apt-get", "install", "-y", "-qq", "--no-install-recommends", *packages])
+        install = ["install", "-y", "-qq", "--no-install-recommends", *packages]
+        for words in (["update", "-qq"], install):
+            output_of(["apt-get", *words], "The apt packages could not be installed", SECONDS, os.environ | NO_PROMPTS)
 
 
 def _requirement(entry: dict[str, Any]) -> str:
@@ -48,15 +49,3 @@ def _requirement(entry: dict[str, Any]) -> str:
         return f"{entry['metadata']['name']}=={entry['metadata']['version']}"
     url = f"{vcs['vcs']}+{source['url']}@{vcs['commit_id']}" if (vcs := source.get("vcs_info")) else source["url"]
     return url + (f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else "")
-
-
-def run_or_explain(failure: str, command: list[str], seconds: float = SECONDS) -> str:
-    """Runs pip, apt or git without any prompt, and returns its output. An error's message starts with `failure`."""
-    env = os.environ | {"DEBIAN_FRONTEND": "noninteractive", "GIT_TERMINAL_PROMPT": "0"}
-    try:
-        done = subprocess.run(command, env=env, input="", capture_output=True, text=True, timeout=seconds)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise InputError(f"{failure}: {error}") from None
-    if done.returncode:
-        raise InputError(f"{failure}:\n{done.stderr.strip()[-2000:]}")
-    return done.stdout.strip()

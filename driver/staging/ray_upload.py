@@ -35,10 +35,8 @@ def entrypoint(request: RunRequest) -> list[str]:
 
 
 def variables(config: Config) -> dict[str, str]:
-    return {
-        SHIPPED: "1",
-        "PYTHONPATH": os.pathsep.join(map(str, [CODE, *python_path_entries(os.environ | config.env)])),
-    }
+    entries = [CODE, *python_path_entries(os.environ | config.env)]
+    return {SHIPPED: "1", "PYTHONPATH": os.pathsep.join(map(str, entries))}
 
 
 def missing_here(config: Config) -> Path | None:

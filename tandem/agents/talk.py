@@ -4,25 +4,14 @@ import json
 import re
 from collections.abc import Awaitable, Callable
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from tandem.data.conversation import as_message
 from tandem.data.prompts import Prompt, Prompts
-from tandem.sample import (
-    LOGPROBS,
-    Columns,
-    Messages,
-    Reply,
-    Sample,
-    Tokens,
-    Versions,
-    join_columns,
-    join_versions,
-    pad_columns,
-)
+from tandem.sample import Messages, Reply, Sample, Tokens
 
 TOOL_CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
 
@@ -67,9 +56,7 @@ class Talk:
         self.metadata = deepcopy(prompt.row.metadata)
         """Whatever an agent puts here reaches the reward and the journal, so it has to be JSON."""
         self._history, self._new = list(prompt.messages), list[dict[str, Any]]()
-        self._tokens, self._mask, self._columns = list[int](), list[bool](), list[Columns]()
-        self._text, self._finish_reason, self._busy = "", "error", False
-        self._versions: Versions = []
+        self._so_far, self._mask, self._text, self._busy = Reply.empty("error"), list[bool](), "", False
 
     @property
     def messages(self) -> Messages:
@@ -78,7 +65,7 @@ class Talk:
 
     def add(self, role: str, content: str, **more: Any) -> None:
         """Adds a tool's result or a user's message. The model sees it in its next turn, and isn't trained on it."""
-        if not self._tokens or role == "assistant":
+        if not self._mask or role == "assistant":
             raise ValueError("Call talk.add() only after talk.generate(), and with a role other than assistant.")
         self._new.append(as_message({"role": role, "content": str(content), **more}))
 
@@ -87,43 +74,27 @@ class Talk:
         if self._busy or (max_tokens is not None and max_tokens < 1):
             raise ValueError("talk.generate() can't run twice at once, and its max_tokens must be at least 1.")
         between = self._tokens_between_turns()
-        if (left := self.max_tokens - len(self._tokens) - len(between)) < 1:
-            self._finish_reason = "length"
+        if (left := self.max_tokens - len(self._so_far.tokens) - len(between)) < 1:
+            self._so_far = replace(self._so_far, finish_reason="length")
             raise OutOfTokens
-        context = np.concatenate([self.prompt.tokens, np.array([*self._tokens, *between], np.int32)])
+        context = np.concatenate([self.prompt.tokens, self._so_far.tokens, np.array(between, np.int32)])
         self._busy = True
         try:
             reply = await self.ask(context, min(left, max_tokens or left))
         finally:
             self._busy = False
         turn = self._append_turn(between, reply)
-        if turn.finish_reason == "length" and len(self._tokens) >= self.max_tokens:
+        if turn.finish_reason == "length" and len(self._so_far.tokens) >= self.max_tokens:
             raise OutOfTokens
         return turn
 
     def as_sample(self, group: int) -> Sample:
         """Returns the conversation as a sample, whose tokens end with the model's last turn."""
-        columns = join_columns(self._columns or [{LOGPROBS: np.zeros(0, np.float32)}])
-        return Sample(
-            group=group,
-            row=self.prompt.row.index,
-            prompt=self.prompt.text,
-            prompt_tokens=self.prompt.tokens,
-            response=self._text,
-            response_tokens=np.array(self._tokens, np.int32),
-            logprobs=columns[LOGPROBS],
-            columns=columns,
-            finish_reason=self._finish_reason,
-            weight_version=self._versions[0][1] if self._versions else "",
-            later_versions=self._versions[1:],
-            label=self.label,
-            metadata=self.metadata,
-            mask=np.array(self._mask, bool),
-            messages=self.messages,
-        )
+        sample, mask = self.prompt.as_sample(group, self._so_far, self._text), np.array(self._mask, bool)
+        return replace(sample, label=self.label, metadata=self.metadata, mask=mask, messages=self.messages)
 
     def _tokens_between_turns(self) -> list[int]:
-        ended = self._finish_reason == "stop"
+        ended = self._so_far.finish_reason == "stop"
         if not self._new:
             if ended:
                 raise ValueError("The model has ended its turn. Add a message before you ask for the next.")
@@ -137,11 +108,8 @@ class Talk:
         begun = history.pop()["content"] if history and history[-1]["role"] == "assistant" else ""
         self._history, self._new = [*history, {"role": "assistant", "content": begun + text}], []
         self._text = text if between else self._text + text
-        self._versions = join_versions(self._versions, len(self._tokens) + len(between), reply.versions)
-        self._tokens += [*between, *reply.tokens.tolist()]
-        self._columns.append(pad_columns(reply.columns, len(between)))
+        self._so_far = self._so_far.continued(reply, between)
         self._mask += [False] * len(between) + [True] * len(reply.tokens)
-        self._finish_reason = reply.finish_reason
         return Turn(begun + text, reply.finish_reason)
 
 

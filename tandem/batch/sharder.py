@@ -56,10 +56,8 @@ class BatchSharder:
         shards, versions = [], frozenset(version for sample in samples for _, version in sample.versions)
         for own in map(list, zip(*updates, strict=True)):
             numbers = sorted(n for update in own for groups in update.packing for each in groups for n in each.numbers)
-            by_sample = {"weights": weights[numbers], "advantages": None if advantages is None else advantages[numbers]}
-            shards.append(
-                TrainingShard.of(samples, numbers, updates=own, scores=scores, versions=versions, **by_sample)
-            )
+            more = {"weights": weights[numbers], "advantages": None if advantages is None else advantages[numbers]}
+            shards.append(TrainingShard.of(samples, numbers, updates=own, scores=scores, versions=versions, **more))
         return shards
 
     def shard_for_scoring(self, samples: Sequence[Sample], replica: int) -> tuple[Shard, Packing]:

@@ -34,7 +34,7 @@ class Tokenizer:
         }
         self.template = template or template_of(folder)
         self._template_words = set(re.findall(r"\w+", self.template or ""))
-        self.special = self._vocabulary.special
+        self.special, self.word_of = self._vocabulary.special, self._vocabulary.word_of
         self.decode = self._vocabulary.decoder(self.special)
         """Decodes tokens to text without any special token, as a server does."""
 
@@ -82,10 +82,6 @@ class Tokenizer:
         """Returns a decoder that drops only BOS, end and padding tokens. Tags like `<think>` stay, even if special."""
         named = (self._vocabulary.id_of(self._special.get(f"{name}_token", "")) for name in ("bos", "eos", "pad"))
         return self._vocabulary.decoder(self.special & {*named, *self.stop_tokens, *ends})
-
-    def word_of(self, token: int) -> str | None:
-        """The text of a special token."""
-        return self._vocabulary.word_of(token)
 
     def _optional(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name) if (self.folder / name).exists() else {}

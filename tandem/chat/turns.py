@@ -48,9 +48,8 @@ def render_conversation(template: ChatTemplate, messages: Messages, tools: Tools
         if is_trained(messages[at]):
             trained, note = _review(messages[at], at, turns.text[base:stop], has_end)
             found.mask[num_before + start : num_before + len(encoded)] = trained
-            found.notes += filter(
-                None, [note, "two messages of the assistant's in a row are two turns" * turns.follows(at)]
-            )
+            in_a_row = "two messages of the assistant's in a row are two turns" * turns.follows(at)
+            found.notes += filter(None, [note, in_a_row])
         if has_end:
             cut, num_before = stop, num_before + len(encoded)
     if not found.mask.any():

@@ -93,9 +93,7 @@ class _TokenizersVocabulary:
 
     def decoder(self, hidden: Set[int]) -> Decode:
         if not isinstance(self._backend.decoder, decoders.ByteLevel):
-            return lambda tokens: self._backend.decode(
-                [n for n in tokens if n not in hidden], skip_special_tokens=False
-            )
+            return lambda ids: self._backend.decode([n for n in ids if n not in hidden], skip_special_tokens=False)
         bytes_of = _Bytes(self._backend, hidden).__getitem__
         return lambda tokens: b"".join(map(bytes_of, tokens)).decode(errors="replace")
 

@@ -9,19 +9,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 from pydantic.fields import FieldInfo
 
-from tandem.config.kinds import (
-    LEARNING,
-    SERVING,
-    Folder,
-    Function,
-    HardwareName,
-    Interpreter,
-    Numbers,
-    Section,
-    StepFolder,
-    Urls,
-    listed,
-)
+from tandem.config import kinds
+from tandem.config.kinds import LEARNING, SERVING, Folder, Function, Interpreter, Numbers, Section
 from tandem.config.sglang import check_options
 from tandem.config.task import AlgorithmConfig, DataConfig, EvalConfig, EvalSet, ResolvedEvalSet, RewardConfig
 
@@ -51,7 +40,7 @@ class RunConfig(Section):
     """How long servers that were kept wait for the next start before they are freed."""
     profile: Numbers = ()
     """Steps to trace into `profiles/`, such as `3,10`. `--profile` is short for it, and alone means step 2."""
-    mute: Annotated[tuple[Literal["equal_rewards", "cut_off", "gap"], ...], BeforeValidator(listed)] = ()
+    mute: Annotated[tuple[Literal["equal_rewards", "cut_off", "gap"], ...], BeforeValidator(kinds.listed)] = ()
     """[Warnings](training.md#in-the-terminal) to suppress: `equal_rewards`, `cut_off` or `gap`."""
     workdir: Folder = Field(default_factory=Path.cwd)
     """The folder from which your modules are imported, and where `data.prepare` runs. Defaults to the current one."""
@@ -86,7 +75,7 @@ class RolloutConfig(Section):
     """The Python interpreter that has SGLang installed. Defaults to the job's."""
     sglang: Annotated[dict[str, JsonValue], AfterValidator(check_options), SERVING] = {}
     """Options to pass to SGLang, such as `--rollout.sglang.mem_fraction_static 0.8`."""
-    urls: Annotated[Urls, SERVING] = ()
+    urls: Annotated[kinds.Urls, SERVING] = ()
     """Running servers to use in place of our own, separated by commas. `TANDEM_SERVER_KEY` holds their API key."""
     sync: Literal["auto", "broadcast", "handles", "disk"] = "auto"
     """How weights reach the servers. `auto` is `handles` on shared GPUs, and otherwise `broadcast` where it works."""
@@ -187,7 +176,7 @@ class CheckpointConfig(Section):
     """Whether to load the optimizer's state from `checkpoint.load` too. `false` loads only the weights."""
     reference: Annotated[Folder | None, LEARNING] = None
     """The checkpoint of the reference model for `algorithm.kl`. Defaults to `model`."""
-    export: StepFolder | None = None
+    export: kinds.StepFolder | None = None
     """Also writes each checkpoint as a Hugging Face model into this folder, such as `models/step-{step}`."""
     hub_repo: str | None = Field(None, pattern=r"^\w[\w.-]*/\w[\w.-]*$")
     """Pushes each checkpoint to this `OWNER/NAME` as a Hugging Face model, tagged `step-N`. It needs `HF_TOKEN`."""
@@ -227,7 +216,7 @@ class ClusterConfig(Section):
     """The number of nodes to use."""
     gpus_per_node: int | None = Field(None, ge=0)
     """The number of GPUs to use on each node. Defaults to all of them; 0 runs on the CPU."""
-    hardware: HardwareName | None = None
+    hardware: kinds.HardwareName | None = None
     """The GPU model: `H100`, `H200`, `B200`, `GB200` or `GB300`. A dry run assumes it; a real run checks it."""
     autoscale: bool = False
     """Set this if the cluster grows on demand. Tandem then waits for missing resources instead of refusing."""
@@ -248,7 +237,7 @@ class Config(Section):
     """Environment variables for the job, its actors and its servers. `--extra-env-vars` overrides them."""
     hook_args: dict[str, JsonValue] = {}
     """The `args` of a [hook written for slime](slime.md#hooks). A key that isn't slime's counts as marked *."""
-    public: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    public: Annotated[tuple[str, ...], BeforeValidator(kinds.listed)] = ()
     """Names in `env` and `hook_args` whose values may be [stored and shown](clusters.md#secrets)."""
     run: RunConfig
     data: DataConfig = DataConfig()

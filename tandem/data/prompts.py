@@ -14,7 +14,7 @@ from tandem.config.schema import Config
 from tandem.config.task import DataConfig
 from tandem.data.rows import Files, Row, Rows
 from tandem.models.architecture import Architecture
-from tandem.sample import Messages, Tokens
+from tandem.sample import Messages, Reply, Sample, Tokens
 from tandem.system.errors import InputError
 from tandem.system.messages import say
 
@@ -33,6 +33,24 @@ class Prompt:
     """In SFT, this marks the tokens that are trained."""
     notes: Sequence[str] = ()
     """Warnings about how the row was rendered, each as the end of a sentence."""
+
+    def as_sample(self, group: int, reply: Reply, response: str) -> Sample:
+        """Makes the unscored sample for a reply to this prompt. `response` is the reply's text."""
+        return Sample(
+            group=group,
+            row=self.row.index,
+            prompt=self.text,
+            prompt_tokens=self.tokens,
+            response=response,
+            response_tokens=reply.tokens,
+            logprobs=reply.logprobs,
+            columns=reply.columns,
+            finish_reason=reply.finish_reason,
+            weight_version=reply.weight_version,
+            later_versions=reply.later_versions,
+            label=self.row.label,
+            metadata=self.row.metadata,
+        )
 
 
 @dataclass(frozen=True)

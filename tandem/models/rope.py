@@ -36,11 +36,8 @@ class Rope:
     @property
     def sglang_correction(self) -> dict[str, float]:
         """An override for SGLang, which ignores YaRN's `attention_factor` and reads `attn_factor` instead."""
-        return (
-            {"attn_factor": self.magnitude / _default_magnitude(self.factor, *self.mscales)}
-            if self.kind == "yarn"
-            else {}
-        )
+        factor = self.magnitude / _default_magnitude(self.factor, *self.mscales)
+        return {"attn_factor": factor} if self.kind == "yarn" else {}
 
     def frequency_factors(self, size: int) -> list[float]:
         """The factor for each frequency of a head that has `size` rotated numbers."""

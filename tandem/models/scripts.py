@@ -30,10 +30,8 @@ def all_scripts() -> list[ModelScript]:
     scripts = []
     for path in sorted(shipped("scripts/models").glob("*.sh")):
         text = path.read_text()
-        hub_id, array = (
-            re.search(r"^HF_MODEL=(\S+)", text, re.M),
-            re.search(r"^MODEL_ARGS=\((.*?)\)", text, re.M | re.S),
-        )
+        hub_id = re.search(r"^HF_MODEL=(\S+)", text, re.M)
+        array = re.search(r"^MODEL_ARGS=\((.*?)\)", text, re.M | re.S)
         if not hub_id or not array:
             raise InputError(f"{path} should set HF_MODEL=OWNER/NAME and MODEL_ARGS=(...).")
         scripts.append(ModelScript(path.stem, hub_id[1], tuple(shlex.split(array[1], comments=True))))

@@ -97,16 +97,11 @@ def declared_nodes(cluster: ClusterConfig) -> list[Node]:
 
 def check_cluster(cluster: ClusterConfig, layout: Layout, nodes: Sequence[Node], gpu_nodes: Sequence[Node]) -> None:
     """Raises InputError if these nodes can never hold the run, saying what it needs and what they have."""
-    if layout.gpus_per_node:
-        _check_kind(cluster, gpu_nodes)
+    for node in gpu_nodes if layout.gpus_per_node and cluster.hardware else ():
+        if node.gpu_name and node.kind != cluster.hardware:
+            raise InputError(f"cluster.hardware is {cluster.hardware}, but {node.address} has {node.gpu_name}.")
     if not cluster.autoscale:
         _check_size(cluster, layout, gpu_nodes if layout.gpus_per_node else nodes)
-
-
-def _check_kind(cluster: ClusterConfig, gpu_nodes: Sequence[Node]) -> None:
-    for node in gpu_nodes:
-        if cluster.hardware and node.gpu_name and node.kind != cluster.hardware:
-            raise InputError(f"cluster.hardware is {cluster.hardware}, but {node.address} has {node.gpu_name}.")
 
 
 def _check_size(cluster: ClusterConfig, layout: Layout, nodes: Sequence[Node]) -> None:

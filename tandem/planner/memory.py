@@ -29,9 +29,7 @@ class RankMemory:
         return self.weights + self.gradients + self.optimizer + self.activations
 
     def __str__(self) -> str:
-        parts = ", ".join(
-            f"{name} {gib(getattr(self, name))}" for name in ("weights", "gradients", "optimizer", "activations")
-        )
+        parts = ", ".join(f"{name} {gib(size)}" for name, size in vars(self).items() if name != "offloaded")
         return f"{gib(self.total)} GiB ({parts})" + f", and {gib(self.offloaded)} on the host" * bool(self.offloaded)
 
 
@@ -79,10 +77,8 @@ def rank_memory(model: Architecture, parallel: Parallelism, dtype: str, tokens: 
     # In the 1F1B schedule, a stage keeps one micro-batch for itself and one for each later stage.
     activations = item * (tokens * saved * (parallel.pp - stage) + max(in_layer, at_ends))
     masters, moments = 4 * optimized * (dtype != "float32"), 8 * optimized
-    offloaded = moments * parallel.offload_optimizer
-    return RankMemory(
-        item * (dense + experts), 4 * (dense + experts), masters + moments - offloaded, int(activations), offloaded
-    )
+    held, offloaded = dense + experts, moments * parallel.offload_optimizer
+    return RankMemory(item * held, 4 * held, masters + moments - offloaded, int(activations), offloaded)
 
 
 @cache

@@ -70,9 +70,8 @@ class Parallelism:
         if pp > model.num_layers:
             return f"trainer.pp is {pp}, but the model has {count(model.num_layers, 'layer')}"
         if self.stage_layers and (len(self.stage_layers), sum(self.stage_layers)) != (pp, model.num_layers):
-            return (
-                f"trainer.stage_layers should be {count(pp, 'number')} (trainer.pp), with a sum of {model.num_layers}"
-            )
+            numbers = count(pp, "number")
+            return f"trainer.stage_layers should be {numbers} (trainer.pp), with a sum of {model.num_layers}"
         if ep > 1 and not experts:
             return f"trainer.ep is {ep}, but the model has no experts"
         if experts and (model.hidden_size % 8 or experts.ffn_size % 8):

@@ -141,11 +141,8 @@ class _Planner:
         """The valid layout nearest to the user's settings. One that also fits in memory is preferred."""
 
         def distance(choice: Choice) -> float:
-            return sum(
-                1 + abs(math.log((choice[key] + 1) / (value + 1)))
-                for key, value in self._given.items()
-                if choice[key] != value
-            )
+            ratios = ((choice[key] + 1) / (value + 1) for key, value in self._given.items())
+            return sum(1 + abs(math.log(ratio)) for ratio in ratios if ratio != 1)
 
         fixed: Choice = {"colocate": False} if not (self._has_both_sides and self._num_gpus) else {}
         ranked = sorted(self._choices(fixed), key=lambda choice: (distance(choice), self._cost(choice)))
@@ -171,7 +168,7 @@ class _Planner:
         for size, number in fitting.sequences_by_size(layout).items():
             if number:
                 yield (
-                    f"A server on {count(size, 'GPU')} has room for the keys of about {count(number, 'sequence')} of "
+                    f"A server on {count(size, 'GPU')} has a KV cache for about {count(number, 'sequence')} of "
                     f"full length ({fitting.full_length:,} tokens)."
                 )
         if self._engine == "embedded" and self._config.rollout.sglang:
@@ -202,7 +199,7 @@ class _Planner:
         remedy = "Raise rollout.tp, add nodes" if self._engine == "sglang" else "Use --rollout.engine sglang"
         return (
             f"A server on {count(size, 'GPU')} won't fit: beside weights of {weights} GiB on each"
-            f"{' and those of the trainer' * layout.colocated}, it has no room for the keys of one sequence of "
+            f"{' and those of the trainer' * layout.colocated}, its KV cache has no room for one sequence of "
             f"{self.fitting.full_length:,} tokens. {remedy}, or lower rollout.max_tokens."
         )
 
@@ -284,9 +281,8 @@ def _flags(layout: Layout) -> str:
 
 
 def _engine(rollout: RolloutConfig, *, on_gpus: bool) -> str:
-    for_sglang = [key for key in ("sglang", "python") if getattr(rollout, key)] + ["tp"] * (
-        max(rollout.tp, default=1) > 1
-    )
+    for_sglang = [key for key in ("sglang", "python") if getattr(rollout, key)]
+    for_sglang += ["tp"] * (max(rollout.tp, default=1) > 1)
     if rollout.urls:
         if unused := for_sglang + [key for key in ("servers", "colocate") if getattr(rollout, key)]:
             raise InputError(f"rollout.{unused[0]} is for servers that Tandem starts, not those of rollout.urls.")

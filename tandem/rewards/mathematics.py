@@ -8,18 +8,8 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from tandem.rewards.answers import (
-    NUMBER,
-    SCIENTIFIC,
-    after_thinking,
-    alternatives,
-    as_number,
-    boxed,
-    final_answer,
-    marked_answer,
-    response_of,
-    without_markup,
-)
+from tandem.rewards import answers
+from tandem.rewards.answers import NUMBER, SCIENTIFIC, as_number, final_answer, without_markup
 from tandem.sample import Sample
 
 LATEX_WORDS = re.compile(r"\\(?:text|mathrm|mbox|begin|end)\w*\{[^{}]*\}|\\[A-Za-z]+")
@@ -44,7 +34,7 @@ TWO_WORDS = re.compile(r"\b[A-Za-z]{2,} [A-Za-z]{2,}\b")
 
 def math(sample: Sample) -> float:
     """Gives 1 if the response's final answer equals the label's, else 0."""
-    return float(any(_equal(label, response_of(sample)) for label in alternatives(sample.label)))
+    return float(any(_equal(label, answers.response_of(sample)) for label in answers.alternatives(sample.label)))
 
 
 def exactly_equal(first: str, second: str) -> bool:
@@ -125,11 +115,11 @@ def _parse(text: str, prose: re.Pattern[str]) -> list[Any]:
     if (bare := _bare(answer)).count("\\frac") > answer.count("\\frac"):
         return parse(rf"\boxed{{{bare}}}", parsing_timeout=None)
     answer = WITH_E.sub(lambda found: _written_out(found[0]), ALONE.sub(lambda found: _written_out(found[0]), answer))
-    is_prose = boxed(after_thinking(text)) is None and prose.search(LATEX_WORDS.sub("", answer))
+    is_prose = answers.boxed(answers.after_thinking(text)) is None and prose.search(LATEX_WORDS.sub("", answer))
     in_prose = None
     if is_prose:
         sentence = answer if re.search(r"\$|\\[(\[]", answer) else LAST_FORMULA.sub(r"$\1$", answer)
-        in_prose = parse("The answer is " * (marked_answer(text) is not None) + sentence, parsing_timeout=None)
+        in_prose = parse("The answer is " * (answers.marked_answer(text) is not None) + sentence, parsing_timeout=None)
     return in_prose or (parse(rf"\boxed{{{_bare(answer)}}}", parsing_timeout=None) if len(answer) < 1000 else [])
 
 

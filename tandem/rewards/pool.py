@@ -21,6 +21,7 @@ from tandem.sample import Sample
 from tandem.system.environment import python_path
 from tandem.system.errors import InputError, MissingPackage
 from tandem.system.hardware import num_cores
+from tandem.system.processes import kill
 
 IMPORT_SECONDS = 300
 GRACE_SECONDS = 1
@@ -70,9 +71,7 @@ class Worker:
         if process and process.returncode is None:
             with suppress(psutil.Error):
                 worker = psutil.Process(process.pid)
-                for each in [*worker.children(recursive=True), worker]:  # A sandbox that it started may be what hangs.
-                    with suppress(psutil.Error):
-                        each.kill()
+                kill([*worker.children(recursive=True), worker], 0)  # A sandbox that it started may be what hangs.
             await process.wait()
 
     async def _exchange(self, request: object, seconds: float, grace: float = 0) -> Any:

@@ -73,9 +73,9 @@ def squad_f1(response: str, label: str) -> float:
 
 KINDS: dict[str, Callable[[str, str], Score]] = {"math": in_box, "deepscaler": deepscaler, "dapo": dapo, "f1": squad_f1}
 KINDS["boxed_f1"] = lambda response, label: squad_f1(_last_box(response) or "", label)
-NAMES = {"math": "boxed", "deepscaler": "deepscaler", "dapo": "dapo", "f1": "squad_f1", "boxed_f1": "boxed_f1"}
+RM_TYPES = {"math": "boxed", "deepscaler": "deepscaler", "dapo": "dapo", "f1": "squad_f1", "boxed_f1": "boxed_f1"}
 """This maps each `--rm-type` to its `reward.name`."""
-REWARDS = {name: reward(kind) for kind, name in NAMES.items()}
+REWARDS = {name: reward(kind) for kind, name in RM_TYPES.items()}
 
 
 def _last_box(text: str) -> str | None:

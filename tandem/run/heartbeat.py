@@ -13,6 +13,8 @@ from typing import Any
 
 import psutil
 
+from tandem.system.processes import start_time
+
 Facts = dict[str, Any]
 
 BEAT_SECONDS = 0.5
@@ -29,7 +31,7 @@ class Heartbeat:
         self._lock = threading.Lock()
         draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
         self._file = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        self._identity = {"pid": pid, "host": socket.gethostname(), "machine": _machine(), "born": _birth(pid)}
+        self._identity = {"pid": pid, "host": socket.gethostname(), "machine": _machine(), "born": start_time(pid)}
         self._identity["inode"] = os.fstat(self._file).st_ino  # So that a copy of the file is not trusted.
         self._beat()
         draft.replace(path)
@@ -100,10 +102,10 @@ def wait_for_beat(path: Path) -> Facts | None:
 
 
 def _facts(path: Path) -> Facts | None:
-    with suppress(OSError, ValueError, KeyError, TypeError, psutil.Error):
+    with suppress(OSError, ValueError, KeyError, TypeError):
         facts = json.loads(path.read_bytes())
-        elsewhere = facts["machine"] != _machine()
-        if elsewhere or (facts["born"], facts["inode"]) == (_birth(facts["pid"]), path.stat().st_ino):
+        is_alive = facts["born"] is not None and facts["born"] == start_time(facts["pid"])
+        if facts["machine"] != _machine() or (is_alive and facts["inode"] == path.stat().st_ino):
             return facts
     return None
 
@@ -124,9 +126,3 @@ def _machine() -> str:
     with suppress(OSError):
         return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/pid').readlink()}"
     return socket.gethostname()
-
-
-def _birth(pid: int) -> float | None:
-    """Returns the process's start time, which tells it from a later one with the same pid. A zombie has none."""
-    process = psutil.Process(pid)
-    return None if process.status() == psutil.STATUS_ZOMBIE else round(process.create_time() - psutil.boot_time(), 2)

@@ -80,7 +80,7 @@ class Exchange:
         context = self._checked(payload.get("input_ids") or self.tokenizer.encode(payload["text"]))
         asked = self._talk.max_tokens if params.get("max_new_tokens") is None else params["max_new_tokens"]
         limit = min(asked, self._talk.model.context_length - 2 - len(context))
-        reply = Reply(context[:0], {LOGPROBS: np.zeros(0, np.float32)}, "length", "")
+        reply = Reply.empty("length")
         if limit > 0:
             self._turns.append((context, reply := self._stopped(await self._talk.ask(context, limit), params)))
         tokens = reply.tokens.tolist()
@@ -95,10 +95,8 @@ class Exchange:
 
     def _converted(self, sample: SlimeSample) -> Sample:
         """Converts the hook's sample to ours. A token that the hook re-encoded gets NaN as its server log-prob."""
-        if not isinstance(sample, SlimeSample) or sample.status in (
-            SlimeSample.Status.ABORTED,
-            SlimeSample.Status.FAILED,
-        ):
+        unfinished = SlimeSample.Status.ABORTED, SlimeSample.Status.FAILED
+        if not isinstance(sample, SlimeSample) or sample.status in unfinished:
             raise ValueError(f"The generate function should return its finished Sample, but gave {sample!r:.200}.")
         tokens, size = self._checked(sample.tokens), sample.response_length
         mask = np.array([1] * size if sample.loss_mask is None else sample.loss_mask, bool)

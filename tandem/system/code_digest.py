@@ -28,8 +28,6 @@ def source_files(part: str) -> dict[Path, bytes]:
     while pending:
         if (file := pending.pop()) not in sources:
             sources[file] = file.read_bytes()
-            if file.match("models/families/__init__.py"):  # It imports the files beside it without naming them.
-                pending += file.parent.glob("[!.]*.py")
             for name in set(_imported_names(sources[file])) - seen:
                 seen.add(name)
                 path = paths.CODE_ROOT / name.replace(".", "/")

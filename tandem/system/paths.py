@@ -1,5 +1,6 @@
 """Locates Tandem's own files and its home folder."""
 
+import argparse
 import os
 from pathlib import Path
 
@@ -30,3 +31,11 @@ def tail(log: Path, num_lines: int = 20) -> str:
             return "\n".join(file.read().decode(errors="replace").splitlines()[-num_lines:])
     except OSError as error:
         return f"(can't read {log}: {error.strerror})"
+
+
+def parser_with_folders(description: str | None, **folders: str) -> argparse.ArgumentParser:
+    """Returns a tool's parser, with a required option for each folder. `folders` gives each one's help."""
+    parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
+    for name, meaning in folders.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=absolute, required=True, metavar="DIR", help=meaning)
+    return parser

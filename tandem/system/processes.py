@@ -1,12 +1,36 @@
-"""Kills and waits for processes that aren't children of this one, and names this process's user."""
+"""Runs commands, and identifies, kills and waits for processes that may not be children of this one."""
 
 import getpass
 import os
+import subprocess
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 import psutil
+
+from tandem.system.errors import InputError
+
+
+def output_of(command: Sequence[str], failure: str, seconds: float, env: Mapping[str, str] | None = None) -> str:
+    """Runs a command without input, and returns its output. The message of an error starts with `failure`."""
+    try:
+        done = subprocess.run(command, env=env, input="", capture_output=True, text=True, timeout=seconds)
+    except OSError as error:
+        raise InputError(f"{failure}: {error}") from None
+    except subprocess.TimeoutExpired:
+        raise InputError(f"{failure}: it gave no answer in {seconds:g} seconds.") from None
+    if done.returncode:
+        raise InputError(f"{failure}: {done.stderr.strip()[-2000:]}")
+    return done.stdout.strip()
+
+
+def start_time(pid: int) -> float | None:
+    """Returns the seconds from boot to a process's start, which tell it from a later one with the same pid."""
+    with suppress(psutil.Error):
+        if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+            return round(process.create_time() - psutil.boot_time(), 2)
+    return None
 
 
 def wait_for_exit(processes: Iterable[psutil.Process], seconds: float) -> set[psutil.Process]:
@@ -24,12 +48,12 @@ def wait_for_exit(processes: Iterable[psutil.Process], seconds: float) -> set[ps
     return left
 
 
-def kill(processes: Collection[psutil.Process]) -> set[psutil.Process]:
-    """Kills the processes, and returns those that are still alive a minute later."""
+def kill(processes: Collection[psutil.Process], seconds: float = 60) -> set[psutil.Process]:
+    """Kills the processes, and returns those that are still alive `seconds` later."""
     for process in processes:
         with suppress(psutil.Error):
             process.kill()
-    return wait_for_exit(processes, seconds=60)
+    return wait_for_exit(processes, seconds)
 
 
 def user_name() -> str:

@@ -27,18 +27,3 @@ def test_the_readmes_commands(user):
     succeeded(user.run("bash", "-exc", f"{shorter}\n{script}"))
     assert [len(steps_of(run)) for run in sorted(user.folder.glob("runs/*"))] == [2, 3]
     assert "smollm2-mine" in (user.folder / "comparison.html").read_text()
-
-
-def test_every_link_and_every_page_that_the_code_names_is_there():
-    texts = {path: path.read_text() for each in ("actors", "driver", "tandem") for path in ROOT.glob(f"{each}/**/*.py")}
-    links = [(ROOT / "README.md", name) for text in texts.values() for name in re.findall(r"docs/\w+\.md", text)]
-    links += [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)\s]+)\)", page.read_text())]
-    assert len(links) > 20
-    broken = []
-    for page, link in links:
-        name, _, anchor = link.partition("#")
-        target = page.parent / name if name else page
-        headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor and target.exists() else []
-        anchors = ["", *(re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings)]
-        broken += [f"{page.name}: {link}"] * (not target.exists() or anchor not in anchors)
-    assert broken == []

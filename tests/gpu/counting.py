@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from actors.doctor.fixtures import make_sample, random_tokens
+from actors.doctor.fixtures import random_tokens
+from tandem.sample import Sample
 from tests.device import PRETENDING
 
 
@@ -33,4 +34,4 @@ def allocated():
 
 def group(prompt, num_answers, length):
     tokens = random_tokens(prompt, 0)
-    return [make_sample(tokens, random_tokens(length, n + 1), 0, n % 2) for n in range(num_answers)]
+    return [Sample.of_tokens(tokens, random_tokens(length, n + 1), reward=n % 2) for n in range(num_answers)]

@@ -93,9 +93,6 @@ class Sender:
         else:
             deque(tensors, maxlen=0)
 
-    def write_for_servers(self, target: Path, origin: Path) -> None:
-        self.write(target, origin, self.buckets)
-
     def checksums(self, shardings: Collection[Sharding]) -> dict[Sharding, Checksums]:
         """Returns the checksums that a server with each sharding should report."""
         fused, shapes = served_tensors(self._model), tensor_shapes(self._model)

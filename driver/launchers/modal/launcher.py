@@ -47,9 +47,8 @@ class ModalLauncher(Launcher):
             raise InputError(f"modal.root can't be {site.root}, where Modal keeps files of its own.")
 
     def node(self) -> Node:
-        return Node(
-            "", max(self._cpus, self._num_gpus), self._num_gpus, self._gpu_kind, gpu_bytes=GPU_GIB[self._gpu_kind] << 30
-        )
+        kind, gpus = self._gpu_kind, self._num_gpus
+        return Node("", max(self._cpus, gpus), gpus, kind, gpu_bytes=GPU_GIB[kind] << 30)
 
     def staged_at(self, snapshot: Snapshot) -> Path:
         return Path(self.site.root, "staged", snapshot.key())
@@ -142,11 +141,8 @@ class ModalLauncher(Launcher):
         return LaunchRecord("modal", call.object_id, spec.name, spec.id, spec.run_dir, details)
 
     def summary(self) -> dict[str, object]:
-        site = self.site
-        return {
-            "GPUs a node": self._num_gpus and f"{self._num_gpus} x {self._gpu_kind}",
-            "time": f"{site.hours:g} h an attempt",
-        }
+        gpus = self._num_gpus and f"{self._num_gpus} x {self._gpu_kind}"
+        return {"GPUs a node": gpus, "time": f"{self.site.hours:g} h an attempt"}
 
     @property
     def _cpus(self) -> float:

@@ -1,6 +1,6 @@
 """A submitted Slurm job, as the login node sees it."""
 
-import subprocess
+import shutil
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -8,7 +8,8 @@ from pathlib import Path
 from driver.display.tail import tail_lines
 from driver.launchers.base import JobHandle, JobStatus, LaunchRecord, Show, state_after
 from driver.launchers.control_dir import ControlDir
-from tandem.system.errors import STOPPED, InputError, RunError
+from tandem.system.errors import STOPPED, InputError
+from tandem.system.processes import output_of
 
 POLL_SECONDS = 5
 """The time between two queries of Slurm's controller, which all users share."""
@@ -18,15 +19,9 @@ ENDED = {"COMPLETED": "finished", "CANCELLED": "stopped"} | dict.fromkeys(FAILUR
 
 
 def ask_slurm(*command: str, env: Mapping[str, str] | None = None) -> str:
-    try:
-        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120)
-    except FileNotFoundError:
-        raise InputError(f"There is no {command[0]} here. Run this on a login node of the Slurm cluster.") from None
-    except subprocess.TimeoutExpired:
-        raise RunError(f"{command[0]} gave no answer in two minutes.") from None
-    if done.returncode:
-        raise InputError(f"{command[0]} failed: {done.stderr.strip()}")
-    return done.stdout
+    if not shutil.which(command[0]):
+        raise InputError(f"There is no {command[0]} here. Run this on a login node of the Slurm cluster.")
+    return output_of(command, f"{command[0]} failed", 120, env)
 
 
 class SlurmJob(JobHandle):
@@ -94,7 +89,7 @@ class SlurmJob(JobHandle):
             if time.monotonic() - asked > POLL_SECONDS:
                 try:
                     now = self.status()
-                except (InputError, RunError) as error:  # The controller is down, but the job may be fine.
+                except InputError as error:  # The controller is down, but the job may be fine.
                     now = JobStatus("starting", f"unknown, since {error}", alive=True)
                 if now.detail != last.detail and now.detail.startswith(("pending", "unknown")):
                     show(f"Slurm job {self.launch.id} is {now.detail}.")

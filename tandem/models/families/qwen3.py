@@ -7,9 +7,5 @@ from tandem.models.layers.mlp import DenseMlp
 
 LAYER = Layer(GroupedQueryAttention(qk_norm=True), DenseMlp())
 FAMILY = Family(
-    "Qwen3",
-    ("qwen3",),
-    "Qwen3ForCausalLM",
-    lambda *_: LAYER,
-    lambda config: {"head_size": config.size("head_dim", 128)},
+    "Qwen3", ("qwen3",), "Qwen3ForCausalLM", lambda *_: LAYER, lambda read: {"head_size": read.size("head_dim", 128)}
 )

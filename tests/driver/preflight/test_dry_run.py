@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from driver.commands.listings import reference
+from driver.commands.listings import list_settings
 from driver.settings.load import parse
 from tandem.planner.planning import plan_layout
 from tandem.system.hardware import Node
@@ -57,5 +57,6 @@ def test_the_driver_imports_no_torch_even_through_a_library(user, qwen):
     succeeded(user.run("python", "-c", code, "--model", qwen))
 
 
-def test_the_settings_page_is_current():
-    assert (ROOT / "docs/settings.md").read_text() == reference(), "run: tandem settings > docs/settings.md"
+def test_the_settings_page_is_current(capsys):
+    list_settings()
+    assert (ROOT / "docs/settings.md").read_text() == capsys.readouterr().out, "run: tandem settings > docs/settings.md"

@@ -162,7 +162,7 @@ def test_the_plan_gives_a_servers_room_for_keys():
     """Qwen3-8B has 15.3 GiB of weights, and a token 36 layers of 8 keys and 8 values of 128 numbers."""
     planned = plan(H100S, "--data.max_tokens 384 --rollout.max_tokens 16000", "qwen3-8B")
     number = int((0.8 * 78 - 15.26) * 2**30 / (36 * 16 * 128 * 2) / 16_384)
-    assert f"room for the keys of about {number} sequences of full length (16,384 tokens)" in " ".join(planned.advice)
+    assert f"a KV cache for about {number} sequences of full length (16,384 tokens)" in " ".join(planned.advice)
 
 
 @settings(max_examples=25)

@@ -8,6 +8,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 from actors.compute.device import Compute
 from actors.trainer.model.attention import flex
@@ -39,9 +40,7 @@ class Kernels:
             length = min(TIMED, model.context_length // LONG_MULTIPLE * LONG_MULTIPLE)
             seconds = _timed(compute, shapes, self._scale, length)
             self._for_long = min(seconds, key=seconds.__getitem__)
-            times = (
-                f"{name} {f'{1000 * each:.2f} ms' if each < math.inf else 'unusable'}" for name, each in seconds.items()
-            )
+            times = (f"{name} {1000 * s:.2f} ms" if s < math.inf else f"{name} unusable" for name, s in seconds.items())
             self.description += f", and {self._for_long} for one long sequence ({length:,} tokens: {', '.join(times)})"
 
     def multiple(self, mask: Mask, cp: int) -> int:
@@ -67,9 +66,7 @@ def _on_gpu(name: str, mask: Mask, scale: float, compute: Compute) -> Kernel:
 def _causal(backend: SDPBackend, scale: float, *inputs: Tensor) -> Tensor:
     query, key, value = (each[None].transpose(1, 2) for each in inputs)
     with sdpa_kernel(backend):
-        output = torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, is_causal=True, scale=scale, enable_gqa=True
-        )
+        output = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
     return output.squeeze(0).transpose(0, 1)
 
 

@@ -32,9 +32,7 @@ class TiledKernel:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         # Latent attention's values are narrower than its keys, and the fused kernel takes one size.
         size = max(key.shape[-1], value.shape[-1])
-        wide = (
-            each if each.shape[-1] == size else pad(each, (0, size - each.shape[-1])) for each in (query, key, value)
-        )
+        wide = (pad(each, (0, gap)) if (gap := size - each.shape[-1]) else each for each in (query, key, value))
         output = _TiledAttention.apply(*(each.transpose(0, 1)[None] for each in wide), self._tiles, self._scale)
         return output.squeeze(0).transpose(0, 1)[..., : value.shape[-1]]
 
