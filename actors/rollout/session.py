@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -86,6 +87,8 @@ class Session:
         self._evaluation: Rollout | None = None
         self._last_written = -1
         """The last step that this session journalled. Knowing it saves listing the journal at each step."""
+        self._in_order = partial(asyncio.get_running_loop().run_in_executor, ThreadPoolExecutor(1))
+        """One thread does the journal's work. A cancelled write goes on, and must not land after a `set_aside`."""
 
     async def has_begun(self, step: int) -> bool:
         return step in self.journal or (step in self._batches and self._batches[step].running)
@@ -95,7 +98,7 @@ class Session:
         step = after.step + 1
         if step not in self._batches and step in self.journal:
             try:
-                samples = await asyncio.to_thread(self.journal.read, step)
+                samples = await self._in_order(self.journal.read, step)
                 await self._run_ahead(step, samples[-1].group + 1, after.step)
                 return samples
             except RunError as error:
@@ -105,7 +108,7 @@ class Session:
         if step not in self._batches:
             await self._cancel(lambda _: True)
             if step - 1 != self._last_written and self.journal.last_step > step:  # They have no predecessor.
-                await asyncio.to_thread(self.journal.set_aside, step)
+                await self._in_order(self.journal.set_aside, step)
         await self._run_ahead(after.step, after.next_group, after.step)
         rollout = self._batches[step]
         samples = await self._finish(rollout, lambda: self.fleet.needs_weights(rollout.steps))
@@ -146,7 +149,7 @@ class Session:
         """Sets aside this batch and the later ones, and stops using each server until it gets weights again."""
         await self._cancel(lambda _: True)
         self.fleet.invalidate_weights()
-        await asyncio.to_thread(self.journal.set_aside, step - 1)
+        await self._in_order(self.journal.set_aside, step - 1)
 
     async def sleep(self) -> None:
         """Finishes the batches in flight, and makes colocated servers release the GPUs for the trainer."""
@@ -179,7 +182,7 @@ class Session:
         for step in range(known + 1, last + 1):
             if step not in self._batches and step in self.journal:
                 try:
-                    next_group = (await asyncio.to_thread(self.journal.read, step))[-1].group + 1
+                    next_group = (await self._in_order(self.journal.read, step))[-1].group + 1
                 except RunError:
                     return  # It is generated again when its turn comes.
                 continue
@@ -225,7 +228,7 @@ class Session:
         if first is None:  # With dynamic sampling, the first group is known only once the previous batch is done.
             assert earlier
             first = (await asyncio.shield(earlier.task))[-1].group + 1
-        saved = await asyncio.to_thread(self.journal.read_groups, step)
+        saved = await self._in_order(self.journal.read_groups, step)
 
         async def make(request: GroupToSample) -> list[Scored]:
             if request.group in saved:
@@ -233,7 +236,7 @@ class Session:
             group = await self._sampler.filtered(await self._sampler.groups(steps, [request], train.sampling))
             if not all(each.failure for each in group):
                 with trace.span("journal"):
-                    await asyncio.to_thread(self.journal.write_group, step, [each.sample for each in group])
+                    await self._in_order(self.journal.write_group, step, [each.sample for each in group])
             return group
 
         with trace.span("batch", step=step):
@@ -244,7 +247,7 @@ class Session:
         if earlier:  # Batches are written in order, so that the journal has no gaps.
             await asyncio.shield(earlier.task)
         with trace.span("journal"):
-            await asyncio.to_thread(self.journal.write, step, samples)
+            await self._in_order(self.journal.write, step, samples)
         self._last_written = step
         return samples
 
@@ -258,5 +261,5 @@ class Session:
         parts = await gather(self._sampler.groups(steps, chunk, prompt_set.sampling) for chunk in chunks)
         require_a_reward(scored := [each for part in parts for each in part])
         samples = [each.sample for each in scored]
-        await asyncio.to_thread(self.journal.write_evaluation, step, name, samples)
+        await self._in_order(self.journal.write_evaluation, step, name, samples)
         return samples

@@ -45,7 +45,7 @@ def show_data(
     if not as_json:
         least, median, most = np.percentile(lengths, [0, 50, 100])
         print(f"{count(len(lengths), 'row')}, of {least:.0f} to {most:.0f} tokens, with a median of {median:.0f}.")
-        print(f"{sum(length > prompts.limit for length in lengths)} of them are dropped as {prompts.rule}.")
+        print(f"Dropped {sum(length > prompts.limit for length in lengths)} of them as {prompts.rule}.")
 
 
 def _as_json(prompt: Prompt, prompts: Prompts) -> dict[str, object]:

@@ -1,6 +1,7 @@
 """The session, without Ray: the real fleet, sampler and journal, on a server that follows a script."""
 
 import asyncio
+import time
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from types import SimpleNamespace
@@ -152,6 +153,24 @@ async def test_a_discarded_batch_is_generated_again_but_only_from_new_weights(se
             await batch(session, 2)
         await give_weights(session.fleet, 1)
         assert (origins(await batch(session, 2)), server.rows()) == ([(2, "1.1"), (3, "1.1")], [0, 1, 2, 2, 3, 3])
+
+
+async def test_a_batch_that_is_discarded_while_it_is_being_written_does_not_stay(session_with):
+    async with session_with(staleness=1, last_step=2) as (session, _):
+        write, events = session.journal.write, []
+
+        def slow_write(step, samples):
+            events.append(f"begin {step}")
+            time.sleep(0.3 * (step == 2))
+            write(step, samples)
+            events.append(f"end {step}")
+
+        session.journal.write = slow_write
+        await batch(session, 1)
+        await until(lambda: "begin 2" in events)
+        await session.discard(2)
+        await until(lambda: "end 2" in events)
+        assert (1 in session.journal, 2 in session.journal) == (True, False)
 
 
 async def test_a_damaged_batch_is_reported_and_generated_again(session_with, tmp_path):
