@@ -92,9 +92,7 @@ def _slots(group: PlacementGroup, sizes: list[int], poll: Poll) -> list[Slot]:
     nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
     slots = [Slot(nodes[bundle], bundle, gpu) for bundle, each in enumerate(gpus) for gpu in each]
     here = ray.get_runtime_context().get_node_id()
-    return sorted(
-        slots, key=lambda slot: (slot.node != here, _natural(addresses[slot.node]), slot.node, _natural(slot.gpu or ""))
-    )
+    return sorted(slots, key=lambda s: (s.node != here, _natural(addresses[s.node]), s.node, _natural(s.gpu or "")))
 
 
 def _natural(text: str) -> list[tuple[int, str]]:

@@ -5,13 +5,13 @@ import math
 import os
 import secrets
 import socket
-import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from subprocess import PIPE, Popen
 from typing import Any
 
 import psutil
@@ -68,9 +68,7 @@ class ServerProcess:
             command += [f"--device={spec.device}", f"--dtype={spec.dtype}", f"--socket-fd={port.fileno()}"]
             command += [f"--mem-fraction-static={COLOCATED_FRACTION}"] * spec.colocated
         with log.open("ab") as output:
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=output, stderr=output, pass_fds=descriptors, env=env
-            )
+            self._process = Popen(command, stdin=PIPE, stdout=output, stderr=output, pass_fds=descriptors, env=env)
         self.pid, self._children = self._process.pid, set[psutil.Process]()
         self.info = leader or ServerInfo(f"http://{address}:{port.getsockname()[1]}", key, self.pid, log, rendezvous)
         if descriptors:

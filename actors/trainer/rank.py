@@ -88,10 +88,9 @@ class Rank:
         )
         with self._phase("loading the model", f"Divide it further than {layout.parallel.flags()}."):
             compute = device.choose(layout.device, layout.dtype, transformer_engine=config.trainer.transformer_engine)
-            store = join_store(*rendezvous, layout.num_ranks, self._timeout)
-            dist.init_process_group(
-                compute.backend, store=store, rank=self.rank, world_size=layout.num_ranks, timeout=self._timeout
-            )
+            size, timeout = layout.num_ranks, self._timeout
+            store = join_store(*rendezvous, size, timeout)
+            dist.init_process_group(compute.backend, store=store, rank=self.rank, world_size=size, timeout=timeout)
             start_megatron(compute, layout.parallel)
             self._trainer = Trainer(
                 plan.architecture, compute, layout.parallel, config.optimizer, settings, self._expect_progress

@@ -161,7 +161,8 @@ def launcher_module(service: str, part: str = "launcher") -> ModuleType:
         module = import_module(f"driver.launchers.{service}")
         return import_module(f"{module.__name__}.{part}") if hasattr(module, "__path__") else module
     except ModuleNotFoundError as error:
-        raise InputError(f"{service.title()} needs {error.name}: pip install 'tandem-rl[{service}]'") from None
+        remedy = "write that module" if "driver." in str(error.name) else f"pip install 'tandem-rl[{service}]'"
+        raise InputError(f"{service.title()} needs {error.name}: {remedy}") from None
 
 
 def _file(run_dir: Path) -> Path:

@@ -102,9 +102,7 @@ def _from_file(service: str, file: Path | None) -> dict[str, Any]:
     document = read_document(path := paths.absolute(chosen), "`slurm:`")
     for name, section in document.items():
         if name not in LAUNCHERS or not isinstance(section, dict | None):
-            raise InputError(
-                f"{path}: `{name}` should be a section named {', '.join(LAUNCHERS)}, with its keys under it, indented."
-            )
+            raise InputError(f"{path}: `{name}` should be a section named {', '.join(LAUNCHERS)}, with indented keys.")
     return dict(document.get(service) or {})
 
 

@@ -46,9 +46,7 @@ def _fetch(hub: Any, source: Source, for_training: bool) -> list[Path]:
     names = choose_files(repo, sorted(sizes), configs, words, for_training)
     files, rows_missing = [], source.rows_needed
     if rows_missing is None and sum(sizes[name] for name in names) > MAX_BYTES:
-        raise InputError(
-            f"{source} is over the limit of {MAX_BYTES >> 30} GiB. A slice, as @[:1000000], takes its start."
-        )
+        raise InputError(f"{source} is over the limit of {MAX_BYTES >> 30} GiB. Add a slice, such as @[:1000000].")
     for name in names:
         files.append(Path(hub.hf_hub_download(repo, name, repo_type="dataset", revision=info.sha)))
         if rows_missing:

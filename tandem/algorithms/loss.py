@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 from tandem.algorithms.presets import Algorithm
+from tandem.plugins import users_traceback
 from tandem.sample import LOGPROBS
 from tandem.system.errors import RunError
 
@@ -87,13 +88,19 @@ LOSSES: dict[str, Callable[[TrainedTokens], Losses]] = {"ppo": ppo, "cispo": cis
 def token_losses(tokens: TrainedTokens) -> tuple["Tensor", "Tensor"]:
     """Calls the loss function, and adds the terms that all share. Returns the losses and the mask of clipped tokens."""
     algorithm, shape = tokens.algorithm, tokens.logprobs.shape
-    found = (algorithm.plugins.get(algorithm.loss) or LOSSES[algorithm.loss])(tokens)
-    losses, clipped = found if isinstance(found, tuple) else (found, tokens.logprobs.new_zeros(()))
-    if getattr(losses, "shape", None) != shape or losses.requires_grad != tokens.logprobs.requires_grad:
+    try:
+        found = (algorithm.plugins.get(algorithm.loss) or LOSSES[algorithm.loss])(tokens)
+    except (LookupError, AttributeError, TypeError, ValueError, NameError) as error:  # The rank explains torch's own.
+        known = f"The columns are {', '.join(tokens.columns)}. docs/extending.md lists what else `tokens` has."
+        raise RunError(f"algorithm.loss {algorithm.loss} failed:\n{users_traceback(error)}{known}") from None
+    losses, clipped = found if isinstance(found, tuple) and len(found) == 2 else (found, tokens.logprobs.new_zeros(()))
+    if getattr(losses, "shape", None) != shape or getattr(clipped, "shape", None) not in (shape, ()):
         raise RunError(
-            f"algorithm.loss {algorithm.loss} must return a loss for each of the {shape[0]} tokens, computed from "
-            f"tokens.logprobs, and not their mean. It returned {losses!r:.200}."
+            f"algorithm.loss {algorithm.loss} must return a loss for each of the {shape[0]} tokens, and not their "
+            f"mean. Only a mask of the clipped tokens may come with it. It returned {found!r:.200}."
         )
+    if losses.requires_grad != tokens.logprobs.requires_grad:
+        raise RunError(f"algorithm.loss {algorithm.loss} has no gradient. Compute it from tokens.logprobs.")
     if algorithm.tis:
         losses = losses * (tokens.old_logprobs - tokens.server_logprobs).exp().clamp(max=algorithm.tis)
     if algorithm.kl and algorithm.kl_in == "loss":

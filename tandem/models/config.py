@@ -52,9 +52,7 @@ def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any], sour
         raise InputError(f"override: RoPE has no setting {name}.{did_you_mean(name, rope.FIELDS)}")
     rotary |= rope_changes
     if rotary["rope_type"] == "default" and (unused := rope_changes.keys() - {"rope_type", "rope_theta"}):
-        raise InputError(
-            f"override: RoPE's {min(unused)} has no effect unless you add --override.rope_scaling.type yarn."
-        )
+        raise InputError(f"override: RoPE's {min(unused)} has no effect without --override.rope_scaling.type yarn.")
     changed.pop("rope_parameters", None)
     changed["rope_theta"] = rotary.pop("rope_theta", 10000)
     changed["rope_scaling"] = None if rotary["rope_type"] == "default" else rotary

@@ -4,6 +4,11 @@ import importlib
 import pkgutil
 
 from tandem.models.family import Family
+from tandem.system.errors import InputError
 
-_FOUND = [importlib.import_module(f"{__name__}.{module.name}").FAMILY for module in pkgutil.iter_modules(__path__)]
-FAMILIES: dict[str, Family] = {model_type: family for family in _FOUND for model_type in family.model_types}
+FAMILIES: dict[str, Family] = {}
+for module in (importlib.import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)):
+    types = getattr(getattr(module, "FAMILY", None), "model_types", None)
+    if not isinstance(types, tuple | list) or FAMILIES.keys() & types:
+        raise InputError(f"{module.__file__} needs a FAMILY, with a tuple of model_types that no other family has.")
+    FAMILIES |= dict.fromkeys(types, module.FAMILY)

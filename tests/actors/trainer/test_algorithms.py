@@ -176,6 +176,12 @@ def averaged(tokens):
 
 def constant(tokens):
     return tokens.advantages
+
+def with_metrics(tokens):
+    return -tokens.logprobs, {"pg_clipfrac": 0.0}
+
+def wrong_column(tokens):
+    return tokens.logprobs - tokens.columns["ref_log_prob"]
 """
 
 
@@ -201,11 +207,19 @@ def test_a_column_reaches_the_loss_through_the_journal_and_packing_also_without_
     assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-4)
 
 
-@pytest.mark.parametrize("name", ["averaged", "constant"])
-def test_a_loss_of_the_wrong_shape_or_without_a_gradient_is_refused_by_name(name, qwen, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("averaged", "must return a loss for each of the"),
+        ("with_metrics", "must return a loss .* Only a mask"),
+        ("constant", "has no gradient"),
+        ("wrong_column", r"failed:\n  File \S+mine.py.*\n(  .*\n)*KeyError: 'ref_log_prob'\nThe columns are logprobs"),
+    ],
+)
+def test_a_mistake_in_a_loss_is_named(name, message, qwen, tmp_path):
     (tmp_path / "mine.py").write_text(PLUGINS)
     trainer = make_trainer(qwen, algorithm={"loss": f"{tmp_path}/mine.py:{name}"})
-    with pytest.raises(RunError, match=f"mine.py:{name} must return a loss for each of the"):
+    with pytest.raises(RunError, match=f"mine.py:{name} {message}"):
         trainer.train(make_batch(tiny.load(qwen)), 1)
 
 

@@ -25,6 +25,15 @@ def test_one_new_file_is_enough_to_convert_train_and_serve_a_family(user):
     succeeded(user.run(sys.executable, __file__, PYTHONPATH=f"{user.folder}:{ROOT}", TORCHDYNAMO_DISABLE=1))
 
 
+@pytest.mark.parametrize("mistake", [("FAMILY =", "family ="), ('("mistral",)', '"mistral"'), ('"mistral"', '"llama"')])
+def test_a_mistake_in_a_familys_file_is_named(user, mistake):
+    shutil.copytree(ROOT / "tandem", user.folder / "tandem")
+    text = (ROOT / "examples/extending/family.py").read_text().replace(*mistake)
+    (user.folder / "tandem/models/families/mistral.py").write_text(text)
+    result = user.run(sys.executable, "-m", "driver", "models", PYTHONPATH=f"{user.folder}:{ROOT}")
+    assert (result.returncode, "mistral.py needs a FAMILY" in result.stderr) == (2, True)
+
+
 def compare_with_transformers(folder):
     from actors.compute import device
     from actors.engine.decoder import Decoder

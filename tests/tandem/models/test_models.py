@@ -112,7 +112,7 @@ def test_transformers_reads_an_overridden_config_as_it_was_meant(name, overrides
     [
         ({"num_hiden_layers": 2}, "Did you mean num_hidden_layers"),
         ({"rope_scaling.facter": 2}, "Did you mean factor"),
-        ({"rope_scaling.factor": 2}, "has no effect unless"),
+        ({"rope_scaling.factor": 2}, "has no effect without"),
     ],
 )
 def test_an_override_that_would_do_nothing_is_refused(overrides, message):
