@@ -5,7 +5,7 @@ It works on torch's tensors without importing torch, because the driver must not
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tandem.algorithms.presets import Algorithm
 from tandem.plugins import users_traceback
@@ -89,7 +89,7 @@ def token_losses(tokens: TrainedTokens) -> tuple["Tensor", "Tensor"]:
     """Calls the loss function, and adds the terms that all share. Returns the losses and the mask of clipped tokens."""
     algorithm, shape = tokens.algorithm, tokens.logprobs.shape
     try:
-        found = (algorithm.plugins.get(algorithm.loss) or LOSSES[algorithm.loss])(tokens)
+        found: Any = (algorithm.plugins.get(algorithm.loss) or LOSSES[algorithm.loss])(tokens)
     except (LookupError, AttributeError, TypeError, ValueError, NameError) as error:  # The rank explains torch's own.
         known = f"The columns are {', '.join(tokens.columns)}. docs/extending.md lists what else `tokens` has."
         raise RunError(f"algorithm.loss {algorithm.loss} failed:\n{users_traceback(error)}{known}") from None
