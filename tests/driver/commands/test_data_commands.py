@@ -31,7 +31,8 @@ def test_data_shows_the_tokens_of_each_row_and_counts_the_dropped(tandem, tmp_pa
     assert first.items() >= {"tokens": expected["input_ids"], "label": "1", "dropped": False}.items()
     assert (second["label"], second["dropped"]) == ("Paris", True)
     shown = tandem("data", "x.csv", *settings)[1]
-    assert ("One \\x1b[2J?" in shown, "\nDropped 1 of them as over the model" in shown) == (True, True)
+    assert ("One \\x1b[2J?" in shown, shown.endswith("with a response of 210.\n")) == (True, True)
+    assert shown.splitlines()[-1].startswith("Dropped 1 of them as over the model's context")
 
 
 def test_data_shows_what_sft_trains(tandem, qwen):
