@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
-from tandem.data.lookup import PREFILL, THINGS, lookup_rows
+from tandem.data.builtin.lookup import PREFILL, THINGS, lookup_rows
 
 NAMES = ("Amy", "Ann", "Ben", "Bob", "Dan", "Eva", "Joe", "Kim", "Max", "Sam", "Sue", "Tom")
 SAMPLES_PER_PROMPT = 8

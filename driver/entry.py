@@ -89,6 +89,7 @@ def _plan(arguments: Sequence[str]) -> Plan:
         env=env,
         secrets=credentials,
         chat=checked.chat,
+        judge_folder=prepared.judge_folder,
     )
 
 

@@ -34,6 +34,7 @@ class Plan:
     env: dict[str, str]
     secrets: dict[str, str] = field(repr=False)
     chat: Chat = field(default_factory=Chat)
+    judge_folder: Path | None = None
 
     @property
     def max_logprob_gap(self) -> float:

@@ -17,8 +17,12 @@ from typing import Any
 
 from tandem.config.hidden import revealed
 from tandem.system.errors import InputError, MissingPackage, did_you_mean
+from tandem.system.paths import CODE_ROOT
 
-OUR_FRAMES = re.compile(r"/(asyncio/|actors/(rollout|servers)/|tandem/(rewards/worker.py|slime/|algorithms/))")
+OUR_FILES = ("actors/", "tandem/rewards/worker.py", "tandem/slime/", "tandem/algorithms/")
+OUR_FRAMES = re.compile(
+    "|".join(["/asyncio/|/threading.py|<frozen", *(re.escape(f"{CODE_ROOT}/{f}") for f in OUR_FILES)])
+)
 
 
 @dataclass(frozen=True)
@@ -72,10 +76,7 @@ def load_plugin(kind: str, name: str, code: UserCode, argument: str) -> Plugin:
 
 
 def load_agent(name: str, code: UserCode) -> Plugin:
-    agent = load_plugin("agent", name, code, "talk")
-    if not inspect.iscoroutinefunction(agent.function):
-        raise InputError(f"The agent {name} should be an async function.")
-    return agent
+    return load_plugin("agent", name, code, "talk")
 
 
 LOADERS: dict[str, Callable[[str, UserCode], Plugin]] = {
@@ -90,8 +91,13 @@ def users_traceback(error: BaseException) -> str:
     """Formats an error in a user's function, without our frames that called it."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    frames = [each for each in traceback.extract_tb(error.__traceback__) if not OUR_FRAMES.search(each.filename)]
-    return "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)])[-8000:]
+    return "".join([users_frames(traceback.extract_tb(error.__traceback__)), *traceback.format_exception_only(error)])[
+        -8000:
+    ]
+
+
+def users_frames(frames: traceback.StackSummary) -> str:
+    return "".join(traceback.format_list([each for each in frames if not OUR_FRAMES.search(each.filename)]))
 
 
 def _takes(function: Callable[..., Any], num_arguments: int) -> bool:

@@ -3,7 +3,8 @@
 The other two are in `tandem.batch`: a replica's `Shard`, and a `MicroBatch`.
 """
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,10 @@ LOGPROBS = "logprobs"
 """The column that every sample has: the server's log-probs."""
 Versions = list[tuple[int, str]]
 """Weight versions, each with the index of the first token that it sampled."""
+Cursors = Mapping[str, int]
+"""How many rows have been drawn from each training source. `data.train` has the empty name."""
+FAILED = "reward_failed"
+"""Among a sample's `parts`, this marks a reward that `reward.on_failure` gave."""
 
 
 def join_columns(parts: Sequence[Columns]) -> Columns:
@@ -65,7 +70,7 @@ class Reply:
     def empty(cls, finish_reason: str) -> "Reply":
         return cls(np.zeros(0, np.int32), {LOGPROBS: np.zeros(0, np.float32)}, finish_reason, "")
 
-    def continued(self, rest: "Reply", between: Sequence[int] = ()) -> "Reply":
+    def continued(self, rest: "Reply", between: Sequence[int] | Tokens = ()) -> "Reply":
         """Appends the reply that continued this one: after an abort, or as a next turn after the tokens `between`."""
         if not len(self.tokens):
             return rest
@@ -74,13 +79,23 @@ class Reply:
         later = join_versions(self.versions, len(self.tokens) + len(between), rest.versions)[1:]
         return Reply(tokens, columns, rest.finish_reason, self.weight_version, later)
 
+    def until(self, has_stopped: Callable[[list[int]], bool]) -> "Reply":
+        """Ends the reply with the first token at which `has_stopped` holds, if there is one."""
+        tokens = self.tokens.tolist()
+        if not has_stopped(tokens):
+            return self
+        end = bisect.bisect(range(len(tokens)), False, key=lambda size: has_stopped(tokens[:size]))
+        later = [each for each in self.later_versions if each[0] < end]
+        columns = {name: values[:end] for name, values in self.columns.items()}
+        return Reply(self.tokens[:end], columns, "stop", self.weight_version, later)
+
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """One response to one prompt."""
+    """One response to one prompt, or one episode of an agent."""
 
     group: int
-    """The samples of one prompt share this number, and no others in the run have it."""
+    """The samples of one prompt share this number. No others have it, unless the run's `data.sources` change."""
     row: int
     """The prompt's index in its file, from 0."""
     prompt: str
@@ -110,6 +125,10 @@ class Sample:
     """Where newer weights took over in mid-response, which needs `rollout.max_staleness` above 0."""
     columns: Columns = field(default_factory=dict)
     """Every per-token array of the response, by name. `logprobs` is always one of them."""
+    source: str = ""
+    """The name of the training source or the evaluation set, if it has one."""
+    other_sequences: list["Sample"] = field(default_factory=list)
+    """The sequences of an episode besides this one, which has its last turn. They share this one's reward."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "columns", self.columns | {LOGPROBS: self.logprobs})
@@ -124,6 +143,10 @@ class Sample:
         return [(0, self.weight_version), *self.later_versions]
 
     @property
+    def sequences(self) -> list["Sample"]:
+        return [*self.other_sequences, self]
+
+    @property
     def trained(self) -> NDArray[np.bool_] | slice:
         """An index that picks the trained tokens from an array over the response."""
         return slice(None) if self.mask is None else self.mask
@@ -131,3 +154,7 @@ class Sample:
     @property
     def num_trained(self) -> int:
         return len(self.response_tokens) if self.mask is None else int(self.mask.sum())
+
+    @property
+    def num_trained_in_episode(self) -> int:
+        return sum(each.num_trained for each in self.sequences)

@@ -82,6 +82,11 @@ def llama(models):
 
 
 @pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
 def user(tmp_path):
     someone = User(tmp_path)
     yield someone

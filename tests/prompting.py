@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+from tandem.agents.episode import ChatModel, Episode, EpisodeLimits
 from tandem.chat.tokenizer import Tokenizer
 from tandem.config.schema import DataConfig
+from tandem.data.order import Mixture
 from tandem.data.prompts import Dataset, Prompts
 from tandem.models.config import read_architecture
 from tests.commands import write_lines
@@ -15,3 +17,13 @@ def prompts_of(rows, folder, model, *, tokenizer=None, response_tokens=8, contex
     dataset = Dataset(str(file), DataConfig(**{"label_key": None} | settings), response_tokens)
     architecture = replace(read_architecture(model), context_length=context)
     return Prompts(dataset.read({str(file): [file]}), dataset, Tokenizer(tokenizer or model), architecture)
+
+
+def mixture_of(prompts, size=2, seed=0, shuffle=False):
+    return Mixture({"": prompts}, {"": 1}, size, seed, shuffle)
+
+
+def episode_of(prompts, ask, max_tokens=2000, max_sequences=64):
+    """An episode of the first row."""
+    limits = EpisodeLimits(max_tokens, prompts.model.context_length, max_sequences)
+    return Episode(prompts[0], ChatModel(prompts.template, prompts.text_of, prompts.model), limits, ask)

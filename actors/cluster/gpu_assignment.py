@@ -34,8 +34,8 @@ def assign_servers(slots: Sequence[Slot], layout: Layout) -> list[list[GpuAssign
     free: dict[str, list[int]] = {}
     for index, slot in enumerate(slots):
         free.setdefault(slot.node, []).append(index)
-    assigned: list[list[GpuAssignment]] = [[] for _ in layout.server_sizes]
-    for server, size in sorted(enumerate(layout.server_sizes), key=lambda each: -each[1]):
+    assigned: list[list[GpuAssignment]] = [[] for _ in layout.started_sizes]
+    for server, size in sorted(enumerate(layout.started_sizes), key=lambda each: -each[1]):
         for part in layout.parts(size):
             indices = next(each for each in free.values() if len(each) >= part)
             assigned[server].append(_assign(slots, indices[:part]))

@@ -106,7 +106,7 @@ class Attempt:
         if self._plan.layout.colocated:
             self._rollout.call(Session.sleep, poll=self.trainer.poll)
         try:
-            metrics = self.trainer.train(batch.shards, batch.next_group)
+            metrics = self.trainer.train(batch.shards, batch.cursors)
         except WrongWeights:
             self._rollout.call(Session.discard, self.trainer.step + 1)
             raise

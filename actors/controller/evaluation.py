@@ -30,8 +30,9 @@ def record(plan: Plan, writer: RunWriter, step: int, by_set: dict[str, Metrics],
 
 def report_failures(plan: Plan, values: Metrics) -> None:
     if failures := values.get("reward_failures"):
-        culprit = "reward or the agent" if plan.config.rollout.agent else "reward"
-        say(f"The {culprit} failed on {count(failures, 'sample')}, left out. See {plan.folder.logs}/session.log.")
+        culprit = "reward or the agent" if plan.config.agents else "reward"
+        outcome = ", left out" * (plan.config.reward.on_failure is None)
+        say(f"The {culprit} failed on {count(failures, 'sample')}{outcome}. See {plan.folder.logs}/session.log.")
 
 
 def evaluate_alone(plan: Plan, writer: RunWriter, rollout: RolloutClient, poll: Poll) -> None:

@@ -24,6 +24,7 @@ from tandem.run.fence import Fence
 from tandem.run.heartbeat import HeartbeatMonitor
 from tandem.run.journal import Journal
 from tandem.run.metrics import Metrics
+from tandem.sample import Cursors
 from tandem.system.errors import RunError
 from tandem.system.messages import count, say
 
@@ -37,7 +38,7 @@ Hosted = TypeVar("Hosted", RolloutWorker, Session, Fleet)
 class Batch:
     shards: list[Ref[TrainingShard]]
     """One shard for each replica. They go from the session to the ranks without passing through the job."""
-    next_group: int
+    cursors: Cursors
     metrics: Metrics
 
 

@@ -24,7 +24,7 @@ from tandem.run.checkpoints import Position
 from tandem.run.fence import Fence
 from tandem.run.heartbeat import HeartbeatMonitor
 from tandem.run.metrics import Metrics
-from tandem.sample import Sample
+from tandem.sample import Cursors, Sample
 from tandem.system.errors import BadBatch, Diverged, InputError, RunError
 from tandem.system.messages import say
 
@@ -93,7 +93,7 @@ class TrainerGroup:
         self.wait()
         self._wait(self._all(Rank.sleep), "making room for the servers")
 
-    def train(self, shards: Sequence[Ref[TrainingShard]], next_group: int) -> Metrics:
+    def train(self, shards: Sequence[Ref[TrainingShard]], cursors: Cursors) -> Metrics:
         """Trains one step, on one shard for each replica."""
         self.wait()
         step, self.intact = self.step + 1, False
@@ -104,7 +104,7 @@ class TrainerGroup:
         except BadBatch as error:
             self.intact = error.untouched
             raise
-        self.position, self.intact = Position(step, next_group), True
+        self.position, self.intact = Position(step, cursors), True
         return metrics
 
     def measure(self, samples: Sequence[Sample]) -> list[float]:

@@ -15,6 +15,7 @@ class SamplingParams(BaseModel):
     n: int = Field(1, ge=1, le=4096)
     sampling_seed: int | None = None
     stop_token_ids: list[int] | None = None
+    stop: str | list[str] | None = None
     ignore_eos: bool = False
 
 

@@ -4,7 +4,7 @@ import random
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,8 @@ class Generation:
     params: SamplingParams
     stop_tokens: frozenset[int]
     random: random.Random
+    stop_string_in: Callable[[list[int]], str | None] = lambda _: None
+    """Finds a stop string that the last of these tokens completes."""
     on_finish: Callable[[], object] = lambda: None
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -74,7 +76,13 @@ class Scheduler:
             if generation.params.max_new_tokens == 0:
                 generation.finish({"type": "length", "length": 0})
         wanted = (generation for generation in generations if not generation.finish_reason)
-        self._waiting += (list(same) for _, same in groupby(wanted, key=lambda generation: generation.prompt))
+        for prompt, same in groupby(wanted, key=lambda generation: generation.prompt):
+            # The episodes of a group ask one by one, and may find their first turn's prompt still waiting.
+            recent = islice(reversed(self._waiting), MAX_RUNNING)
+            if entry := next((each for each in recent if each[0].prompt == prompt and not each[0].tokens), None):
+                entry += same
+            else:
+                self._waiting.append(list(same))
 
     @torch.no_grad()
     def step(self) -> None:
@@ -152,6 +160,8 @@ class Scheduler:
             generation.versions.append(self.weight_version)
             if token in generation.stop_tokens:
                 generation.finish({"type": "stop", "matched": token})
+            elif matched := generation.stop_string_in(generation.tokens):
+                generation.finish({"type": "stop", "matched": matched})
             elif len(generation.tokens) == generation.params.max_new_tokens:
                 generation.finish({"type": "length", "length": len(generation.tokens)})
 

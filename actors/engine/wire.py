@@ -2,6 +2,7 @@
 
 import random
 import uuid
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -14,7 +15,7 @@ from tandem.models.architecture import Architecture
 class Wire:
     def __init__(self, tokenizer: Tokenizer, model: Architecture) -> None:
         self._tokenizer, self._model = tokenizer, model
-        self._end_tokens = frozenset(tokenizer.stop_tokens)
+        self._end_tokens, self._text_of = frozenset(tokenizer.stop_tokens), tokenizer.reply_decoder(())
 
     def read(self, request: Generate) -> tuple[list[Generation], bool]:
         """Returns the sequences to generate, and whether the reply should be a list."""
@@ -36,10 +37,12 @@ class Wire:
         for prompt, settings in zip(prompts, all_params, strict=True):
             self._check(prompt, settings)
             stop_tokens = frozenset() if settings.ignore_eos else self._end_tokens.union(settings.stop_token_ids or ())
+            stop = [settings.stop] if isinstance(settings.stop, str) else settings.stop or []
+            find_stop = partial(self._stop_string_in, stop)
             for copy in range(settings.n):
                 seed = None if settings.sampling_seed is None else f"{settings.sampling_seed}/{copy}"
                 name = f"{rid}_{len(generations)}" if batched or settings.n > 1 else rid
-                generations.append(Generation(name, prompt, settings, stop_tokens, random.Random(seed)))
+                generations.append(Generation(name, prompt, settings, stop_tokens, random.Random(seed), find_stop))
         return generations, batched or len(generations) > 1
 
     def write(self, generation: Generation, weight_version: str, *, with_logprobs: bool) -> dict[str, Any]:
@@ -61,8 +64,14 @@ class Wire:
         if with_logprobs:
             entries = [[logprob, token, None] for logprob, token in zip(generation.logprobs, tokens, strict=True)]
             meta_info |= {"input_token_logprobs": [], "output_token_logprobs": entries}
-        text_tokens = tokens[:-1] if generation.finish_reason["type"] == "stop" else tokens
-        return {"text": self._tokenizer.decode(text_tokens), "output_ids": tokens, "meta_info": meta_info}
+        matched = generation.finish_reason.get("matched")
+        text = self._tokenizer.decode(tokens[:-1] if isinstance(matched, int) else tokens)
+        text = text.partition(matched)[0] if isinstance(matched, str) else text
+        return {"text": text, "output_ids": tokens, "meta_info": meta_info}
+
+    def _stop_string_in(self, stop: list[str], tokens: list[int]) -> str | None:
+        """A token has at least one byte, so only the last few need decoding."""
+        return next((each for each in stop if each in self._text_of(tokens[-len(each.encode()) - 1 :])), None)
 
     def _check(self, prompt: list[int], params: SamplingParams) -> None:
         if not prompt:

@@ -1,18 +1,18 @@
 """Makes SFT's batches. They depend only on the position in the data, so they need no journal."""
 
-from itertools import islice
+from dataclasses import replace
 
 import numpy as np
 
-from tandem.data.order import draw_prompts
+from tandem.data.order import Mixture
 from tandem.data.prompts import Prompt, Prompts
 from tandem.run.checkpoints import Position
 from tandem.sample import Sample
 
 
-def batch(prompts: Prompts, after: Position, size: int, seed: int, shuffle: bool) -> list[Sample]:
-    drawn = islice(draw_prompts(prompts, after.next_group, seed, shuffle), size)
-    return [as_sample(draw.group, prompt) for draw, prompt in drawn]
+def batch(mixture: Mixture, after: Position) -> list[Sample]:
+    draws = mixture.batch(after.step + 1, after.cursors)
+    return [replace(as_sample(each.group, each.prompt), source=mixture.source_of(each.group)) for each in draws]
 
 
 def whole(prompts: Prompts) -> list[Sample]:

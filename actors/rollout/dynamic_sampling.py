@@ -12,34 +12,37 @@ from actors.rollout.sampler import describe
 from tandem.algorithms.advantages import is_informative
 from tandem.algorithms.presets import Algorithm
 from tandem.rewards.pool import Scored
-from tandem.sample import Sample
 from tandem.system.errors import RunError
 
 Group = list[Scored]
 
 
 class DynamicSampler:
-    def __init__(self, num_groups: int, algorithm: Algorithm) -> None:
-        self._wanted, self._filters = num_groups, algorithm.dynamic_sampling
-        self._max_groups = num_groups * (algorithm.max_draws if self._filters else 1)
-        self._keep_rate = 1.0
+    """Fills one training source's part of each batch."""
 
-    async def fill(self, upcoming: Iterator[Callable[[], Coroutine[Any, Any, Group]]]) -> list[Sample]:
-        """Returns the batch's samples, including those of the groups that were skipped on the way."""
+    def __init__(self, batch_size: int, algorithm: Algorithm) -> None:
+        self._batch_size, self._filters = batch_size, algorithm.dynamic_sampling
+        self._max_draws = algorithm.max_draws if self._filters else 1
+        self._keep_rate = 1.0
+        self._failed: list[Group] = []
+        """The groups of the last fills, as long as none of their samples got a reward."""
+
+    async def fill(self, wanted: int, upcoming: Iterator[Callable[[], Coroutine[Any, Any, Group]]]) -> list[Group]:
+        """Returns `wanted` groups that count, with those that were skipped on the way."""
         tasks: list[asyncio.Task[Group]] = []
         finished: asyncio.Queue[asyncio.Task[Group]] = asyncio.Queue()
         seen: list[Group] = []
-        num_kept, batch, missing, rate = 0, list[Group](), self._wanted, self._keep_rate
+        num_kept, batch, missing, rate, max_groups = 0, list[Group](), wanted, self._keep_rate, wanted * self._max_draws
         try:
-            while missing and len(batch) < self._max_groups:
-                while len(tasks) < self._max_groups and num_kept + rate * (len(tasks) - len(seen)) < self._wanted:
+            while missing and len(batch) < max_groups:
+                while len(tasks) < max_groups and num_kept + rate * (len(tasks) - len(seen)) < wanted:
                     tasks.append(task := asyncio.create_task(next(upcoming)()))
                     task.add_done_callback(finished.put_nowait)
                 seen.append((await finished.get()).result())
-                if len(seen) == self._wanted:
-                    require_a_reward([each for group in seen for each in group])
+                if len(seen) == self._batch_size:
+                    require_a_reward(seen)
                 num_kept += self._counts(seen[-1])
-                rate = (num_kept + self._keep_rate * self._wanted) / (len(seen) + self._wanted)
+                rate = (num_kept + self._keep_rate * wanted) / (len(seen) + wanted)
                 while missing and len(batch) < len(tasks) and tasks[len(batch)].done():
                     batch.append(tasks[len(batch)].result())
                     missing -= self._counts(batch[-1])
@@ -47,15 +50,22 @@ class DynamicSampler:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-        require_a_reward(scored := [each for group in batch for each in group])
-        self._keep_rate = max(rate, self._wanted / self._max_groups)
-        return [each.sample for each in scored]
+        # A small source has few groups in a step, so it gets as many chances as a whole batch would.
+        self._failed = [] if any(map(has_a_reward, batch)) else self._failed + batch
+        if len(self._failed) >= self._batch_size:
+            require_a_reward(self._failed)
+        self._keep_rate = max(rate, 1 / self._max_draws)
+        return batch
 
     def _counts(self, group: Group) -> bool:
         return not self._filters or is_informative([each.sample for each in group])
 
 
-def require_a_reward(scored: list[Scored]) -> None:
-    if all(each.failure for each in scored):
-        culprit = "agent" if scored[0].sample.finish_reason == "error" else "reward"
-        raise RunError(f"The {culprit} failed on all {len(scored)} samples. The first was {describe(scored[0])}")
+def has_a_reward(group: Group) -> bool:
+    return any(each.sample.reward is not None for each in group)
+
+
+def require_a_reward(groups: list[Group]) -> None:
+    if not any(map(has_a_reward, groups)):
+        culprit, first = "agent" if groups[0][0].sample.finish_reason == "error" else "reward", describe(groups[0][0])
+        raise RunError(f"The {culprit} failed on all {sum(map(len, groups))} samples. The first was {first}")

@@ -1,5 +1,6 @@
 """Reviews a finished batch: picks the samples to train on, computes metrics, and warns if nothing can be learned."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from itertools import groupby
@@ -7,8 +8,8 @@ from statistics import fmean
 
 from tandem.algorithms.advantages import is_informative
 from tandem.algorithms.presets import Algorithm
-from tandem.batch.statistics import count_tokens, summarize
-from tandem.data.prompts import Prompts
+from tandem.batch.statistics import by_source, count_tokens, summarize
+from tandem.data.order import Mixture
 from tandem.run.checkpoints import Position
 from tandem.run.metrics import Metrics
 from tandem.sample import Sample
@@ -27,16 +28,18 @@ class Reviewer:
         self._dropped: dict[int, int] = {}
         """The number of dropped prompts by step, so that a retrained step is not counted twice."""
 
-    def review(self, drawn: list[Sample], after: Position, prompts: Prompts) -> tuple[list[Sample], Metrics]:
+    def review(self, drawn: list[Sample], after: Position, mixture: Mixture) -> tuple[list[Sample], Metrics]:
         """Returns the samples to train on. The metrics cover all samples, since dynamic sampling would bias them."""
         groups = [list(group) for _, group in groupby(drawn, lambda sample: sample.group)]
-        metrics: Metrics = {"dropped_prompts": (dropped := drawn[-1].group + 1 - after.next_group - len(groups))}
+        moved = Counter(mixture.advanced(after.cursors, drawn)) - Counter(after.cursors)
+        by_name = moved - Counter(group[0].source for group in groups)
+        metrics: Metrics = {"dropped_prompts": (dropped := by_name.total())}
         if dropped:
             before, self._dropped[after.step] = sum(self._dropped.values()), dropped
             if before.bit_length() < (total := sum(self._dropped.values())).bit_length():
-                self._notify(f"Dropped {count(total, 'prompt')} so far: {prompts.why_dropped}.")
+                self._notify(f"Dropped {count(total, 'prompt')} so far: {mixture.prompts[max(by_name)].why_dropped}.")
         if self._algorithm.supervised:
-            return drawn, metrics | count_tokens(drawn)
+            return drawn, metrics | count_tokens(drawn) | by_source(drawn, drawn)
 
         scored = [sample for sample in drawn if sample.reward is not None]
         metrics["equal_groups"] = fmean(len({each.reward for each in group} - {None}) < 2 for group in groups)
@@ -52,7 +55,9 @@ class Reviewer:
             # If no group is kept, one sample without a reward still lets the step measure its log-prob gap.
             numbers, placeholder = {group[0].group for group in kept}, replace(scored[0], reward=None)
             scored = [sample for sample in scored if sample.group in numbers] or [placeholder]
-        return scored, summarize(drawn) | metrics
+        if any(sample.messages for sample in drawn):
+            metrics["sequences"] = sum(len(sample.sequences) for sample in scored)
+        return scored, summarize(drawn) | metrics | by_source(drawn, [s for s in scored if s.reward is not None])
 
     def _warn_if_unrewarded(self, scored: list[Sample]) -> None:
         first = scored[0]

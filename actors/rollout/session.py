@@ -1,28 +1,27 @@
 """Turns prompts into scored, journalled batches. It holds nothing that the journal can't rebuild."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import starmap
 from typing import Any
 
-from actors.rollout.dynamic_sampling import DynamicSampler, require_a_reward
-from actors.rollout.sampler import GroupToSample, Sampler, gather
-from actors.servers.client import Sampling
+from actors.rollout.dynamic_sampling import DynamicSampler, has_a_reward, require_a_reward
+from actors.rollout.episodes import TurnJournal
+from actors.rollout.sampler import GroupToSample, PromptSet, Sampler, gather
 from actors.servers.fleet import Fleet, NeedsWeights
 from actors.servers.monitor import WeightVersion
 from tandem.algorithms.presets import Algorithm
 from tandem.config.schema import RolloutConfig
-from tandem.data.order import Draw, draw_prompts
-from tandem.data.prompts import Prompt, Prompts
+from tandem.data.order import Draw, Mixture, interleave
 from tandem.rewards.pool import Scored
 from tandem.run import trace
 from tandem.run.checkpoints import Position
 from tandem.run.journal import Journal
-from tandem.sample import Sample
+from tandem.sample import Cursors, Sample
 from tandem.system.errors import RunError
 
 EVAL_SAMPLES_PER_REQUEST = 32
@@ -31,22 +30,13 @@ PROBE_TOKENS = 16
 
 
 @dataclass(frozen=True)
-class PromptSet:
-    """A data set, with the number of samples for each prompt and how they are sampled."""
-
-    prompts: Prompts
-    samples: int
-    sampling: Sampling
-
-
-@dataclass(frozen=True)
 class SessionSpec:
-    train: PromptSet | None
+    mixture: Mixture
+    sources: Mapping[str, PromptSet]
     held_out: Mapping[str, PromptSet]
     rollout: RolloutConfig
     algorithm: Algorithm
     seed: int
-    shuffle: bool
     last_step: int
 
 
@@ -67,8 +57,8 @@ class Rollout:
     steps: range
     """The steps whose weights it may be sampled from."""
     task: asyncio.Task[Any]
-    next_group: int | None = None
-    """The next batch's first group, if that is known beforehand."""
+    cursors: Cursors | None = None
+    """Where the next batch begins, if that is known beforehand."""
 
     @property
     def running(self) -> bool:
@@ -82,7 +72,7 @@ class Session:
         self, spec: SessionSpec, fleet: Fleet, sampler: Sampler, journal: Journal, notify: Callable[[str], None]
     ) -> None:
         self._spec, self.fleet, self._sampler, self.journal, self._notify = spec, fleet, sampler, journal, notify
-        self._dynamic_sampler = DynamicSampler(spec.rollout.prompts, spec.algorithm)
+        self._dynamic_samplers = {name: DynamicSampler(spec.rollout.prompts, spec.algorithm) for name in spec.sources}
         self._batches: dict[int, Rollout] = {}
         self._evaluation: Rollout | None = None
         self._last_written = -1
@@ -99,7 +89,7 @@ class Session:
         if step not in self._batches and step in self.journal:
             try:
                 samples = await self._in_order(self.journal.read, step)
-                await self._run_ahead(step, samples[-1].group + 1, after.step)
+                await self._run_ahead(step, self._spec.mixture.advanced(after.cursors, samples), after.step)
                 return samples
             except RunError as error:
                 self._notify(f"{error} That batch and the later ones are generated again.")
@@ -109,9 +99,9 @@ class Session:
             await self._cancel(lambda _: True)
             if step - 1 != self._last_written and self.journal.last_step > step:  # They have no predecessor.
                 await self._in_order(self.journal.set_aside, step)
-        await self._run_ahead(after.step, after.next_group, after.step)
+        await self._run_ahead(after.step, after.cursors, after.step)
         rollout = self._batches[step]
-        samples = await self._finish(rollout, lambda: self.fleet.needs_weights(rollout.steps))
+        samples, _ = await self._finish(rollout, lambda: self.fleet.needs_weights(rollout.steps))
         self._batches.pop(step, None)
         return samples
 
@@ -138,12 +128,11 @@ class Session:
 
     async def probe(self, ids: list[str], version: WeightVersion) -> dict[str, Sample]:
         """Returns a short sample from each server, by its id, so that the trainer can check the log-probs."""
-        train = self._spec.train
-        assert train
-        _, prompt = next(draw_prompts(train.prompts, 0, seed=0, shuffle=False))
+        name, train = next(iter(self._spec.sources.items()))
+        request = GroupToSample(0, prompt := next(self._spec.mixture.draws(name, {})).prompt)
         short = replace(train.sampling, max_tokens=min(PROBE_TOKENS, train.sampling.max_tokens))
         replies = await self.fleet.probe(ids, version, lambda client: client.generate([prompt.tokens], [0], short))
-        return {server.id: self._sampler.sample(GroupToSample(0, prompt), reply) for server, reply in replies.items()}
+        return {server.id: self._sampler.sample(train, request, reply) for server, reply in replies.items()}
 
     async def discard(self, step: int) -> None:
         """Sets aside this batch and the later ones, and stops using each server until it gets weights again."""
@@ -158,7 +147,7 @@ class Session:
 
     async def close(self) -> None:
         await self._drain()
-        await self._sampler.rewards.close()
+        await self._sampler.close()
         await self.fleet.close()
 
     async def _drain(self) -> None:
@@ -174,7 +163,7 @@ class Session:
     def _rollouts(self) -> list[Rollout]:
         return [*self._batches.values(), *filter(None, [self._evaluation])]
 
-    async def _run_ahead(self, known: int, next_group: int | None, trained: int) -> None:
+    async def _run_ahead(self, known: int, cursors: Cursors | None, trained: int) -> None:
         """Begins each batch after `known` for which the weights of step `trained` are new enough."""
         last = min(trained + 1 + self._spec.rollout.max_staleness, self._spec.last_step)
         if last in self.journal:
@@ -182,25 +171,22 @@ class Session:
         for step in range(known + 1, last + 1):
             if step not in self._batches and step in self.journal:
                 try:
-                    next_group = (await self._in_order(self.journal.read, step))[-1].group + 1
+                    samples = await self._in_order(self.journal.read, step)
                 except RunError:
                     return  # It is generated again when its turn comes.
+                assert cursors is not None, "the journal has no gaps"
+                cursors = self._spec.mixture.advanced(cursors, samples)
                 continue
             if step not in self._batches:
-                self._batches[step] = self._begin(step, next_group)
-            next_group = self._batches[step].next_group
+                self._batches[step] = self._begin(step, cursors)
+            cursors = self._batches[step].cursors
 
-    def _begin(self, step: int, first_group: int | None) -> Rollout:
-        spec, steps, next_group = self._spec, range(step - 1 - self._spec.rollout.max_staleness, step), None
+    def _begin(self, step: int, cursors: Cursors | None) -> Rollout:
+        spec, steps, after = self._spec, range(step - 1 - self._spec.rollout.max_staleness, step), None
         earlier = self._batches.get(step - 1)
-        if first_group is not None and spec.rollout.max_staleness and not spec.algorithm.dynamic_sampling:
-            *_, (last, _) = islice(self._draws(first_group), spec.rollout.prompts)
-            next_group = last.group + 1
-        return Rollout(steps, asyncio.create_task(self._generate(step, steps, first_group, earlier)), next_group)
-
-    def _draws(self, first_group: int) -> Iterator[tuple[Draw, Prompt]]:
-        assert self._spec.train
-        return draw_prompts(self._spec.train.prompts, first_group, self._spec.seed, self._spec.shuffle)
+        if cursors is not None and spec.rollout.max_staleness and not spec.algorithm.dynamic_sampling:
+            after = spec.mixture.advanced(cursors, spec.mixture.batch(step, cursors))
+        return Rollout(steps, asyncio.create_task(self._generate(step, steps, cursors, earlier)), after)
 
     async def _finish(self, rollout: Rollout, stuck: Callable[[], bool]) -> Any:
         watching = asyncio.create_task(self.fleet.until(stuck))
@@ -222,44 +208,49 @@ class Session:
             rollout.task.cancel()
         await asyncio.gather(*(rollout.task for rollout in dropped), return_exceptions=True)
 
-    async def _generate(self, step: int, steps: range, first: int | None, earlier: Rollout | None) -> list[Sample]:
-        spec, train = self._spec, self._spec.train
-        assert train
-        if first is None:  # With dynamic sampling, the first group is known only once the previous batch is done.
+    async def _generate(
+        self, step: int, steps: range, cursors: Cursors | None, earlier: Rollout | None
+    ) -> tuple[list[Sample], Cursors]:
+        """Returns the batch, and the cursors after it."""
+        mixture, journal = self._spec.mixture, self.journal
+        if cursors is None:  # With dynamic sampling, the first groups are known only once the previous batch is done.
             assert earlier
-            first = (await asyncio.shield(earlier.task))[-1].group + 1
-        saved = await self._in_order(self.journal.read_groups, step)
+            _, cursors = await asyncio.shield(earlier.task)
+        saved, recorded = await self._in_order(lambda: (journal.read_groups(step), journal.turns.read(step)))
+        turns = TurnJournal(recorded, partial(self._in_order, journal.turns.append, step))
 
-        async def make(request: GroupToSample) -> list[Scored]:
-            if request.group in saved:
-                return list(map(Scored, saved[request.group]))
-            group = await self._sampler.filtered(await self._sampler.groups(steps, [request], train.sampling))
-            if not all(each.failure for each in group):
+        async def make(source: PromptSet, draw: Draw) -> list[Scored]:
+            if draw.group in saved:
+                return list(map(Scored, saved[draw.group]))
+            request = GroupToSample(draw.group, draw.prompt, (draw.seed, draw.epoch), turns)
+            group = await self._sampler.filtered(await self._sampler.groups(steps, source, [request]))
+            if has_a_reward(group):
                 with trace.span("journal"):
-                    await self._in_order(self.journal.write_group, step, [each.sample for each in group])
+                    await self._in_order(journal.write_group, step, [each.sample for each in group])
             return group
 
+        async def fill(name: str, quota: int) -> list[list[Scored]]:
+            upcoming = (partial(make, self._spec.sources[name], draw) for draw in mixture.draws(name, cursors))
+            return await self._dynamic_samplers[name].fill(quota, upcoming)
+
         with trace.span("batch", step=step):
-            samples = await self._dynamic_sampler.fill(
-                partial(make, GroupToSample(draw.group, prompt, train.samples, (spec.seed, draw.epoch)))
-                for draw, prompt in self._draws(first)
-            )
+            require_a_reward(groups := interleave(await gather(starmap(fill, mixture.quotas(step).items()))))
+        samples = [each.sample for group in groups for each in group]
         if earlier:  # Batches are written in order, so that the journal has no gaps.
             await asyncio.shield(earlier.task)
         with trace.span("journal"):
-            await self._in_order(self.journal.write, step, samples)
+            await self._in_order(journal.write, step, samples)
         self._last_written = step
-        return samples
+        return samples, mixture.advanced(cursors, samples)
 
     async def _evaluate(self, name: str, step: int) -> list[Sample]:
         prompt_set, steps = self._spec.held_out[name], range(step, step + 1)
         seeds = (self._spec.seed, EVAL_EPOCH) if prompt_set.sampling.temperature else None
         prompts = await asyncio.to_thread(prompt_set.prompts.all_that_fit)
-        requests = [GroupToSample(at, prompt, prompt_set.samples, seeds) for at, prompt in enumerate(prompts)]
+        requests = [GroupToSample(at, prompt, seeds) for at, prompt in enumerate(prompts)]
         size = max(1, EVAL_SAMPLES_PER_REQUEST // prompt_set.samples)
         chunks = (requests[at : at + size] for at in range(0, len(requests), size))
-        parts = await gather(self._sampler.groups(steps, chunk, prompt_set.sampling) for chunk in chunks)
-        require_a_reward(scored := [each for part in parts for each in part])
-        samples = [each.sample for each in scored]
+        require_a_reward(parts := await gather(self._sampler.groups(steps, prompt_set, chunk) for chunk in chunks))
+        samples = [each.sample for part in parts for each in part]
         await self._in_order(self.journal.write_evaluation, step, name, samples)
         return samples

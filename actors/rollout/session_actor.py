@@ -1,8 +1,10 @@
 """The Ray actor of the session. It prepares the process, and carries calls to a RolloutWorker and its parts."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
+from actors.agents.host_actor import other_hosts
 from actors.cluster.node import enter_node
 from actors.cluster.remote import Actor
 from actors.rollout.worker import RolloutWorker
@@ -21,7 +23,7 @@ class SessionActor:
         enter_node(plan, "session")
         self._worker = RolloutWorker(plan, self._notify)
         Heartbeat(plan.folder.heartbeat("session"), self._worker.status)
-        await self._worker.start([ActorOwner(actors, plan) for actors in servers], fence)
+        await self._worker.start([ActorOwner(actors, plan) for actors in servers], fence, partial(other_hosts, plan))
 
     async def call(self, method: Callable[..., Awaitable[Any]], *arguments: object) -> Any:
         """Calls a method of RolloutWorker, Session or Fleet on this process's object of that class."""
@@ -35,8 +37,8 @@ class SessionActor:
         return messages
 
     async def close(self) -> None:
-        if self._worker and self._worker.session:
-            await self._worker.session.close()
+        if self._worker:
+            await self._worker.close()
 
     def _notify(self, text: str) -> None:
         self._messages.append(text)

@@ -6,20 +6,27 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from actors.agents.host import AgentHost, LocalHost, spread
+from actors.agents.pool import AgentPool
+from actors.agents.protocol import AgentSetup
 from actors.rollout import conversations
+from actors.rollout.judge import ServedJudge
 from actors.rollout.review import Reviewer
-from actors.rollout.sampler import Agent, Sampler
-from actors.rollout.session import PromptSet, Session, SessionSpec
+from actors.rollout.sampler import PromptSet, Sampler
+from actors.rollout.session import Session, SessionSpec
 from actors.servers.client import Sampling, ServerInfo
 from actors.servers.fleet import Fleet
 from actors.servers.monitor import ExternalOwner, ServerLimits, ServerOwner, ServerState
 from tandem.batch.sharder import BatchSharder
 from tandem.batch.statistics import pass_at_k, staleness, summarize
 from tandem.chat.tokenizer import Tokenizer
-from tandem.data.prompts import TRAIN, Prompts, open_prompts
+from tandem.config.task import Task
+from tandem.data.order import Mixture
+from tandem.data.prompts import Prompts, open_prompts, training_only
 from tandem.plan import Plan
 from tandem.plugins import LOADERS
 from tandem.rewards.pool import RewardPool
+from tandem.rewards.worker import RewardSetup
 from tandem.run import checkpoints, trace
 from tandem.run.checkpoints import Position
 from tandem.run.fence import Fence
@@ -27,8 +34,12 @@ from tandem.run.heartbeat import Facts
 from tandem.run.journal import Journal
 from tandem.run.metrics import Metrics
 from tandem.sample import Sample
-from tandem.system.environment import SERVER_KEY
+from tandem.system.environment import JUDGE_KEY, SERVER_KEY
 from tandem.system.errors import RunError
+from tandem.system.hardware import num_cores
+
+OtherHosts = Callable[[AgentSetup], list[tuple[AgentHost, int]]]
+"""It starts a host for agents on each of the cluster's other nodes, and gives each with its number of CPUs."""
 
 
 class RolloutWorker:
@@ -40,45 +51,59 @@ class RolloutWorker:
         self._reviewer = Reviewer(self._algorithm, config.rollout.prompts, notify, muted)
         self.session: Session | None = None
         """SFT has none, since it generates nothing."""
+        self._judge: ServedJudge | None = None
 
-    async def start(self, owners: Sequence[ServerOwner], fence: Fence) -> None:
-        """Reads the prompts, and starts the rewards and the fleet. `owners` are those of the run's own servers."""
+    async def start(self, owners: Sequence[ServerOwner], fence: Fence, other_hosts: OtherHosts = lambda _: []) -> None:
+        """Reads the prompts, and starts the rewards, agents and fleet. `owners` are those of the run's own servers."""
         plan, config, rollout = self._plan, self._plan.config, self._plan.config.rollout
         if config.run.profile:
             trace.begin()
         if not config.generates:
-            self._prompts = await asyncio.to_thread(self._read_prompts)
-            return
-        rewards = RewardPool(config.reward, plan.user_code)
-        self._prompts, _ = await asyncio.gather(asyncio.to_thread(self._read_prompts), rewards.start())
-        plugins = {key: LOADERS[key](name, plan.user_code).function for key, name in config.plugins.items()}
-        agent = Agent(plugins["rollout.agent"], rollout.agent_seconds) if rollout.agent else None
+            return await asyncio.to_thread(self._read_prompts)
         # With one request at a time, timing can't change what is decoded together, and so can't change the bits.
         serial = config.run.deterministic and plan.layout.device == "cpu"
         at_once = 1 if serial else rollout.concurrency * rollout.samples
         limits = ServerLimits(at_once, config.run.hang_seconds, rollout.timeout_seconds)
+        setup, env = RewardSetup.of(config), dict(os.environ)
+        if plan.judge_folder:
+            *owners, owner = owners
+            self._judge = ServedJudge(plan.judge_folder, owner, limits, self._notify)
+            await self._judge.start()
+            setup = replace(setup, judge=config.judge.model_copy(update={"url": self._judge.url}))
+            env[JUDGE_KEY] = self._judge.key
+        rewards = RewardPool(setup, plan.user_code, env)
+        agents = await self._start_agents(other_hosts) if config.agents else None
+        await asyncio.gather(asyncio.to_thread(self._read_prompts), rewards.start())
+        name = config.algorithm.filter
+        group_filter = LOADERS["algorithm.filter"](name, plan.user_code).function if name else None
         external = [ExternalOwner(ServerInfo(url, os.environ.get(SERVER_KEY, ""))) for url in rollout.urls]
         fleet = Fleet(external or owners, limits, self._notify)
-        sampler = Sampler(fleet, rewards, next(iter(self._prompts.values())), agent, plugins.get("algorithm.filter"))
+        sampler = Sampler(
+            fleet, rewards, agents, group_filter, self._judge.ready if self._judge else None, self._notify
+        )
         self.session = Session(self._session_spec(), fleet, sampler, Journal(fence), self._notify)
+        return None
+
+    async def close(self) -> None:
+        for part in filter(None, [self.session, self._judge]):
+            await part.close()
 
     async def batch(self, after: Position) -> tuple[Any, ...]:
-        """Returns (the next batch's first group, this batch's metrics), followed by one Shard for each replica."""
-        config, train = self._plan.config, self._prompts[TRAIN]
+        """Returns (the cursors after this batch, its metrics), followed by one Shard for each replica."""
+        config = self._plan.config
         if self.session:
             drawn = await self.session.batch(after)
             if keep := config.rollout.keep:
                 oldest = min(checkpoints.saved_steps(self._plan.folder.checkpoints), default=0)
                 await asyncio.to_thread(self.session.journal.drop_up_to, min(oldest, after.step + 1 - keep))
         else:
-            arguments = train, after, config.rollout.prompts, config.run.seed, config.data.shuffle
-            drawn = await asyncio.to_thread(conversations.batch, *arguments)
-        samples, metrics = self._reviewer.review(drawn, after, train)
+            drawn = await asyncio.to_thread(conversations.batch, self._mixture, after)
+        samples, metrics = self._reviewer.review(drawn, after, self._mixture)
         if config.rollout.max_staleness:
             metrics |= staleness(drawn, after.step)
         with trace.span("shard"):
             shards = await asyncio.to_thread(self._sharder.shard, samples)
-        return (drawn[-1].group + 1, metrics), *shards
+        return (self._mixture.advanced(after.cursors, drawn), metrics), *shards
 
     async def evaluate(self, step: int) -> dict[str, Metrics]:
         assert self.session
@@ -99,34 +124,52 @@ class RolloutWorker:
         """Returns what the session's heartbeat shows to `tandem status`."""
         servers = self.session.fleet.servers if self.session else []
         versions = {each.client.server.url: str(each.version) for each in servers if each.state is ServerState.SERVING}
+        versions |= {
+            each.client.server.url: "of the judge" for each in (self._judge.fleet.servers if self._judge else [])
+        }
         return {"versions": versions, "attached": self._plan.config.rollout.urls}
 
-    def _read_prompts(self) -> dict[str, Prompts]:
-        plan = self._plan
+    def _read_prompts(self) -> None:
+        plan, config = self._plan, self._plan.config
         tokenizer = Tokenizer(plan.model_folder, plan.chat.template)
-        prompts = open_prompts(plan.config, plan.data_files, tokenizer, plan.architecture)
-        if TRAIN in prompts and prompts[TRAIN].rows.spool.identity != plan.learning["data.train"]:
-            raise RunError(f"{plan.config.data.train} has changed since the job started.")
-        return prompts
+        self._prompts = open_prompts(config, plan.data_files, tokenizer, plan.architecture)
+        for name, prompts in (sources := training_only(self._prompts)).items():
+            identity = plan.learning["data.sources"][name]["data"] if name else plan.learning["data.train"]
+            if prompts.rows.spool.identity != identity:
+                raise RunError(f"{config.sources[name].data} has changed since the job started.")
+        weights = {name: each.weight for name, each in config.sources.items()}
+        self._mixture = Mixture(sources, weights, config.rollout.prompts, config.run.seed, config.data.shuffle)
+
+    async def _start_agents(self, other_hosts: OtherHosts) -> AgentPool:
+        plan, config, rollout = self._plan, self._plan.config, self._plan.config.rollout
+        setup = AgentSetup(
+            *(config.agents, plan.user_code, plan.model_folder, plan.architecture),
+            seconds=rollout.agent_seconds,
+            gib=rollout.agent_gib,
+            template=plan.chat.template,
+            template_options=config.data.template_options,
+            reward_key=config.reward.key,
+        )
+        local = LocalHost(setup)
+        hosts = spread([(local, num_cores()), *other_hosts(setup)], rollout.agent_workers)
+        await (pool := AgentPool(local, hosts, rollout.agent_seconds, rollout.max_episodes, self._notify)).start()
+        return pool
 
     def _session_spec(self) -> SessionSpec:
         config, rollout = self._plan.config, self._plan.config.rollout
         seeded = config.run.deterministic or self._plan.layout.engine == "embedded"
 
-        def prompt_set(name: str, samples: int, sampling: Sampling) -> PromptSet:
-            prompts = self._prompts[name]
-            return PromptSet(prompts, samples, replace(sampling, seeded=seeded, stop_tokens=prompts.stop_tokens))
+        def prompt_set(name: str, task: Task, prompts: Prompts, **how: Any) -> PromptSet:
+            how |= {"seeded": seeded, "stop_tokens": prompts.stop_tokens, "stop": rollout.stop}
+            sampling = Sampling(task.max_tokens, task.temperature, **how)
+            return PromptSet(prompts, task.samples, sampling, name, task.reward, task.agent, rollout.max_sequences)
 
-        train = None
-        if TRAIN in self._prompts:
-            sampling = Sampling(rollout.max_tokens, rollout.temperature, rollout.top_p, rollout.top_k)
-            train = prompt_set(TRAIN, rollout.samples, replace(sampling, ignore_eos=rollout.ignore_eos))
-        held_out = {}
-        for name, each in config.eval_sets.items():
-            sampling = Sampling(each.max_tokens, each.temperature, config.eval.top_p, config.eval.top_k)
-            held_out[name] = prompt_set(name, each.samples, sampling)
+        how = {"top_p": rollout.top_p, "top_k": rollout.top_k, "ignore_eos": rollout.ignore_eos}
+        sources = {k: prompt_set(k, task, self._mixture.prompts[k], **how) for k, task in config.sources.items()}
+        how = {"top_p": config.eval.top_p, "top_k": config.eval.top_k}
+        held_out = {k: prompt_set(k, task, self._prompts[k], **how) for k, task in config.eval_sets.items()}
         run = config.run
-        return SessionSpec(train, held_out, rollout, self._algorithm, run.seed, config.data.shuffle, run.steps)
+        return SessionSpec(self._mixture, sources, held_out, rollout, self._algorithm, run.seed, run.steps)
 
     def _dropped(self, name: str, samples: list[Sample]) -> Metrics:
         return {"dropped_prompts": len(self._prompts[name]) - len({sample.group for sample in samples})}

@@ -48,6 +48,8 @@ class Sampling:
     stop_tokens: tuple[int, ...] = ()
     """Tokens that end a response, in addition to the model's end token."""
     ignore_eos: bool = False
+    stop: tuple[str, ...] = ()
+    """Strings that end a response."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,10 @@ class ServedWeights:
 
 class ServerError(RunError):
     """The server is at fault and not the request, so another server may answer it."""
+
+
+class TooLong(RunError):
+    """The request doesn't fit the server's context or cache."""
 
 
 class ServerUnavailable(ServerError):
@@ -103,13 +109,14 @@ class ServerClient:
     async def generate(self, prompts: Sequence[Tokens], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
         """Sends all prompts in one request, so that equal ones reach the server together and are computed once."""
         if self.max_length and (longest := max(map(len, prompts)) + sampling.max_tokens) > self.max_length:
-            raise RunError(
+            raise TooLong(
                 f"The server at {self.server.url} has room for {self.max_length} tokens a request, but a prompt and "
                 f"its response may come to {longest}. Give it more context or memory, or lower data.max_tokens."
             )
         shared: dict[str, Any] = {"max_new_tokens": sampling.max_tokens, "temperature": sampling.temperature}
         shared |= {"top_p": sampling.top_p, "top_k": sampling.top_k or -1}
         shared |= {"stop_token_ids": sampling.stop_tokens} if sampling.stop_tokens else {}
+        shared |= {"stop": sampling.stop} if sampling.stop else {}
         shared |= {"ignore_eos": True} if sampling.ignore_eos else {}
         # A deterministic SGLang gives one seed to all that have none, and a group's samples would be equal.
         seeded = sampling.seeded or self._info.get("enable_deterministic_inference")

@@ -31,6 +31,7 @@ def serving_settings(plan: Plan) -> dict[str, Any]:
         "dtype": layout.dtype,
         "engine": (layout.engine, code_digest("server") if layout.engine == "embedded" else rollout.python),
         "options": rollout.sglang,
+        "judge": plan.judge_folder and (plan.judge_folder, plan.learning["judge.model"]),
         "environment": plan.env | {"PYTHONPATH": libraries},
         "Tandem release": ServerInfo.__module__,  # Releases can exchange pickles only if their modules agree.
     }
@@ -58,7 +59,7 @@ class ServerActor:
         self._process = self._process or self._launch(plan, leader)
         if not leader:
             info, older = self._process.info, self._heartbeat
-            gpus = plan.layout.server_sizes[self._index] if self._gpus.devices else 0
+            gpus = plan.layout.started_sizes[self._index] if self._gpus.devices else 0
             path = plan.folder.heartbeat(f"server-{self._index}")
             self._heartbeat = Heartbeat(path, lambda: {"url": info.url, "gpus": gpus}, info.pid)
             if older:
@@ -74,13 +75,14 @@ class ServerActor:
         return self._process.exit_code() if self._process and self._process.info == info else -signal.SIGKILL
 
     def _launch(self, plan: Plan, leader: ServerInfo | None) -> ServerProcess:
-        layout, rollout, size = plan.layout, plan.config.rollout, plan.layout.server_sizes[self._index]
-        name = f"server-{self._index}{f'-node-{self._node_rank}' if leader else ''}"
+        layout, rollout, size = plan.layout, plan.config.rollout, plan.layout.started_sizes[self._index]
+        judge = plan.judge_folder if self._index == len(layout.started_sizes) - 1 else None
+        name = ("judge" if judge else f"server-{self._index}") + f"-node-{self._node_rank}" * bool(leader)
         address, log = enter_node(plan, name, self._gpus)
-        share_cores(plan, sum(layout.server_sizes))
+        share_cores(plan, sum(layout.started_sizes))
         spec = ServerSpec(
-            layout.engine,
-            plan.model_folder,
+            layout.judge_engine if judge else layout.engine,
+            judge or plan.model_folder,
             layout.device,
             layout.dtype,
             size=size,

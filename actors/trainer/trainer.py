@@ -173,7 +173,8 @@ class Trainer:
         if shard.advantages is None:
             old = self._logprobs(self.policy, shard, list(chain(*micro_batches)))
             log_ratios, add_up = old - columns["reference_logprobs"], self._sum_over_replicas
-            columns["advantages"] = advantages_with_kl(shard.scores, algorithm, shard.numbers, log_ratios, add_up)
+            own = shard.owners, shard.lengths, log_ratios
+            columns["advantages"] = advantages_with_kl(shard.scores, algorithm, *own, add_up)
             return columns, {"old_logprobs": old}
         columns["advantages"] = np.repeat(shard.advantages, shard.lengths)
         later = [each for update, each in zip(shard.updates[1:], micro_batches[1:], strict=True) if update.num_samples]

@@ -19,7 +19,7 @@ from tandem.plan import Plan
 from tandem.run import heartbeat
 from tandem.run.checkpoints import Position
 from tandem.run.metrics import Metrics
-from tandem.sample import Sample
+from tandem.sample import Cursors, Sample
 from train import train
 
 
@@ -40,13 +40,13 @@ class SimulatedRanks:
     def step(self) -> int:
         return self.position.step
 
-    def train(self, shards: Sequence[ray.ObjectRef], next_group: int) -> Metrics:
+    def train(self, shards: Sequence[ray.ObjectRef], cursors: Cursors) -> Metrics:
         end, num_packed = time.monotonic() + float(sys.argv[1]), 0
         for shard in ray.get(list(shards)):
             num_packed += sum(len(pack(shard, groups).targets) for each in shard.updates for groups in each.packing)
         used = {key: value - self._before[key] for key, value in self._used().items()}
         time.sleep(max(0, end - time.monotonic()))
-        self.position = Position(self.step + 1, next_group)
+        self.position = Position(self.step + 1, cursors)
         return used | {"packed_tokens": num_packed, "session_bytes": self._session().memory_info().rss}
 
     def measure(self, samples: Sequence[Sample]) -> list[float]:
@@ -68,7 +68,7 @@ class SimulatedRanks:
         return found[0]
 
     def _used(self) -> Metrics:
-        processes = [psutil.Process(), session := self._session(), *session.children()]
+        processes = [psutil.Process(), session := self._session(), *session.children(recursive=True)]
         seconds = sum(sum(each.cpu_times()[:2]) for each in processes)
         return {"cpu_seconds": seconds, "peak_bytes": sum(map(peak_bytes, processes))}
 

@@ -14,7 +14,7 @@ from driver.preflight.data import DataCheck
 from driver.prepare.description import describe
 from driver.prepare.hub import ModelSource
 from driver.settings.load import experiments, parse, split_source
-from tandem.data.prompts import TRAIN, Prompt, Prompts
+from tandem.data.prompts import Prompt, Prompts
 from tandem.system.errors import InputError
 from tandem.system.messages import count, printable
 
@@ -34,7 +34,11 @@ def show_data(
         raise InputError("`tandem data` needs the model's own tokenizer, so leave out --random_weights.")
     check = DataCheck(config, env, may_skip=False, check_labels=False)
     check.read("builtin", "file", "hub", "prepared")
-    prompts = check.prompts(model.folder, model.architecture)[TRAIN]
+    for prompts in check.prompts(model.folder, model.architecture).values():
+        _show(prompts, num_shown, as_json)
+
+
+def _show(prompts: Prompts, num_shown: int, as_json: bool) -> None:
     lengths = []
     for number, prompt in enumerate(prompts):
         lengths.append(len(prompt.tokens))

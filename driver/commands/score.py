@@ -23,7 +23,8 @@ from tandem.data.rows import missing_column, take
 from tandem.data.spool import Spool
 from tandem.plugins import UserCode
 from tandem.rewards.pool import RewardPool, Scored
-from tandem.run.journal import AS_JSON
+from tandem.rewards.worker import RewardSetup
+from tandem.run.journal import AS_JSON, OTHERS
 from tandem.sample import Sample
 from tandem.system.environment import bypass_proxy
 from tandem.system.errors import InputError
@@ -40,7 +41,9 @@ def score(
 ) -> None:
     """--reward.name names the reward. The exit status is 1 if no row could be scored."""
     file, flags = split_source(arguments)
-    request = parse(["--model=none", f"--data.train={file}", *flags])
+    request = parse(["--model=none", f"--data.train={file}", *flags, "--data.eval=null", "--eval.sets={}"])
+    if request.config.judge.served:
+        raise InputError("`tandem score` starts no server for judge.model. Give --judge.url.")
     config, source = request.config, Source.parse(request.config.data.train)
     os.environ.update(config.env | request.secrets | bypass_proxy([], os.environ))
     files = hub_data.download(source, for_training=True) if source.kind == "hub" else matching(absolute(source.name))
@@ -50,7 +53,7 @@ def score(
     async def report() -> int:
         rewards = []
         async for sample, failure in _scored(config, _samples(spool, config, response_key)):
-            rewards += [] if sample.reward is None else [sample.reward]
+            rewards += [] if failure else [sample.reward or 0]
             if as_json:
                 details = {"error": failure} if failure else {"parts": sample.parts}
                 print(json.dumps({"reward": sample.reward, **details}))
@@ -65,7 +68,7 @@ def score(
 
 
 async def _scored(config: Config, samples: Iterator[Sample]) -> AsyncIterator[Scored]:
-    pool = RewardPool(config.reward, UserCode(config.run.workdir, args=args_for_hooks(config)))
+    pool = RewardPool(RewardSetup.of(config), UserCode(config.run.workdir, args=args_for_hooks(config)))
     pending = deque[asyncio.Task[list[Scored]]]()
     try:
         await pool.start()
@@ -105,6 +108,7 @@ def _samples(spool: Spool, config: Config, response_key: str) -> Iterator[Sample
 def _sample(row: int, group: int, prompt: Any, response: str, label: Any, others: dict[str, Any]) -> Sample:
     nested = others.pop("metadata") if isinstance(others.get("metadata"), dict) else {}
     journalled = others if "weight_version" in others else {}  # In other files, these names may mean anything.
+    journalled.pop(OTHERS, None)
     return Sample(
         group=group,
         row=row,
@@ -116,6 +120,7 @@ def _sample(row: int, group: int, prompt: Any, response: str, label: Any, others
         finish_reason=others.pop("finish_reason", "stop"),
         weight_version=journalled.pop("weight_version", ""),
         label=label,
+        source=journalled.pop("source", ""),
         messages=others.pop("messages", []),
         metadata=others | nested,
     )

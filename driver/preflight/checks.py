@@ -9,6 +9,7 @@ from typing import Any
 
 from driver.preflight import software
 from driver.preflight.data import DataCheck
+from driver.preflight.judge import check_judge
 from driver.preflight.servers import attach
 from driver.prepare.description import ModelDescription, describe
 from driver.prepare.hub import ModelSource
@@ -17,7 +18,8 @@ from driver.settings.slime import args_for_hooks
 from tandem.algorithms.presets import Algorithm
 from tandem.chat.export import Chat
 from tandem.config.schema import KEYS, LEARNING, CheckpointConfig, Config
-from tandem.data.prompts import TRAIN, datasets_of
+from tandem.data.order import apportion
+from tandem.data.prompts import datasets_of, training_only
 from tandem.data.rows import Files
 from tandem.models.model_args import check_model_args
 from tandem.models.weights import check_weights, fingerprint, whole_digest
@@ -26,6 +28,7 @@ from tandem.planner.memory import RankMemory
 from tandem.planner.planning import plan_layout
 from tandem.plugins import UserCode
 from tandem.rewards.pool import check_plugins
+from tandem.rewards.worker import RewardSetup
 from tandem.run import changes, checkpoints
 from tandem.run.folder import ANOTHER_RUN, RunFolder
 from tandem.system.environment import SERVER_KEY
@@ -74,15 +77,17 @@ def check(
     env = {**os.environ, **config.env, **request.secrets}
     data = DataCheck(config, env, may_skip=dry_run or not runs_here)
     data.read("builtin", "file")
-    plugins, code = list[str](), UserCode(config.run.workdir, args=args_for_hooks(config))
+    plugins, code = dict[str, str](), UserCode(config.run.workdir, args=args_for_hooks(config))
     if config.generates:
-        plugins, code = check_plugins(config.reward, config.plugins, code, env)
+        plugins, code = check_plugins(RewardSetup.of(config), config.plugins, code, env)
     nodes = find_nodes()
     description = describe(config, model, may_guess=dry_run)
     check_model_args(request.model_args, description.architecture, "MODEL_ARGS")
     _check_context(config, description.architecture.context_length)
     planned = plan_layout(config, nodes, description.architecture)
     layout, advice = planned.layout, [*request.notes, *planned.advice]
+    if config.generates and config.judge.served:
+        advice += check_judge(config, layout, nodes, may_skip=dry_run or not runs_here)
     if layout.engine == "sglang" and description.folder:
         software.check_remote_code(description.folder, config.rollout.sglang)
     blockers: list[str] = []
@@ -95,8 +100,8 @@ def check(
         advice.append(Algorithm.of(config.algorithm, config.rollout.max_tokens).describe())
         advice += [TRUNCATION] * bool(config.rollout.top_p < 1 or config.rollout.top_k)
     data.read("hub", "prepared")
-    if config.run.epochs and (rows := data.rows.get(TRAIN)):
-        config = config.with_changes("run", steps=max(1, int(config.run.epochs * len(rows) / config.rollout.prompts)))
+    if config.run.epochs and (num_rows := sum(map(len, training_only(data.rows).values()))):
+        config = config.with_changes("run", steps=max(1, int(config.run.epochs * num_rows / config.rollout.prompts)))
         request = replace(request, config=config)
     _check_other_checkpoints(config, model)
     if description.folder:
@@ -189,9 +194,11 @@ def _check_context(config: Config, length: int) -> None:
 
 
 def _data_advice(config: Config, data: DataCheck, layout: Layout) -> Iterator[str]:
-    if rows := data.rows.get(TRAIN):
-        epochs = config.run.steps * config.rollout.prompts / len(rows)
-        yield f"The run covers at least {epochs:.3g} epochs of the {len(rows):,} training rows."
+    weights = {name: each.weight for name, each in config.sources.items()}
+    for name, rows in training_only(data.rows).items():
+        epochs = apportion(weights, config.run.steps * config.rollout.prompts)[name] / len(rows)
+        which = f"rows of {name}" if name else "training rows"
+        yield f"The run covers at least {epochs:.3g} epochs of the {len(rows):,} {which}."
     if layout.device == "cuda" and not config.data.max_tokens and data.longest > layout.token_budget / 2:
         yield (
             f"WARNING: A row has {data.longest:,} tokens, and the trainer's memory is planned for short ones. Set "
@@ -199,7 +206,7 @@ def _data_advice(config: Config, data: DataCheck, layout: Layout) -> Iterator[st
         )
 
 
-def _learning(config: Config, data: DataCheck, plugins: list[str]) -> dict[str, Any]:
+def _learning(config: Config, data: DataCheck, plugins: dict[str, str]) -> dict[str, Any]:
     """Returns what decides what is learned. Data and plug-ins count by their contents, not by their paths."""
     settings = {key: value for key, value in config.flat().items() if LEARNING in KEYS[key].metadata}
     if config.optimizer.schedule != "constant" or config.optimizer.warmup_share:
@@ -208,12 +215,19 @@ def _learning(config: Config, data: DataCheck, plugins: list[str]) -> dict[str, 
     if data.chat.template:
         settings["data.template"] = f"digest {hashlib.sha256(data.chat.template.encode()).hexdigest()[:16]}"
     del settings["data.train"]
-    if TRAIN in data.rows:
-        settings["data.train"] = data.rows[TRAIN].spool.identity
+    for name, rows in training_only(data.rows).items():
+        task = config.sources[name]
+        own = {"data": rows.spool.identity, "reward": plugins.get(task.reward), "agent": plugins.get(task.agent or "")}
+        if name:
+            settings["data.sources"][name] |= own
+        else:
+            settings["data.train"] = own["data"]
     if plugins:
-        settings["reward.name"], *others = plugins
-        settings |= {key: others.pop() for key in reversed(config.plugins)}
-        settings["reward.add"] = [list(each) for each in zip(others, config.reward.add.values(), strict=True)]
+        for key in ("reward.name", "rollout.agent", "algorithm.filter", *config.algorithm.plugins):
+            settings[key] = plugins.get(settings[key])
+        settings["reward.add"] = [[plugins[name], weight] for name, weight in config.reward.add.items()]
+    if (judge := config.judge.served) and judge.startswith("/"):
+        settings["judge.model"] = fingerprint(Path(judge))
     algorithm = Algorithm.of(config.algorithm, config.rollout.max_tokens)
     # A generated batch stays valid when the trainer's settings change, unless they change how batches are made.
     made = "groups that differ" if algorithm.dynamic_sampling else "all groups"

@@ -34,7 +34,7 @@ class DataCheck:
         if unknown := [name for name in config.data.ignore if name.lower() not in columns.KNOWN]:
             hint = did_you_mean(unknown[0], sorted(columns.KNOWN))
             raise InputError(f"data.ignore: a column called {unknown[0]!r} is only metadata in any case.{hint}")
-        self._rewards = [name for name, _ in config.reward.terms if config.generates and check_labels]
+        self._check_labels = config.generates and check_labels
         self.files: dict[str, list[Path]] = {}
         self.rows: dict[str, Rows] = {}
         self.notes: list[str] = []
@@ -52,10 +52,11 @@ class DataCheck:
                 continue
             self.files[dataset.source] = files
             self.rows[name] = rows = dataset.read(self.files)
-            if name != TRAIN and len(rows) > MAX_HELD_OUT:
+            if not name.startswith(TRAIN) and len(rows) > MAX_HELD_OUT:
                 raise InputError(f"{source} has over {MAX_HELD_OUT:,} rows to evaluate on. Add a slice, as @[:1000].")
-            if rows.spool.passed != (checks := repr((dataset.data, bool(dataset.response_tokens), self._rewards))):
-                check_rows(rows, self._rewards)
+            rewards = [dataset.reward, *self._config.reward.add] * self._check_labels
+            if rows.spool.passed != (checks := repr((dataset.data, bool(dataset.response_tokens), rewards))):
+                check_rows(rows, rewards)
                 rows.spool.keep(checks)
 
     def prompts(self, model_folder: Path, model: Architecture) -> dict[str, Prompts]:
@@ -80,9 +81,9 @@ class DataCheck:
                 fitting += [size] * prompts.fits(prompt)
                 noted.update({*prompt.notes, *_remarks(prompt, prompts, self._config.data.ignore)})
             num_fit = len(fitting)
-            if name == TRAIN:
-                self.longest = max(fitting, default=0)
-                self.chat = Chat(self.chat.template, prompts.stop_tokens)
+            if name.startswith(TRAIN):
+                self.longest = max([self.longest, *fitting])
+                self.chat = Chat(self.chat.template, prompts.stop_tokens or self.chat.stop_tokens)
             if not num_fit:
                 raise prompts.none_fits(num_rows)
             among = f"{'the first ' * (num_rows < len(prompts))}{num_rows} prompts of {prompts.rows.spool.source}"
@@ -97,7 +98,7 @@ class DataCheck:
             return matching(Path(source.name))
         if source.kind == "hub":
             try:
-                return hub_data.download(source, for_training=name == TRAIN)
+                return hub_data.download(source, for_training=name.startswith(TRAIN))
             except HubError as error:
                 if not self._may_skip:
                     raise

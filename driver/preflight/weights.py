@@ -1,7 +1,7 @@
 """The last step before a job: gets the weights, checks them against the run's folder, and converts them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from driver.cluster import torchrun
@@ -10,6 +10,9 @@ from driver.display.stages import StageReporter
 from driver.preflight.checks import CheckedRun, check_against_run
 from driver.prepare import derived_models
 from driver.prepare.conversion import cached_conversion, converted, download
+from driver.prepare.hub import ModelSource
+from tandem.models.config import read_architecture
+from tandem.models.weights import check_weights
 from tandem.run import checkpoints
 from tandem.run.folder import RunFolder
 
@@ -20,9 +23,21 @@ class PreparedRun:
     model_folder: Path
     initial_checkpoint: Path | None = None
     frozen_checkpoints: Mapping[str, Path] = field(default_factory=dict)
+    judge_folder: Path | None = None
 
 
 def prepare(checked: CheckedRun, stage: StageReporter, run_ranks: RunRanks = torchrun.here) -> PreparedRun:
+    return replace(_prepare_model(checked, stage, run_ranks), judge_folder=download_judge(checked, stage))
+
+
+def download_judge(checked: CheckedRun, stage: StageReporter) -> Path | None:
+    if not (name := checked.request.config.judge.served):
+        return None
+    check_weights(folder := download(ModelSource.of(name), stage), read_architecture(folder))
+    return folder
+
+
+def _prepare_model(checked: CheckedRun, stage: StageReporter, run_ranks: RunRanks) -> PreparedRun:
     config = checked.request.config
     if config.random_weights:
         folder = weights = derived_models.with_random_weights(checked.description, config.run.seed, stage)

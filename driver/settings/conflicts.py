@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from tandem.algorithms.presets import Algorithm
+from tandem.config.data_source import BUILTIN_TRAIN
 from tandem.config.schema import Config
 from tandem.config.sglang import quantizing
 from tandem.data.prompts import datasets_of
@@ -27,13 +28,26 @@ def conflicts(config: Config) -> Iterator[str]:
         yield "algorithm.filter is for dynamic sampling, but algorithm.dynamic_sampling is false."
     if not config.eval.only and (option := quantizing(rollout.sglang)):
         yield f"With rollout.sglang.{option}, SGLang can't take the trainer's weights. It is for `tandem eval` alone."
-    if rollout.agent and not (config.data.chat_template or config.hook_args):
+    if config.data.sources and config.data.train != BUILTIN_TRAIN:
+        yield "Give data.train or data.sources, not both."
+    if rollout.stop and rollout.sglang.get("skip_tokenizer_init"):
+        yield "SGLang needs its tokenizer for rollout.stop, so leave out rollout.sglang.skip_tokenizer_init."
+    if config.agents and not (config.data.chat_template or config.hook_args):
         yield "rollout.agent adds messages, so it needs data.chat_template."
     if not config.data.chat_template and (config.data.system or config.data.tools):
         yield "data.system and data.tools go into the chat template, but data.chat_template is false."
     if not config.data.prepare and any(each.source.startswith("prepared:") for each in datasets_of(config).values()):
         yield "Data is named as prepared:FILE, but there is no data.prepare that would write it."
+    yield from _reward_conflicts(config) if config.generates else ()
     yield from _evaluation_conflicts(config) if config.eval.only else _algorithm_conflicts(config)
+
+
+def _reward_conflicts(config: Config) -> Iterator[str]:
+    judge = config.judge
+    if "judge" in config.rewards and not (judge.model or judge.url):
+        yield "The reward `judge` needs judge.model, which Tandem serves, or judge.url."
+    if judge.prompt and "{response}" not in judge.prompt:
+        yield "judge.prompt must contain {response}, or the judge never sees what it is to score."
 
 
 def _evaluation_conflicts(config: Config) -> Iterator[str]:
@@ -48,9 +62,14 @@ def _algorithm_conflicts(config: Config) -> Iterator[str]:
     if algorithm.supervised:
         if unused := sorted(given.keys() - {"name", "average", "kl", "kl_estimator", "entropy"}):
             yield f"algorithm.{unused[0]} has no meaning in SFT."
-        if unused := [key for key in ("agent", "urls", "max_staleness") if getattr(config.rollout, key)]:
+        if unused := [key for key in ("agent", "urls", "max_staleness", "stop") if getattr(config.rollout, key)]:
             yield f"rollout.{unused[0]} has no meaning in SFT, which generates nothing."
-        if config.data.train.startswith("builtin:lookup"):
+        for name, source in config.data.sources.items():
+            if unused := [key for key in ("agent", "reward", "max_tokens") if getattr(source, key)]:
+                yield f"data.sources.{name}.{unused[0]} has no meaning in SFT, which generates nothing."
+        if config.judge.model or config.judge.url:
+            yield "A judge has no meaning in SFT, which has no rewards."
+        if any(each.data.startswith("builtin:lookup") for each in config.sources.values()):
             yield "SFT needs conversations: give --data.train FILE."
     elif config.rollout.samples == 1 and (
         algorithm.compares_samples or (algorithm.dynamic_sampling and not config.algorithm.filter)

@@ -19,6 +19,7 @@ from tandem.config import hidden, sglang, slime_flags
 from tandem.config.data_source import BUILTIN_TRAIN
 from tandem.config.documents import read_document
 from tandem.config.schema import KEYS, Config
+from tandem.config.task import EvalSet, TaskSettings, TrainSource
 from tandem.models.scripts import find_script
 from tandem.run.secrets import load as load_secrets
 from tandem.run.secrets import of_all_runs
@@ -31,8 +32,11 @@ Settings = dict[str, Any]
 
 SECTIONS = {key.split(".")[0] for key in KEYS if "." in key}
 SGLANG, OVERRIDE = "rollout.sglang", "override"
-OPEN_KEYS = (f"{SGLANG}.", f"{OVERRIDE}.", "data.template_options.", "reward.add.", "eval.sets.", "hook_args.")
+TASK_KEYS: dict[str, type[TaskSettings]] = {"data.sources.": TrainSource, "eval.sets.": EvalSet}
+OPEN_KEYS = (f"{SGLANG}.", f"{OVERRIDE}.", "data.template_options.", "reward.add.", "hook_args.", *TASK_KEYS)
 """These prefixes can be followed by any name."""
+URL_KEYS = ("reward.", "data.sources", "eval.sets", "judge.url")
+"""These may hold a URL whose end is a secret."""
 COMMAND_FLAGS = ("resume", "extra-env-vars", "dry-run", "detach", "json", "on", "site")
 OWN_FLAGS = {*COMMAND_FLAGS, "profile", "wandb"}
 WANDB_VARIABLES = {"mode": "MODE", "project": "PROJECT", "entity": "ENTITY", "group": "RUN_GROUP", "name": "NAME"}
@@ -88,7 +92,7 @@ def parse(arguments: Sequence[str]) -> RunRequest:
         elif flag.startswith(f"{SGLANG}."):
             settings[flag] = sglang.from_text(value)
         elif flag.startswith(OPEN_KEYS):
-            key = flag if flag.startswith(("reward.", "eval.")) else flag.replace("-", "_")
+            key = flag if flag.startswith(("reward.", *TASK_KEYS)) else flag.replace("-", "_")
             settings[key] = _json_or_text(_required(flag, value))
         else:
             key = _known(flag.replace("-", "_"), f"--{flag}")
@@ -245,13 +249,15 @@ def _repeated(arguments: Sequence[str]) -> list[str]:
 
 def _with_values_hidden(config: Config, secrets: dict[str, str]) -> tuple[Config, dict[str, str]]:
     """Replaces secret values by placeholders. A placeholder that was given is looked up in the stored secrets."""
-    hider, reward = hidden.Hider(config.public), config.reward
+    hider = hidden.Hider(config.public)
     changes = {"env": hider.variables(config.env), "hook_args": hider.hook_args(config.hook_args)}
-    name, add = hider.url(reward.name), {hider.url(each): weight for each, weight in reward.add.items()}
-    config = config.model_copy(update=changes).with_changes("reward", name=name, add=add)
+    config = config.model_copy(update=changes).with_functions(hider.url)
     secrets = secrets | hider.secrets
     others = {f"hook_args.{name}": value for name, value in config.hook_args.items()}
-    needed = hidden.required_secrets(config.env, others | {"reward.name": name, "reward.add": add})
+    urls = {key: value for key, value in config.flat().items() if key.startswith(URL_KEYS)}
+    needed = hidden.required_secrets(
+        config.env, others | {"a reward's URL": config.rewards, "judge.url": config.judge.url}
+    )
     if missing := needed.keys() - secrets.keys():
         earlier = {
             name: value
@@ -280,12 +286,17 @@ def _with_defaults(settings: Settings, source: str | None) -> Settings:
         raise InputError("Which model? Give --model smollm2, --model qwen, a Hub id or a folder.")
     only_evaluates = str(settings.get("eval.only")).lower() == "true"
     has_sets = any(key.startswith(("data.eval", "eval.sets")) for key in settings)
-    if settings.get("data.train", BUILTIN_TRAIN) == BUILTIN_TRAIN and not (only_evaluates and has_sets):
+    has_sources = any(key.startswith("data.sources") and value for key, value in settings.items())
+    if settings.get("data.train", BUILTIN_TRAIN) == BUILTIN_TRAIN and not (
+        has_sources or (only_evaluates and has_sets)
+    ):
         settings = read_yaml(shipped("experiments/lookup.yaml")) | settings
     if str(settings.get("rollout.max_staleness", 0)) != "0" and settings.get("algorithm.name") != "sft":
         settings["algorithm.tis"] = settings.get("algorithm.tis") or 2.0
     model = str(settings["model"])
     settings["model"] = model_name(model)
+    if settings.get("judge.model") and not settings.get("judge.url"):
+        settings["judge.model"] = model_name(str(settings["judge.model"]))
     if settings.get("run.dir") is None:
         name = Path(source).stem if source else Path(os.path.abspath(model)).name  # noqa: PTH100 (a link keeps its name)
         tag = settings.get("run.tag")
@@ -296,12 +307,17 @@ def _with_defaults(settings: Settings, source: str | None) -> Settings:
 def _validate(settings: Settings) -> Config:
     if environment.URL_WITH_LOGIN.search(str(settings.get("rollout.urls"))):
         raise InputError(f"rollout.urls can't hold a login. Set {environment.SERVER_KEY} to the servers' key.")
-    if environment.URL_WITH_LOGIN.search(str([each for each in settings.items() if each[0].startswith("reward.")])):
+    if environment.URL_WITH_LOGIN.search(str(settings.get("judge.url"))):
+        raise InputError(f"judge.url can't hold a login. Set {environment.JUDGE_KEY}, its API key.")
+    with_rewards = [each for each in settings.items() if each[0].startswith(URL_KEYS)]
+    if environment.URL_WITH_LOGIN.search(str(with_rewards)):
         raise InputError(f"A reward's URL can't hold a login. Set {environment.REWARD_KEY}, its bearer token.")
     for prefix in OPEN_KEYS:
         entries = {key.removeprefix(prefix): settings.pop(key) for key in [*settings] if key.startswith(prefix)}
         if isinstance(given := settings.get(prefix[:-1]) or {}, dict):
-            settings[prefix[:-1]] = given | entries
+            settings[prefix[:-1]] = (
+                _with_task_entries(prefix, given, entries) if prefix in TASK_KEYS else given | entries
+            )
     nested: dict[str, Any] = {}
     for key, value in settings.items():
         section, _, name = key.rpartition(".")
@@ -315,8 +331,28 @@ def _validate(settings: Settings) -> Config:
     return config
 
 
+def _with_task_entries(prefix: str, given: Settings, entries: Settings) -> Settings:
+    """Applies `NAME` and `NAME.KEY` entries to the sources or the evaluation sets. A name may contain dots too."""
+    tasks, known = dict(given), TASK_KEYS[prefix].model_fields
+    names = {*given, *entries, *(entry.removesuffix(".data") for entry in entries)}
+    for entry, value in entries.items():
+        name, _, key = entry.rpartition(".")
+        if name and (key := key.replace("-", "_")) in known:
+            own = tasks.get(name, {})
+            tasks[name] = (own if isinstance(own, dict) else {"data": own}) | {key: value}
+        elif name in names and (hint := did_you_mean(key, known)):
+            raise InputError(f"Unknown setting {prefix}{entry}.{hint}")
+        elif isinstance(value, str) and isinstance(tasks.get(entry), dict):
+            tasks[entry] = tasks[entry] | {"data": value}
+        else:
+            tasks[entry] = value
+    return tasks
+
+
 def describe_problem(problem: Any) -> str:
     key = ".".join(map(str, problem["loc"]))
     what = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
+    if problem["type"] == "missing":
+        return f"{key} is missing."
     # SGLang's options are not shown, since they may hold an API key.
     return f"{key} {what}." if key == SGLANG else f"{key} is {problem['input']!r}, but it {what}."

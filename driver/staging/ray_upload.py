@@ -73,7 +73,8 @@ def _hidden_values(request: RunRequest) -> dict[str, str]:
     config = request.config
     arguments = {name: each for name, each in config.hook_args.items() if not MAY_BE_SECRET.search(name)}
     variables = {name: each for name, each in config.env.items() if not MAY_BE_SECRET.search(name)}
-    return {name: request.secrets[name] for name in required_secrets(variables, arguments | {"": config.reward.terms})}
+    urls = {"": [*config.rewards, config.judge.url]}
+    return {name: request.secrets[name] for name in required_secrets(variables, arguments | urls)}
 
 
 def with_uploaded_paths(request: RunRequest) -> RunRequest:

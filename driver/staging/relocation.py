@@ -13,7 +13,7 @@ PathMap = Callable[[Path], Path]
 
 
 def has_user_code(config: Config) -> bool:
-    names = [*(name for name, _ in config.reward.terms), *config.plugins.values()]
+    names = [*config.rewards, *(name for _, name in config.plugins)]
     theirs = [name for name in names if ":" in name and not name.startswith(("http://", "https://", "tandem."))]
     return bool(theirs or config.data.prepare)
 
@@ -35,18 +35,15 @@ def relocated(config: Config, code: PathMap, data: PathMap) -> Config:
         found = Source.parse(text)
         return str(replace(found, name=str(data(Path(found.name))))) if found.kind == "file" else text
 
-    settings = config.model_dump()
+    settings = config.with_functions(function).model_dump()
     settings["run"]["workdir"] = code(config.run.workdir)
     settings["model"] = str(data(Path(config.model))) if config.model.startswith("/") else config.model
     if (template := config.data.template) and template.startswith("/"):
         settings["data"]["template"] = str(data(Path(template)))
-    settings["reward"]["name"] = function(config.reward.name)
-    settings["reward"]["add"] = {function(name): weight for name, weight in config.reward.add.items()}
-    for key, name in config.plugins.items():
-        section, _, field = key.partition(".")
-        settings[section][field] = function(name)
+    if (judge := config.judge.served) and judge.startswith("/"):
+        settings["judge"]["model"] = str(data(Path(judge)))
     settings["data"] |= {"train": source(config.data.train), "eval": config.data.eval and source(config.data.eval)}
-    for each in settings["eval"]["sets"].values():
+    for each in (*settings["data"]["sources"].values(), *settings["eval"]["sets"].values()):
         each["data"] = source(each["data"])
     return Config.model_validate(settings)
 

@@ -1,1 +1,1 @@
-"""Multi-turn rollouts: the `Talk` that an agent is given, and an example agent."""
+"""Multi-turn rollouts: an episode's tokens, the `Talk` and the endpoint that agents use, and example agents."""

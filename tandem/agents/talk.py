@@ -1,34 +1,16 @@
-"""One sample's conversation. An agent drives it in text, and `Talk` tracks the tokens, loss mask and log-probs."""
+"""What an agent is given: its row, a conversation that it can drive in text, and the address of its endpoint."""
 
-import json
-import re
-from collections.abc import Awaitable, Callable
-from copy import deepcopy
+import asyncio
+from collections.abc import Callable
+from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
-import numpy as np
-
+from tandem.agents.episode import Episode, OutOfTokens, SampledTurn
+from tandem.chat.tool_calls import ParsedReply, ToolCall, parse_reply, split_reasoning
 from tandem.data.conversation import as_message
-from tandem.data.prompts import Prompt, Prompts
-from tandem.sample import Messages, Reply, Sample, Tokens
-
-TOOL_CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
-
-Generate = Callable[[Tokens, int], Awaitable[Reply]]
-"""It samples a reply, given all tokens so far and the most new tokens allowed."""
-
-
-class OutOfTokens(BaseException):
-    """Ends an agent at `rollout.max_tokens`, even one that catches every Exception. The sample is still scored."""
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    name: str = ""
-    arguments: dict[str, Any] = field(default_factory=dict)
-    error: str | None = None
-    """If the call can't be parsed, this is the message to give the model."""
+from tandem.sample import Messages, Sample
 
 
 @dataclass(frozen=True)
@@ -36,91 +18,86 @@ class Turn:
     text: str
     finish_reason: str
     """It is `stop`, or `length` if the turn's own `max_tokens` cut it off."""
+    _parse: Callable[[str], ParsedReply] = field(default=split_reasoning, repr=False, compare=False)
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        """The calls written as `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, after any thinking."""
-        return list(map(_read_call, TOOL_CALL.findall(self.text.rpartition("</think>")[2])))
+        """The calls that the model wrote after any thinking."""
+        return self._parse(self.text).calls
 
 
 class Talk:
-    def __init__(
-        self, prompt: Prompt, source: Prompts, max_tokens: int, ask: Generate, place: tuple[int, int] = (0, 0)
-    ) -> None:
-        self.place = place
-        """The number of the sample's group, and the sample's index in the group."""
-        self.prompt, self.template, self.model = prompt, source.template.with_options(prompt.row.options), source.model
-        self._text_of = source.text_of
-        self.max_tokens, self.ask = max_tokens, ask
-        self.label, self.tools = prompt.row.label, prompt.row.tools
-        self.metadata = deepcopy(prompt.row.metadata)
+    def __init__(self, episode: Episode, base_url: str = "", api_key: str = "") -> None:
+        self.episode, row = episode, episode.prompt.row
+        self.base_url, self.api_key = base_url, api_key
+        """The episode's endpoint, for OpenAI's or Anthropic's client."""
+        self.label, self.tools = row.label, deepcopy(row.tools)
+        self.metadata = deepcopy(row.metadata)
         """Whatever an agent puts here reaches the reward and the journal, so it has to be JSON."""
-        self._history, self._new = list(prompt.messages), list[dict[str, Any]]()
-        self._so_far, self._mask, self._text, self._busy = Reply.empty("error"), list[bool](), "", False
+        self._messages, self._busy = list(episode.prompt.messages), False
+        self._last: SampledTurn | None = None
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The endpoint as environment variables, for a program that the agent starts."""
+        env = {"OPENAI_BASE_URL": self.base_url, "ANTHROPIC_BASE_URL": self.base_url.removesuffix("/v1")}
+        return env | dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), self.api_key)
 
     @property
     def messages(self) -> Messages:
-        """A copy of the conversation so far."""
-        return deepcopy([*self._history, *self._new])
+        """A copy of the conversation so far. Assign a list to replace it."""
+        return deepcopy(self._messages)
+
+    @messages.setter
+    def messages(self, messages: Messages) -> None:
+        try:
+            self._messages = [as_message(each) for each in deepcopy(messages)]
+        except (ValueError, AttributeError) as error:
+            raise ValueError(f"talk.messages can't be set: the list {error}.") from None
 
     def add(self, role: str, content: str, **more: Any) -> None:
-        """Adds a tool's result or a user's message. The model sees it in its next turn, and isn't trained on it."""
-        if not self._mask or role == "assistant":
-            raise ValueError("Call talk.add() only after talk.generate(), and with a role other than assistant.")
-        self._new.append(as_message({"role": role, "content": str(content), **more}))
+        """Adds a message, which the model sees in its next turn and isn't trained on. The assistant's is a prefill."""
+        message = as_message({"role": role, "content": str(content), **more})
+        if role == "assistant" and self._messages and self._messages[-1]["role"] == "assistant":
+            message["content"] = self._messages.pop()["content"] + message["content"]
+        self._messages.append(message)
+
+    def branch(self, messages: Messages | None = None) -> Self:
+        """Returns another conversation in this episode, as for a sub-agent. It starts as a copy, or from `messages`."""
+        other = copy(self)
+        other.messages, other._busy = self._messages if messages is None else messages, False
+        return other
 
     async def generate(self, max_tokens: int | None = None) -> Turn:
         """Samples the assistant's next turn. If the last was cut off and nothing was added, it continues that."""
         if self._busy or (max_tokens is not None and max_tokens < 1):
             raise ValueError("talk.generate() can't run twice at once, and its max_tokens must be at least 1.")
-        between = self._tokens_between_turns()
-        if (left := self.max_tokens - len(self._so_far.tokens) - len(between)) < 1:
-            self._so_far = replace(self._so_far, finish_reason="length")
-            raise OutOfTokens
-        context = np.concatenate([self.prompt.tokens, self._so_far.tokens, np.array(between, np.int32)])
+        if self._last and self._last.has_ended and self._messages == self._last.messages:
+            raise ValueError("The model has ended its turn. Add a message before you ask for the next.")
         self._busy = True
         try:
-            reply = await self.ask(context, min(left, max_tokens or left))
+            turn = self._last = await self.episode.sample(list(self._messages), self.tools, max_tokens)
         finally:
             self._busy = False
-        turn = self._append_turn(between, reply)
-        if turn.finish_reason == "length" and len(self._so_far.tokens) >= self.max_tokens:
+        self.episode.keep(turn, {"role": "assistant", "content": turn.text})
+        self._messages = list(turn.messages)
+        if turn.at_limit:
             raise OutOfTokens
-        return turn
+        parse = partial(parse_reply, tokenizer=self.episode.template.tokenizer, tools=self.tools)
+        return Turn(turn.text, turn.reply.finish_reason, parse)
 
-    def as_sample(self, group: int) -> Sample:
-        """Returns the conversation as a sample, whose tokens end with the model's last turn."""
-        sample, mask = self.prompt.as_sample(group, self._so_far, self._text), np.array(self._mask, bool)
-        return replace(sample, label=self.label, metadata=self.metadata, mask=mask, messages=self.messages)
-
-    def _tokens_between_turns(self) -> list[int]:
-        ended = self._so_far.finish_reason == "stop"
-        if not self._new:
-            if ended:
-                raise ValueError("The model has ended its turn. Add a message before you ask for the next.")
-            return []
-        end = [] if ended else [self.template.end_of_turn]
-        return end + self.template.between_turns(self._history, self._new, self.tools)
-
-    def _append_turn(self, between: list[int], reply: Reply) -> Turn:
-        text, history = self._text_of(reply.tokens.tolist()), [*self._history, *self._new]
-        # The turn may continue one that was prefilled or cut off.
-        begun = history.pop()["content"] if history and history[-1]["role"] == "assistant" else ""
-        self._history, self._new = [*history, {"role": "assistant", "content": begun + text}], []
-        self._text = text if between else self._text + text
-        self._so_far = self._so_far.continued(reply, between)
-        self._mask += [False] * len(between) + [True] * len(reply.tokens)
-        return Turn(begun + text, reply.finish_reason)
+    def as_sample(self) -> Sample:
+        """Returns the episode as a sample, whose tokens end with the model's last turn."""
+        sample = replace(self.episode.as_sample(), label=self.label, metadata=self.metadata)
+        has_last_turn = self.episode.turns[-1:] == [self._last]
+        goes_on = has_last_turn and self._messages[: len(sample.messages)] == sample.messages
+        return replace(sample, messages=self.messages) if goes_on else sample
 
 
-def _read_call(text: str) -> ToolCall:
-    try:
-        call = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        return ToolCall(error=f"The call is not JSON: {getattr(error, 'msg', 'it is nested too deeply')}.")
-    match call:
-        case {"name": str(name), "arguments": dict(arguments)}:
-            return ToolCall(name, arguments)
-        case {"name": str(name)} if "arguments" not in call:
-            return ToolCall(name)
-    return ToolCall(error='A call has a "name", and "arguments" as an object.')
+class BlockingTalk(Talk):
+    """The `talk` of an agent that is a plain function, and so runs in a thread."""
+
+    loop: asyncio.AbstractEventLoop
+
+    def generate(self, max_tokens: int | None = None) -> Turn:  # type: ignore[override]
+        return asyncio.run_coroutine_threadsafe(super().generate(max_tokens), self.loop).result()

@@ -56,7 +56,8 @@ class Scores:
     @classmethod
     def of(cls, samples: Sequence[Sample], algorithm: Algorithm) -> "Scores":
         rewards = np.array([shaped_reward(sample, algorithm) for sample in samples], np.float64)
-        return cls(np.array([s.group for s in samples]), rewards, np.array([s.num_trained for s in samples]))
+        lengths = np.array([sample.num_trained_in_episode for sample in samples])
+        return cls(np.array([s.group for s in samples]), rewards, lengths)
 
 
 def is_informative(group: Sequence[Sample]) -> bool:
@@ -70,8 +71,9 @@ def shaped_reward(sample: Sample, algorithm: Algorithm) -> float | None:
     """Applies DAPO's soft penalty to the reward of a response that comes near the token limit."""
     if sample.reward is None or not algorithm.overlong:
         return sample.reward
-    ramp = algorithm.overlong * algorithm.max_tokens
-    return sample.reward - max(0.0, len(sample.response_tokens) - (algorithm.max_tokens - ramp)) / ramp
+    limit = algorithm.source_tokens.get(sample.source, algorithm.max_tokens)
+    ramp, longest = algorithm.overlong * limit, max(len(each.response_tokens) for each in sample.sequences)
+    return sample.reward - max(0.0, longest - (limit - ramp)) / ramp
 
 
 def sample_advantages(scores: Scores, algorithm: Algorithm) -> Floats:
@@ -89,25 +91,26 @@ def sample_advantages(scores: Scores, algorithm: Algorithm) -> Floats:
 def advantages_with_kl(
     scores: Scores,
     algorithm: Algorithm,
-    numbers: NDArray[np.int64],
+    owners: NDArray[np.int64],
+    lengths: NDArray[np.int64],
     log_ratios: Floats,
     sum_over_replicas: Callable[[NDArray[np.float64]], NDArray[np.float64]],
 ) -> Floats:
-    """Returns an advantage for each trained token of the samples `numbers`, with the KL in the reward or the returns.
+    """Returns an advantage for each trained token of some sequences, with the KL in the reward or the returns.
 
-    `log_ratios` are those tokens' log-probs minus the reference model's.
+    The sequences have `lengths` trained tokens, and belong to the samples `owners`. `log_ratios` are those tokens'
+    log-probs minus the reference model's.
     """
-    lengths = scores.lengths[numbers]
     costs = np.split(algorithm.kl * log_ratios.astype(np.float64), lengths.cumsum())[:-1]
     if algorithm.kl_in == "reward":
         totals = np.zeros(len(scores.rewards))
-        totals[numbers] = [each.sum() for each in costs]
+        np.add.at(totals, owners, [each.sum() for each in costs])
         scores = replace(scores, rewards=scores.rewards - sum_over_replicas(totals))
-        return np.repeat(sample_advantages(scores, algorithm)[numbers], lengths)
+        return np.repeat(sample_advantages(scores, algorithm)[owners], lengths)
 
     by_sample = _by_group(scores, algorithm)
     costs_to_go = np.concatenate([[], *(each[::-1].cumsum()[::-1] for each in costs)])
-    values = np.repeat(by_sample[numbers], lengths) - costs_to_go
+    values = np.repeat(by_sample[owners], lengths) - costs_to_go
     if algorithm.normalize == "batch" and (size := scores.lengths[counted := ~np.isnan(by_sample)].sum()):
         values -= by_sample[counted][0]
         values -= sum_over_replicas(np.array([np.nansum(values)])) / size
@@ -117,7 +120,7 @@ def advantages_with_kl(
 
 def token_weights(samples: Sequence[Sample], algorithm: Algorithm) -> list[float]:
     """Returns the weight of each sample's tokens in an update's loss. It includes the denominator of the mean."""
-    lengths = [sample.num_trained * (algorithm.supervised or sample.reward is not None) for sample in samples]
+    lengths = [each.num_trained_in_episode * (algorithm.supervised or each.reward is not None) for each in samples]
     num_samples, num_tokens = sum(map(bool, lengths)), sum(lengths)
     fixed = {"token": num_tokens, "fixed": num_samples * algorithm.max_tokens}.get(algorithm.average)
     return [1 / (fixed or num_samples * length) if length else 0.0 for length in lengths]

@@ -43,6 +43,8 @@ class Algorithm:
     tis: float | None = None
     max_tokens: int = field(default=1, repr=False)
     """`rollout.max_tokens`."""
+    source_tokens: Mapping[str, int] = field(default_factory=dict, repr=False)
+    """The `max_tokens` of each training source."""
     frozen_roles: tuple[str, ...] = field(default=(), repr=False)
     plugins: Mapping[str, Callable[..., Any]] = field(default_factory=dict, repr=False)
     """The user's advantage and loss functions, under the names that `advantage` and `loss` give."""

@@ -81,19 +81,25 @@ class Balancer:
 
     def _split(self, group: PrefixGroup, budget: int) -> list[PrefixGroup]:
         """Splits a group that is over the budget, by first-fit decreasing. Each part repeats the prompt."""
-        lengths = {number: self._fed[number] for number in group.numbers}
-        limit = max(budget, prefix_group_limit(group.prompt_size, max(lengths.values()), sum(lengths.values())))
+        order, shared = zip(*group.branches, strict=True)
+        lengths, prompt = np.array([self._fed[number] for number in order]), group.prompt_size
+        limit = max(budget, prefix_group_limit(prompt, int(lengths.max()), int(lengths.sum())))
         if group.size <= limit:
             return [group]
         parts: list[list[int]] = []
         free: list[int] = []
-        for number in sorted(lengths, key=lambda number: -lengths[number]):
-            at = next((at for at, left in enumerate(free) if left >= lengths[number]), len(parts))
-            if at == len(parts):
+        costs: list[Indices] = []  # How many tokens each response would add to the part.
+        for at in np.lexsort((order, -lengths)):
+            part = next((part for part, left in enumerate(free) if left >= costs[part][at]), len(parts))
+            if part == len(parts):
                 parts.append([])
-                free.append(limit - group.prompt_size)
-            parts[at].append(number)
-            free[at] -= lengths[number]
+                free.append(limit - prompt)
+                costs.append(lengths)
+            parts[part].append(order[at])
+            free[part] -= costs[part][at]
+            # In sorted order, two responses share the least that any neighbours between them share.
+            before, after = (np.minimum.accumulate(np.array(each, int)) for each in (shared[at:0:-1], shared[at + 1 :]))
+            costs[part] = np.minimum(costs[part], lengths - np.concatenate([before[::-1], [0], after]))
         return [self._group_of(tuple(part)) for part in parts]
 
     def _bins(self, numbers: Sequence[int], parts: list[PrefixGroup], budget: float) -> "_Bins":

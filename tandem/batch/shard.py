@@ -30,7 +30,7 @@ class PrefixGroup:
     def of(cls, samples: Sequence[Sample], numbers: tuple[int, ...]) -> "PrefixGroup":
         inputs = {number: samples[number].response_tokens[:-1] for number in numbers}  # The last token is not fed.
         order = sorted(numbers, key=lambda number: inputs[number].tobytes())
-        branches = [(order[0], 0), *((now, _num_shared(inputs[last], inputs[now])) for last, now in pairwise(order))]
+        branches = [(order[0], 0), *((now, num_shared(inputs[last], inputs[now])) for last, now in pairwise(order))]
         prompt_size = len(samples[numbers[0]].prompt_tokens)
         size = prompt_size + sum(len(inputs[number]) - shared for number, shared in branches)
         return cls(numbers, branches, prompt_size, size)
@@ -93,9 +93,10 @@ class TrainingShard(Shard):
     weights: Floats  # [samples]: each token's weight in the loss
     advantages: Floats | None  # [samples]; None if the trainer computes them, from `scores` and its KL
     scores: Scores  # of the whole batch
+    owners: Indices  # [samples]: the index in `scores` of each one's episode, which may have several sequences
     versions: frozenset[str]  # of all weights that sampled the batch
 
 
-def _num_shared(one: Tokens, other: Tokens) -> int:
+def num_shared(one: Tokens, other: Tokens) -> int:
     length = min(len(one), len(other))
     return int(np.append(one[:length] != other[:length], True).argmax())

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from tandem.algorithms.advantages import Scores, sample_advantages, token_weights
 from tandem.algorithms.presets import Algorithm
 from tandem.batch.balance import Balancer
+from tandem.batch.sequences import sequences_of
 from tandem.batch.shard import Packing, Shard, TrainingShard, UpdateBatch
 from tandem.models.architecture import Architecture
 from tandem.plan import Plan
@@ -33,31 +34,37 @@ class BatchSharder:
     def of(cls, plan: Plan) -> "BatchSharder":
         config, layout = plan.config, plan.layout
         algorithm = Algorithm.of(config.algorithm, config.rollout.max_tokens, plan.user_code)
+        algorithm = replace(algorithm, source_tokens={name: each.max_tokens for name, each in config.sources.items()})
         updates, skips = config.optimizer.updates, config.trainer.skip_zero_advantage
         return cls(algorithm, plan.architecture, layout.parallel, layout.token_budget, updates, skips)
 
     def shard(self, samples: Sequence[Sample]) -> list[TrainingShard]:
         """Returns a shard for each replica. A sample whose loss is exactly 0 goes to none."""
-        algorithm, balancer = self.algorithm, Balancer(samples, self.model)
-        scores, weights = Scores.of(samples, algorithm), np.zeros(len(samples), np.float32)
-        advantages = None if algorithm.kl_in_advantage else sample_advantages(scores, algorithm)
+        algorithm, (sequences, owners) = self.algorithm, sequences_of(samples)
+        scores, weights = Scores.of(samples, algorithm), np.zeros(len(sequences), np.float32)
+        advantages = None if algorithm.kl_in_advantage else sample_advantages(scores, algorithm)[owners]
         skips = self.skip_zero_advantage and not algorithm.learns_without_advantage
-        updates = []
-        for numbers in split_updates(samples, self.num_updates):
-            weights[numbers] = token_weights([samples[number] for number in numbers], algorithm)
+        balancer, updates = Balancer(sequences, self.model), []
+        for members in split_updates(samples, self.num_updates):
+            numbers = np.flatnonzero(np.isin(owners, members)).tolist()
+            by_sample = token_weights([samples[member] for member in members], algorithm)
+            weights[numbers] = np.take(by_sample, np.searchsorted(members, owners[numbers]))
             trained = [n for n in numbers if weights[n] and (not skips or advantages is None or advantages[n])]
             # With nothing to learn, one group still runs forward, to measure the log-prob gap.
-            computed = trained or [n for n in numbers if samples[n].group == samples[numbers[0]].group]
+            computed = trained or [n for n in numbers if sequences[n].group == sequences[numbers[0]].group]
             replicas = balancer.assign_replicas(computed, self.parallel.dp, lockstep=self.parallel.ep > 1)
             packings = self._plan_micro_batches(balancer, replicas)
-            num_tokens = sum(map(_num_tokens, packings))
-            updates.append([UpdateBatch(packing, len(trained), num_tokens) for packing in packings])
+            num_samples, num_tokens = len(set(owners[trained])), sum(map(_num_tokens, packings))
+            updates.append([UpdateBatch(packing, num_samples, num_tokens) for packing in packings])
+        if algorithm.ratio == "product":  # That ratio's gradient is a sum over the sequence, which is not averaged.
+            weights *= scores.lengths[owners] / np.maximum(1, [each.num_trained for each in sequences])
 
-        shards, versions = [], frozenset(version for sample in samples for _, version in sample.versions)
+        shards, versions = [], frozenset(version for each in sequences for _, version in each.versions)
         for own in map(list, zip(*updates, strict=True)):
             numbers = sorted(n for update in own for groups in update.packing for each in groups for n in each.numbers)
             more = {"weights": weights[numbers], "advantages": None if advantages is None else advantages[numbers]}
-            shards.append(TrainingShard.of(samples, numbers, updates=own, scores=scores, versions=versions, **more))
+            shared = {"scores": scores, "versions": versions}
+            shards.append(TrainingShard.of(sequences, numbers, updates=own, owners=owners[numbers], **shared, **more))
         return shards
 
     def shard_for_scoring(self, samples: Sequence[Sample], replica: int) -> tuple[Shard, Packing]:
@@ -86,7 +93,7 @@ class BatchSharder:
 
 def split_updates(samples: Sequence[Sample], num_updates: int) -> list[list[int]]:
     """Returns the samples of each update: consecutive whole groups, as evenly as can be. Too few groups make fewer."""
-    indices = {group: index for index, group in enumerate(sorted({sample.group for sample in samples}))}
+    indices = {group: index for index, group in enumerate(dict.fromkeys(sample.group for sample in samples))}
     updates = defaultdict(list)
     for number, sample in enumerate(samples):
         updates[indices[sample.group] * num_updates // len(indices)].append(number)

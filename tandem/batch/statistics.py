@@ -6,36 +6,47 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from tandem.run.metrics import Metrics
-from tandem.sample import Sample, step_of
+from tandem.sample import FAILED, Sample, step_of
 
 
 def summarize(samples: Sequence[Sample]) -> Metrics:
     """Averages rewards and lengths. A part of the reward is averaged over the samples that have it."""
     rewards = [sample.reward for sample in samples if sample.reward is not None]
     parts = defaultdict(list)
-    for name, value in (each for sample in samples for each in sample.parts.items()):
+    for name, value in (each for sample in samples for each in sample.parts.items() if each[0] != FAILED):
         parts[name if name == "accuracy" else f"reward/{name}"].append(value)
     return {
         "reward": statistics.fmean(rewards),
         **{name: statistics.fmean(values) for name, values in parts.items()},
-        "reward_failures": len(samples) - len(rewards),
-        "response_length": statistics.fmean(sample.num_trained for sample in samples),
+        "reward_failures": sum(sample.reward is None or FAILED in sample.parts for sample in samples),
+        "response_length": statistics.fmean(sample.num_trained_in_episode for sample in samples),
         "truncated": statistics.fmean(sample.finish_reason == "length" for sample in samples),
         **count_tokens(samples),
     }
 
 
+def by_source(drawn: Sequence[Sample], trained: Sequence[Sample]) -> Metrics:
+    """Describes each named source's samples. `groups` counts those that are trained on, and the rest all drawn."""
+    metrics: Metrics = {}
+    for name in sorted({sample.source for sample in drawn} - {""}):
+        own = [sample for sample in drawn if sample.source == name]
+        values = summarize(own) if any(sample.reward is not None for sample in own) else count_tokens(own)
+        values["groups"] = len({sample.group for sample in trained if sample.source == name})
+        metrics |= {f"source/{name}/{key}": value for key, value in values.items()}
+    return metrics
+
+
 def count_tokens(samples: Sequence[Sample]) -> Metrics:
     """Tokens between the model's turns, such as a tool's result, count as prompt tokens."""
-    trained = sum(sample.num_trained for sample in samples)
-    total = sum(len(sample.prompt_tokens) + len(sample.response_tokens) for sample in samples)
+    trained = sum(sample.num_trained_in_episode for sample in samples)
+    total = sum(len(each.prompt_tokens) + len(each.response_tokens) for sample in samples for each in sample.sequences)
     return {"prompt_tokens": total - trained, "response_tokens": trained}
 
 
 def staleness(samples: Sequence[Sample], trained: int) -> Metrics:
     """Measures by how many steps the weights that sampled each token are behind those of step `trained`."""
     ages: Counter[int] = Counter()
-    for sample in (each for each in samples if each.weight_version):
+    for sample in (each for episode in samples for each in episode.sequences if each.weight_version):
         ends = [*(first for first, _ in sample.later_versions), len(sample.response_tokens)]
         for (first, version), end in zip(sample.versions, ends, strict=True):
             ages[trained - step_of(version)] += end - first

@@ -54,13 +54,20 @@ class ChatTemplate:
         """The tokens from the end of the assistant's turn, the last of `messages`, through `new` to its next turn."""
         # The earlier messages don't affect the result, and may contain anything, so they are blanked.
         earlier = [each | {"content": "."} for each in messages[:-1]]
-        escape = self.tokenizer.control.escape
-        new = [each | {"content": escape(each["content"], keep_tags=True)} for each in new]
-        text = self.render([*earlier, {"role": "assistant", "content": REPLY}, *new], tools, add_generation_prompt=True)
+        reply = {"role": "assistant", "content": REPLY}
+        text = self.render([*earlier, reply, *self.escaped(new)], tools, add_generation_prompt=True)
         _, end, rest = text.partition(REPLY)[2].partition(self.ends[self.end_of_turn])
         if not end:
             raise InputError("the model's chat template ends the assistant's turn with no token of its own.")
         return self.encode_after_end(rest)
+
+    def escaped(self, value: Any) -> Any:
+        """Escapes the control tokens in all the strings of an agent's messages or tools. Tags like `<think>` stay."""
+        if isinstance(value, dict):
+            return {self.escaped(key): self.escaped(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(self.escaped, value))
+        return self.tokenizer.control.escape(value, keep_tags=True) if isinstance(value, str) else value
 
     def render(self, messages: Messages, tools: Tools, **how: bool) -> str:
         """Renders messages to text, in which the control tokens in tool results are escaped."""

@@ -33,6 +33,8 @@ class Tokenizer:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         self.template = template or template_of(folder)
+        self.response_template: dict[str, Any] | None = None if template else settings.get("response_template")
+        """The model's own description of its replies, for transformers' parser."""
         self._template_words = set(re.findall(r"\w+", self.template or ""))
         self.special, self.word_of = self._vocabulary.special, self._vocabulary.word_of
         self.decode = self._vocabulary.decoder(self.special)

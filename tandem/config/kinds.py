@@ -3,11 +3,12 @@
 import json
 import os
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
 
 from tandem.config.data_source import Source
 from tandem.system.hardware import HARDWARE
@@ -60,6 +61,13 @@ def listed(value: Any) -> Any:
     return [value] if type(value) is int else value
 
 
+def _one_or_more(value: Any) -> Any:
+    """Parses a JSON list of strings. Any other text, such as `[DONE]`, is one string."""
+    with suppress(ValueError, TypeError):
+        return TypeAdapter(list[str]).validate_json(value)
+    return [value] if isinstance(value, str) else value
+
+
 def _url(text: str) -> str:
     parts = urlsplit(text)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query:
@@ -95,4 +103,5 @@ Command = Annotated[tuple[str, ...], BeforeValidator(words_of)]
 HardwareName = Annotated[str, AfterValidator(_hardware)]
 Interpreter = Annotated[str, AfterValidator(_interpreter)]
 Numbers = Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(listed)]
+Strings = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_one_or_more)]
 Urls = Annotated[tuple[Annotated[str, AfterValidator(_url)], ...], BeforeValidator(listed), AfterValidator(_each_once)]

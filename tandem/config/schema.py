@@ -1,6 +1,6 @@
 """Every setting, with its type, default and meaning. docs/settings.md is generated from this file and task.py."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -12,7 +12,18 @@ from pydantic.fields import FieldInfo
 from tandem.config import kinds
 from tandem.config.kinds import LEARNING, SERVING, Folder, Function, Interpreter, Numbers, Section
 from tandem.config.sglang import check_options
-from tandem.config.task import AlgorithmConfig, DataConfig, EvalConfig, EvalSet, ResolvedEvalSet, RewardConfig
+from tandem.config.task import (
+    NO_AGENT,
+    AlgorithmConfig,
+    CodeConfig,
+    DataConfig,
+    EvalConfig,
+    EvalSet,
+    JudgeConfig,
+    RewardConfig,
+    Task,
+    TaskSettings,
+)
 
 
 class RunConfig(Section):
@@ -23,7 +34,7 @@ class RunConfig(Section):
     steps: int = Field(100, ge=1)
     """The number of training steps. Each step trains on one rollout batch."""
     epochs: float | None = Field(None, gt=0)
-    """The number of passes over `data.train`. It sets `run.steps`, rounded down to whole batches."""
+    """The number of passes over the training rows. It sets `run.steps`, rounded down to whole batches."""
     seed: Annotated[int, LEARNING] = Field(0, ge=0)
     """Seeds the order of the prompts and the sampling."""
     deterministic: bool = False
@@ -52,11 +63,21 @@ class RolloutConfig(Section):
     samples: Annotated[int, LEARNING] = Field(8, ge=1)
     """The number of responses to each prompt (the group size). Most algorithms compare them with each other."""
     max_tokens: Annotated[int, LEARNING] = Field(256, ge=1)
-    """The most tokens in a response, counting all its turns and tool results."""
+    """The most tokens in a response. For an agent, that is all the turns and tool results of one sequence."""
+    stop: Annotated[kinds.Strings, LEARNING] = ()
+    """A string that ends a turn, or a JSON list of them. The string stays in the response."""
     agent: Annotated[Function | None, LEARNING] = None
-    """An async function that runs a multi-turn rollout, as `file.py:function` or `package.module:function`."""
+    """A function that runs a multi-turn [episode](agents.md), as `file.py:function` or `package.module:function`."""
     agent_seconds: float = Field(600, gt=0)
-    """A sample is dropped if its agent goes this long without asking the model for a turn."""
+    """An episode is left out if its agent goes this long without asking the model for a turn."""
+    agent_workers: int | None = Field(None, ge=1)
+    """The number of processes that run agents. Defaults to one a core, at least 2 and at most 16 on each node."""
+    agent_gib: float | None = Field(None, gt=0)
+    """The most memory for an agents' process and all that it starts. Defaults to a quarter of its node's."""
+    max_episodes: int = Field(4096, ge=1)
+    """The most episodes that run at once."""
+    max_sequences: Annotated[int, LEARNING] = Field(64, ge=1)
+    """The most [sequences](agents.md#sequences) in an episode. Each rewritten history or sub-agent starts one."""
     temperature: Annotated[float, LEARNING] = Field(1.0, ge=0.001)
     """The sampling temperature. The trainer computes its log-probs with it too."""
     top_p: Annotated[float, LEARNING] = Field(1.0, gt=0, le=1)
@@ -243,6 +264,8 @@ class Config(Section):
     data: DataConfig = DataConfig()
     rollout: RolloutConfig = RolloutConfig()
     reward: RewardConfig = RewardConfig()
+    code: CodeConfig = CodeConfig()
+    judge: JudgeConfig = JudgeConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     trainer: TrainerConfig = TrainerConfig()
@@ -257,36 +280,73 @@ class Config(Section):
         return self.eval.only or not self.algorithm.supervised
 
     @property
-    def eval_sets(self) -> dict[str, ResolvedEvalSet]:
-        """The evaluation sets by name, with their defaults filled in. `data.eval` has the empty name."""
-        named = ({"": EvalSet(data=self.data.eval)} if self.data.eval else {}) | self.eval.sets
-        return {name: self._filled(each) for name, each in named.items()}
+    def sources(self) -> dict[str, Task]:
+        """The training sets by name, with their defaults filled in. `data.train` has the empty name."""
+        named = {name: self._source(name) for name in sorted(self.data.sources) or [""]}
+        return {} if self.eval.only else named
 
     @property
-    def plugins(self) -> dict[str, str]:
-        """The user's functions other than rewards, by their keys."""
-        named = {"rollout.agent": self.rollout.agent, "algorithm.filter": self.algorithm.filter}
-        return {key: name for key, name in named.items() if name} | self.algorithm.plugins
+    def eval_sets(self) -> dict[str, Task]:
+        """The evaluation sets by name, with their defaults filled in. `data.eval` has the empty name."""
+        named = ({"": EvalSet(data=self.data.eval)} if self.data.eval else {}) | self.eval.sets
+        return {name: self._eval_set(name, each) for name, each in named.items()}
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [*self.sources.values(), *self.eval_sets.values()]
+
+    @property
+    def rewards(self) -> list[str]:
+        """The names of all rewards that the run uses."""
+        return list(dict.fromkeys([*(each.reward for each in self.tasks), *self.reward.add]))
+
+    @property
+    def agents(self) -> list[str]:
+        return list(dict.fromkeys(each.agent for each in self.tasks if each.agent))
+
+    @property
+    def plugins(self) -> list[tuple[str, str]]:
+        """The user's functions other than rewards, each after the key that says what kind it is."""
+        named = [*(("rollout.agent", name) for name in self.agents), ("algorithm.filter", self.algorithm.filter)]
+        return [(key, name) for key, name in [*named, *self.algorithm.plugins.items()] if name]
 
     def with_changes(self, section: str, **changes: Any) -> "Config":
         return self.model_copy(update={section: getattr(self, section).model_copy(update=changes)})
 
-    def _filled(self, given: EvalSet) -> ResolvedEvalSet:
-        samples = given.samples or self.eval.samples
-        temperatures = given.temperature, self.eval.temperature, self.rollout.temperature * (samples > 1)
-        return ResolvedEvalSet(
-            given.data,
-            given.prompt_key or self.data.prompt_key,
-            given.label_key or self.data.label_key,
-            samples,
-            next(each for each in temperatures if each is not None),
-            given.max_tokens or self.eval.max_tokens or self.rollout.max_tokens,
-        )
+    def with_functions(self, rename: Callable[[str], str]) -> "Config":
+        """Maps the name of each reward, agent and other function, and the judge's URL."""
+        settings = self.model_dump()
+        places = [(settings["reward"], "name"), (settings["rollout"], "agent"), (settings["judge"], "url")]
+        places += [(settings["algorithm"], key) for key in ("filter", "advantage", "loss")]
+        for each in (*settings["data"]["sources"].values(), *settings["eval"]["sets"].values()):
+            places += [(each, "reward"), (each, "agent")]
+        for section, key in places:
+            section[key] = section[key] and rename(section[key])
+        settings["reward"]["add"] = {rename(name): weight for name, weight in self.reward.add.items()}
+        return Config.model_validate(settings)
+
+    def _source(self, name: str) -> Task:
+        data, rollout = self.data, self.rollout
+        given = data.train, data.prompt_key, data.label_key, rollout.max_tokens, self.reward.name, rollout.agent
+        task, own = Task(*given, rollout.samples, rollout.temperature), data.sources.get(name)
+        return _overridden(task, own) if own else task
+
+    def _eval_set(self, name: str, own: EvalSet) -> Task:
+        """A set that is named like a training source starts from that source's settings."""
+        task, samples = self._source(name), own.samples or self.eval.samples
+        temperature = task.temperature * (samples > 1) if self.eval.temperature is None else self.eval.temperature
+        max_tokens = self.eval.max_tokens or task.max_tokens
+        return _overridden(task._replace(samples=samples, temperature=temperature, max_tokens=max_tokens), own)
 
     def flat(self) -> dict[str, Any]:
         """Returns every setting as a JSON value, by its dotted key."""
         nested = self.model_dump(mode="json")
         return {key: reduce(getitem, key.split("."), nested) for key in KEYS}
+
+
+def _overridden(task: Task, own: TaskSettings) -> Task:
+    task = task._replace(**own.model_dump(exclude_none=True))
+    return task._replace(agent=None) if task.agent == NO_AGENT else task
 
 
 def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:

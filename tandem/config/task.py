@@ -1,4 +1,4 @@
-"""The settings that say what is to be learned: data, reward, algorithm and evaluation."""
+"""The settings that say what is to be learned: data, rewards, algorithm and evaluation."""
 
 from contextlib import suppress
 from typing import Annotated, Any, Literal, NamedTuple
@@ -6,14 +6,58 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from tandem.config.data_source import BUILTIN_TRAIN
-from tandem.config.kinds import LEARNING, Command, DataSource, Function, Section, Template, from_json, listed
+from tandem.config.kinds import LEARNING, SERVING, Command, DataSource, Function, Section, Template, from_json, listed
 
 Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
+NO_AGENT = "none"
+
+
+class TaskSettings(Section):
+    """What a training source or an evaluation set may have of its own. The rest comes from the run's settings."""
+
+    data: DataSource
+    prompt_key: str | None = None
+    label_key: str | None = None
+    max_tokens: int | None = Field(None, ge=1)
+    reward: Function | None = None
+    agent: Function | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_only_its_data(cls, value: Any) -> Any:
+        with suppress(ValueError):
+            value = from_json(value)
+        return {"data": value} if isinstance(value, str) else value
+
+
+class TrainSource(TaskSettings):
+    weight: float = Field(1.0, gt=0)
+
+
+class EvalSet(TaskSettings):
+    samples: int | None = Field(None, ge=1)
+    temperature: float | None = Field(None, ge=0)
+
+
+class Task(NamedTuple):
+    """A training source or an evaluation set, with its defaults filled in."""
+
+    data: str
+    prompt_key: str
+    label_key: str | None
+    max_tokens: int
+    reward: str
+    agent: str | None
+    samples: int
+    temperature: float
+    weight: float = 1.0
 
 
 class DataConfig(Section):
     train: Annotated[DataSource, LEARNING] = BUILTIN_TRAIN
     """The training data: a file, a pattern or a Hub dataset. Without it, `experiments/lookup.yaml` sets defaults."""
+    sources: Annotated[dict[Name, TrainSource], LEARNING] = {}
+    """Several training sets in place of `data.train`, each with its weight. See [Data](data.md#a-mix-of-tasks)."""
     eval: DataSource | None = None
     """Held-out data for evaluation, named like `data.train`. Use `eval.sets` for several sets."""
     prepare: Command = ()
@@ -46,6 +90,10 @@ class DataConfig(Section):
     """Whether to shuffle the rows in each epoch. `false` keeps the file's order."""
 
 
+def _unless_skip(value: Any) -> Any:
+    return None if value == "skip" else value
+
+
 class RewardConfig(Section):
     name: Annotated[Function, LEARNING] = "first_number"
     """The reward function: a built-in's name, a URL, `file.py:function` or `package.module:function`."""
@@ -58,11 +106,40 @@ class RewardConfig(Section):
     workers: int | None = Field(None, ge=1)
     """The number of processes that run rewards. Defaults to one a core, at least 2 and at most 16."""
     timeout_seconds: float | None = Field(None, gt=0)
-    """A sample whose reward takes longer is dropped, and its worker restarted. Defaults to 60, or 10 for a built-in."""
+    """A reward that takes longer has failed. Defaults to 60, to 600 for `code` and `judge`, and to 10 for the rest."""
+    on_failure: Annotated[Annotated[float | None, BeforeValidator(_unless_skip)], LEARNING] = None
+    """The number that a sample gets if its reward fails. With `skip`, the default, the sample is left out."""
+
+
+class CodeConfig(Section):
+    seconds: Annotated[float, LEARNING] = Field(5, gt=0)
+    """The `code` reward's time limit for one run of a program."""
+    memory_mib: Annotated[int, LEARNING] = Field(1024, ge=64)
+    """The most memory for each of the program's processes, and for its files."""
+    processes: Annotated[int, LEARNING] = Field(16, ge=1)
+    """The most processes and threads that the program may have at once."""
+    output_kib: Annotated[int, LEARNING] = Field(1024, ge=1)
+    """The most that the program may print."""
+    runner: Command = ()
+    """A command that starts an isolated Python, in place of bubblewrap: `docker run --rm -i IMAGE python`."""
+
+
+class JudgeConfig(Section):
+    model: Annotated[str | None, LEARNING, SERVING] = None
+    """The model that the `judge` reward asks. Tandem serves it, unless `judge.url` is given too."""
+    url: str | None = Field(None, pattern=r"^https?://")
+    """An OpenAI-compatible base URL to ask instead, such as `http://HOST/v1`. `TANDEM_JUDGE_KEY` holds its API key."""
+    prompt: Annotated[str | None, LEARNING] = None
+    """What the judge is asked, with `{prompt}`, `{response}` and `{label}`. It must ask for `Score: N` out of 10."""
+    max_tokens: Annotated[int, LEARNING] = Field(512, ge=1)
+    """The most tokens in the judge's reply."""
+    tp: Annotated[int, SERVING] = Field(1, ge=1)
+    """The number of GPUs for the judge's server. They are not available to the trainer or the other servers."""
 
     @property
-    def terms(self) -> list[tuple[str, float]]:
-        return [(self.name, self.weight), *self.add.items()]
+    def served(self) -> str | None:
+        """The model that Tandem has to serve."""
+        return None if self.url else self.model
 
 
 def _function_or(*built_in: str) -> AfterValidator:
@@ -129,33 +206,6 @@ class AlgorithmConfig(Section):
         """The user's advantage and loss functions, by their keys."""
         named = {"algorithm.advantage": self.advantage, "algorithm.loss": self.loss}
         return {key: name for key, name in named.items() if name and ":" in name}
-
-
-class EvalSet(Section):
-    data: DataSource
-    prompt_key: str | None = None
-    label_key: str | None = None
-    samples: int | None = Field(None, ge=1)
-    temperature: float | None = Field(None, ge=0)
-    max_tokens: int | None = Field(None, ge=1)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _may_be_only_its_data(cls, value: Any) -> Any:
-        with suppress(ValueError):
-            value = from_json(value)
-        return {"data": value} if isinstance(value, str) else value
-
-
-class ResolvedEvalSet(NamedTuple):
-    """An EvalSet with its defaults filled in."""
-
-    data: str
-    prompt_key: str
-    label_key: str | None
-    samples: int
-    temperature: float
-    max_tokens: int
 
 
 class EvalConfig(Section):

@@ -1,8 +1,9 @@
 """Renders rows into the exact tokens that a server will get, or that SFT trains on."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,15 +12,16 @@ from tandem.chat.template import ChatTemplate
 from tandem.chat.tokenizer import Tokenizer
 from tandem.chat.turns import render_conversation
 from tandem.config.schema import Config
-from tandem.config.task import DataConfig
+from tandem.config.task import DataConfig, Task
 from tandem.data.rows import Files, Row, Rows
 from tandem.models.architecture import Architecture
 from tandem.sample import Messages, Reply, Sample, Tokens
 from tandem.system.errors import InputError
 from tandem.system.messages import say
 
+T = TypeVar("T")
 TRAIN = "<train>"
-"""This is the training data's key, in a dict whose other keys name evaluation sets."""
+"""A training source's key is this and its name, in a dict whose other keys name evaluation sets."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +36,7 @@ class Prompt:
     notes: Sequence[str] = ()
     """Warnings about how the row was rendered, each as the end of a sentence."""
 
-    def as_sample(self, group: int, reply: Reply, response: str) -> Sample:
+    def as_sample(self, group: int, reply: Reply, response: str, source: str = "") -> Sample:
         """Makes the unscored sample for a reply to this prompt. `response` is the reply's text."""
         return Sample(
             group=group,
@@ -50,6 +52,7 @@ class Prompt:
             later_versions=reply.later_versions,
             label=self.row.label,
             metadata=self.row.metadata,
+            source=source,
         )
 
 
@@ -61,19 +64,24 @@ class Dataset:
     data: DataConfig
     response_tokens: int
     """It is 0 in SFT, where the rows hold the replies."""
+    reward: str = ""
 
     def read(self, files: Files) -> Rows:
         return Rows(self.source, files[self.source], self.data, supervised=not self.response_tokens)
 
 
 def datasets_of(config: Config) -> dict[str, Dataset]:
-    data, found = config.data, {}
-    if not config.eval.only:
-        found[TRAIN] = Dataset(data.train, data, config.rollout.max_tokens * config.generates)
-    for name, each in config.eval_sets.items():
-        columns = data.model_copy(update={"prompt_key": each.prompt_key, "label_key": each.label_key})
-        found[name] = Dataset(each.data, columns, each.max_tokens * config.generates)
-    return found
+    def dataset(task: Task) -> Dataset:
+        columns = config.data.model_copy(update={"prompt_key": task.prompt_key, "label_key": task.label_key})
+        return Dataset(task.data, columns, task.max_tokens * config.generates, task.reward)
+
+    tasks = {TRAIN + name: each for name, each in config.sources.items()} | config.eval_sets
+    return {key: dataset(task) for key, task in tasks.items()}
+
+
+def training_only(by_key: Mapping[str, T]) -> dict[str, T]:
+    """Picks the entries of the training sources, and gives them under their names."""
+    return {key.removeprefix(TRAIN): each for key, each in by_key.items() if key.startswith(TRAIN)}
 
 
 class Prompts:

@@ -23,7 +23,8 @@ class MemoryFit:
     def __init__(self, config: Config, model: Architecture, dtype: str, engine: str, gpu_bytes: int | None) -> None:
         """If `gpu_bytes` is unknown, everything fits."""
         self._config, self._model, self._dtype, self._engine, self.gpu_bytes = config, model, dtype, engine, gpu_bytes
-        prompt, response = config.data.max_tokens or DEFAULT_PROMPT, config.rollout.max_tokens * config.generates
+        prompt = config.data.max_tokens or DEFAULT_PROMPT
+        response = max((each.max_tokens for each in config.sources.values()), default=0) * config.generates
         self._longest_group = prefix_group_limit(prompt, response, response * config.rollout.samples)
         longest = max([response, *(each.max_tokens for each in config.eval_sets.values())])
         self.full_length = min(model.context_length, prompt + longest)

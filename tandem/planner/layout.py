@@ -33,6 +33,17 @@ class Layout:
     nvlink: bool | None
     """None until `nvidia-smi` has been read on the nodes."""
     trains: bool = True
+    judge_size: int = 0
+    """The size of the server of `judge.model`, which comes after the others."""
+
+    @property
+    def judge_engine(self) -> str:
+        return {"attached": "sglang" if self.device == "cuda" else "embedded"}.get(self.engine, self.engine)
+
+    @property
+    def started_sizes(self) -> tuple[int, ...]:
+        """The sizes of all the servers that Tandem starts."""
+        return self.server_sizes * (self.engine != "attached") + (self.judge_size,) * bool(self.judge_size)
 
     @property
     def num_ranks(self) -> int:
@@ -50,8 +61,8 @@ class Layout:
     @property
     def server_bundles(self) -> list[int]:
         if self.colocated:
-            return [self.gpus_per_node] * self.num_nodes if self.gpus_per_node else [sum(self.server_sizes)]
-        return [] if self.engine == "attached" else [part for size in self.server_sizes for part in self.parts(size)]
+            return [self.gpus_per_node] * self.num_nodes if self.gpus_per_node else [sum(self.started_sizes)]
+        return [part for size in self.started_sizes for part in self.parts(size)]
 
     def parts(self, size: int) -> list[int]:
         """How many GPUs a server of this size has on each of its nodes."""
@@ -64,7 +75,9 @@ class Layout:
     def problem(self) -> str | None:
         """Says why the layout can't be placed on its nodes, or returns None if it can."""
         per_node, num_gpus = self.gpus_per_node, self.num_nodes * self.gpus_per_node
-        served = 0 if self.engine == "attached" else sum(self.server_sizes)
+        served = sum(self.started_sizes)
+        if self.judge_size and self.colocated and num_gpus:
+            return "judge.model needs GPUs of its own, so it can't go with rollout.colocate. Give judge.url instead."
         if (need := max(self.num_ranks, served) if self.colocated else self.num_ranks + served) > num_gpus > 0:
             return (
                 f"{count(self.num_ranks, 'trainer rank')} and {count(served, 'GPU')} of servers need {need} GPUs, but "
@@ -73,7 +86,7 @@ class Layout:
             )
         if self.trains and self.num_nodes > 1 and per_node % self.parallel.tp:
             return f"trainer.tp is {self.parallel.tp}, but it must divide a node's {per_node} GPUs."
-        for size in self.server_sizes if served and self.num_nodes > 1 and per_node else ():
+        for size in self.started_sizes if self.num_nodes > 1 and per_node else ():
             if per_node % size and size % per_node:
                 return f"rollout.tp is {size}, but it must divide a node's {per_node} GPUs, or be a multiple."
         return None
@@ -83,6 +96,7 @@ class Layout:
         sides = [(self.num_ranks, "trainer rank"), (self.num_servers, f"{kind} server")]
         parts = f"{' and '.join(count(*side) for side in sides if side[0])} in {self.dtype}"
         parts += f"{', taking turns' * self.colocated}. Weights go by {self.sync}." if all(n for n, _ in sides) else "."
+        parts += " The judge has a server of its own." * bool(self.judge_size)
         if self.device == "cpu":
             return f"No GPU in use: running on the CPU, with {parts}"
         return f"Running on {count(sum(self.trainer_bundles + self.server_bundles), 'GPU')}, with {parts}"

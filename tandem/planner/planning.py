@@ -63,7 +63,10 @@ class _Planner:
         named = HARDWARE.get(cluster.hardware or "")
         found = self.gpu_nodes[-1].gpus if self.gpu_nodes else named.gpus_per_node if named else 0
         self._per_node = found if cluster.gpus_per_node is None else cluster.gpus_per_node
-        self._num_gpus = cluster.nodes * self._per_node
+        self._judge_size = config.judge.tp if config.judge.served else 0
+        if 0 < cluster.nodes * self._per_node <= self._judge_size:
+            raise InputError("judge.model needs GPUs of its own, and none would be left. Give judge.url instead.")
+        self._num_gpus = self._per_node and cluster.nodes * self._per_node - self._judge_size
         known = [size for node in self.gpu_nodes if (size := node.memory_per_gpu)]
         gpu_bytes = min(known, default=named.gpu_bytes if named else None) if self._num_gpus else None
         self._host_bytes = min(filter(None, (node.host_bytes for node in self.gpu_nodes or nodes)), default=None)
@@ -122,6 +125,7 @@ class _Planner:
             token_budget=self.fitting.least_budget(parallel, on_gpus=bool(num_gpus)),
             nvlink=None if None in links else all(links) if links else bool(num_gpus and self._config.cluster.hardware),
             trains=self._trains,
+            judge_size=self._judge_size,
         )
 
     def problem(self, layout: Layout) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from tandem.rewards import choices, mathematics, slime
+from tandem.rewards import choices, code, judge, mathematics, slime
 from tandem.rewards.answers import NUMBER, alternatives, as_number, final_answer, response_of, without_markup
 from tandem.sample import Sample
 
@@ -42,8 +42,8 @@ def multiple_choice(sample: Sample) -> float:
 
 
 def from_agent(sample: Sample) -> float:
-    """Stands in for the reward when an agent scores its own samples. Only an unscored sample gets here."""
-    raise ValueError("The agent gave its sample no reward, and no other reward is named.")
+    """Stands in for an agent's return value. Only a sample without an agent gets here."""
+    raise ValueError("from_agent is what an agent returns, and this sample had no agent.")
 
 
 def _words(text: str) -> list[str]:
@@ -71,4 +71,7 @@ REWARDS |= {each.__name__: each for each in (mathematics.math, first_number, exa
 LABEL_CHECKS: dict[str, Callable[[Any], object]] = dict.fromkeys(REWARDS, alternatives)
 """Each raises ValueError for a label that its reward could never score."""
 LABEL_CHECKS |= {"first_number": _label_as_number, "multiple_choice": _label_as_letter}
-REWARDS["from_agent"] = from_agent
+LABEL_CHECKS["code"] = code.tests_of
+REWARDS |= {"from_agent": from_agent, "judge": judge.score}
+BUILT_IN = (*REWARDS, "code")
+"""`code` is not among the functions, because it is made from its settings."""

@@ -21,14 +21,20 @@ def is_url(name: str) -> bool:
 
 
 async def ask(url: str, sample: Sample) -> Any:
-    """Posts the sample to `url`. A busy or unreachable server is tried again, within the sample's deadline."""
+    return await post(url, "", {name: getattr(sample, name) for name in SENT_FIELDS}, os.environ.get(REWARD_KEY))
+
+
+async def post(url: str, path: str, body: object, key: str | None) -> Any:
+    """Posts JSON to a URL whose end may be hidden. A busy or unreachable server is tried again."""
     import aiohttp
 
-    headers = {"Authorization": f"Bearer {os.environ[REWARD_KEY]}"} if REWARD_KEY in os.environ else {}
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
     address = revealed(url, os.environ)
     rest = address.removeprefix(url.partition("<hidden")[0])
-    private = {*re.split("[/?&=]", f"{rest}/{unquote(rest)}"), os.environ.get(REWARD_KEY, "")}
-    body = {name: getattr(sample, name) for name in SENT_FIELDS}
+    private = {*re.split("[/?&=]", f"{rest}/{unquote(rest)}"), key or ""}
+    if path:
+        base, mark, query = address.partition("?")
+        address = f"{base.rstrip('/')}/{path}{mark}{query}"
     async with aiohttp.ClientSession(headers=headers, trust_env=True, timeout=aiohttp.ClientTimeout()) as http:
         for attempt in range(TRIES):
             try:

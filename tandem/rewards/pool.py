@@ -11,19 +11,15 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import psutil
-
-from tandem.config.task import RewardConfig
 from tandem.plugins import UserCode
 from tandem.rewards.builtin import REWARDS
-from tandem.rewards.worker import Score
-from tandem.sample import Sample
+from tandem.rewards.worker import RewardSetup, Score
+from tandem.sample import FAILED, Sample
 from tandem.system.environment import python_path
 from tandem.system.errors import InputError, MissingPackage
 from tandem.system.hardware import num_cores
-from tandem.system.processes import kill
 
-IMPORT_SECONDS = 300
+IMPORT_SECONDS, STOP_SECONDS = 300, 60
 GRACE_SECONDS = 1
 """A worker gets this much extra time, so that an async function can time out without the worker being killed."""
 
@@ -31,6 +27,7 @@ GRACE_SECONDS = 1
 class Scored(NamedTuple):
     sample: Sample
     failure: str | None = None
+    """Why the reward or the agent failed. The sample then has no reward, unless `reward.on_failure` gives one."""
 
 
 class WorkerLost(Exception):
@@ -38,14 +35,14 @@ class WorkerLost(Exception):
 
 
 class Worker:
-    def __init__(self, names: Sequence[str], code: UserCode, env: Mapping[str, str]) -> None:
-        self._names, self._code, self._env = names, code, {**env, **python_path(env)}
+    def __init__(self, setup: RewardSetup, code: UserCode, env: Mapping[str, str]) -> None:
+        self._setup, self._code, self._env = setup, code, {**env, **python_path(env)}
         self._process: asyncio.subprocess.Process | None = None
 
-    async def start(self, others: Mapping[str, str] = {}, *, will_score: bool = True) -> dict[str, Any]:
+    async def start(self, others: Sequence[tuple[str, str]] = (), *, will_score: bool = True) -> dict[str, Any]:
         """Imports the functions. Returns their `identities`, `kinds` and `files`."""
         self._process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "tandem.rewards.worker"),
+            *(sys.executable, "-P", "-c", "from tandem.rewards.worker import main; main()"),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=None if will_score else asyncio.subprocess.DEVNULL,
@@ -53,26 +50,28 @@ class Worker:
             limit=1 << 26,
         )
         try:
-            reply = await self._exchange((self._names, others, self._code, will_score), IMPORT_SECONDS)
+            reply = await self._exchange((self._setup, others, self._code, will_score), IMPORT_SECONDS)
         except WorkerLost as error:
-            raise InputError(f"{' or '.join([*self._names, *others.values()])} can't be imported. {error}") from None
+            names = [*self._setup.names, *(name for _, name in others)]
+            raise InputError(f"{' or '.join(names)} can't be imported. {error}") from None
         if "error" in reply:
             await self.stop()
             raise (MissingPackage if reply["missing"] else InputError)(reply["error"])
         return reply
 
-    async def score(self, term: int, samples: Sequence[Sample], seconds: float, key: str | None) -> list[Score]:
+    async def score(self, name: str, samples: Sequence[Sample], seconds: float, key: str | None) -> list[Score]:
         if self._process is None:
             await self.start()
-        return await self._exchange((term, list(samples), seconds, key), seconds, GRACE_SECONDS)
+        return await self._exchange((name, list(samples), seconds, key), seconds, GRACE_SECONDS)
 
     async def stop(self) -> None:
+        """Closes the worker's input, at which its guard kills it with all that it started."""
         process, self._process = self._process, None
-        if process and process.returncode is None:
-            with suppress(psutil.Error):
-                worker = psutil.Process(process.pid)
-                kill([*worker.children(recursive=True), worker], 0)  # A sandbox that it started may be what hangs.
-            await process.wait()
+        if process and process.stdin and process.returncode is None:
+            if not process.stdin.is_closing():
+                process.stdin.transport.abort()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(process.wait(), STOP_SECONDS)
 
     async def _exchange(self, request: object, seconds: float, grace: float = 0) -> Any:
         assert self._process and self._process.stdin and self._process.stdout
@@ -90,11 +89,10 @@ class Worker:
 
 
 class RewardPool:
-    def __init__(self, reward: RewardConfig, code: UserCode) -> None:
-        self._reward, self._names = reward, [name for name, _ in reward.terms]
-        self._parts = _part_names(self._names)
-        size = reward.workers or min(max(num_cores(), 2), 16)
-        self._workers = [Worker(self._names, code, os.environ) for _ in range(size)]
+    def __init__(self, setup: RewardSetup, code: UserCode, env: Mapping[str, str] = os.environ) -> None:
+        self._reward = setup.reward
+        size = setup.reward.workers or min(max(num_cores(), 2), 16)
+        self._workers = [Worker(setup, code, env) for _ in range(size)]
         self._idle: asyncio.Queue[Worker] = asyncio.Queue()
         self._in_flight: set[asyncio.Task[list[Score]]] = set()
         for worker in self._workers:
@@ -103,10 +101,20 @@ class RewardPool:
     async def start(self) -> None:
         self._kinds = (await asyncio.gather(*(worker.start() for worker in self._workers)))[0]["kinds"]
 
-    async def score(self, group: Sequence[Sample]) -> list[Scored]:
-        """Scores the samples of one prompt. A sample gets no reward if any of the reward functions fails on it."""
-        by_term = await asyncio.gather(*(self._score(term, group) for term in range(len(self._names))))
-        return [self._combine(sample, scores) for sample, *scores in zip(group, *by_term, strict=True)]
+    async def score(
+        self, group: Sequence[Sample], name: str | None = None, from_agent: Sequence[Score] | None = None
+    ) -> list[Scored]:
+        """Scores the samples of one prompt. `name` replaces `reward.name`, and `from_agent` is what agents returned."""
+        terms = [(name or self._reward.name, self._reward.weight), *self._reward.add.items()]
+
+        async def score(term: int, name: str) -> Sequence[Score]:
+            if name == "from_agent" and from_agent is not None:
+                return from_agent
+            return await self._score(name, group, None if term else self._reward.key)
+
+        by_term = await asyncio.gather(*(score(term, name) for term, (name, _) in enumerate(terms)))
+        names, weights = _part_names([name for name, _ in terms]), [weight for _, weight in terms]
+        return [self._combine(sample, scores, names, weights) for sample, *scores in zip(group, *by_term, strict=True)]
 
     async def close(self) -> None:
         for task in self._in_flight:
@@ -114,36 +122,38 @@ class RewardPool:
         await asyncio.gather(*self._in_flight, return_exceptions=True)
         await asyncio.gather(*(worker.stop() for worker in self._workers))
 
-    async def _score(self, term: int, samples: Sequence[Sample]) -> list[Score]:
-        kind = self._kinds[term]
+    async def _score(self, name: str, samples: Sequence[Sample], key: str | None) -> list[Score]:
+        kind = self._kinds[name]
         if kind != "plain" or len(samples) == 1:
             try:
-                return await self._ask(term, samples) if samples else []
+                return await self._ask(name, samples, key) if samples else []
             except WorkerLost as error:
                 if kind == "group" or len(samples) == 1:
                     return [{"error": str(error)}] * len(samples)
         # One sample at a time. That also retries an async function that killed its worker, so only the culprit fails.
-        return [score for [score] in await asyncio.gather(*(self._score(term, [each]) for each in samples))]
+        return [score for [score] in await asyncio.gather(*(self._score(name, [each], key) for each in samples))]
 
-    async def _ask(self, term: int, samples: Sequence[Sample]) -> list[Score]:
+    async def _ask(self, name: str, samples: Sequence[Sample], key: str | None) -> list[Score]:
         """Scores on an idle worker. It finishes even if the caller is cancelled: a new one would import again."""
-        seconds = self._reward.timeout_seconds or (10 if self._names[term] in REWARDS else 60)
+        seconds = self._reward.timeout_seconds or (600 if name in ("code", "judge") else 10 if name in REWARDS else 60)
         worker = await self._idle.get()
 
         def done(task: asyncio.Task[list[Score]]) -> None:
             self._in_flight.discard(task)
             self._idle.put_nowait(worker)
 
-        key = None if term else self._reward.key
-        self._in_flight.add(task := asyncio.create_task(worker.score(term, samples, seconds, key)))
+        self._in_flight.add(task := asyncio.create_task(worker.score(name, samples, seconds, key)))
         task.add_done_callback(done)
         return await asyncio.shield(task)
 
-    def _combine(self, sample: Sample, scores: Sequence[Score]) -> Scored:
+    def _combine(self, sample: Sample, scores: Sequence[Score], names: list[str], weights: list[float]) -> Scored:
+        """A sample has failed if any of its rewards has."""
         if failure := next((score["error"] for score in scores if "error" in score), None):
+            if (given := self._reward.on_failure) is not None:
+                sample = replace(sample, reward=given, parts={"accuracy": 0.0, FAILED: 1.0})
             return Scored(sample, failure)
         total, parts = 0.0, {"accuracy": float(scores[0]["reward"] >= 1)}
-        for (_, weight), name, score in zip(self._reward.terms, self._parts, scores, strict=True):
+        for weight, name, score in zip(weights, names, scores, strict=True):
             total += weight * score["reward"]
             if len(scores) > 1:
                 parts[name] = score["reward"]
@@ -152,15 +162,14 @@ class RewardPool:
 
 
 def check_plugins(
-    reward: RewardConfig, others: Mapping[str, str], code: UserCode, env: Mapping[str, str]
-) -> tuple[list[str], UserCode]:
-    """Imports the rewards and then the session's plug-ins, as a run would. Returns their identities and files."""
-    names = [name for name, _ in reward.terms]
-    if not others and REWARDS.keys() >= set(names):
-        return names, code
+    setup: RewardSetup, others: Sequence[tuple[str, str]], code: UserCode, env: Mapping[str, str]
+) -> tuple[dict[str, str], UserCode]:
+    """Imports the rewards and then the other plug-ins, as a run would. Returns their identities by name, and files."""
+    if not others and REWARDS.keys() >= set(setup.names):
+        return {name: name for name in setup.names}, code
 
     async def start_and_stop() -> dict[str, Any]:
-        worker = Worker(names, code, env)
+        worker = Worker(setup, code, env)
         try:
             return await worker.start(others, will_score=False)
         finally:

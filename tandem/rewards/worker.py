@@ -6,14 +6,19 @@ import json
 import math
 import os
 import pickle
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from tandem.config.schema import Config
+from tandem.config.task import CodeConfig, JudgeConfig, RewardConfig
+from tandem.guard import fork_guarded
 from tandem.plugins import LOADERS, Plugin, UserCode, load_plugin, users_traceback
-from tandem.rewards import endpoint, mathematics
-from tandem.rewards.builtin import REWARDS
+from tandem.rewards import endpoint, judge, mathematics
+from tandem.rewards.builtin import BUILT_IN, REWARDS
+from tandem.rewards.code import CodeReward
 from tandem.sample import Sample
 from tandem.system.errors import InputError, MissingPackage, did_you_mean
 
@@ -22,14 +27,30 @@ Score = dict[str, Any]
 """It holds `reward` and `parts`, or else `error`."""
 
 
-def load_reward(name: str, code: UserCode) -> Plugin:
+@dataclass(frozen=True)
+class RewardSetup:
+    """The names of all rewards that a run uses, and their settings."""
+
+    names: Sequence[str]
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    code: CodeConfig = field(default_factory=CodeConfig)
+    judge: JudgeConfig = field(default_factory=JudgeConfig)
+
+    @classmethod
+    def of(cls, config: Config) -> "RewardSetup":
+        return cls(config.rewards, config.reward, config.code, config.judge)
+
+
+def load_reward(name: str, setup: RewardSetup, code: UserCode) -> Plugin:
+    if name == "code":
+        return Plugin(CodeReward(setup.code).score, name)
     if name in REWARDS:
         return Plugin(REWARDS[name], name)
     if endpoint.is_url(name):
         return Plugin(partial(endpoint.ask, name), "a URL")  # A new address is not a change of reward.
     if ":" not in name:
         raise InputError(
-            f"Unknown reward {name!r}.{did_you_mean(name, REWARDS)} Give a built-in ({', '.join(REWARDS)}), a URL, "
+            f"Unknown reward {name!r}.{did_you_mean(name, BUILT_IN)} Give a built-in ({', '.join(BUILT_IN)}), a URL, "
             "file.py:function or package.module:function."
         )
     return load_plugin("reward", name, code, "sample")
@@ -55,7 +76,7 @@ def score(
                 value = await outcome if inspect.isawaitable(outcome) else outcome
             if isinstance(value, Exception):
                 return [{"error": users_traceback(value)}] * size
-            return _read_all(value, size, key) if per_group else [_read(value, key)]
+            return _read_all(value, size, key) if per_group else [read_score(value, key)]
         except Exception as error:
             late = f"It gave no answer in {seconds:g} seconds."
             return [{"error": late if deadline.expired() else users_traceback(error)}] * size
@@ -73,11 +94,11 @@ def _call(function: Callable[[Any], Any], given: Any) -> Any:
 
 def _read_all(values: Any, size: int, key: str | None) -> list[Score]:
     if isinstance(values, Iterable) and not isinstance(values, str | Mapping) and len(values := list(values)) == size:
-        return [_read(value, key) for value in values]
+        return [read_score(value, key) for value in values]
     return [{"error": f"It returned {values!r:.200}, which is not a list with a reward for each of {size}."}] * size
 
 
-def _read(value: Any, key: str | None) -> Score:
+def read_score(value: Any, key: str | None) -> Score:
     named = value if isinstance(value, Mapping) else {key or "reward": value}
     parts = {str(name): number for name, each in named.items() if (number := _number(each)) is not None}
     if (reward := parts.pop(key or ("reward" if "reward" in named else "score"), None)) is None:
@@ -93,6 +114,7 @@ def _number(value: Any) -> float | None:
 
 
 def main() -> None:
+    fork_guarded([0])
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
     # The user's code may print or read. Neither may touch the two pipes.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -103,24 +125,21 @@ def main() -> None:
     def reply(message: object) -> None:
         print(json.dumps(message), file=replies, flush=True)
 
-    names, others, code, will_score = pickle.load(requests)
+    setup, others, code, will_score = pickle.load(requests)
+    judge.configure(setup.judge)
     try:
-        rewards = [load_reward(name, code) for name in names]
-        plugins = [*rewards, *(LOADERS[key](name, code) for key, name in others.items())]
+        rewards = {name: load_reward(name, setup, code) for name in setup.names}
+        plugins = rewards | {name: LOADERS[key](name, code) for key, name in others}
     except InputError as error:
         reply({"error": str(error)[:8000], "missing": isinstance(error, MissingPackage)})
         return
-    if will_score and {"math", "boxed", "deepscaler"} & set(names):
+    if will_score and {"math", "boxed", "deepscaler"} & set(rewards):
         mathematics.warm_up()
-    files = {name: text for each in plugins for name, text in each.files.items()}
-    kinds = [kind_of(each.function) for each in rewards]
-    reply({"identities": [each.identity for each in plugins], "kinds": kinds, "files": files})
+    files = {name: text for each in plugins.values() for name, text in each.files.items()}
+    kinds = {name: kind_of(each.function) for name, each in rewards.items()}
+    reply({"identities": {name: each.identity for name, each in plugins.items()}, "kinds": kinds, "files": files})
 
     loop = asyncio.new_event_loop()
     while requests.peek(1):
-        term, samples, seconds, key = pickle.load(requests)
-        reply(score(rewards[term].function, samples, seconds, key, loop))
-
-
-if __name__ == "__main__":
-    main()
+        name, samples, seconds, key = pickle.load(requests)
+        reply(score(rewards[name].function, samples, seconds, key, loop))

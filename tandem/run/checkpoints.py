@@ -4,10 +4,11 @@ import json
 import re
 import zlib
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tandem.run.fence import Fence
+from tandem.sample import Cursors
 from tandem.system.errors import InputError
 from tandem.system.publish import write_file
 
@@ -22,8 +23,7 @@ class Position:
     """A run's progress in steps and in its data."""
 
     step: int = 0
-    next_group: int = 0
-    """The number of prompts drawn so far."""
+    cursors: Cursors = field(default_factory=dict)
 
 
 def path_of(folder: Path, step: int) -> Path:
@@ -53,7 +53,9 @@ def checksums(files: Iterable[Path]) -> dict[str, str]:
 def publish(fence: Fence, draft: Path, position: Position, sums: dict[str, str], keep: int | None) -> None:
     """Adds the manifest to a written checkpoint, renames it into place, and only then deletes the oldest."""
     sums = sums | checksums(path for path in draft.iterdir() if path.name not in sums)
-    write_file(draft / MANIFEST, json.dumps(asdict(position) | {"files": sums}, indent=2))
+    sources = dict(position.cursors)
+    manifest = {"step": position.step, "next_group": sources.pop("", 0), "sources": sources, "files": sums}
+    write_file(draft / MANIFEST, json.dumps(manifest, indent=2))
     fence.move(draft, path_of(fence.folder, position.step))
     fence.write(fence.folder / TRACKER, str(position.step))
     for old in saved_steps(fence.folder)[: -keep if keep else 0]:
@@ -62,7 +64,7 @@ def publish(fence: Fence, draft: Path, position: Position, sums: dict[str, str],
 
 def position_of(path: Path) -> Position:
     manifest = json.loads((path / MANIFEST).read_text())
-    return Position(manifest["step"], manifest["next_group"])
+    return Position(manifest["step"], {"": manifest["next_group"]} | manifest.get("sources", {}))
 
 
 def damage(path: Path, part: slice = slice(None)) -> str | None:

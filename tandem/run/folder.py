@@ -17,7 +17,8 @@ from tandem.run.fence import Fence
 from tandem.system.errors import InputError
 from tandem.system.text import read_json
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 only adds to format 1: sources, an episode's other sequences, and the turns of unfinished episodes."""
 ANOTHER_RUN = "To start another run, give another --run.dir, or none and --run.tag NAME."
 
 
@@ -61,9 +62,9 @@ class RunFolder:
         if not self.record_file.exists():
             return {}
         record = read_json(self.record_file)
-        if record.get("format") != FORMAT:
+        if record.get("format") not in range(1, FORMAT + 1):
             raise InputError(
-                f"{self.record_file} is in format {record.get('format')}, and this Tandem reads format {FORMAT}. "
+                f"{self.record_file} is in format {record.get('format')}, and this Tandem reads up to {FORMAT}. "
                 "Upgrade Tandem, or choose another run.dir."
             )
         return record
@@ -100,7 +101,7 @@ class RunWriter:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self.fence = folder, Fence.take(folder.path)
-        self.record: dict[str, Any] = {"format": FORMAT} | folder.record()
+        self.record: dict[str, Any] = folder.record() | {"format": FORMAT}
         self._num_earlier = len(self.record.get("attempts", []))
 
     def update(self, **changes: Any) -> None:

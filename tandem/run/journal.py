@@ -4,6 +4,7 @@ import io
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 
 from tandem.run.batch_files import last_step, path_of, steps_in
 from tandem.run.fence import Fence
+from tandem.run.turns import TurnFiles
 from tandem.sample import LOGPROBS, Sample
 from tandem.system.errors import RunError
 
@@ -34,9 +36,12 @@ SCHEMA = pa.schema(
         "logprobs": pa.large_list(pa.float32()),
         "mask": pa.large_list(pa.bool_()),
         "later_versions": pa.large_string(),
+        "source": pa.string(),
     }
 )
 """A sample's further per-token columns follow these, each under its own name."""
+OTHERS = "other_sequences"
+"""This column comes last, if an episode of the batch has several sequences. It holds lists of rows like the others."""
 ROWS_AT_A_TIME = 128
 AS_JSON = ("parts", "label", "metadata", "messages", "later_versions")
 """These are stored as JSON text, because their types differ from file to file, and even from row to row."""
@@ -52,6 +57,7 @@ class Journal:
     def __init__(self, fence: Fence) -> None:
         self._fence, self._folder = fence, fence.folder
         self._groups = self._folder / "_groups"
+        self.turns = TurnFiles(fence)
 
     def __contains__(self, step: int) -> bool:
         return path_of(self._folder, step).exists()
@@ -106,7 +112,7 @@ class Journal:
                     self._fence.remove(path_of(folder, step))
 
     def _drop_groups(self, of_step: Callable[[int], bool]) -> None:
-        for path in self._groups.glob("step_*.parquet"):
+        for path in [*self._groups.glob("step_*.parquet"), *self.turns.folder.glob("step_*.jsonl")]:
             if of_step(int(path.name.split("_")[1])):
                 self._fence.remove(path)
 
@@ -116,26 +122,41 @@ def _encode(step: int, samples: Sequence[Sample], compression: str = "zstd") -> 
     options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
     dtypes = {name: each.dtype for sample in samples for name, each in sample.columns.items() if name != LOGPROBS}
     schema = pa.schema([*SCHEMA, *((name, pa.large_list(pa.from_numpy_dtype(each))) for name, each in dtypes.items())])
+    if any(sample.other_sequences for sample in samples):
+        schema = schema.append(pa.field(OTHERS, pa.large_list(pa.struct(schema))))
     with pq.ParquetWriter(sink := io.BytesIO(), schema, compression=compression, **options) as writer:
         for start in range(0, len(samples), ROWS_AT_A_TIME):
-            part = samples[start : start + ROWS_AT_A_TIME]
-            columns = {name: [getattr(sample, name) for sample in part] for name in SCHEMA.names[1:]}
-            columns |= {name: [sample.columns.get(name) for sample in part] for name in dtypes}
-            for name in AS_JSON:
-                columns[name] = [json.dumps(value, ensure_ascii=False) for value in columns[name]]
-            columns["response"] = [text.encode() for text in columns["response"]]  # pyarrow would leave a copy in each.
-            writer.write_table(pa.table({"step": [step] * len(part), **columns}, schema=schema))
+            writer.write_batch(_as_rows(step, samples[start : start + ROWS_AT_A_TIME], schema))
     return sink.getvalue()
+
+
+def _as_rows(step: int, samples: Sequence[Sample], schema: pa.Schema) -> pa.RecordBatch:
+    columns = {name: [getattr(sample, name) for sample in samples] for name in SCHEMA.names[1:]}
+    columns |= {name: [sample.columns.get(name) for sample in samples] for name in schema.names[len(SCHEMA) :]}
+    for name in AS_JSON:
+        columns[name] = [json.dumps(value, ensure_ascii=False) for value in columns[name]]
+    columns["response"] = [text.encode() for text in columns["response"]]  # pyarrow would leave a copy in each.
+    if OTHERS in schema.names:
+        nested = [each for sample in samples for each in sample.other_sequences]
+        rows = _as_rows(step, nested, schema.remove(len(schema) - 1)).to_struct_array()
+        offsets = [0, *accumulate(len(sample.other_sequences) for sample in samples)]
+        columns[OTHERS] = pa.LargeListArray.from_arrays(offsets, rows)
+    return pa.RecordBatch.from_pydict({"step": [step] * len(samples), **columns}, schema=schema)
 
 
 def _decode(path: Path) -> list[Sample]:
     try:
-        table = pq.ParquetFile(path, page_checksum_verification=True).read()
+        return _as_samples(pq.ParquetFile(path, page_checksum_verification=True).read())
     except (OSError, pa.ArrowException) as error:
         raise RunError(f"The journal's {path} can't be read: {error}") from None
+
+
+def _as_samples(table: pa.Table) -> list[Sample]:
     columns: dict[str, list[Any]] = {}
     for field in list(table.schema)[1:]:
-        if pa.types.is_large_list(field.type):
+        if field.name == OTHERS:
+            columns[OTHERS] = [_as_samples(pa.RecordBatch.from_struct_array(cell.values)) for cell in table[OTHERS]]
+        elif pa.types.is_large_list(field.type):
             columns[field.name] = [
                 cell.values.to_numpy(zero_copy_only=False) if cell.is_valid else None for cell in table[field.name]
             ]
@@ -143,6 +164,6 @@ def _decode(path: Path) -> list[Sample]:
             values = table[field.name].to_pylist()
             columns[field.name] = list(map(json.loads, values)) if field.name in AS_JSON else values
     columns["later_versions"] = [list(map(tuple, each)) for each in columns["later_versions"]]
-    more = {name: columns.pop(name) for name in table.column_names if name not in SCHEMA.names}
+    more = {name: columns.pop(name) for name in table.column_names if name not in (*SCHEMA.names, OTHERS)}
     columns["columns"] = [{k: v[row] for k, v in more.items() if v[row] is not None} for row in range(len(table))]
     return [Sample(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]

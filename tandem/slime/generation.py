@@ -1,6 +1,5 @@
 """Runs a generate function written for slime. Its requests to slime's router go through the session instead."""
 
-import bisect
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import replace
@@ -55,18 +54,19 @@ class Exchange:
 
     def __init__(self, talk: Talk, args: Any) -> None:
         self._talk, self._args, self._turns = talk, args, list[tuple[Tokens, Reply]]()
+        self._episode, self._model = talk.episode, talk.episode.model.architecture
         self._fixed = {key: getattr(args, f"rollout_{key}") for key in ("temperature", "top_p", "top_k")}
 
     @property
     def tokenizer(self) -> Any:
-        ours = self._talk.template.tokenizer
+        ours = self._episode.template.tokenizer
         return _tokenizer(str(ours.folder), ours.template)
 
     async def run(self, hook: Callable[..., Any]) -> Sample:
-        talk, args, (group, number) = self._talk, self._args, self._talk.place
+        talk, args, (group, number) = self._talk, self._args, self._episode.place
         index = group * args.n_samples_per_prompt + number
-        blank = SlimeSample(group, index, prompt=talk.prompt.text, label=talk.label, metadata=talk.metadata)
-        params = self._fixed | {"max_new_tokens": talk.max_tokens, "stop": None, "stop_token_ids": None}
+        blank = SlimeSample(group, index, prompt=self._episode.prompt.text, label=talk.label, metadata=talk.metadata)
+        params = self._fixed | {"max_new_tokens": self._episode.limits.max_tokens, "stop": None, "stop_token_ids": None}
         token = _current.set(self)
         try:
             return self._converted(await hook(args, blank, params))
@@ -78,11 +78,14 @@ class Exchange:
         if changed := [key for key, value in self._fixed.items() if params.get(key, value) != value]:
             raise ValueError(f"A request can't have its own {changed[0]}: the trainer computes with the run's.")
         context = self._checked(payload.get("input_ids") or self.tokenizer.encode(payload["text"]))
-        asked = self._talk.max_tokens if params.get("max_new_tokens") is None else params["max_new_tokens"]
-        limit = min(asked, self._talk.model.context_length - 2 - len(context))
+        asked = params.get("max_new_tokens")
+        limit = self._episode.limits.max_tokens if asked is None else asked
+        limit = min(limit, self._model.context_length - 2 - len(context))
         reply = Reply.empty("length")
         if limit > 0:
-            self._turns.append((context, reply := self._stopped(await self._talk.ask(context, limit), params)))
+            stop, ids = params.get("stop") or (), set(params.get("stop_token_ids") or ())
+            reply = await self._episode.ask(context, limit, (stop,) if isinstance(stop, str) else tuple(stop))
+            self._turns.append((context, reply := reply.until(lambda tokens: not ids.isdisjoint(tokens))))
         tokens = reply.tokens.tolist()
         meta_info = {
             "finish_reason": {"type": reply.finish_reason},
@@ -114,7 +117,7 @@ class Exchange:
         columns = {name: np.where(mask, values[start:], 0) for name, values in columns.items()}
         reward = sample.get_reward_value(self._args)
         return replace(
-            self._talk.as_sample(0),
+            self._talk.as_sample(),
             prompt_tokens=tokens[:start],
             response=sample.response,
             response_tokens=tokens[start:],
@@ -131,20 +134,6 @@ class Exchange:
 
     def _checked(self, ids: list[int]) -> Tokens:
         tokens = np.array(ids, np.int32)
-        if tokens.ndim != 1 or not len(tokens) or tokens.min() < 0 or tokens.max() >= self._talk.model.vocab_size:
-            raise ValueError(f"Tokens should be a list of ids under {self._talk.model.vocab_size}, not {ids!r:.100}.")
+        if tokens.ndim != 1 or not len(tokens) or tokens.min() < 0 or tokens.max() >= self._model.vocab_size:
+            raise ValueError(f"Tokens should be a list of ids under {self._model.vocab_size}, not {ids!r:.100}.")
         return tokens
-
-    def _stopped(self, reply: Reply, params: dict[str, Any]) -> Reply:
-        """Truncates a reply after the first stop token, or after the token that completes a stop string."""
-        tokens, stop = reply.tokens.tolist(), params.get("stop") or []
-        texts, ids = [stop] if isinstance(stop, str) else stop, set(params.get("stop_token_ids") or ())
-
-        def has_stopped(end: int) -> bool:
-            return bool(ids & {*tokens[:end]}) or any(each in self.tokenizer.decode(tokens[:end]) for each in texts)
-
-        if (end := bisect.bisect(range(len(tokens) + 1), False, key=has_stopped)) > len(tokens):
-            return reply
-        later = [each for each in reply.later_versions if each[0] < end]
-        columns = {name: values[:end] for name, values in reply.columns.items()}
-        return Reply(reply.tokens[:end], columns, "stop", reply.weight_version, later)

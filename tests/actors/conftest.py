@@ -4,10 +4,5 @@ from actors.servers import monitor
 
 
 @pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture
 def quick_probes(monkeypatch):
     monkeypatch.setattr(monitor, "PROBE_SECONDS", 0.02)

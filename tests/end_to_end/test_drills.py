@@ -12,6 +12,7 @@ ROWS = [
     "trainer error",
     "job",
     "session",
+    "agent",
     "server",
     "head",
     "NaN gradient",

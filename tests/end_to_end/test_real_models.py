@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 
-from tandem.data.lookup import lookup_rows
+from tandem.data.builtin.lookup import lookup_rows
 from tandem.run.journal import read_batch
 from tests import fakes, sglang, tiny
 from tests.commands import flags, read_lines, serving, shell_env, steps_of, succeeded

@@ -10,6 +10,7 @@ from driver.settings.load import parse
 from tandem.algorithms.presets import Algorithm
 from tandem.run.checkpoints import Position
 from tests import tiny
+from tests.prompting import mixture_of
 
 STEP = {"reward": 0.5, "step_seconds": 4.0, "tokens_per_second": 1234}
 
@@ -21,7 +22,7 @@ def warnings_of(reward, text=lambda group, place: f"{group} {place}", ending="st
     places = [(group, place) for group in (0, 1) for place in (0, 1)]
     drawn = [tiny.sample(each[0], reward=reward(*each), text=text(*each), finish_reason=ending) for each in places]
     for step in range(3):
-        reviewer.review(drawn, Position(step, 0), None)
+        reviewer.review(drawn, Position(step), mixture_of(None))
     return told
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from actors.rollout.dynamic_sampling import DynamicSampler
 from actors.rollout.review import Reviewer
-from actors.rollout.sampler import Agent, GroupToSample, Sampler
+from actors.rollout.sampler import GroupToSample, PromptSet, Sampler
 from actors.servers.client import Sampling
 from tandem.algorithms.presets import Algorithm
 from tandem.batch.statistics import pass_at_k
@@ -20,8 +20,8 @@ from tandem.rewards.pool import Scored
 from tandem.run.checkpoints import Position
 from tandem.sample import Reply
 from tandem.system.errors import RunError
-from tests.prompting import prompts_of
-from tests.tiny import END, sample
+from tests.prompting import mixture_of, prompts_of
+from tests.tiny import sample
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def prompts(tmp_path, qwen):
     return prompts_of([{"prompt": "q"}], tmp_path, qwen)
 
 
-def group_from(prompts, answer, size=1, agent=None):
+def group_from(prompts, answer, stop=()):
     """`answer` gets a context and its limit, and gives tokens and why they ended."""
 
     async def generate(contexts, seeds, sampling):
@@ -39,14 +39,12 @@ def group_from(prompts, answer, size=1, agent=None):
             for each, why in replies
         ]
 
-    async def score(group):
+    async def score(group, name):
         return list(map(Scored, group))
 
     fleet = SimpleNamespace(generate=lambda step, request, *_: request(SimpleNamespace(generate=generate)))
-    sampler = Sampler(fleet, SimpleNamespace(score=score), prompts, agent)
-    return asyncio.run(
-        sampler.groups(range(1), [GroupToSample(0, prompts[0], size, (0, 0))], Sampling(100 if agent else 10, 1))
-    )
+    sampler, task = Sampler(fleet, SimpleNamespace(score=score)), PromptSet(prompts, 1, Sampling(10, 1, stop=stop))
+    return asyncio.run(sampler.groups(range(1), task, [GroupToSample(0, prompts[0], (0, 0))]))
 
 
 def test_a_request_that_was_aborted_after_6_of_10_tokens_asks_for_4(prompts):
@@ -62,58 +60,15 @@ def test_a_request_that_was_aborted_after_6_of_10_tokens_asks_for_4(prompts):
     assert found.finish_reason == "length"
 
 
-def test_an_agents_failure_costs_its_sample_and_the_servers_time_is_not_its_own(prompts):
-    moods = iter(["raise", "hang", "silent", "odd", "fine", "endless"])
+def test_a_stop_string_that_spans_an_abort_still_ends_the_response(prompts):
+    parts = iter([("a<", "abort"), ("/b>c", "length")])
 
-    async def agent(talk):
-        if (mood := next(moods)) != "silent":
-            await talk.generate()
-        talk.metadata["seen"] = {"odd": object(), "raise": {}}.get(mood, mood)
-        await asyncio.sleep(600 * (mood == "hang") / (mood != "raise"))
-        while mood == "endless":
-            talk.add("user", "Go on.")
-            await talk.generate()
+    async def answer(context, limit):
+        text, why = next(parts)
+        return prompts.template.encode(text), why
 
-    async def slowly(context, limit):
-        return await asyncio.sleep(0.3, ([9, END], "stop"))
-
-    *failed, fine, endless = group_from(prompts, slowly, 6, Agent(agent, seconds=0.2))
-    reasons = ["ZeroDivisionError", "no turn in 0.2 seconds", "never asked", "not JSON serializable"]
-    assert [reason in each.failure for reason, each in zip(reasons, failed, strict=True)] == [True] * 4
-    assert (fine.failure, fine.sample.metadata) == (None, {"seen": "fine"})
-    assert (endless.failure, endless.sample.finish_reason, endless.sample.num_trained) == (None, "length", 8)
-
-
-def test_an_agents_own_tasks_cannot_end_the_run(prompts):
-    moods = iter(["cancelled", "in a group", "fails in a group"])
-
-    async def agent(talk):
-        if (mood := next(moods)) == "cancelled":
-            (own := asyncio.create_task(asyncio.sleep(9))).cancel()
-            await own
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(talk.generate(0 if mood.startswith("fails") else None))
-
-    async def endlessly(context, limit):
-        return [9] * limit, "length"
-
-    cancelled, grouped, failed = group_from(prompts, endlessly, 3, Agent(agent, 9))
-    assert "must be at least 1" in failed.failure
-    assert ("CancelledError" in cancelled.failure, grouped.failure, grouped.sample.num_trained) == (True, None, 100)
-
-
-def test_an_agent_cannot_swallow_the_servers_failure(prompts):
-    async def careless(talk):
-        try:
-            await talk.generate()
-        except Exception:
-            return
-
-    async def gone(context, limit):
-        raise RunError("No server is left.")
-
-    with pytest.raises(RunError, match="No server is left"):
-        group_from(prompts, gone, agent=Agent(careless, 9))
+    [(found, _)] = group_from(prompts, answer, stop=("</b>",))
+    assert (found.response, found.finish_reason, len(found.logprobs)) == ("a</b>", "stop", 5)
 
 
 def batches(kinds, delays, wanted, algorithm, count=1):
@@ -130,7 +85,8 @@ def batches(kinds, delays, wanted, algorithm, count=1):
         filler, found = DynamicSampler(wanted, algorithm), []
         for _ in range(count):
             first = found[-1][-1].group + 1 if found else 0
-            found.append(await filler.fill(partial(make, group) for group in itertools.count(first)))
+            groups = await filler.fill(wanted, (partial(make, group) for group in itertools.count(first)))
+            found.append([each.sample for group in groups for each in group])
         return found
 
     return asyncio.run(fill())
@@ -156,7 +112,7 @@ def test_a_batch_on_which_every_reward_fails_is_an_error(dynamic):
 
 def test_the_trainer_gets_the_groups_that_differ_and_the_figures_are_of_all(prompts):
     [drawn], told = batches([False, True, None], [0], 2, algorithm := Algorithm(dynamic_sampling=True)), []
-    samples, metrics = Reviewer(algorithm, 2, told.append).review(drawn[2:], Position(), prompts)
+    samples, metrics = Reviewer(algorithm, 2, told.append).review(drawn[2:], Position(), mixture_of(prompts))
     assert [each.group for each in samples] == [1, 1, 4, 4]
     assert (
         metrics.items() >= {"reward": 2 / 6, "filtered_groups": 2, "reward_failures": 2, "dropped_prompts": 1}.items()
@@ -169,7 +125,7 @@ def test_whole_batches_of_zero_are_warned_of_with_a_response(prompts):
     for step in range(5):
         texts = ["It is 4, I think."] * 2
         batch = [sample(step, text=text, reward=float("</think>" in text)) for text in texts]
-        reviewer.review(batch, Position(step, step), prompts)
+        reviewer.review(batch, Position(step, {"": step}), mixture_of(prompts))
     assert [text.startswith("WARNING") and "'It is 4, I think.'" in text for text in told] == [True] * 3
     assert "4 whole batches in a row scored 0" in told[-1]
 

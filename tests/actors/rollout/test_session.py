@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 
-from actors.rollout.sampler import Sampler
-from actors.rollout.session import PromptSet, Session, SessionSpec
+from actors.rollout.sampler import PromptSet, Sampler
+from actors.rollout.session import Session, SessionSpec
 from actors.servers.client import Sampling
 from actors.servers.fleet import NeedsWeights
 from actors.servers.monitor import WeightVersion
@@ -22,7 +22,7 @@ from tandem.run.checkpoints import Position
 from tandem.run.fence import Fence
 from tandem.run.journal import Journal, read_batch
 from tests.actors.servers.scripted import ScriptedServer, fleet_of, give_weights, is_waiting, until
-from tests.prompting import prompts_of
+from tests.prompting import mixture_of, prompts_of
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("quick_probes")]
 
@@ -36,15 +36,15 @@ def prompts(tmp_path_factory, qwen):
 def session_with(prompts, tmp_path):
     """Opens a session on the journal in `tmp_path`, with a new server. A batch is two prompts in the file's order."""
 
-    async def score(group):
+    async def score(group, name):
         return [Scored(replace(sample, reward=float(sample.row))) for sample in group]
 
     @asynccontextmanager
     async def open_session(weights=0, staleness=0, last_step=5):
         async with fleet_of(server := ScriptedServer()) as fleet:
             rollout, data = RolloutConfig(prompts=2, max_staleness=staleness), PromptSet(prompts, 3, Sampling(1, 1.0))
-            spec = SessionSpec(data, {"test": data}, rollout, Algorithm(), seed=0, shuffle=False, last_step=last_step)
-            sampler = Sampler(fleet, SimpleNamespace(score=score), prompts)
+            spec = SessionSpec(mixture_of(prompts), {"": data}, {"test": data}, rollout, Algorithm(), 0, last_step)
+            sampler = Sampler(fleet, SimpleNamespace(score=score))
             session = Session(spec, fleet, sampler, Journal(Fence.take(tmp_path)), fleet.messages.append)
             if weights is not None:
                 await give_weights(fleet, weights)
@@ -57,7 +57,7 @@ def session_with(prompts, tmp_path):
 
 
 def batch(session, step):
-    return asyncio.create_task(session.batch(Position(step - 1, 2 * (step - 1))))
+    return asyncio.create_task(session.batch(Position(step - 1, {"": 2 * (step - 1)})))
 
 
 def contents(samples):

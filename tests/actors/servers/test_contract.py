@@ -1,5 +1,6 @@
 """What our client relies on, held against the embedded engine and against real SGLang."""
 
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 from actors.servers import weight_sync
 from actors.servers.client import Sampling, ServerClient
 from actors.servers.process import ServerProcess, ServerSpec
+from tandem.chat.tokenizer import Tokenizer
 from tandem.models.config import read_architecture
 from tandem.models.served import name_mismatch
 from tandem.system.environment import LOOPBACK, torch_network
@@ -64,6 +66,21 @@ def test_the_stop_token_is_in_the_ids_but_not_in_the_text(server):
     reply = server.generate(temperature=0, stop_token_ids=[first]).json()
     assert (reply["output_ids"], reply["text"]) == ([first], "")
     assert reply["meta_info"]["finish_reason"] == {"type": "stop", "matched": first}
+
+
+def test_a_stop_string_ends_the_reply_with_the_token_that_completes_it(server, qwen):
+    text_of, replies = (
+        Tokenizer(qwen).reply_decoder(()),
+        (server.generate(sampling_seed=n, max_new_tokens=30) for n in range(9)),
+    )
+    whole = (each.json()["output_ids"] for each in replies)
+    seed, tokens, found = next(
+        (n, t, f) for n, t in enumerate(whole) if (f := re.search(r"(?<=.)\w\w(?=.)", text_of(t), re.ASCII))
+    )
+    reply = server.generate(sampling_seed=seed, max_new_tokens=30, stop=["never this", found[0]]).json()
+    end = next(end for end in range(30) if found[0] in text_of(tokens[:end]))
+    assert [entry[1] for entry in reply["meta_info"]["output_token_logprobs"]] == tokens[:end]
+    assert reply["meta_info"]["finish_reason"] == {"type": "stop", "matched": found[0]}
 
 
 def test_a_seed_repeats_a_sample(server):

@@ -8,6 +8,7 @@ from driver.settings.load import RunRequest, parse
 from tandem.config.sglang import as_arguments
 from tandem.run.changes import learning_of
 from tandem.system.errors import InputError
+from tests.commands import flags
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +23,30 @@ def test_flags_win_over_yaml_and_yaml_over_defaults(tmp_path):
     assert config.run.deterministic
     assert config.rollout.samples == 8
     assert (config.run.dir, config.data.train) == (tmp_path / "runs/sweep", str(tmp_path / "x.jsonl"))
+
+
+def test_sources_and_evaluation_sets_have_settings_of_their_own(tmp_path):
+    sources = "data:\n  sources:\n    math: m.jsonl\n    code: {data: c.jsonl, reward: code}"
+    (tmp_path / "mix.yaml").write_text(f"model: qwen\nrollout.agent: a.b:c\n{sources}")
+    given = {"data.sources.math.weight": 3, "data.sources.math.agent": "none", "data.sources.code.max-tokens": 99}
+    given |= {"eval.sets.code": "e.jsonl", "eval.sets.aime.2024": "a.jsonl", "eval.sets.aime.2024.reward": "g.py:f"}
+    request = parse(["mix.yaml", *flags(given), "--rollout.stop", "[DONE]", "--reward.on_failure", "skip"])
+    config = request.config
+    found = [(each.reward, each.agent, each.max_tokens, each.weight) for each in config.tasks]
+    code, rest = ("code", "a.b:c", 99, 1), (f"{tmp_path}/g.py:f", "a.b:c", 256, 1)
+    assert found == [code, ("first_number", None, 256, 3), code, rest]
+    assert (config.rollout.stop, config.reward.on_failure, config.data.eval) == (("[DONE]",), None, None)
+    assert parse(request.arguments()).config == config
+
+
+def test_the_end_of_any_rewards_url_and_of_the_judges_is_hidden():
+    given = {
+        "data.sources.a": "a.jsonl",
+        "data.sources.a.reward": "http://a/made-up-1",
+        "judge.url": "http://b/made-up-2",
+    }
+    request = parse(["--model=qwen", *flags(given), "--eval.sets.b=b.jsonl", "--eval.sets.b.reward=http://c/made-up-3"])
+    assert ("made-up" in str(request.arguments()), str(request.secrets).count("made-up")) == (False, 3)
 
 
 def test_the_built_in_tasks_settings_stay_out_of_a_run_on_other_data():
@@ -47,6 +72,10 @@ def test_the_run_folder_is_named_after_the_experiment_or_the_model(arguments, na
     ("arguments", "message"),
     [
         (["--optimiser.lr", "1"], "Did you mean optimizer.lr"),
+        (["--data.sources.a", "a.jsonl", "--data.sources.a.wieght", "3"], "Did you mean weight"),
+        (["--data.sources.a.weight", "3"], "data.sources.a.data is missing"),
+        (["--data.sources.a", "a.jsonl", "--data.train", "b.jsonl"], "not both"),
+        (["--reward.name", "judge"], "needs judge.model"),
         (["--lr", "1"], "Did you mean optimizer.lr"),
         (["--optimizer.lr", "fast"], "optimizer.lr is 'fast'"),
         (["--optimizer.lr", "nan"], "finite"),

@@ -15,7 +15,7 @@ from tandem.agents.talk import Talk
 from tandem.sample import Reply
 from tandem.system.errors import InputError
 from tests import tiny
-from tests.prompting import prompts_of
+from tests.prompting import episode_of, prompts_of
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 FAMILIES = ("qwen2", "qwen3.", "qwen3_[a-z]", "llama3", "smollm2", "deepseekv3", "deepseek_r1")
@@ -151,16 +151,16 @@ def test_a_tools_result_is_text_whatever_it_spells(make, name):
                 np.array([prompts.template.end_of_turn], np.int32),
                 {"logprobs": np.zeros(1, np.float32)},
                 "stop",
-                [(0, "")],
+                "1.0",
             )
 
         async def play(talk):
             await talk.generate()
             talk.add("tool", result)
             await talk.generate()
-            return talk.as_sample(0).response_tokens.tolist()
+            return talk.as_sample().response_tokens.tolist()
 
-        return asyncio.run(play(Talk(prompts[0], prompts, 2000, ask)))
+        return asyncio.run(play(Talk(episode_of(prompts, ask))))
 
     (hole,) = letters.encode("@").ids
     for tokens_of in (lambda text: in_rows(text, 8), lambda text: in_rows(text, 0), from_an_agent):

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 
 from tandem.config.data_source import Source
 from tandem.config.schema import DataConfig
-from tandem.data import arithmetic, records, spool
-from tandem.data.lookup import lookup_rows
-from tandem.data.order import draw, sample_seed
+from tandem.data import records, spool
+from tandem.data.builtin import arithmetic
+from tandem.data.builtin.lookup import lookup_rows
+from tandem.data.order import row_at, sample_seed
 from tandem.data.rows import Rows
 from tandem.system.errors import InputError
 
@@ -225,13 +226,13 @@ def test_so_does_the_arithmetic_task():
 
 @given(size=st.integers(1, 30), seed=st.integers(0, 2**40), shuffle=st.booleans())
 def test_each_epoch_gives_out_every_prompt_once(size, seed, shuffle):
-    drawn = [draw(group, size, seed, shuffle) for group in range(2 * size)]
+    drawn = [row_at(group, size, seed, shuffle) for group in range(2 * size)]
     for epoch in (0, 1):
-        indices = [each.index for each in drawn if each.epoch == epoch]
+        indices = [index for its_epoch, index in drawn if its_epoch == epoch]
         assert (sorted(indices) if shuffle else indices) == list(range(size))
 
 
 def test_order_and_seeds_differ_by_epoch_and_seed():
-    orders = {tuple(draw(first + n, 20, seed, True).index for n in range(20)) for first in (0, 20) for seed in (0, 1)}
+    orders = {tuple(row_at(first + n, 20, seed, True)[1] for n in range(20)) for first in (0, 20) for seed in (0, 1)}
     assert len(orders) == 4
     assert len({sample_seed(*[int(n == place) for n in range(5)]) for place in range(6)}) == 6

@@ -15,11 +15,10 @@ import trl
 
 from tandem.agents import calculator
 from tandem.agents.talk import OutOfTokens, Talk, ToolCall, Turn
-from tandem.data.order import draw_prompts
 from tandem.sample import Reply
 from tandem.system.errors import InputError
 from tests import tiny
-from tests.prompting import prompts_of
+from tests.prompting import episode_of, mixture_of, prompts_of
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 ENDS = {"qwen2_5": "<|im_end|>", "qwen3": "<|im_end|>", "llama3_1": "<|eot_id|>"}
@@ -99,14 +98,14 @@ def test_the_limit_is_on_the_ids_that_are_sent_with_the_tools(tmp_path, qwen):
     prompts = prompts_of(rows, tmp_path, qwen, max_tokens=64)
     assert (len(prompts[1].tokens), [prompts.fits(prompts[n]) for n in range(3)]) == (40, [False, True, False])
     assert '"name": "add"' in prompts[0].text  # This template knows no tools.
-    assert [drawn.group for drawn, _ in islice(draw_prompts(prompts, 0, 0, shuffle=False), 2)] == [1, 4]
+    assert [drawn.group for drawn in islice(mixture_of(prompts).draws("", {}), 2)] == [1, 4]
 
 
 def test_a_prompt_that_leaves_no_room_for_its_response_is_dropped_whole(tmp_path, qwen):
     rows, settings = [{"prompt": "a" * n} for n in (6, 7)], {"chat_template": False, "response_tokens": 4090}
     assert [len(each.tokens) for each in prompts_of(rows, tmp_path, qwen, **settings).all_that_fit()] == [6]
     with pytest.raises(InputError, match="No prompt fits"):
-        next(draw_prompts(prompts_of(rows[1:], tmp_path, qwen, **settings), 0, 0, shuffle=True))
+        next(mixture_of(prompts_of(rows[1:], tmp_path, qwen, **settings), shuffle=True).draws("", {}))
 
 
 def test_there_is_exactly_one_bos(tmp_path, qwen):
@@ -158,7 +157,7 @@ def scripted(prompts, turns, max_tokens=400):
     """A talk with a server that samples these tokens, and what that server is asked."""
     asked = []
 
-    async def generate(context, limit):
+    async def generate(context, limit, stop):
         asked.append((context.tolist(), limit))
         tokens = np.array(turns[len(asked) - 1], np.int32)
         return Reply(
@@ -168,7 +167,7 @@ def scripted(prompts, turns, max_tokens=400):
             "1.0",
         )
 
-    return Talk(prompts[0], prompts, max_tokens, generate), asked
+    return Talk(episode_of(prompts, generate, max_tokens)), asked
 
 
 def test_two_calls_and_two_results_give_the_ids_of_the_whole_conversation_in_rl_and_in_sft(make):
@@ -178,7 +177,7 @@ def test_two_calls_and_two_results_give_the_ids_of_the_whole_conversation_in_rl_
     for call in asyncio.run(talk.generate()).tool_calls:
         talk.add("tool", call.arguments["a"])
     asyncio.run(talk.generate())
-    sample, whole = talk.as_sample(0), ids(theirs, WITH_TOOLS, tools=TOOLS)
+    sample, whole = talk.as_sample(), ids(theirs, WITH_TOOLS, tools=TOOLS)
     assert [*sample.prompt_tokens, *sample.response_tokens] == whole[:-1]  # A line end follows the last turn.
     assert trained_runs(theirs, sample.response_tokens, sample.mask) == turns
     assert (sample.logprobs.tolist(), sample.response, len(sample.messages)) == (
@@ -211,18 +210,13 @@ def test_a_turn_that_was_cut_off_goes_on_or_is_closed_and_the_limit_ends_the_tal
     talk.add("user", "stop")
     with pytest.raises(OutOfTokens):
         asyncio.run(talk.generate())
-    sample, between = talk.as_sample(0), "<|im_end|>\n<|im_start|>user\nstop<|im_end|>\n<|im_start|>assistant\n"
+    sample, between = talk.as_sample(), "<|im_end|>\n<|im_start|>user\nstop<|im_end|>\n<|im_start|>assistant\n"
     left = 36 - len(theirs.encode(between))
     assert (theirs.decode(sample.response_tokens), asked[2][1]) == (f"xxyy{between}{'z' * left}", left)
     assert (trained_runs(theirs, sample.response_tokens, sample.mask), sample.finish_reason) == (
         ["xxyy", "z" * left],
         "length",
     )
-
-
-def test_a_call_that_cannot_be_read_says_why():
-    text = '<tool_call>{"name": "a"}</tool_call></think><tool_call>{</tool_call><tool_call>[1]</tool_call><tool_call>'
-    assert [call.error[:10] for call in Turn(text, "stop").tool_calls] == ["The call i", "A call has"]
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tandem.data.cells import from_text
-from tandem.data.order import draw_prompts
 from tandem.system.errors import InputError
 from tests.commands import write_lines
-from tests.prompting import prompts_of
+from tests.prompting import mixture_of, prompts_of
 
 
 def says(role, content, **more):
@@ -256,7 +255,7 @@ def test_a_late_row_that_the_template_refuses_is_dropped(tmp_path, qwen, capsys)
     picky.chat_template = "{% if messages[0].content == 'bad' %}{{ raise_exception('No.') }}{% endif %}x"
     picky.save_pretrained(folder)
     prompts = prompts_of([{"prompt": text} for text in ("a", "bad", "c")], tmp_path, qwen, tokenizer=folder)
-    assert [drawn.group for drawn, _ in islice(draw_prompts(prompts, 0, 0, shuffle=False), 4)] == [0, 2, 3, 5]
+    assert [drawn.group for drawn in islice(mixture_of(prompts).draws("", {}), 4)] == [0, 2, 3, 5]
     assert [each.row.index for each in prompts.all_that_fit()] == [0, 2]
     said = capsys.readouterr()
     assert (said.out + said.err).count("line 2: the model's chat template refuses") == 1

@@ -5,11 +5,13 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
+from tandem.batch.statistics import summarize
 from tandem.config.schema import RewardConfig
 from tandem.plugins import UserCode
 from tandem.rewards.pool import RewardPool, check_plugins
+from tandem.rewards.worker import RewardSetup
 from tandem.system.errors import InputError
-from tests.commands import serving
+from tests.commands import alive, serving
 from tests.tiny import sample
 
 REWARDS = """
@@ -54,9 +56,14 @@ def file(tmp_path):
     return tmp_path / "mine.py"
 
 
+def setup_of(**settings):
+    reward = RewardConfig(**settings)
+    return RewardSetup([reward.name, *reward.add], reward)
+
+
 def scored(folder, *groups, code=None, **settings):
     async def score_all():
-        pool, results = RewardPool(RewardConfig(workers=1, **settings), code or UserCode(folder)), []
+        pool, results = RewardPool(setup_of(workers=1, **settings), code or UserCode(folder)), []
         await pool.start()
         for texts in groups:
             group = [sample(response=[1, 2], text=text, label=10, metadata={"bonus": 0.5}) for text in texts]
@@ -88,7 +95,7 @@ def test_an_async_function_scores_a_group_at_once_and_fails_by_the_sample(file):
 @pytest.mark.parametrize("source", ["{file}", "mine"])
 def test_a_job_keeps_the_code_that_it_checked(source, file):
     name = f"{source.format(file=file)}:moody"
-    code = check_plugins(RewardConfig(name=name), {}, UserCode(file.parent), os.environ)[1]
+    code = check_plugins(setup_of(name=name), [], UserCode(file.parent), os.environ)[1]
     file.write_text("half saved (")
     assert scores(file.parent, ["crash", "fine"], name=name, code=code) == ["Its process died.", 12.5]
 
@@ -147,14 +154,14 @@ def test_an_endpoint_gets_the_sample_and_the_key_and_is_tried_again_while_it_is_
         ("{file}:two", None, "one argument"),
         ("{file}x.py:f", None, "does not exist"),
         ("no_such_package.rewards:f", None, "No module named 'no_such_package'"),
-        ("math", "mine:moody", "should be an async function"),
+        ("math", "mine:two", "one argument, the talk"),
     ],
 )
 def test_a_function_that_cannot_work_is_named(name, agent, message, file):
     with pytest.raises(InputError, match=message):
         check_plugins(
-            RewardConfig(name=name.format(file=file)),
-            {"rollout.agent": agent} if agent else {},
+            setup_of(name=name.format(file=file)),
+            [("rollout.agent", agent)] if agent else [],
             UserCode(file.parent),
             os.environ,
         )
@@ -162,10 +169,25 @@ def test_a_function_that_cannot_work_is_named(name, agent, message, file):
 
 def test_a_rewards_identity_follows_its_code_and_not_its_place(file):
     def identity(path):
-        return check_plugins(RewardConfig(name=f"{path}:moody"), {}, UserCode(file.parent), os.environ)[0]
+        return [*check_plugins(setup_of(name=f"{path}:moody"), [], UserCode(file.parent), os.environ)[0].values()]
 
     moved = file.with_name("moved.py")
     moved.write_text(REWARDS)
     before, elsewhere = identity(file), identity(moved)
     file.write_text(REWARDS.replace("+ sample.label", "- sample.label"))
     assert before == elsewhere != identity(file)
+
+
+def test_on_failure_gives_a_failed_sample_its_number_and_it_is_still_counted(file):
+    found = scored(file.parent, ["raise", "crash", "fine"], name=f"{file}:moody", on_failure=-1)
+    metrics = summarize([each.sample for each in found])
+    assert ([each.sample.reward for each in found], metrics["reward_failures"]) == ([-1, -1, 12.5], 2)
+    assert (metrics["accuracy"], [key for key in metrics if "/" in key]) == (1 / 3, [])
+
+
+def test_a_daemon_that_a_reward_started_ends_with_its_worker(tmp_path):
+    (tmp_path / "daemon.py").write_text(
+        "from subprocess import *\ndef start(_): return int(getoutput('setsid sleep 600 >/dev/null 2>&1 & echo $!'))"
+    )
+    [pid] = scores(tmp_path, ["a"], name=f"{tmp_path}/daemon.py:start")
+    assert not alive(int(pid))

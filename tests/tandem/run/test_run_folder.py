@@ -76,7 +76,7 @@ def test_a_failed_write_leaves_the_older_folder(tmp_path):
 def publish_checkpoint(fence, step):
     (draft := checkpoints.path_of(fence.drafts, step)).mkdir(parents=True)
     (draft / "part").write_bytes(b"123456789")
-    checkpoints.publish(fence, draft, Position(step, 3 * step), {}, keep=2)
+    checkpoints.publish(fence, draft, Position(step, {"": 3 * step, "math": 1}), {}, keep=2)
     return checkpoints.path_of(fence.folder, step)
 
 
@@ -87,7 +87,7 @@ def test_only_the_newest_checkpoints_are_kept_and_a_draft_is_none(tmp_path):
     checkpoints.path_of(fence.drafts, 12).mkdir()
     assert checkpoints.saved_steps(tmp_path) == [10, 11]
     assert (tmp_path / "latest_checkpointed_iteration.txt").read_text() == "11"
-    assert (checkpoints.position_of(newest), checkpoints.damage(newest)) == (Position(11, 33), None)
+    assert (checkpoints.position_of(newest), checkpoints.damage(newest)) == (Position(11, {"": 33, "math": 1}), None)
 
 
 @pytest.mark.parametrize(

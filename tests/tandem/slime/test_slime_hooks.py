@@ -10,7 +10,7 @@ from tandem.agents.talk import Talk
 from tandem.sample import Reply
 from tandem.slime import GenerateState, Sample, hooks
 from tests.end_to_end.slime_style.hooks import generate
-from tests.prompting import prompts_of
+from tests.prompting import episode_of, prompts_of
 
 
 def test_a_sample_has_slimes_status():
@@ -27,12 +27,12 @@ def test_a_reward_gets_the_models_tokenizer_from_generate_state(qwen):
 
 
 def test_a_generate_function_gives_its_tokens_and_mask_and_the_servers_logprobs(tmp_path, qwen):
-    async def ask(context, limit):
+    async def ask(context, limit, stop):
         return Reply(np.array([5, 6, 7], np.int32), {"logprobs": np.array([-1, -2, -3], np.float32)}, "length", "1.0")
 
     prompts = prompts_of([{"prompt": "Hello"}], tmp_path, qwen)
     agent = hooks.FORMS["agent"][1](generate, hooks.namespace({"observation": "ok"}))
-    sample = asyncio.run(agent(Talk(prompts[0], prompts, 32, ask)))
+    sample = asyncio.run(agent(Talk(episode_of(prompts, ask, 32))))
     seen = transformers.AutoTokenizer.from_pretrained(qwen).encode("ok", add_special_tokens=False)
     assert sample.response_tokens.tolist() == [5, 6, 7, *seen, 5, 6, 7]
     assert sample.mask.tolist() == [True] * 3 + [False] * len(seen) + [True] * 3

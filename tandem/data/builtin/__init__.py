@@ -1,0 +1,1 @@
+"""The generated tasks that `builtin:NAME` names."""

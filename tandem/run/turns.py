@@ -1,0 +1,50 @@
+"""Journals each turn and tool result of a batch's episodes as it finishes, until the batch itself is journalled."""
+
+import os
+from collections import defaultdict
+from contextlib import suppress
+
+import numpy as np
+import orjson
+
+from tandem.run.fence import Fence
+from tandem.sample import Reply
+
+Recorded = dict[str, Reply | str]
+"""What an episode has been given so far, by the keys of its requests: turns, and tools' results as JSON."""
+EpisodeId = tuple[int, int]
+"""The number of an episode's group, and its index in the group."""
+
+
+class TurnFiles:
+    """A session appends lines of JSON to a file of its own for each step, so that a replaced one spoils nothing."""
+
+    def __init__(self, fence: Fence) -> None:
+        self._fence, self.folder = fence, fence.folder / "_turns"
+
+    def append(self, step: int, episode: EpisodeId, key: str, value: Reply | str) -> None:
+        self._fence.check()
+        path = self.folder / f"step_{step:07d}_{self._fence.drafts.name[-8:]}.jsonl"
+        if not path.exists():
+            self.folder.mkdir(exist_ok=True)
+            self._fence.write(path, b"", durable=False)
+        stored: object = value
+        if isinstance(value, Reply):
+            columns = {name: (each.dtype.name, each.tolist()) for name, each in value.columns.items()}
+            stored = vars(value) | {"tokens": value.tokens.tolist(), "columns": columns}
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_APPEND), "wb") as file:
+            file.write(b"\n" + orjson.dumps([episode, key, stored]))  # The break ends a line that a full disk cut.
+
+    def read(self, step: int) -> defaultdict[EpisodeId, Recorded]:
+        episodes = defaultdict[EpisodeId, Recorded](dict)
+        for path in self.folder.glob(f"step_{step:07d}_*.jsonl"):
+            for line in path.read_bytes().split(b"\n"):
+                with suppress(ValueError):  # A crash cut the line short.
+                    (group, index), key, stored = orjson.loads(line)
+                    episodes[group, index][key] = stored if isinstance(stored, str) else _as_reply(**stored)
+        return episodes
+
+
+def _as_reply(tokens: list, columns: dict, finish_reason: str, weight_version: str, later_versions: list) -> Reply:
+    arrays = {name: np.array(values, dtype) for name, (dtype, values) in columns.items()}
+    return Reply(np.array(tokens, np.int32), arrays, finish_reason, weight_version, list(map(tuple, later_versions)))
