@@ -3,14 +3,15 @@ VENV := .venv
 BIN := $(VENV)/bin
 SGLANG_VENV ?= $(CURDIR)/.venv-sglang
 NEWEST_VENV ?= $(CURDIR)/.venv-newest
+ENVIRONMENTS_VENV ?= $(CURDIR)/.venv-environments
 export SGLANG_VENV
 
 # The GPU targets install nothing, and without a .venv they take whichever Python has the dependencies.
 GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 GPU_TESTS := tests/gpu tests/actors/engine/test_scheduler.py tests/actors/servers/test_contract.py
 
-.PHONY: setup setup-gpu run test test-gpu test-pretend-gpu test-drills test-services test-newest test-full lint soak
-.PHONY: benchmark benchmark-gpu benchmark-learning benchmark-scale benchmark-memory benchmark-restart benchmark-sync benchmark-models benchmark-data
+.PHONY: setup setup-gpu run test test-gpu test-pretend-gpu test-drills test-services test-environments test-newest test-full lint soak
+.PHONY: benchmark benchmark-gpu benchmark-learning benchmark-scale benchmark-memory benchmark-restart benchmark-sync benchmark-models benchmark-data benchmark-agents
 
 setup: $(VENV)/.installed
 
@@ -39,6 +40,10 @@ $(NEWEST_VENV)/.installed: tests/services/install_newest_megatron.sh pyproject.t
 	bash $< $(NEWEST_VENV)
 	touch $@
 
+$(ENVIRONMENTS_VENV)/.installed: tests/services/install_environments.sh $(VENV)/.installed
+	bash $< $(VENV) $(ENVIRONMENTS_VENV)
+	touch $@
+
 run: setup
 	$(BIN)/python -m driver.execute --model smollm2 $(ARGS)
 
@@ -58,16 +63,20 @@ test-drills: setup
 	$(BIN)/pytest -m drill tests/end_to_end $(ARGS)
 
 # Real SGLang, Slurm, W&B and Chromium. It needs root, and the Debian packages in .ci/run.
-test-services: setup $(SGLANG_VENV)/.installed
-	$(BIN)/pytest -m 'services and not slow' $(ARGS)
+test-services: setup $(SGLANG_VENV)/.installed test-environments
+	$(BIN)/pytest -m 'services and not slow' --ignore tests/tandem/environments $(ARGS)
+
+# Real verifiers, OpenEnv and reasoning-gym, whose pins conflict with the main venv's.
+test-environments: $(ENVIRONMENTS_VENV)/.installed
+	$(ENVIRONMENTS_VENV)/bin/python -m pytest tests/tandem/environments
 
 # The trainer on Python 3.12 with megatron-core 0.21. It needs micromamba.
 test-newest: $(NEWEST_VENV)/.installed
 	$(NEWEST_VENV)/bin/python -m pytest tests/actors/weights/test_convert.py tests/actors/trainer/patches \
 	  $(addprefix tests/actors/trainer/test_,trainer.py checkpoint.py layouts.py)
 
-test-full: setup $(SGLANG_VENV)/.installed test-newest test-pretend-gpu
-	$(BIN)/pytest $(ARGS)
+test-full: setup $(SGLANG_VENV)/.installed test-environments test-newest test-pretend-gpu
+	$(BIN)/pytest --ignore tests/tandem/environments $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -102,6 +111,9 @@ benchmark-models: setup
 
 benchmark-data: setup
 	$(BIN)/python -m benchmarks.large_file
+
+benchmark-agents: setup
+	$(BIN)/python -m benchmarks.agents $(ARGS)
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -33,7 +33,7 @@ def show_data(
     if not model.folder:
         raise InputError("`tandem data` needs the model's own tokenizer, so leave out --random_weights.")
     check = DataCheck(config, env, may_skip=False, check_labels=False)
-    check.read("builtin", "file", "hub", "prepared")
+    check.read("builtin", "file", "hub", "prepared", "environment")
     for prompts in check.prompts(model.folder, model.architecture).values():
         _show(prompts, num_shown, as_json)
 

@@ -76,7 +76,7 @@ def check(
     model, origin = ModelSource.of(config.model), _origin(config.checkpoint, folder)
     env = {**os.environ, **config.env, **request.secrets}
     data = DataCheck(config, env, may_skip=dry_run or not runs_here)
-    data.read("builtin", "file")
+    data.read("builtin", "file", "environment")
     plugins, code = dict[str, str](), UserCode(config.run.workdir, args=args_for_hooks(config))
     if config.generates:
         plugins, code = check_plugins(RewardSetup.of(config), config.plugins, code, env)

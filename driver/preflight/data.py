@@ -3,9 +3,10 @@
 import glob
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 
-from driver.prepare import data_command, hub_data
+from driver.prepare import data_command, environment_rows, hub_data
 from driver.prepare.hub import HubError, ModelSource
 from tandem.chat.export import Chat
 from tandem.chat.template import TOOL_ROLES
@@ -91,6 +92,12 @@ class DataCheck:
             if num_fit < num_rows:
                 self.notes.append(f"Dropped {num_rows - num_fit} of {among}: they are {prompts.rule}.")
 
+    @cached_property
+    def _environments(self) -> dict[Source, Path | str]:
+        sources = [Source.parse(each.source) for each in self._datasets.values()]
+        wanted = [each for each in sources if each.kind == "environment"]
+        return environment_rows.write(wanted, self._config.run.workdir, self._env)
+
     def _find(self, source: Source, name: str) -> list[Path] | None:
         if source.kind == "builtin":
             return []
@@ -104,6 +111,13 @@ class DataCheck:
                     raise
                 self.blockers.append(f"The data was not checked. {error}")
                 return None
+        if source.kind == "environment":
+            if isinstance(found := self._environments[source], Path):
+                return [found]
+            if not self._may_skip:
+                raise InputError(found)
+            self.blockers.append(f"The data was not checked. {found}")
+            return None
         command, workdir = self._config.data.prepare, self._config.run.workdir
         if not (folder := data_command.output_of(command, workdir)).is_dir():
             if self._may_skip:

@@ -1,9 +1,12 @@
-"""Parses a data source: a file, a pattern, a Hub dataset, a prepared file or a built-in task, with any slice."""
+"""Parses a data source: a file, a pattern, a Hub dataset, a prepared file, a built-in task or an environment."""
 
+import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+from urllib.parse import unquote
 
 from tandem.system.errors import did_you_mean
 from tandem.system.paths import absolute
@@ -13,11 +16,46 @@ BUILTINS = [name + end for name in ("lookup", "arithmetic", "arithmetic-talks", 
 DATA_FILE = re.compile(r"\.(jsonl?|ndjson|parquet|pq|csv|tsv)(\.gz)?$", re.IGNORECASE)
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+){0,2}")
 SLICED = re.compile(r"(.*?)@?\[ *(-?\d+)? *: *(-?\d+)? *\]", re.DOTALL)
+ENVIRONMENTS: dict[str, dict[str, Any]] = {
+    "openenv": {"agent": "tandem.environments.openenv:play", "reward": "from_agent"},
+    "reasoning-gym": {"agent": None, "reward": "tandem.environments.reasoning_gym:score"},
+    "verifiers": {"agent": "tandem.environments.verifiers:play", "reward": "from_agent"},
+}
+"""The agent and the reward that come with each library's environments."""
+
+
+@dataclass(frozen=True)
+class EnvironmentName:
+    """`LIBRARY:NAME[:PART][?KEY=VALUE&...]`, where the part is `train`, `eval` or `all`."""
+
+    library: str
+    name: str
+    part: str
+    options: dict[str, Any]
+
+    @classmethod
+    def parse(cls, text: str) -> "EnvironmentName":
+        whole, _, query = text.partition("?")
+        library, _, name = whole.partition(":")
+        name, part = name.rsplit(":", 1) if name.endswith((":train", ":eval", ":all")) else (name, "train")
+        if library == "openenv" and not re.fullmatch(r"https?://[^@\s/]+(/\S*)?", name):
+            raise ValueError("should look like openenv:http://HOST:PORT, with no password")
+        if library != "openenv" and not re.fullmatch(r"\w[\w/@.-]*", name):
+            raise ValueError(f"should look like {library}:NAME, {library}:NAME:eval or {library}:NAME:all")
+        options = {}
+        for option in filter(None, query.split("&")):
+            key, equals, value = map(unquote, option.partition("="))
+            if not (key and equals):
+                raise ValueError(f"should have options such as ?KEY=VALUE&KEY=VALUE, but has {option!r}")
+            options[key] = value
+            with suppress(ValueError):
+                options[key] = json.loads(value.lower() if value in ("True", "False") else value)
+        return cls(library, name, part, options)
 
 
 @dataclass(frozen=True)
 class Source:
-    kind: Literal["file", "hub", "prepared", "builtin"]
+    kind: Literal["file", "hub", "prepared", "builtin", "environment"]
     name: str
     start: int | None = None
     stop: int | None = None
@@ -35,6 +73,9 @@ class Source:
             return cls("builtin", name, start, stop)
         if kind == "prepared":
             return cls("prepared", name, start, stop)
+        if kind in ENVIRONMENTS:
+            EnvironmentName.parse(text)
+            return cls("environment", text, start, stop)
         if HUB_ID.fullmatch(text) and not (DATA_FILE.search(text) or os.path.lexists(text)):
             return cls("hub", text, start, stop)
         return cls("file", str(absolute(text)), start, stop)

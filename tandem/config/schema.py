@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 from pydantic.fields import FieldInfo
 
 from tandem.config import kinds
+from tandem.config.data_source import ENVIRONMENTS
 from tandem.config.kinds import LEARNING, SERVING, Folder, Function, Interpreter, Numbers, Section
 from tandem.config.sglang import check_options
 from tandem.config.task import (
@@ -325,15 +326,17 @@ class Config(Section):
         settings["reward"]["add"] = {rename(name): weight for name, weight in self.reward.add.items()}
         return Config.model_validate(settings)
 
-    def _source(self, name: str) -> Task:
+    def _source(self, name: str, held_out: str | None = None) -> Task:
         data, rollout = self.data, self.rollout
         given = data.train, data.prompt_key, data.label_key, rollout.max_tokens, self.reward.name, rollout.agent
         task, own = Task(*given, rollout.samples, rollout.temperature), data.sources.get(name)
+        library = (held_out or (own.data if own else data.train)).partition(":")[0]
+        task = task._replace(**ENVIRONMENTS.get(library, {}))
         return _overridden(task, own) if own else task
 
     def _eval_set(self, name: str, own: EvalSet) -> Task:
         """A set that is named like a training source starts from that source's settings."""
-        task, samples = self._source(name), own.samples or self.eval.samples
+        task, samples = self._source(name, own.data), own.samples or self.eval.samples
         temperature = task.temperature * (samples > 1) if self.eval.temperature is None else self.eval.temperature
         max_tokens = self.eval.max_tokens or task.max_tokens
         return _overridden(task._replace(samples=samples, temperature=temperature, max_tokens=max_tokens), own)

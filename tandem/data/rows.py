@@ -40,7 +40,7 @@ class Rows:
 
     def __init__(self, source: str, files: Sequence[Path], data: DataConfig, *, supervised: bool = False) -> None:
         parsed = Source.parse(source)
-        self._keys, self._supervised = DataConfig() if parsed.kind == "builtin" else data, supervised
+        self._keys, self._supervised = DataConfig() if parsed.kind in ("builtin", "environment") else data, supervised
         self.spool = Spool(parsed, files, [key for key in (data.prompt_key, data.label_key) if key])
         self._is_csv = any(map(is_csv, files))
 

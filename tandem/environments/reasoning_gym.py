@@ -1,0 +1,78 @@
+"""reasoning-gym's generated questions as rows, and its own scoring as a reward."""
+
+import ast
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from reasoning_gym.factory import DATASETS, create_dataset
+from reasoning_gym.utils import extract_answer
+
+from tandem.chat.tool_calls import split_reasoning
+from tandem.environments.listing import Item, Items
+from tandem.rewards.answers import response_of
+from tandem.sample import Sample
+from tandem.system.errors import InputError, did_you_mean
+
+INSTRUCTION = "Put your final answer, and nothing else, between <answer> and </answer>."
+MAX_REPEATS = 1000
+"""After this many known questions in a row, a task is taken to have no more."""
+
+
+def items(name: str, options: dict[str, Any]) -> Items:
+    if name not in DATASETS:
+        hint = did_you_mean(name, DATASETS) or f" It has {', '.join(sorted(DATASETS))}."
+        raise InputError(f"reasoning-gym has no task {name!r}.{hint}")
+    known = [each.name for each in dataclasses.fields(DATASETS[name][1]) if each.name not in ("seed", "size")]
+    if unknown := sorted(options.keys() - known):
+        raise InputError(f"{name} has no option {unknown[0]!r}. Its options are: {', '.join(known) or 'none'}.")
+    try:
+        dataset = _dataset(name, json.dumps(options))
+    except (AssertionError, TypeError, ValueError) as error:
+        raise InputError(f"{name} refuses these options: {error}") from None
+    return Items(_distinct(dataset, {"task": name, "options": json.dumps(options)}), is_endless=True)
+
+
+def score(sample: Sample) -> float:
+    """Scores only what is between the tags, since the package gives a part of the credit to text around an answer."""
+    facts, text = sample.metadata["reasoning_gym"], split_reasoning(response_of(sample)).content
+    prefilled = "<answer>" * sample.prompt.rstrip().endswith("<answer>")
+    answer = extract_answer(prefilled + text.partition("<think>")[0])
+    if answer is None:
+        return 0
+    dataset, entry = _dataset(facts["task"], facts["options"]), ast.literal_eval(facts["entry"])
+    try:
+        return dataset.score_answer(answer, entry)
+    except Exception:  # Some scorers raise on an answer of the wrong shape. Leaving it out would never punish it.
+        return 0
+
+
+@cache
+def _dataset(name: str, options: str) -> Any:
+    """Item 1 of seed 0 is item 0 of seed 1, so another seed would hold nothing out. There is one, and no other."""
+    return create_dataset(name, seed=0, **json.loads(options))
+
+
+def _distinct(dataset: Any, facts: dict[str, str]) -> Iterator[Item]:
+    seen, num_repeats = set[str](), 0
+    for index in itertools.count():
+        entry = dataset[index]
+        if (question := entry["question"]) not in seen:
+            seen.add(question)
+            row = {"prompt": f"{question.strip()}\n\n{INSTRUCTION}", "label": entry["answer"]}
+            yield question, row | {"reasoning_gym": facts | {"entry": repr(_literal(entry))}}
+            num_repeats = 0
+        elif (num_repeats := num_repeats + 1) == MAX_REPEATS:
+            return
+
+
+def _literal(value: Any) -> Any:
+    """An entry is stored as a Python literal. JSON would turn tuples into lists, and then no ARC answer is right."""
+    if isinstance(value, dict):
+        return {_literal(key): _literal(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_literal, value))
+    return json.loads(json.dumps(value, default=str), parse_constant=str)
