@@ -7,20 +7,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.simulation.run import simulate
+from benchmarks.simulation.run import shrunk_model, simulate
 from benchmarks.simulation.servers import Workload
 from benchmarks.subject import scratch_home
 from benchmarks.timed import Lines, print_table
 from driver.cluster import head
-from driver.display.terminal import stage
-from driver.prepare import derived_models
-from driver.prepare.description import describe
-from driver.prepare.hub import ModelSource
-from driver.settings.load import parse
 from tandem.run.journal import read_batch
 
 LONGEST, NUM_SERVERS, STALENESS = 16_000, 64, 2
-SHRUNK = {"num_hidden_layers": 1, "hidden_size": 72, "head_dim": 8, "max_position_embeddings": 32768}
 
 
 def ideal_ends(longest: list[float], trainer_seconds: float, staleness: int) -> list[float]:
@@ -34,9 +28,7 @@ def ideal_ends(longest: list[float], trainer_seconds: float, staleness: int) -> 
 class Scale:
     def __init__(self, scratch: Path, workload: Workload) -> None:
         self._scratch, self._workload = scratch, workload
-        source = ModelSource(str(ModelSource.of("smollm2").fetch(weights=False)))  # for its real tokenizer
-        config = parse([f"--model={source.name}", *(f"--override.{key}={n}" for key, n in SHRUNK.items())]).config
-        self._model = derived_models.with_random_weights(describe(config, source, may_guess=False), 0, stage)
+        self._model = shrunk_model()
         self._env = os.environ | head.ensure().client_env()
 
     def ahead(self) -> None:

@@ -5,7 +5,7 @@ FROM nvidia/cuda:13.0.1-devel-ubuntu24.04
 
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        git libibverbs-dev libibverbs1 libnuma1 python3-dev python3-venv \
+        bubblewrap git libibverbs-dev libibverbs1 libnuma1 python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
 RUN python3 -m venv /opt/venv

@@ -4,6 +4,7 @@ So a worker starts in milliseconds, and the episodes of one that has crashed can
 """
 
 import ast
+import gc
 import hmac
 import importlib
 import importlib.util
@@ -40,6 +41,7 @@ def main() -> None:
     with suppress(InputError):  # A hook in slime's form needs no template.
         _ = template.ends
     _import_libraries(setup)
+    gc.freeze()  # Collections in the workers then neither scan nor copy what was imported.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while owner.fileno() not in select.select([owner.fileno(), descriptor], [], [])[0]:
         with listener.accept()[0] as connection:

@@ -10,9 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.simulation.servers import Workload
+from driver.display.terminal import stage
+from driver.prepare import derived_models
+from driver.prepare.description import describe
+from driver.prepare.hub import ModelSource
+from driver.settings.load import parse
 from tandem.run import metrics
 from tandem.system.environment import SERVER_KEY, python_path
 from tandem.system.paths import tail
+
+SHRUNK = {"num_hidden_layers": 1, "hidden_size": 72, "head_dim": 8, "max_position_embeddings": 32768}
+
+
+def shrunk_model() -> Path:
+    """Returns a model with SmolLM2's real tokenizer, and almost no weights."""
+    source = ModelSource(str(ModelSource.of("smollm2").fetch(weights=False)))
+    config = parse([f"--model={source.name}", *(f"--override.{key}={n}" for key, n in SHRUNK.items())]).config
+    return derived_models.with_random_weights(describe(config, source, may_guess=False), 0, stage)
 
 
 def simulate(

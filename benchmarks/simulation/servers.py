@@ -79,8 +79,10 @@ class SimulatedServer:
     async def _generate(self, number: int, context: list[int], params: Any, paused: asyncio.Event) -> dict[str, Any]:
         version, done, length = self._version, 0, self._workload.length(context, number)
         if MARK in context:
-            done, (high, low) = len(context) - (at := context.index(MARK)), context[at + 1 : at + HEAD]
-            length = (high - FIRST_DIGIT) * BASE + low - FIRST_DIGIT
+            since = context[::-1].index(MARK) + 1
+            _, high, low = context[-since:][:HEAD]
+            if since < (begun := (high - FIRST_DIGIT) * BASE + low - FIRST_DIGIT):  # Or else it was an earlier turn.
+                done, length = since, begun
         length = min(length, BASE**2 - 1)
         end = min(length, done + params["max_new_tokens"])
         reason = "stop" if end == length else "length"

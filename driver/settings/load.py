@@ -255,9 +255,7 @@ def _with_values_hidden(config: Config, secrets: dict[str, str]) -> tuple[Config
     secrets = secrets | hider.secrets
     others = {f"hook_args.{name}": value for name, value in config.hook_args.items()}
     urls = {key: value for key, value in config.flat().items() if key.startswith(URL_KEYS)}
-    needed = hidden.required_secrets(
-        config.env, others | {"a reward's URL": config.rewards, "judge.url": config.judge.url}
-    )
+    needed = hidden.required_secrets(config.env, others | urls)
     if missing := needed.keys() - secrets.keys():
         earlier = {
             name: value

@@ -2,6 +2,7 @@
 
 import ast
 import base64
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,8 @@ from tandem.system.text import read_json, read_text
 
 TOKENIZER_JSON, TIKTOKEN = "tokenizer.json", "tiktoken.model"
 Decode = Callable[[Sequence[int]], str]
+
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Our batches have one text, and its threads forbid a fork.
 
 
 class Vocabulary(Protocol):
@@ -86,7 +89,8 @@ class _TokenizersVocabulary:
         self.special: Set[int] = {number for number, each in added.items() if each.special or each.content in named}
 
     def encode(self, text: str, *, add_special: bool) -> list[int]:
-        return self._backend.encode(text, add_special_tokens=add_special).ids
+        # Unlike `encode`, this tracks no offsets, and lets other threads run.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special)[0].ids
 
     def encode_ordinary(self, text: str) -> list[int]:
         return self._bare.encode("\ufdd3" + text.replace("\ufdd3", "\ufffd")).ids[1:]

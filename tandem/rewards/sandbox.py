@@ -56,6 +56,7 @@ class Sandbox:
                 process = subprocess.Popen(self._command, env=env, start_new_session=True, **streams)
             except OSError as error:
                 raise SandboxError(error) from None
+        assert process.stdout
         with process:
             try:
                 output = self._read(process.stdout, mark.encode())

@@ -51,6 +51,16 @@ def test_smollm2_learns_the_built_in_task(engine, user, smollm2):
     assert max(line["logprob_gap"] for line in steps_of(run)) < 1e-4
 
 
+def test_smollm2_learns_two_turns_through_openais_client(user, smollm2):
+    succeeded(user.tandem("run", "boxes"))
+    run = user.folder / "runs/boxes"
+    before, after = (line["eval/reward"] for line in read_lines(run / "metrics.jsonl") if "eval/reward" in line)
+    print(f"Held-out reward went from {before:.1%} to {after:.1%}.")
+    assert after - before >= 0.3
+    assert max(line["logprob_gap"] for line in steps_of(run)) < 1e-4
+    assert {line["sequences"] for line in steps_of(run)} == {32}
+
+
 def test_a_whole_run_with_a_cached_model_connects_only_to_loopback(user, smollm2):
     if not shutil.which("strace"):
         pytest.skip("needs strace")

@@ -26,7 +26,7 @@ from tandem.system.hardware import Node
 GPU_GIB = {"T4": 15, "L4": 22, "A10": 22, "A10G": 22, "L40S": 44, "A100": 39, "A100-40GB": 39, "A100-80GB": 79}
 GPU_GIB |= {"RTX-PRO-6000": 95, "H100": 79, "H100!": 79, "H200": 140, "B200": 179, "B200+": 179, "B300": 268}
 MAX_NODES = 32
-SYSTEM_PACKAGES = ["git", "libibverbs-dev", "libibverbs1", "libnuma1"]
+SYSTEM_PACKAGES = ["bubblewrap", "git", "libibverbs-dev", "libibverbs1", "libnuma1"]
 LOG_ENTRIES, POLL_SECONDS = 5000, 5
 CALL_FAILURES = tuple(
     getattr(modal.exception, name)
