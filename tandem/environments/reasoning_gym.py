@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -18,6 +19,7 @@ from tandem.sample import Sample
 from tandem.system.errors import InputError, did_you_mean
 
 INSTRUCTION = "Put your final answer, and nothing else, between <answer> and </answer>."
+DATASET_SIZE = 500
 MAX_REPEATS = 1000
 """After this many known questions in a row, a task is taken to have no more."""
 
@@ -30,10 +32,10 @@ def items(name: str, options: dict[str, Any]) -> Items:
     if unknown := sorted(options.keys() - known):
         raise InputError(f"{name} has no option {unknown[0]!r}. Its options are: {', '.join(known) or 'none'}.")
     try:
-        dataset = _dataset(name, json.dumps(options))
+        _scorer(name, json.dumps(options))
     except (AssertionError, TypeError, ValueError) as error:
         raise InputError(f"{name} refuses these options: {error}") from None
-    return Items(_distinct(dataset, {"task": name, "options": json.dumps(options)}), is_endless=True)
+    return Items(_distinct(_entries(name, options), {"task": name, "options": json.dumps(options)}), is_endless=True)
 
 
 def score(sample: Sample) -> float:
@@ -43,23 +45,30 @@ def score(sample: Sample) -> float:
     answer = extract_answer(prefilled + text.partition("<think>")[0])
     if answer is None:
         return 0
-    dataset, entry = _dataset(facts["task"], facts["options"]), ast.literal_eval(facts["entry"])
+    score_answer, entry = _scorer(facts["task"], facts["options"]), ast.literal_eval(facts["entry"])
     try:
-        return dataset.score_answer(answer, entry)
+        return score_answer(answer, entry)
     except Exception:  # Some scorers raise on an answer of the wrong shape. Leaving it out would never punish it.
         return 0
 
 
 @cache
-def _dataset(name: str, options: str) -> Any:
-    """Item 1 of seed 0 is item 0 of seed 1, so another seed would hold nothing out. There is one, and no other."""
-    return create_dataset(name, seed=0, **json.loads(options))
+def _scorer(name: str, options: str) -> Any:
+    return create_dataset(name, seed=0, **json.loads(options)).score_answer
 
 
-def _distinct(dataset: Any, facts: dict[str, str]) -> Iterator[Item]:
+def _entries(name: str, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Some tasks end at their size. Item 1 of seed 0 is mostly item 0 of seed 1, so the seeds are a size apart."""
+    for seed in itertools.count(0, DATASET_SIZE):
+        dataset = create_dataset(name, seed=seed, size=DATASET_SIZE, **options)
+        yield dataset[0]
+        with suppress(IndexError):  # word_ladder gives up on a seed that way.
+            yield from map(dataset.__getitem__, range(1, DATASET_SIZE))
+
+
+def _distinct(entries: Iterator[dict[str, Any]], facts: dict[str, str]) -> Iterator[Item]:
     seen, num_repeats = set[str](), 0
-    for index in itertools.count():
-        entry = dataset[index]
+    for entry in entries:
         if (question := entry["question"]) not in seen:
             seen.add(question)
             row = {"prompt": f"{question.strip()}\n\n{INSTRUCTION}", "label": entry["answer"]}

@@ -22,8 +22,8 @@ def scored(row, response, prompt=""):
 def test_questions_and_scores_are_the_packages_own(rows, task):
     import reasoning_gym
 
-    dataset = reasoning_gym.create_dataset(task, seed=0, size=3)
-    for row, entry in zip(rows(f"reasoning-gym:{task}:all@[:3]"), dataset, strict=True):
+    dataset = reasoning_gym.create_dataset(task, seed=0)
+    for row, entry in zip(rows(f"reasoning-gym:{task}:all@[:3]"), dataset, strict=False):
         assert row["prompt"].startswith(entry["question"].strip())
         answers = entry["answer"], f"It is {entry['answer']}", "7"
         rewards = [scored(row, f"Let me see. <answer>\n{each}\n</answer> Done.") for each in answers]
@@ -47,6 +47,10 @@ def test_a_task_with_few_questions_still_shares_none_between_the_parts(rows):
         [row["prompt"] for row in rows(f"reasoning-gym:chain_sum{part}{options}")] for part in ("", ":eval")
     )
     assert (len({*train, *held_out}), len(train) + len(held_out), len(held_out) > 5) == (200, 200, True)
+
+
+def test_a_task_that_ends_at_its_size_goes_on_with_another_seed(rows):
+    assert len({row["prompt"] for row in rows("reasoning-gym:list_functions@[:1200]")}) == 1200
 
 
 def test_rows_are_the_same_in_any_process_and_are_made_once(tmp_path, monkeypatch):
