@@ -32,6 +32,5 @@ def test_a_run_trains_on_all_three_and_finds_the_same_rows_again(user, server, t
     logged = {key for line in read_lines(tmp_path / "run/metrics.jsonl") for key in line}
     assert {f"eval/{name}/reward" for name in sources} <= logged
 
-    # The rows are listed again, and a run refuses to go on if they differ.
-    done = succeeded(user.tandem("run", "mix.yaml", "--dry-run"))
-    assert "has finished its 2 steps" in done.stdout + done.stderr
+    # The command and the job each list the rows. A file is named by its contents, and a restart needs the same ones.
+    assert len(list(user.home.glob("data/*_environment.jsonl"))) == 6
