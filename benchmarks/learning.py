@@ -51,7 +51,7 @@ def print_race(laps: dict[int, tuple[Lap, Lap]]) -> None:
         print(f"\nBy the {name} of those seconds, Tandem is {theirs / ours:.2f} times faster.")
 
 
-class Task:
+class LookupTask:
     def __init__(self, scratch: Path) -> None:
         self._scratch, self._model = scratch, ModelSource.of("smollm2").fetch(weights=True)
         self._prompts = write_prompts("short", scratch / "train.jsonl")
@@ -104,9 +104,9 @@ def main() -> None:
     arguments = parser.parse_args()
     with scratch_home() as scratch:
         if arguments.staleness:
-            Task(scratch).staleness(arguments.seeds, arguments.staleness)
+            LookupTask(scratch).staleness(arguments.seeds, arguments.staleness)
         else:
-            Task(scratch).race(arguments.seeds, arguments.trl_micro_batch, arguments.trl_kernel)
+            LookupTask(scratch).race(arguments.seeds, arguments.trl_micro_batch, arguments.trl_kernel)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,14 @@ SET_PARENT_DEATH_SIGNAL, SET_CHILD_SUBREAPER = 1, 36
 POLL_MILLISECONDS, POLLS_PER_SCAN = 50, 40
 
 
+def become_grandchild() -> None:
+    """Returns in a child, for which this process only waits. Ray kills an actor's children, and a guard has to stay."""
+    if child := os.fork():
+        os.closerange(0, 2)
+        os.waitpid(child, 0)
+        os._exit(0)
+
+
 def fork_guarded(
     lifelines: Sequence[int], max_bytes: float = float("inf"), report: Callable[[str], object] = lambda _: None
 ) -> None:

@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -22,6 +23,11 @@ INSTRUCTION = "Put your final answer, and nothing else, between <answer> and </a
 DATASET_SIZE = 500
 MAX_REPEATS = 1000
 """After this many known questions in a row, a task is taken to have no more."""
+EVAL_TASKS = {"binary_matrix", "n_queens", "spiral_matrix", "string_insertion"}
+SYMPY_TASKS = {"countdown", "intermediate_integration", "polynomial_multiplication", "puzzle24", "simple_integration"}
+"""The scorers of both run the answer as Python, through `eval` or through SymPy's parser."""
+FORMULA = re.compile(r"[\w\s+*/^().,!-]*", re.ASCII)
+MATH_NAME = re.compile(r"a?(sin|cos|tan|cot|sec|csc)h?|exp|log|ln|sqrt|cbrt|pi|Abs|abs|Rational")
 
 
 def items(name: str, options: dict[str, Any]) -> Items:
@@ -43,13 +49,25 @@ def score(sample: Sample) -> float:
     facts, text = sample.metadata["reasoning_gym"], split_reasoning(response_of(sample)).content
     prefilled = "<answer>" * sample.prompt.rstrip().endswith("<answer>")
     answer = extract_answer(prefilled + text.partition("<think>")[0])
-    if answer is None:
+    if answer is None or not _is_harmless(answer, facts["task"]):
         return 0
     score_answer, entry = _scorer(facts["task"], facts["options"]), ast.literal_eval(facts["entry"])
     try:
         return score_answer(answer, entry)
     except Exception:  # Some scorers raise on an answer of the wrong shape. Leaving it out would never punish it.
         return 0
+
+
+def _is_harmless(answer: str, task: str) -> bool:
+    """An answer that will be run may be only a formula or a literal, or something that calls nothing."""
+    if task in SYMPY_TASKS:
+        return bool(FORMULA.fullmatch(answer)) and all(map(MATH_NAME.fullmatch, re.findall("[A-Za-z_]{2,}", answer)))
+    if task in EVAL_TASKS and "(" in answer:
+        try:
+            ast.literal_eval(answer)
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return False
+    return True
 
 
 @cache

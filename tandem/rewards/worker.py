@@ -14,7 +14,7 @@ from typing import Any
 
 from tandem.config.schema import Config
 from tandem.config.task import CodeConfig, JudgeConfig, RewardConfig
-from tandem.guard import fork_guarded
+from tandem.guard import become_grandchild, fork_guarded
 from tandem.plugins import LOADERS, Plugin, UserCode, load_plugin, users_traceback
 from tandem.rewards import endpoint, judge, mathematics
 from tandem.rewards.builtin import BUILT_IN, REWARDS
@@ -114,6 +114,7 @@ def _number(value: Any) -> float | None:
 
 
 def main() -> None:
+    become_grandchild()
     fork_guarded([0])
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
     # The user's code may print or read. Neither may touch the two pipes.

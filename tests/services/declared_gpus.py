@@ -40,6 +40,7 @@ def place(model, arguments, number):
     shape, env = read_architecture(model), {"PYTHONPATH": os.environ["PYTHONPATH"]}
     layout = plan_layout(config, probe_nodes(), shape).layout
     unused = dict.fromkeys(("initial_checkpoint", "frozen_checkpoints", "data_files", "user_code"))
+    unused["judge_folder"] = model if config.judge.model else None
     plan = Plan(
         config, shape, model, layout=layout, learning={"model": ""}, one_node=False, env=env, secrets={}, **unused
     )
@@ -62,7 +63,7 @@ def place(model, arguments, number):
         return json.loads(wait_for(lambda: log.exists() and log.read_text().partition("Started ")[2]))
 
     servers = [
-        [part(n, node) for node, _ in enumerate(layout.parts(size))] for n, size in enumerate(layout.server_sizes)
+        [part(n, node) for node, _ in enumerate(layout.parts(size))] for n, size in enumerate(layout.started_sizes)
     ]
     found = {"ranks": list(map(rank, range(layout.num_ranks))), "servers": servers, "colocated": layout.colocated}
     ranks.end()

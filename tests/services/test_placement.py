@@ -16,6 +16,7 @@ A8, B8 = ([f"{node}:{gpu}" for gpu in range(8)] for node in "ab")
 CASES = {
     (1, 8): {
         "--rollout.tp 2": (A8[:4], ["a:4,5", "a:6,7"]),
+        "--trainer.dp 4 --rollout.tp 1 --judge.model model --judge.tp 2": (A8[:4], ["a:6", "a:7", "a:4,5"]),
         "--rollout.tp 1,4,2,1 --rollout.colocate": (A8, ["a:6", "a:0,1,2,3", "a:4,5", "a:7"]),
     },
     (2, 8): {

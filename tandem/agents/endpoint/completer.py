@@ -12,7 +12,7 @@ from tandem.sample import Messages
 
 
 @dataclass
-class _Sampling:
+class _PendingTurn:
     task: asyncio.Task[SampledTurn]
     num_waiting: int = 0
     completion: Completion | None = None
@@ -24,7 +24,7 @@ class Completer:
         self.episode = episode
         self.conversations: dict[str, Messages] = {}
         """The messages up to each completion, by its id."""
-        self._by_body = defaultdict[bytes, list[_Sampling]](list)
+        self._by_body = defaultdict[bytes, list[_PendingTurn]](list)
 
     async def complete(self, request: ChatRequest, body: bytes, *, is_retry: bool) -> Completion:
         """The same request again is a retry if its client says so, or hung up on it. Otherwise it gets a new sample.
@@ -34,20 +34,20 @@ class Completer:
         same = self._by_body[hashlib.sha256(body).digest()]
         undelivered = [each for each in same if not each.completion]
         abandoned = [each for each in undelivered if not each.num_waiting]
-        if not (sampling := next(iter(abandoned + (undelivered + same[-1:]) * is_retry), None)):
+        if not (pending := next(iter(abandoned + (undelivered + same[-1:]) * is_retry), None)):
             turn = self.episode.sample(request.messages, request.tools, request.max_tokens, request.stop)
-            same.append(sampling := _Sampling(asyncio.create_task(turn)))
-        sampling.num_waiting += 1
+            same.append(pending := _PendingTurn(asyncio.create_task(turn)))
+        pending.num_waiting += 1
         try:
-            sampled = await asyncio.shield(sampling.task)
+            sampled = await asyncio.shield(pending.task)
         finally:
-            sampling.num_waiting -= 1
-        sampling.completion = sampling.completion or self._deliver(sampled, request)
-        return sampling.completion
+            pending.num_waiting -= 1
+        pending.completion = pending.completion or self._deliver(sampled, request)
+        return pending.completion
 
     def close(self) -> None:
-        for sampling in (each for same in self._by_body.values() for each in same):
-            sampling.task.cancel()
+        for pending in (each for same in self._by_body.values() for each in same):
+            pending.task.cancel()
 
     def _deliver(self, turn: SampledTurn, request: ChatRequest) -> Completion:
         text, episode = turn.new_text, self.episode

@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from tests.commands import finish, flags, steps_of, succeeded, wait_for
+from tandem.run.journal import read_batch
+from tests.commands import alive, finish, flags, steps_of, succeeded, wait_for
 from tests.driver.launchers.conftest import NASTY, Visitor, secrets_in, two_nodes
 from tests.end_to_end.conftest import SECRETS, make_task
 from tests.end_to_end.drill import FINAL
@@ -174,6 +175,32 @@ def start_held(login, settings, *more):
     succeeded(login.tandem("run", *flags(settings), *ON_TWO, *more, "--detach"))
     wait_for((task / "reached-2").exists, 400)
     return login.status(settings["run.dir"])["launch"]["id"]
+
+
+SAYS_WHERE = """
+import os, socket, subprocess
+from openai import OpenAI
+
+def solve(talk):
+    client = OpenAI(base_url=talk.base_url, api_key=talk.api_key)
+    reply = client.chat.completions.create(model="any", messages=talk.messages, max_tokens=3).choices[0].message
+    if talk.episode.place == (1, 1):
+        os._exit(1)
+    daemon = subprocess.Popen(["sleep", "600"], start_new_session=True)
+    talk.metadata |= {"host": socket.gethostname(), "daemon": daemon.pid}
+    return len(reply.content)
+"""
+
+
+@pytest.mark.slow
+def test_agents_run_on_both_nodes_and_leave_nothing_behind(login, qwen):
+    (login.folder / "agent.py").write_text(SAYS_WHERE)
+    settings = task_for(login, qwen) | {"rollout.agent": "agent.py:solve", "reward.name": "from_agent", "run.steps": 2}
+    succeeded(login.tandem("run", *flags(settings), *ON_TWO))
+    samples = [each for step in (1, 2) for each in read_batch(settings["run.dir"] / "rollouts", step)]
+    healthy = [each.metadata for each in samples if each.reward is not None]
+    assert (len(samples) - len(healthy), {each["host"] for each in healthy}) == (1, {"n1", "n2"})
+    wait_for(lambda: not any(alive(each["daemon"]) for each in healthy), 30)
 
 
 @pytest.mark.slow

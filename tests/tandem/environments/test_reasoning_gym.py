@@ -1,6 +1,8 @@
 """reasoning-gym's tasks, against the real package's own questions and scores."""
 
+import inspect
 import os
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -25,7 +27,7 @@ def test_questions_and_scores_are_the_packages_own(rows, task):
     dataset = reasoning_gym.create_dataset(task, seed=0)
     for row, entry in zip(rows(f"reasoning-gym:{task}:all@[:3]"), dataset, strict=False):
         assert row["prompt"].startswith(entry["question"].strip())
-        answers = entry["answer"], f"It is {entry['answer']}", "7"
+        answers = entry["answer"], f"I {entry['answer']}", "7"
         rewards = [scored(row, f"Let me see. <answer>\n{each}\n</answer> Done.") for each in answers]
         assert (rewards, rewards[0]) == ([dataset.score_answer(each, entry) for each in answers], 1)
 
@@ -39,6 +41,20 @@ def test_only_a_tagged_answer_after_the_thinking_counts(rows):
     assert scored(row, f"{row['label']}</answer>", prompt="assistant\n<answer>") == 1
     assert 0 < scored(row, f"<answer>{row['label']} legs</answer>") < 1
     assert scored(rows("reasoning-gym:boxnet@[:1]")[0], "<answer>3</answer>") == 0  # Its scorer raises.
+
+
+def test_no_scorer_runs_a_models_code(rows, tmp_path):
+    from reasoning_gym.factory import DATASETS
+
+    runs_the_answer = re.compile(r"\b(eval|exec|parse_expr|sympify)\(answer")
+    tasks = [name for name, (kind, _) in DATASETS.items() if runs_the_answer.search(inspect.getsource(kind))]
+    code = f"open({str(tmp_path / 'ran')!r}, 'w')"
+    spelled = "+".join(f"chr({ord(each)})" for each in code)
+    for task in tasks:
+        found = rows(f"reasoning-gym:{task}:all@[:20]")
+        assert [scored(found[0], f"<answer>{each}</answer>") for each in (code, f"exec({spelled})")] == [0, 0]
+        assert {scored(row, f"<answer>{row['label']}</answer>") for row in found} == {1}
+    assert (len(tasks), list(tmp_path.glob("ran"))) == (9, [])
 
 
 def test_a_task_with_few_questions_still_shares_none_between_the_parts(rows):

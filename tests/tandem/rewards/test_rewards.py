@@ -8,12 +8,13 @@ import pytest
 from tandem.batch.statistics import summarize
 from tandem.config.schema import RewardConfig
 from tandem.plugins import UserCode
-from tandem.rewards.pool import RewardPool, check_plugins
+from tandem.rewards.pool import RewardPool, Worker, check_plugins
 from tandem.rewards.worker import RewardSetup
 from tandem.system.errors import InputError
-from tests.commands import alive, serving
+from tests.commands import alive, serving, wait_for
 from tests.tiny import sample
 
+DAEMON = "from subprocess import *\ndef start(_): return int(getoutput('setsid sleep 600 >/dev/null 2>&1 & echo $!'))"
 REWARDS = """
 import asyncio, os, time
 
@@ -186,8 +187,20 @@ def test_on_failure_gives_a_failed_sample_its_number_and_it_is_still_counted(fil
 
 
 def test_a_daemon_that_a_reward_started_ends_with_its_worker(tmp_path):
-    (tmp_path / "daemon.py").write_text(
-        "from subprocess import *\ndef start(_): return int(getoutput('setsid sleep 600 >/dev/null 2>&1 & echo $!'))"
-    )
+    (tmp_path / "daemon.py").write_text(DAEMON)
     [pid] = scores(tmp_path, ["a"], name=f"{tmp_path}/daemon.py:start")
     assert not alive(int(pid))
+
+
+def test_a_daemon_ends_even_if_the_sessions_children_are_killed_as_ray_kills_them(tmp_path):
+    async def start_and_kill():
+        worker = Worker(RewardSetup([name], RewardConfig(name=name)), UserCode(tmp_path), os.environ)
+        [score] = await worker.score(name, [sample()], 60, None)
+        worker._process.kill()
+        await worker.stop()
+        return int(score["reward"])
+
+    (tmp_path / "daemon.py").write_text(DAEMON)
+    name = f"{tmp_path}/daemon.py:start"
+    pid = asyncio.run(start_and_kill())
+    wait_for(lambda: not alive(pid), 10)
