@@ -68,7 +68,7 @@ def score(
 
 
 async def _scored(config: Config, samples: Iterator[Sample]) -> AsyncIterator[Scored]:
-    pool = RewardPool(RewardSetup.of(config), UserCode(config.run.workdir, args=args_for_hooks(config)))
+    pool = RewardPool(RewardSetup.of(config), UserCode(config.run.workdir, args=args_for_hooks(config)), os.environ)
     pending = deque[asyncio.Task[list[Scored]]]()
     try:
         await pool.start()

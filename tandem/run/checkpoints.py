@@ -6,11 +6,14 @@ import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tandem.run.fence import Fence
-from tandem.sample import Cursors
 from tandem.system.errors import InputError
 from tandem.system.publish import write_file
+
+if TYPE_CHECKING:  # `tandem status` imports this file, and is quicker without numpy.
+    from tandem.sample import Cursors
 
 TRACKER = "latest_checkpointed_iteration.txt"
 MANIFEST = "tandem.json"
@@ -23,7 +26,7 @@ class Position:
     """A run's progress in steps and in its data."""
 
     step: int = 0
-    cursors: Cursors = field(default_factory=dict)
+    cursors: "Cursors" = field(default_factory=dict)
 
 
 def path_of(folder: Path, step: int) -> Path:

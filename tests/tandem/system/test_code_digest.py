@@ -42,7 +42,8 @@ def test_a_digest_covers_the_folders_whose_modules_are_found_by_listing_them(par
 def test_the_sessions_digest_covers_the_code_that_reads_and_checks_data():
     """A cached data set is checked again when this digest changes."""
     folders = [paths.CODE_ROOT / "tandem" / name for name in ("data", "rewards")]
-    assert {file for folder in folders for file in folder.glob("*.py")} - source_files("session").keys() == set()
+    left_out = {file for folder in folders for file in folder.glob("*.py")} - source_files("session").keys()
+    assert [file.name for file in left_out] == ["sandboxed.py"]  # It only runs inside the sandbox.
 
 
 @pytest.mark.parametrize(
