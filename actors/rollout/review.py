@@ -55,6 +55,9 @@ class Reviewer:
             # If no group is kept, one sample without a reward still lets the step measure its log-prob gap.
             numbers, placeholder = {group[0].group for group in kept}, replace(scored[0], reward=None)
             scored = [sample for sample in scored if sample.group in numbers] or [placeholder]
+        for name in {sample.source for sample in drawn} - {each.source for each in drawn if each.reward is not None}:
+            metrics[f"source/{name}/reward_failures"] = number = sum(sample.source == name for sample in drawn)
+            self._notify(f"WARNING: All {count(number, 'sample')} of the source {name} failed in this batch.")
         if any(sample.messages for sample in drawn):
             metrics["sequences"] = sum(len(sample.sequences) for sample in scored)
         return scored, summarize(drawn) | metrics | by_source(drawn, [s for s in scored if s.reward is not None])

@@ -175,7 +175,7 @@ def check_rows(rows: Rows, rewards: list[str]) -> None:
     for row in rows:
         for name, check in checks:
             try:
-                check(row.label)
+                check(row.label, *[row.metadata.get("entry_point")] * (name == "code"))
                 if name in slime.REWARDS:
                     slime.kind_of(row.metadata)
             except ValueError as error:

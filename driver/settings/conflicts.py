@@ -46,6 +46,9 @@ def _reward_conflicts(config: Config) -> Iterator[str]:
     judge = config.judge
     if "judge" in config.rewards and not (judge.model or judge.url):
         yield "The reward `judge` needs judge.model, which Tandem serves, or judge.url."
+    for name, task in [*config.sources.items(), *config.eval_sets.items()]:
+        if task.reward == "from_agent" and not task.agent:
+            yield f"The reward `from_agent` is what an agent returns, and {name or task.data} has no agent."
     if judge.prompt and "{response}" not in judge.prompt:
         yield "judge.prompt must contain {response}, or the judge never sees what it is to score."
 

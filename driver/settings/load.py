@@ -340,6 +340,8 @@ def _with_task_entries(prefix: str, given: Settings, entries: Settings) -> Setti
             tasks[name] = (own if isinstance(own, dict) else {"data": own}) | {key: value}
         elif name in names and (hint := did_you_mean(key, known)):
             raise InputError(f"Unknown setting {prefix}{entry}.{hint}")
+        elif name.rpartition(".")[0] in names and name.rpartition(".")[2] in known:
+            raise InputError(f"Unknown setting {prefix}{entry}. Did you mean {prefix}{name}?")
         elif isinstance(value, str) and isinstance(tasks.get(entry), dict):
             tasks[entry] = tasks[entry] | {"data": value}
         else:

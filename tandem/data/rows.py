@@ -20,6 +20,7 @@ from tandem.data.tables import plain
 from tandem.sample import Messages
 from tandem.system.errors import InputError
 
+OWN_KEY = " (or the key of that name, if the source or the evaluation set has its own)"
 Files = Mapping[str, Sequence[Path]]
 """This maps each data source to its local files."""
 
@@ -85,7 +86,7 @@ class Rows:
                 row.label = from_text(str(label))
         except KeyError:
             setting = "prompt_key" if column == keys.prompt_key else "label_key, which may be null"
-            raise missing_column(self.spool.where(index), column, record, f"--data.{setting}") from None
+            raise missing_column(self.spool.where(index), column, record, f"--data.{setting}{OWN_KEY}") from None
         except ValueError as error:
             raise InputError(f"{self.spool.where(index)}: {column!r} {error}.") from None
         except UnsupportedColumn as error:

@@ -68,7 +68,7 @@ def _label_as_letter(label: Any) -> str:
 # To add a built-in reward, write its function and name it in the tuple below. One that needs no label goes last.
 REWARDS: dict[str, Callable[[Sample], Any]] = dict(slime.REWARDS)
 REWARDS |= {each.__name__: each for each in (mathematics.math, first_number, exact_match, f1, multiple_choice)}
-LABEL_CHECKS: dict[str, Callable[[Any], object]] = dict.fromkeys(REWARDS, alternatives)
+LABEL_CHECKS: dict[str, Callable[..., object]] = dict.fromkeys(REWARDS, alternatives)
 """Each raises ValueError for a label that its reward could never score."""
 LABEL_CHECKS |= {"first_number": _label_as_number, "multiple_choice": _label_as_letter}
 LABEL_CHECKS["code"] = code.tests_of

@@ -42,7 +42,15 @@ def place(model, arguments, number):
     unused = dict.fromkeys(("initial_checkpoint", "frozen_checkpoints", "data_files", "user_code"))
     unused["judge_folder"] = model if config.judge.model else None
     plan = Plan(
-        config, shape, model, layout=layout, learning={"model": ""}, one_node=False, env=env, secrets={}, **unused
+        config,
+        shape,
+        model,
+        layout=layout,
+        learning=dict.fromkeys(("model", "judge.model"), ""),
+        one_node=False,
+        env=env,
+        secrets={},
+        **unused,
     )
     writer, logs = RunWriter(plan.folder), plan.folder.logs
     writer.update()

@@ -53,6 +53,24 @@ def test_humanevals_check_is_called(score):
     assert [score(each, label, entry_point="add") for each in (ADD, ADD.replace("+", "*"))] == [1, 0]
 
 
+def test_test_functions_are_called_even_under_a_main_guard(score):
+    label = "def test_add():\n    assert add(1, 2) == 3\nif __name__ == '__main__':\n    test_add()"
+    assert [score(each, label) for each in (ADD, ADD.replace("+", "*"))] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("label", "message"),
+    [
+        ("def check(candidate):\n    assert candidate(1, 2) == 3", "entry_point"),
+        ("import unittest\nclass TestAdd(unittest.TestCase):\n    def test(self): assert 0", "can't run TestAdd"),
+        ("def verify():\n    assert add(1, 2) == 3", "only defined"),
+    ],
+)
+def test_tests_that_would_never_run_are_refused(label, message):
+    with pytest.raises(ValueError, match=message):
+        tests_of(label)
+
+
 @pytest.mark.parametrize(
     "trouble",
     [
