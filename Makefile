@@ -11,7 +11,7 @@ GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 GPU_TESTS := tests/gpu tests/actors/engine/test_scheduler.py tests/actors/servers/test_contract.py
 
 .PHONY: setup setup-gpu run test test-gpu test-pretend-gpu test-drills test-services test-environments test-newest test-full lint soak
-.PHONY: benchmark benchmark-gpu benchmark-learning benchmark-scale benchmark-memory benchmark-restart benchmark-sync benchmark-models benchmark-data benchmark-agents
+.PHONY: benchmark benchmark-gpu benchmark-learning benchmark-scale benchmark-memory benchmark-restart benchmark-sync benchmark-models benchmark-data benchmark-agents benchmark-lora benchmark-dpo
 
 setup: $(VENV)/.installed
 
@@ -56,7 +56,7 @@ test-gpu:
 # The same on the CPU, and with its counts, every layout and the GPU benchmark's rehearsal.
 test-pretend-gpu: setup
 	TESTS_DEVICE=cuda $(BIN)/python -m tests.pretend_gpu $(BIN)/pytest -m 'not services' $(GPU_TESTS) \
-	  $(addprefix tests/actors/trainer/test_,trainer.py checkpoint.py layouts.py) $(ARGS)
+	  $(addprefix tests/actors/trainer/test_,trainer.py checkpoint.py layouts.py methods.py) $(ARGS)
 
 # A drill for each failure in docs/restarts.md, and resuming a run of the released version. It needs root, to fill a disk.
 test-drills: setup
@@ -114,6 +114,13 @@ benchmark-data: setup
 
 benchmark-agents: setup
 	$(BIN)/python -m benchmarks.agents $(ARGS)
+
+benchmark-lora: setup
+	$(BIN)/python -m benchmarks.lora_size
+	$(BIN)/python -m benchmarks.step_time --lora 16 --shapes short long-prompts $(ARGS)
+
+benchmark-dpo: setup
+	$(BIN)/python -m benchmarks.dpo_time $(ARGS)
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)

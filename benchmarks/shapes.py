@@ -5,10 +5,11 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
-from tandem.data.builtin.lookup import PREFILL, THINGS, lookup_rows
+from tandem.data.builtin.lookup import PREFILL, THINGS, lookup_rows, pair_rows
 
 NAMES = ("Amy", "Ann", "Ben", "Bob", "Dan", "Eva", "Joe", "Kim", "Max", "Sam", "Sue", "Tom")
 SAMPLES_PER_PROMPT = 8
+PAIRS_PER_STEP = 16
 LEARNING_RATE = 3e-5
 GOAL, EVAL_EVERY = 0.75, 2
 """Of held-out accuracy on the short shape, and the steps between two looks at it."""
@@ -47,6 +48,18 @@ def write_prompts(shape: str, path: Path, gsm8k: Path | None = None, *, held_out
         for question, prefill, label in rows:
             prompt = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{prefill}"
             print(json.dumps({"prompt": prompt, "label": label}), file=file)
+    return path
+
+
+def write_pairs(shape: str, path: Path) -> Path:
+    """The replies are one sentence each, and differ in a number."""
+    rows = pair_rows(held_out=False)
+    if shape == "long-prompts":
+        notes = [_notes(random.Random(seed)) for seed in range(128)]
+        reply = "According to the notes, the number is {}.".format
+        rows = [{"prompt": text, "chosen": reply(n), "rejected": reply(int(n) + 7)} for text, _, n in notes]
+    prompt = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n".format
+    path.write_text("".join(json.dumps(row | {"prompt": prompt(row["prompt"])}) + "\n" for row in rows))
     return path
 
 

@@ -79,7 +79,7 @@ class Comparison:
         def run(kernel: str, size: int) -> Timed:
             flags = {"model": self._model, "shape": name, "prompts-file": prompts, "steps": steps, "dtype": self._dtype}
             flags |= {"micro-batch": size, "kernel": kernel, "device": "cuda" if arguments.gpu else "cpu"}
-            flags |= {"options": json.dumps(arguments.trl)}
+            flags |= {"options": json.dumps(arguments.trl), "lora": arguments.lora}
             found = timed.trl(self._scratch / f"{name}-trl-{kernel}-{size}", flags)
             self.theirs.append([name, kernel, str(size), f"{found.mean('step_seconds'):.2f}", f"{found.peak_gib:.1f}"])
             print("TRL", *self.theirs[-1], sep=", ", file=sys.stderr)
@@ -93,7 +93,7 @@ class Comparison:
     def _tandem(self, name: str, prompts: Path, steps: int, skip: bool) -> Timed:
         settings = SHAPES[name].settings(prompts) | {"model": self._model, "run.steps": steps, "data.shuffle": False}
         settings |= {"rollout.ignore_eos": True, "trainer.dtype": self._dtype, "trainer.skip_zero_advantage": skip}
-        settings |= {"cluster.gpus_per_node": int(self._arguments.gpu)}
+        settings |= {"cluster.gpus_per_node": int(self._arguments.gpu), "lora.rank": self._arguments.lora or "null"}
         settings |= dict(each.split("=", 1) for each in self._arguments.settings)
         try:
             return timed.tandem(self._scratch / f"{name}-tandem-{skip}", settings)
@@ -113,6 +113,7 @@ def main() -> None:
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl; without it, the Hub's copy is used")
     parser.add_argument("--trl-micro-batch", type=int, nargs="+", help="instead of each shape's own sizes")
     parser.add_argument("--trl", type=json.loads, default={}, help="""more of GRPOConfig, as '{"use_vllm": true}'""")
+    parser.add_argument("--lora", type=int, default=0, help="the rank of an adapter, which TRL gets through peft")
     parser.add_argument("--alone", action="store_true", help="leave TRL out")
     arguments = parser.parse_args()
     if arguments.steps is not None and arguments.steps < 2:

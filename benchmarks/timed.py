@@ -49,8 +49,8 @@ def tandem(folder: Path, settings: Mapping[str, object], enough: Callable[[Lines
     return run("driver.execute", {**settings, "run.dir": folder}, folder, enough=enough)
 
 
-def trl(folder: Path, flags: Mapping[str, object]) -> Timed:
-    return run("benchmarks.trl_grpo", {**flags, "folder": folder}, folder, {"OMP_NUM_THREADS": str(num_cores())})
+def trl(folder: Path, flags: Mapping[str, object], module: str = "benchmarks.trl_grpo") -> Timed:
+    return run(module, {**flags, "folder": folder}, folder, {"OMP_NUM_THREADS": str(num_cores())})
 
 
 def run(

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
@@ -18,6 +19,13 @@ from benchmarks.shapes import EVAL_EVERY, GOAL, LEARNING_RATE, SAMPLES_PER_PROMP
 from tandem.rewards.builtin import first_number
 from tandem.run import metrics
 from tandem.sample import Sample
+
+FOR_SPEED: dict[str, Any] = {
+    "gradient_checkpointing": False,
+    "optim": "adamw_torch_fused",
+    "dataloader_pin_memory": False,
+}
+FOR_SPEED |= {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
 
 
 def read_rows(file: Path) -> list[dict[str, str]]:
@@ -80,17 +88,9 @@ def config_of(arguments: argparse.Namespace) -> GRPOConfig:
         "loss_type": "grpo",
         "use_cpu": arguments.device == "cpu",
         "bf16": arguments.dtype == "bfloat16",
-        # What makes it fast: no reference model, no recomputation, a fused optimizer, and nothing written.
-        "beta": 0.0,
-        "gradient_checkpointing": False,
-        "optim": "adamw_torch_fused",
-        "dataloader_pin_memory": False,
-        "save_strategy": "no",
-        "logging_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
+        "beta": 0.0,  # No reference model.
     }
-    return GRPOConfig(**settings | arguments.options)
+    return GRPOConfig(**settings | FOR_SPEED | arguments.options)
 
 
 def main() -> None:
@@ -105,6 +105,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--lora", type=int, default=0)
     parser.add_argument("--options", type=json.loads, default={})
     parser.add_argument("--held-out", type=Path, help="train until the goal; without it, all responses are full length")
     arguments = parser.parse_args()
@@ -120,6 +121,9 @@ def main() -> None:
         reward_funcs=recorder.reward,
         args=config_of(arguments),
         callbacks=[recorder],
+        peft_config=LoraConfig(r=arguments.lora, lora_alpha=32, target_modules="all-linear")
+        if arguments.lora
+        else None,
     ).train()
 
 

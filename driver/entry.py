@@ -89,7 +89,8 @@ def _plan(arguments: Sequence[str]) -> Plan:
         env=env,
         secrets=credentials,
         chat=checked.chat,
-        judge_folder=prepared.judge_folder,
+        served_folders=prepared.served_folders,
+        model_name=str(prepared.model_folder) if config.override or config.random_weights else checked.model.name,
     )
 
 

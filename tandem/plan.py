@@ -22,7 +22,7 @@ class Plan:
     initial_checkpoint: Path | None
     """The converted model, or `checkpoint.load`. It may be gone once the run has checkpoints of its own."""
     frozen_checkpoints: Mapping[str, Path]
-    """The weights of each model that the ranks hold beside the policy, by its role."""
+    """The weights of each model that the ranks hold beside the policy, by its role, and LoRA's `base`."""
     data_files: Mapping[str, Sequence[Path]]
     """The local files of each data source, by the source's name."""
     user_code: UserCode
@@ -34,7 +34,10 @@ class Plan:
     env: dict[str, str]
     secrets: dict[str, str] = field(repr=False)
     chat: Chat = field(default_factory=Chat)
-    judge_folder: Path | None = None
+    served_folders: Mapping[str, Path] = field(default_factory=dict)
+    """The files of each frozen model that has a server of its own, by its role."""
+    model_name: str | None = None
+    """The model's Hub id or folder, by which an adapter names its base."""
 
     @property
     def max_logprob_gap(self) -> float:

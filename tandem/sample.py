@@ -11,29 +11,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tandem.columns import LOGPROBS, Columns, join_columns, pad_columns
+
 Tokens = NDArray[np.int32]
 Message = dict[str, Any]
 Messages = list[Message]
-Columns = dict[str, np.ndarray]
-"""Named arrays with an entry for each token. They go with a sample through the journal and packing, to the loss."""
-LOGPROBS = "logprobs"
-"""The column that every sample has: the server's log-probs."""
 Versions = list[tuple[int, str]]
 """Weight versions, each with the index of the first token that it sampled."""
 Cursors = Mapping[str, int]
 """How many rows have been drawn from each training source. `data.train` has the empty name."""
 FAILED = "reward_failed"
 """Among a sample's `parts`, this marks a reward that `reward.on_failure` gave."""
-
-
-def join_columns(parts: Sequence[Columns]) -> Columns:
-    """Concatenates the columns of consecutive runs of tokens."""
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-
-
-def pad_columns(columns: Columns, num_tokens: int) -> Columns:
-    """Puts zeros in front, for tokens that no server sampled, such as a tool's result."""
-    return {name: np.pad(values, (num_tokens, 0)) for name, values in columns.items()}
 
 
 def join_versions(versions: Versions, offset: int, more: Versions) -> Versions:
@@ -106,7 +94,7 @@ class Sample:
     response_tokens: Tokens
     """The tokens that the server sampled, including the end token, and any that came between the model's turns."""
     logprobs: NDArray[np.float32]
-    """The server's log-prob of each response token, after temperature. It is 0 for a token that it didn't sample."""
+    """The server's log-prob of each response token, after temperature, top-k and top-p, or 0 if it sampled none."""
     finish_reason: str
     """`stop` if the model ended the response, `length` if `rollout.max_tokens` did, `error` if its agent failed."""
     weight_version: str

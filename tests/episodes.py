@@ -25,7 +25,7 @@ def scripted_model(prompts, answer, asked):
     vocabulary = prompts.template.tokenizer._vocabulary
     decode = vocabulary.decoder(set())
 
-    async def ask(context, max_tokens, stop=()):
+    async def ask(context, max_tokens, stop=(), _num_fed=0):
         asked.append(text := decode(context.tolist()))
         reply = await found if inspect.isawaitable(found := answer(text)) else found
         tokens = [*vocabulary.encode(reply, add_special=False), prompts.template.end_of_turn]

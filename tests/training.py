@@ -8,7 +8,8 @@ from actors.compute import device
 from actors.doctor.fixtures import load_model
 from actors.trainer.trainer import StepSettings, Trainer
 from tandem.algorithms.presets import Algorithm
-from tandem.config.schema import AlgorithmConfig, OptimizerConfig
+from tandem.config.algorithm import AlgorithmConfig, CriticConfig
+from tandem.config.schema import OptimizerConfig
 from tandem.models.config import read_architecture
 from tandem.planner.parallelism import Parallelism
 from tandem.plugins import UserCode
@@ -23,9 +24,21 @@ def make_algorithm(max_tokens=24, **settings):
 
 
 def make_trainer(
-    folder, parallel=None, *, dtype="float32", temperature=1.0, budget=512, skip=True, algorithm=None, **optimizer
+    folder,
+    parallel=None,
+    *,
+    dtype="float32",
+    temperature=1.0,
+    budget=512,
+    skip=True,
+    algorithm=None,
+    lora=None,
+    critic=None,
+    **optimizer,
 ):
-    settings = StepSettings(make_algorithm(**algorithm or {}), temperature, budget, skip, total_steps=9)
+    algorithm = make_algorithm(**algorithm or {})
+    frozen = ["reference"] * (algorithm.has_reference and not lora)
+    settings = StepSettings(algorithm, temperature, budget, skip, 9, frozen, lora, CriticConfig(**critic or {}))
     model, compute = read_architecture(folder), device.choose(DEVICE, dtype)
     trainer = Trainer(model, compute, parallel or Parallelism(), OptimizerConfig(**{"lr": 1e-3} | optimizer), settings)
     load_model(trainer, folder)

@@ -64,6 +64,8 @@ class TurnRequest:
     context: Tokens
     max_tokens: int
     stop: tuple[str, ...]
+    num_fed: int = 0
+    """How much of the context earlier turns fed, and so have the routes of."""
 
 
 @dataclass(frozen=True)

@@ -75,9 +75,9 @@ class RunningEpisode:
     def record(self, key: str, result: str) -> Future[None]:
         return self._send(self, ToolRequest(key, result))
 
-    async def ask(self, context: Tokens, max_tokens: int, stop: tuple[str, ...]) -> Reply:
+    async def ask(self, context: Tokens, max_tokens: int, stop: tuple[str, ...], num_fed: int) -> Reply:
         key = self.key_of(repr((max_tokens, stop)).encode(), context.tobytes())
-        return await asyncio.wrap_future(self._send(self, TurnRequest(key, context, max_tokens, stop)))
+        return await asyncio.wrap_future(self._send(self, TurnRequest(key, context, max_tokens, stop, num_fed)))
 
     def answer(self, call: int, value: object) -> None:
         request, future = self.calls.pop(call)

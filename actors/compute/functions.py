@@ -80,7 +80,7 @@ class CpuRMSNorm(torch.autograd.Function):
         hidden, weight, scale = ctx.saved_tensors
         gradient, mean, scale = gradient.contiguous(), torch.zeros_like(scale), scale.contiguous()
         of_hidden, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            gradient, hidden, weight.shape, mean, scale, weight, None, [True, True, False]
+            gradient, hidden, weight.shape, mean, scale, weight, None, [True, ctx.needs_input_grad[1], False]
         )
         # With a mean of 0, layer norm's gradient differs only by the term through the mean, so that is added back.
         return of_hidden.add_(scale * (gradient @ weight)[..., None], alpha=1 / len(weight)), of_weight, None

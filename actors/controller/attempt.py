@@ -18,6 +18,8 @@ from actors.rollout.session import Session
 from actors.rollout.worker import RolloutWorker
 from actors.servers.fleet import Fleet, NeedsWeights
 from actors.servers.monitor import WeightVersion
+from tandem.algorithms.presets import Algorithm
+from tandem.batch.statistics import preference_metrics
 from tandem.plan import Plan
 from tandem.run import batch_files, changes
 from tandem.run.folder import RunWriter
@@ -153,6 +155,9 @@ class Attempt:
 
     def _held_out_loss(self, name: str) -> Metrics:
         samples, values = self._rollout.call(RolloutWorker.held_out, name, poll=self._poll)
+        if self.config.algorithm.name == "dpo":
+            beta = Algorithm.of(self.config.algorithm, 1).beta
+            return preference_metrics(self.trainer.log_ratios(samples), beta) | values
         loss = statistics.fmean(self.trainer.measure(samples), [each.num_trained for each in samples])
         return {"loss": loss} | values
 

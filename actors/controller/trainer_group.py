@@ -18,6 +18,7 @@ from actors.trainer.rank_actor import RankActor
 from actors.weights.buckets import buckets_of
 from actors.weights.transfer.protocol import Checksums, Sharding, SyncInterrupted, UpdateGroup
 from tandem.batch.shard import TrainingShard
+from tandem.models.adapters.lora import Variant
 from tandem.plan import Plan
 from tandem.run import checkpoints
 from tandem.run.checkpoints import Position
@@ -107,10 +108,20 @@ class TrainerGroup:
         self.position, self.intact = Position(step, cursors), True
         return metrics
 
-    def measure(self, samples: Sequence[Sample]) -> list[float]:
+    def measure(self, samples: Sequence[Sample], variant: Variant = "on") -> list[float]:
         """Returns the log-prob gap of each sample."""
         self.wait()
-        return self._wait(self._all(Rank.measure, samples), "computing log-probs")[0]
+        return self._wait(self._all(Rank.measure, samples, variant), "computing log-probs")[0]
+
+    def log_ratios(self, samples: Sequence[Sample]) -> list[float]:
+        self.wait()
+        return self._wait(self._all(Rank.log_ratios, samples), "computing log-probs")[0]
+
+    def serialize_adapter(self, variant: Variant) -> str:
+        self.wait()
+        return self._wait([rank.submit(Rank.serialize_adapter, variant) for rank in self._senders], "sending weights")[
+            0
+        ]
 
     def check_weights(self) -> None:
         """Raises if the weights have diverged, so that they never replace a good checkpoint."""
@@ -143,6 +154,8 @@ class TrainerGroup:
 
     def export(self) -> None:
         self.save(wait=True)
+        if self._plan.config.lora.adapter:
+            self._wait([rank.submit(Rank.export_adapter, self._owner) for rank in self._senders], "writing the adapter")
         self._wait(self._export(self._plan.folder.hf), "writing the final model")
 
     def open_group(self, size: int) -> UpdateGroup:

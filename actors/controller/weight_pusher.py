@@ -12,6 +12,8 @@ from actors.servers.fleet import Fleet
 from actors.servers.monitor import WeightVersion
 from actors.servers.weight_sync import ClientMethod, ServerGroup
 from actors.weights.transfer.protocol import SyncInterrupted
+from tandem.models.adapters.lora import Variant
+from tandem.models.adapters.peft_folder import peft_config
 from tandem.models.served import name_mismatch
 from tandem.plan import Plan
 from tandem.system.errors import RunError
@@ -20,6 +22,8 @@ from tandem.system.messages import say
 MAX_TRIES = 5
 CHECKED_PUSHES = 2
 """How many pushes have their checksums compared. The first may bring the weights that a server holds already."""
+MIN_ADAPTER_GAP = 0.2
+"""Below this fraction of the allowed gap, being nearer to the base than to the test adapter may be rounding."""
 
 
 class RemoteServers(ServerGroup):
@@ -61,10 +65,17 @@ class WeightPusher:
                 weight_sync.connect(self._trainer, servers)
             else:
                 servers.call_all(ServerClient.leave_group)
-        weight_sync.push(self._trainer, servers, mode, str(version))
-
-        if self._num_pushes < CHECKED_PUSHES and self._plan.config.rollout.check_weights:
-            self._compare_tensors(servers)
+        lora = self._plan.config.lora.adapter if self._plan.layout.sends_adapter else None
+        if not (lora and self._num_pushes):  # Under an adapter, the base goes only to servers that are new to us.
+            weight_sync.push(self._trainer, servers, mode, str(version))
+            if self._num_pushes < CHECKED_PUSHES and self._plan.config.rollout.check_weights:
+                self._compare_tensors(servers)
+        if lora:
+            config = peft_config(self._plan.architecture, lora)
+            if not self._num_pushes:
+                weight_sync.push_adapter(config, self._trainer.serialize_adapter("test"), servers, str(version))
+                self._compare_logprobs(version, "test")
+            weight_sync.push_adapter(config, self._trainer.serialize_adapter("on"), servers, str(version))
         verified = servers.ids if self._num_pushes else self._compare_logprobs(version)
         self._rollout.call(Fleet.admit, verified, version)
         self._num_pushes += 1
@@ -79,14 +90,18 @@ class WeightPusher:
                 remedy = "If an SGLang option rearranges its tensors, add --rollout.check_weights false"
                 raise _wrong_weights(target.url, f"it {problem}. {remedy}")
 
-    def _compare_logprobs(self, version: WeightVersion) -> list[str]:
+    def _compare_logprobs(self, version: WeightVersion, variant: Variant = "on") -> list[str]:
         """Has each server sample a few tokens, and checks their log-probs. Returns the ids of those that answered."""
         urls, limit = {target.id: target.url for target in self._targets}, self._plan.max_logprob_gap
         probes = self._rollout.call(Session.probe, list(urls), version, poll=self._trainer.poll)
-        for server, gap in zip(probes, self._trainer.measure(list(probes.values())), strict=True):
+        gaps = self._trainer.measure(samples := list(probes.values()), variant)
+        to_base = self._trainer.measure(samples, "off") if variant == "test" else gaps
+        for server, gap, other in zip(probes, gaps, to_base, strict=True):
+            if other < gap / 2 and gap > MIN_ADAPTER_GAP * limit:
+                raise _wrong_weights(urls[server], "it samples from the base model, without the adapter")
             if not gap <= limit:
                 problem = f"its log-probs are {gap:.3g} from the trainer's, and trainer.max_logprob_gap is {limit:g}"
-                raise _wrong_weights(urls[server], problem)
+                raise _wrong_weights(urls[server], problem + " (with a test adapter)" * (variant == "test"))
         return list(probes)
 
 

@@ -10,7 +10,7 @@ import transformers
 from actors.compute.device import Compute
 from actors.trainer.trainer import StepSettings, Trainer
 from actors.weights.files import read_tensor
-from actors.weights.mapping import Box, copy_overlap, join
+from actors.weights.mapping import join
 from tandem.algorithms.presets import Algorithm
 from tandem.chat.tokenizer import write_byte_tokenizer
 from tandem.config.schema import OptimizerConfig
@@ -56,12 +56,15 @@ def make_trainer(folder: Path, compute: Compute, lr: float = 1e-4) -> Trainer:
 
 def load_model(trainer: Trainer, folder: Path) -> None:
     """Loads the weights straight from the Hugging Face files, without a conversion."""
-    stored, models = stored_tensors(folder), [trainer.policy, *(each.model for each in trainer.frozen.values())]
+    stored, models = (
+        stored_tensors(folder),
+        [each.model for roles in (trainer.trained, trainer.frozen) for each in roles.values()],
+    )
     for rule, held in (each for model in models for each in model.held.items()):
-        whole = join(rule, [read_tensor(stored[name]) for name in rule.parts])
-        for box in held.boxes():
-            copy_overlap(Box.whole(whole), box)
-    trainer.optimizer.megatron.reload_model_params()
+        if rule.parts.keys() <= stored.keys():
+            held.fill(join(rule, [read_tensor(stored[name]) for name in rule.parts]))
+    for each in trainer.trained.values():
+        each.optimizer.megatron.reload_model_params()
 
 
 def random_tokens(length: int, seed: int) -> Tokens:

@@ -12,10 +12,10 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from actors.compute.cpu_matmul import linear
 from actors.compute.device import Compute
-from actors.engine.cache import Attend, Cache
+from actors.engine.caches.interface import Attend, Cache
+from actors.engine.caches.packed import PackedCache
+from actors.engine.caches.padded import PaddedCache
 from actors.engine.dense import Dense
-from actors.engine.packed_cache import PackedCache
-from actors.engine.padded_cache import PaddedCache
 from tandem.models.config import read_architecture
 from tandem.models.families import FAMILIES
 from tandem.models.table import rules_by_part
@@ -34,6 +34,12 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, 
 
 transformers.logging.disable_progress_bar()
 transformers.AttentionInterface.register("tandem", _attention)
+
+
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Attends within one sequence. Tensors are [tokens, heads, size]."""
+    q, k, v = (each.transpose(0, 1)[None] for each in (query, key, value))
+    return scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)[0].transpose(0, 1)
 
 
 def by_stored_name(weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -103,30 +109,26 @@ class Decoder:
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             store(layer, key, value)
-            parts = (each.transpose(0, 1)[None].split(lengths, dim=2) for each in (query, key, value))
-            outputs = [
-                scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)[0].transpose(0, 1)
-                for q, k, v in zip(*parts, strict=True)
-            ]
-            return torch.cat(outputs)
+            parts = zip(*(each.split(lengths) for each in (query, key, value)), strict=True)
+            return torch.cat([causal_attention(q, k, v, scale) for q, k, v in parts])
 
         tokens, positions = (upload(np.concatenate(each)) for each in (prompts, list(map(np.arange, lengths))))
-        return self._logits(self._forward(tokens, positions, attend)[upload(np.cumsum(lengths) - 1)])
+        return self.logits(self.forward(tokens, positions, attend)[upload(np.cumsum(lengths) - 1)])
 
     def decode(self, tokens: Sequence[int], contexts: Sequence[int], positions: Sequence[int]) -> Tensor:
         """Feeds row i `tokens[contexts[i]]`, and returns logits for each row. Rows of one context are identical."""
-        hidden, to_rows = self.cache.decode(self._forward, tokens, contexts, positions)
-        return self._logits(hidden)[to_rows]
+        hidden, to_rows = self.cache.decode(self.forward, tokens, contexts, positions)
+        return self.logits(hidden)[to_rows]
 
-    def _link_weights(self) -> None:
-        self._dense = Dense(self._model.model, self.architecture) if Dense.computes(self.architecture) else None
-        self.parameters, self.has_weights = by_stored_name(self._weights), True
-
-    def _forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         if self._dense:
             return self._dense(tokens, positions, attend)
         options = {"position_ids": positions[None], "use_cache": False, "attend": attend}
         return self._model.model(tokens[None], **options).last_hidden_state[0]
 
-    def _logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor) -> Tensor:
         return linear(hidden, self._model.lm_head.weight).contiguous()
+
+    def _link_weights(self) -> None:
+        self._dense = Dense(self._model.model, self.architecture) if Dense.computes(self.architecture) else None
+        self.parameters, self.has_weights = by_stored_name(self._weights), True

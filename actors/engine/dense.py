@@ -10,7 +10,7 @@ from torch.nn.functional import rms_norm, silu
 
 from actors.compute.cpu_matmul import linear
 from actors.compute.functions import rotated
-from actors.engine.cache import Attend
+from actors.engine.caches.interface import Attend
 from tandem.models.architecture import Architecture
 from tandem.models.layers.attention import GroupedQueryAttention
 from tandem.models.layers.mlp import DenseMlp

@@ -1,6 +1,6 @@
 """The bodies of SGLang's requests, as far as the embedded engine serves them."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
@@ -25,8 +25,12 @@ class Generate(BaseModel):
     sampling_params: SamplingParams | list[SamplingParams] = SamplingParams()
     rid: str | None = None
     return_logprob: bool = False
+    logprob_start_len: int | list[int] | None = None
+    lora_path: str | None = None
+    return_sampling_mask: bool = False
+    return_flat_raw_sampling_mask_b64: bool = False
     # The embedded engine lacks these options. They are listed so that asking for one is an error.
-    logprob_start_len: Literal[-1] | None = None
+    return_routed_experts: Literal[False] = False
     top_logprobs_num: Literal[0] | None = None
     stream: Literal[False] = False
 
@@ -65,6 +69,15 @@ class FromTensor(BaseModel):
     serialized_named_tensors: list[str] = Field(min_length=1, max_length=1)
     load_format: Literal["flattened_bucket"]
     weight_version: str | None = None
+
+
+class UnloadAdapter(BaseModel):
+    lora_name: str = Field(min_length=1)
+
+
+class LoadAdapter(UnloadAdapter):
+    config_dict: dict[str, Any]
+    serialized_named_tensors: list[str] = Field(min_length=1, max_length=1)
 
 
 class MemoryOccupation(BaseModel):

@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actors.engine.cache import Extent
+from actors.engine.caches.interface import Extent
 from actors.engine.decoder import Decoder
 from actors.engine.protocol import SamplingParams
-from actors.engine.sampling import sample
+from actors.engine.sampling import Kept, sample
+from actors.engine.scoring import score_prompts
 
 MAX_RUNNING = 256
 PREFILL_TOKENS = 2048
@@ -39,6 +40,11 @@ class Generation:
     logprobs: list[float] = field(default_factory=list)
     versions: list[str] = field(default_factory=list)
     """The version of the weights that sampled each token."""
+    kept: list[Kept] | None = None
+    """Each token's sampling mask, if they are wanted."""
+    score_from: int | None = None
+    """The log-probs of the prompt's tokens after this one are wanted."""
+    prompt_logprobs: list[float] = field(default_factory=list)
     cached_tokens: int = 0
     """How much of the prompt was computed for another sequence."""
     context: object = None
@@ -72,6 +78,10 @@ class Scheduler:
         return bool(self._running)
 
     def add(self, generations: list[Generation]) -> None:
+        starts = {each: each.score_from for each in generations if each.score_from is not None}
+        scores = score_prompts(self._decoder, [each.prompt for each in starts], list(starts.values()))
+        for generation, logprobs in zip(starts, scores, strict=True):
+            generation.prompt_logprobs = logprobs
         for generation in generations:
             if generation.params.max_new_tokens == 0:
                 generation.finish({"type": "length", "length": 0})
@@ -153,7 +163,10 @@ class Scheduler:
     def _extend(self, generations: list[Generation], logits: Tensor) -> None:
         params = [generation.params for generation in generations]
         draws = [generation.random.random() for generation in generations]
-        tokens, logprobs = sample(logits, params, draws, self._decoder.compute)
+        masked = {row: each.kept for row, each in enumerate(generations) if each.kept is not None}
+        tokens, logprobs, kept = sample(logits, params, draws, self._decoder.compute, list(masked))
+        for so_far, one in zip(masked.values(), kept, strict=True):
+            so_far.append(one)
         for generation, token, logprob in zip(generations, tokens, logprobs, strict=True):
             generation.tokens.append(token)
             generation.logprobs.append(logprob)

@@ -12,6 +12,7 @@ import pydantic
 from aiohttp import web
 
 from actors.engine import protocol
+from actors.engine.adapters import Adapters
 from actors.engine.decoder import Decoder
 from actors.engine.protocol import Refusal
 from actors.engine.scheduler import MAX_RUNNING, Scheduler
@@ -23,7 +24,7 @@ from tandem.models.families import FAMILIES
 Body = TypeVar("Body", bound=pydantic.BaseModel)
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-MAX_REQUEST_BYTES = 256 << 20
+MAX_REQUEST_BYTES = 2 << 30
 
 
 class EngineServer:
@@ -32,7 +33,8 @@ class EngineServer:
         # than cores, they all sleep between two operators. Each thread also has its own idea of the current GPU.
         self._thread, self._key = ThreadPoolExecutor(1), key
         decoder = self._decoder = self._thread.submit(load).result()
-        self._scheduler, self._updates = Scheduler(decoder), Updates(decoder)
+        self._scheduler, self._adapters = Scheduler(decoder), Adapters(decoder)
+        self._updates = Updates(decoder, before_change=self._adapters.drop)
         self._wire = Wire(Tokenizer(decoder.folder), decoder.architecture)
         self._work = asyncio.Event()
         self._paused = False
@@ -57,6 +59,8 @@ class EngineServer:
             "update_weights_from_distributed": (self._updates.from_broadcast, protocol.FromDistributed),
             "update_weights_from_disk": (self._updates.from_disk, protocol.FromDisk),
             "update_weights_from_tensor": (self._updates.from_handle, protocol.FromTensor),
+            "load_lora_adapter_from_tensors": (partial(self._when_idle, self._adapters.load), protocol.LoadAdapter),
+            "unload_lora_adapter": (partial(self._when_idle, self._adapters.unload), protocol.UnloadAdapter),
         }
         for name, (action, body_type) in updates.items():
             app.router.add_post(f"/{name}", partial(self._update, action, body_type))
@@ -88,6 +92,7 @@ class EngineServer:
             {"model_path": str(decoder.folder), "context_length": decoder.architecture.context_length, "tp_size": 1}
             | {"device": decoder.compute.device.type, "dtype": str(decoder.compute.dtype).removeprefix("torch.")}
             | {"max_total_tokens": decoder.cache.max_tokens, "max_running_requests": MAX_RUNNING}
+            | {"enable_lora": True, "lora_strict_loading": True}
         )
 
     async def generate(self, request: web.Request) -> web.Response:
@@ -103,7 +108,7 @@ class EngineServer:
         for generation in generations:
             generation.on_finish = partial(asyncio.get_running_loop().call_soon_threadsafe, finished.release)
         try:
-            await self._in_thread(self._scheduler.add, generations)
+            await self._in_thread(lambda: (self._adapters.select(body.lora_path), self._scheduler.add(generations)))
             self._work.set()
             for _ in generations:
                 await finished.acquire()
@@ -150,6 +155,7 @@ class EngineServer:
         def release() -> None:
             if self._scheduler.busy:
                 raise Refusal("Memory was not released, because requests are running or queued.")
+            self._adapters.drop()
             self._decoder.release(weights=not tags or "weights" in tags)
 
         await self._in_thread(release)
@@ -180,6 +186,11 @@ class EngineServer:
         except Refusal as refusal:
             return _json({"success": False, "message": str(refusal)}, status=400)
         return _json({"success": True, "message": "Success"})
+
+    def _when_idle(self, action: Callable[[Any], None], body: Any) -> None:
+        if self._scheduler.holds_cache:
+            raise Refusal("The adapter can't change while requests are running.")
+        action(body)
 
     async def _in_thread(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)

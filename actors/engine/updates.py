@@ -1,6 +1,7 @@
 """Replaces the engine's weights from a broadcast, IPC handles or a folder, and reports their checksums."""
 
 import pickle
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 
@@ -26,8 +27,8 @@ TIMEOUT = timedelta(minutes=10)
 class Updates:
     """Carries out weight updates. It is not thread-safe, so call it from the thread that steps the scheduler."""
 
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
+    def __init__(self, decoder: Decoder, before_change: Callable[[], None]) -> None:
+        self._decoder, self._before_change = decoder, before_change
         self._groups: dict[str, BroadcastGroup] = {}
         self._open = False
 
@@ -35,6 +36,7 @@ class Updates:
         if self._open:
             raise Refusal("a weight-update session is already open; call end_weight_update() first")
         self._need_memory()
+        self._before_change()
         self._open = True
 
     def end(self) -> None:
@@ -111,6 +113,7 @@ class Updates:
             stored = check_weights(Path(request.model_path), self._decoder.architecture)
         except InputError as error:
             raise Refusal(str(error)) from None
+        self._before_change()
         for name, parameter in self._decoder.parameters.items():
             parameter.copy_(read_tensor(stored[name]))
 

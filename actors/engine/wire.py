@@ -1,13 +1,18 @@
 """Translates between the JSON of SGLang's `/generate` and the scheduler's sequences."""
 
+import base64
 import random
 import uuid
 from functools import partial
 from itertools import groupby
 from typing import Any
 
+import numpy as np
+
 from actors.engine.protocol import Generate, Refusal, SamplingParams
+from actors.engine.sampling import Kept
 from actors.engine.scheduler import Generation
+from actors.servers.replies import KEPT, KEPT_LOGPROBS, NUM_KEPT
 from tandem.chat.tokenizer import Tokenizer
 from tandem.models.architecture import Architecture
 
@@ -34,15 +39,28 @@ class Wire:
 
         rid = request.rid or uuid.uuid4().hex
         generations: list[Generation] = []
-        for prompt, settings in zip(prompts, all_params, strict=True):
+        given = request.logprob_start_len if request.return_logprob else None
+        if len(starts := given if isinstance(given, list) else [given] * len(prompts)) != len(prompts):
+            raise Refusal(f"There are {len(prompts)} prompts, but {len(starts)} of logprob_start_len.")
+        for prompt, settings, start in zip(prompts, all_params, starts, strict=True):
             self._check(prompt, settings)
+            if start is not None and not -1 <= start < len(prompt):
+                raise Refusal(f"logprob_start_len is {start}, and the prompt has {len(prompt)} tokens.")
+            is_bounded = settings.top_k > 0 and settings.temperature > 0
+            if request.return_sampling_mask and not (is_bounded and request.return_flat_raw_sampling_mask_b64):
+                raise Refusal(
+                    "return_sampling_mask needs a top_k, a temperature and return_flat_raw_sampling_mask_b64."
+                )
             stop_tokens = frozenset() if settings.ignore_eos else self._end_tokens.union(settings.stop_token_ids or ())
             stop = [settings.stop] if isinstance(settings.stop, str) else settings.stop or []
             find_stop = partial(self._stop_string_in, stop)
             for copy in range(settings.n):
                 seed = None if settings.sampling_seed is None else f"{settings.sampling_seed}/{copy}"
                 name = f"{rid}_{len(generations)}" if batched or settings.n > 1 else rid
-                generations.append(Generation(name, prompt, settings, stop_tokens, random.Random(seed), find_stop))
+                generations.append(
+                    one := Generation(name, prompt, settings, stop_tokens, random.Random(seed), find_stop)
+                )
+                one.kept, one.score_from = [] if request.return_sampling_mask else None, None if start == -1 else start
         return generations, batched or len(generations) > 1
 
     def write(self, generation: Generation, weight_version: str, *, with_logprobs: bool) -> dict[str, Any]:
@@ -63,7 +81,9 @@ class Wire:
         }
         if with_logprobs:
             entries = [[logprob, token, None] for logprob, token in zip(generation.logprobs, tokens, strict=True)]
-            meta_info |= {"input_token_logprobs": [], "output_token_logprobs": entries}
+            meta_info |= {"input_token_logprobs": _scored(generation), "output_token_logprobs": entries}
+        if generation.kept:
+            meta_info |= _sampling_mask(generation.kept, generation.logprobs)
         matched = generation.finish_reason.get("matched")
         text = self._tokenizer.decode(tokens[:-1] if isinstance(matched, int) else tokens)
         text = text.partition(matched)[0] if isinstance(matched, str) else text
@@ -83,3 +103,19 @@ class Wire:
                 f"{len(prompt)} prompt tokens and {params.max_new_tokens} new ones exceed the model's maximum "
                 f"context length of {self._model.context_length}."
             )
+
+
+def _scored(generation: Generation) -> list[list[Any]]:
+    if generation.score_from is None:
+        return []
+    pairs = zip([None, *generation.prompt_logprobs], generation.prompt[generation.score_from :], strict=True)
+    return [[logprob, token, None] for logprob, token in pairs]
+
+
+def _sampling_mask(kept: list[Kept], logprobs: list[float]) -> dict[str, str]:
+    arrays = {
+        KEPT: np.concatenate([each.tokens for each in kept]),
+        NUM_KEPT: np.array([len(each.tokens) for each in kept], np.int32),
+        KEPT_LOGPROBS: np.subtract(logprobs, [each.log_mass for each in kept]).astype(np.float32),
+    }
+    return {name: base64.b64encode(each.tobytes()).decode() for name, each in arrays.items()}

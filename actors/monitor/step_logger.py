@@ -10,7 +10,8 @@ from tandem.run import metrics
 from tandem.run.metrics import Metrics
 from tandem.system.messages import duration
 
-SHOWN = {"reward": "reward {:.3f}", "grad_norm": "grad norm {:.3g}", "logprob_gap": "log-prob gap {:.1e}"}
+SHOWN = {"reward": "reward {:.3f}", "teacher_kl": "teacher KL {:.3f}", "value_loss": "value loss {:.3f}"}
+SHOWN |= {"margin": "margin {:.3f}", "grad_norm": "grad norm {:.3g}", "logprob_gap": "log-prob gap {:.1e}"}
 TIMED_STEPS, GAP_STEPS, GAP_GROWTH = 20, 5, 3
 
 
@@ -60,12 +61,15 @@ def final_summary(plan: Plan) -> str:
     if plan.config.eval.only:
         return f"Finished. The figures are in {folder.metrics}, and the responses in {folder.rollouts}/_eval."
     lines, gains = metrics.read(folder.metrics), []
-    what, form = ("accuracy", ".1%") if plan.config.generates else ("loss", ".3f")
+    what, form = ("accuracy", ".1%") if plan.config.algorithm.name != "sft" else ("loss", ".3f")
     for name in plan.config.eval_sets:
         if values := [line[key] for line in lines if (key := metrics.eval_key(name, what)) in line]:
             subject = f"On {name}, {what}" if name else f"Held-out {what}"
             gains.append(f"{subject} went from {values[0]:{form}} to {values[-1]:{form}}.")
-    what = "reward" if plan.config.generates else "loss"
+    what = "teacher_kl" if plan.config.algorithm.name == "distill" else "reward" if plan.config.generates else "loss"
     if not gains and len(values := [line[what] for line in lines if what in line]) > 1:
         gains.append(f"On the training batches, the {what} went from {values[0]:.3f} to {values[-1]:.3f}.")
-    return f"{' '.join(['Finished.', *gains])}\nThe model is in {folder.hf}, and the report is {folder.report}."
+    adapter = f" its adapter in {folder.adapter}," * bool(plan.config.lora.rank)
+    return (
+        f"{' '.join(['Finished.', *gains])}\nThe model is in {folder.hf},{adapter} and the report is {folder.report}."
+    )

@@ -1,4 +1,4 @@
-"""Makes SFT's batches. They depend only on the position in the data, so they need no journal."""
+"""Makes the batches of SFT and DPO. They depend only on the position in the data, so they need no journal."""
 
 from dataclasses import replace
 
@@ -12,11 +12,24 @@ from tandem.sample import Sample
 
 def batch(mixture: Mixture, after: Position) -> list[Sample]:
     draws = mixture.batch(after.step + 1, after.cursors)
-    return [replace(as_sample(each.group, each.prompt), source=mixture.source_of(each.group)) for each in draws]
+    return [
+        replace(one, source=mixture.source_of(each.group))
+        for each in draws
+        for one in _samples(each.group, each.prompt)
+    ]
 
 
 def whole(prompts: Prompts) -> list[Sample]:
-    return [as_sample(number, prompt) for number, prompt in enumerate(prompts.all_that_fit())]
+    return [each for number, prompt in enumerate(prompts.all_that_fit()) for each in _samples(number, prompt)]
+
+
+def _samples(group: int, conversation: Prompt) -> list[Sample]:
+    """A pair becomes a group of two, with the rewards 1 and -1."""
+    if not conversation.rejected:
+        return [as_sample(group, conversation)]
+    return [
+        replace(as_sample(group, side), reward=reward) for side, reward in zip(conversation.sides, (1, -1), strict=True)
+    ]
 
 
 def as_sample(group: int, conversation: Prompt) -> Sample:

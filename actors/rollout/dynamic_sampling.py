@@ -68,4 +68,5 @@ def has_a_reward(group: Group) -> bool:
 def require_a_reward(groups: list[Group]) -> None:
     if not any(map(has_a_reward, groups)):
         culprit, first = "agent" if groups[0][0].sample.finish_reason == "error" else "reward", describe(groups[0][0])
+        culprit = "teacher" if (groups[0][0].failure or "").startswith("The teacher") else culprit
         raise RunError(f"The {culprit} failed on all {sum(map(len, groups))} samples. The first was {first}")

@@ -4,17 +4,13 @@ import asyncio
 import hmac
 import secrets
 import socket
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from aiohttp import web
 
-from actors.servers.client import Sampling, ServerClient, TooLong
-from actors.servers.fleet import Affinity, Fleet
-from actors.servers.monitor import ServerLimits, ServerOwner, WeightVersion
-from actors.weights.transfer.protocol import SyncInterrupted
+from actors.servers.client import Sampling, TooLong
+from actors.servers.frozen import FrozenServer
 from tandem.agents.endpoint import chat_completions
 from tandem.agents.endpoint.protocol import Completion
 from tandem.agents.endpoint.server import MAX_REQUEST_BYTES, as_response, refusal
@@ -24,14 +20,12 @@ from tandem.models.config import read_architecture
 from tandem.system.environment import LOOPBACK
 from tandem.system.errors import InputError, RunError
 
-VERSION, STEPS = WeightVersion(0, 0), range(1)
-
 
 class ServedJudge:
-    def __init__(self, folder: Path, owner: ServerOwner, limits: ServerLimits, notify: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path, server: FrozenServer) -> None:
         self._template, self._context = ChatTemplate(Tokenizer(folder), {}), read_architecture(folder).context_length
         self._text_of = self._template.tokenizer.reply_decoder(self._template.ends)
-        self.fleet = Fleet([owner], limits, lambda text: notify(f"The judge: {text}"))
+        self._server = server
         self._listener, self.key = socket.create_server((LOOPBACK, 0)), secrets.token_hex(16)
         self.url = f"http://{LOOPBACK}:{self._listener.getsockname()[1]}/v1"
 
@@ -41,29 +35,9 @@ class ServedJudge:
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
         await self._runner.setup()
         await web.SockSite(self._runner, self._listener).start()
-        self._admitting = asyncio.create_task(self._admit_each_server())
-
-    async def ready(self) -> None:
-        """Waits until the judge can answer, so that its start doesn't count against a reward's deadline."""
-        try:
-            await self.fleet.until(lambda: any(server.serves(STEPS) for server in self.fleet.servers))
-        except RunError as error:
-            raise RunError(f"judge.model can't be served. {error}") from None
 
     async def close(self) -> None:
-        self._admitting.cancel()
         await self._runner.cleanup()
-        await self.fleet.close()
-
-    async def _admit_each_server(self) -> None:
-        """A new server has loaded the judge by itself, so it only needs a version."""
-        with suppress(RunError):  # `ready` reports it.
-            while True:
-                await self.fleet.until(lambda: self.fleet.needs_weights(STEPS))
-                ids = [server.id for server in await self.fleet.up()]
-                with suppress(SyncInterrupted):
-                    await self.fleet.update(ServerClient.set_version, dict.fromkeys(ids, (str(VERSION),)))
-                    await self.fleet.admit(ids, VERSION)
 
     async def _complete(self, request: web.Request) -> web.Response:
         offered = request.headers.get("Authorization", "").encode(errors="replace")
@@ -76,7 +50,7 @@ class ServedJudge:
                 raise TooLong(f"The question has {len(tokens)} tokens, and the judge's context is {self._context}.")
             sampling = Sampling(min(room, chat.max_tokens or room), 0, stop_tokens=tuple(self._template.ends))
             context = np.array(tokens, np.int32)
-            [reply] = await self.fleet.generate(STEPS, lambda to: to.generate([context], [0], sampling), 1, Affinity())
+            [reply] = await self._server.ask(lambda client: client.generate([context], [0], sampling))
         except (ValueError, InputError, TooLong) as error:
             return refusal(400, str(error))
         except RunError as error:

@@ -42,8 +42,11 @@ class Reviewer:
             return drawn, metrics | count_tokens(drawn) | by_source(drawn, drawn)
 
         scored = [sample for sample in drawn if sample.reward is not None]
+        if self._algorithm.name == "distill":
+            metrics |= summarize(drawn) | by_source(drawn, scored)
+            return scored, {k: v for k, v in metrics.items() if k.rpartition("/")[2] not in ("reward", "accuracy")}
         metrics["equal_groups"] = fmean(len({each.reward for each in group} - {None}) < 2 for group in groups)
-        if "equal_rewards" not in self._muted:
+        if "equal_rewards" not in self._muted and not self._algorithm.distill:
             self._warn_if_unrewarded(scored)
             self._warn_if_flat(groups, metrics["equal_groups"])
         if "cut_off" not in self._muted and not self._num_unrewarded:

@@ -41,6 +41,7 @@ class PromptSet:
     reward: str | None = None
     agent: str | None = None
     max_sequences: int = 1
+    ask_teacher: Callable[[list[Scored]], Awaitable[list[Scored]]] | None = None
 
     def limits(self, prompt: Prompt) -> EpisodeLimits:
         """A prompt that an agent makes may be as long as a row's could, and leave less room for the response."""
@@ -83,6 +84,8 @@ class Sampler:
             replies = iter(await self._generate(steps, task, contexts, seeds, task.sampling, Affinity()))
             groups = [[self.sample(task, each, next(replies)) for _ in range(task.samples)] for each in requests]
             scored = await gather(self._score(task, group) for group in groups)
+        if task.ask_teacher:
+            scored = [await task.ask_teacher(group) for group in scored]
         for each in (each for group in scored for each in group if each.failure):
             outcome = "Left out" if each.sample.reward is None else f"Gave {each.sample.reward:g} to"
             print(f"{outcome} {describe(each)}", file=sys.stderr)
@@ -129,7 +132,8 @@ class Sampler:
             if not (left := sampling.max_tokens - len(reply.tokens)):
                 return replace(reply, finish_reason="length")
             so_far, fresh_seed = np.concatenate([context, reply.tokens]), seed and seed ^ len(reply.tokens)
-            limited = replace(sampling, max_tokens=left)
+            num_fed = len(so_far) - 1 if len(reply.tokens) else sampling.num_fed
+            limited = replace(sampling, max_tokens=left, num_fed=num_fed)
             [rest] = await self._generate(steps, task, [so_far], [fresh_seed], limited, affinity)
             return reply.continued(rest).until(has_stopped)  # No server sees a stop string that spans the two.
 
@@ -165,7 +169,8 @@ class Sampler:
         assert self.agents and task.agent
 
         async def generate(turn: TurnRequest) -> Reply:
-            sampling = replace(task.sampling, max_tokens=turn.max_tokens, stop=task.sampling.stop + turn.stop)
+            stop = task.sampling.stop + turn.stop
+            sampling = replace(task.sampling, max_tokens=turn.max_tokens, stop=stop, num_fed=turn.num_fed)
             seed = request.seed(number, turn.key)
             return (await self._generate(steps, task, [turn.context], [seed], sampling, affinity))[0]
 

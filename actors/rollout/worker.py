@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from actors.agents.host import AgentHost, LocalHost, spread
@@ -14,8 +15,10 @@ from actors.rollout.judge import ServedJudge
 from actors.rollout.review import Reviewer
 from actors.rollout.sampler import PromptSet, Sampler
 from actors.rollout.session import Session, SessionSpec
+from actors.rollout.teacher import RemoteTeacher, with_teacher_logprobs
 from actors.servers.client import Sampling, ServerInfo
 from actors.servers.fleet import Fleet
+from actors.servers.frozen import FrozenServer
 from actors.servers.monitor import ExternalOwner, ServerLimits, ServerOwner, ServerState
 from tandem.batch.sharder import BatchSharder
 from tandem.batch.statistics import pass_at_k, staleness, summarize
@@ -23,6 +26,7 @@ from tandem.chat.tokenizer import Tokenizer
 from tandem.config.task import Task
 from tandem.data.order import Mixture
 from tandem.data.prompts import Prompts, open_prompts, training_only
+from tandem.models.config import read_architecture
 from tandem.plan import Plan
 from tandem.plugins import LOADERS
 from tandem.rewards.pool import RewardPool
@@ -34,7 +38,7 @@ from tandem.run.heartbeat import Facts
 from tandem.run.journal import Journal
 from tandem.run.metrics import Metrics
 from tandem.sample import Sample
-from tandem.system.environment import JUDGE_KEY, SERVER_KEY
+from tandem.system.environment import JUDGE_KEY, SERVER_KEY, TEACHER_KEY
 from tandem.system.errors import RunError
 from tandem.system.hardware import num_cores
 
@@ -50,8 +54,10 @@ class RolloutWorker:
         muted = (*config.run.mute, *["cut_off"] * config.rollout.ignore_eos)
         self._reviewer = Reviewer(self._algorithm, config.rollout.prompts, notify, muted)
         self.session: Session | None = None
-        """SFT has none, since it generates nothing."""
+        """SFT and DPO have none, since they generate nothing."""
         self._judge: ServedJudge | None = None
+        self._teacher: RemoteTeacher | None = None
+        self._frozen: dict[str, FrozenServer] = {}
 
     async def start(self, owners: Sequence[ServerOwner], fence: Fence, other_hosts: OtherHosts = lambda _: []) -> None:
         """Reads the prompts, and starts the rewards, agents and fleet. `owners` are those of the run's own servers."""
@@ -65,9 +71,13 @@ class RolloutWorker:
         at_once = 1 if serial else rollout.concurrency * rollout.samples
         limits = ServerLimits(at_once, config.run.hang_seconds, rollout.timeout_seconds)
         setup, env = RewardSetup.of(config), dict(os.environ)
-        if plan.judge_folder:
-            *owners, owner = owners
-            self._judge = ServedJudge(plan.judge_folder, owner, limits, self._notify)
+        owners, frozen_owners = owners[: len(owners) - len(plan.served_folders)], owners[::-1]
+        for role, owner in zip(reversed(plan.layout.frozen_sizes), frozen_owners, strict=False):
+            self._frozen[role] = FrozenServer(role, owner, limits, self._notify)
+        if url := config.teacher.url:
+            self._teacher = RemoteTeacher(ServerInfo(url, os.environ.get(TEACHER_KEY, "")), limits, self._notify)
+        if "judge" in self._frozen:
+            self._judge = ServedJudge(plan.served_folders["judge"], self._frozen["judge"])
             await self._judge.start()
             setup = replace(setup, judge=config.judge.model_copy(update={"url": self._judge.url}))
             env[JUDGE_KEY] = self._judge.key
@@ -79,13 +89,13 @@ class RolloutWorker:
         external = [ExternalOwner(ServerInfo(url, os.environ.get(SERVER_KEY, ""))) for url in rollout.urls]
         fleet = Fleet(external or owners, limits, self._notify)
         sampler = Sampler(
-            fleet, rewards, agents, group_filter, self._judge.ready if self._judge else None, self._notify
+            fleet, rewards, agents, group_filter, self._frozen["judge"].ready if self._judge else None, self._notify
         )
         self.session = Session(self._session_spec(), fleet, sampler, Journal(fence), self._notify)
         return None
 
     async def close(self) -> None:
-        for part in filter(None, [self.session, self._judge]):
+        for part in filter(None, [self.session, self._judge, self._teacher, *self._frozen.values()]):
             await part.close()
 
     async def batch(self, after: Position) -> tuple[Any, ...]:
@@ -113,7 +123,7 @@ class RolloutWorker:
         }
 
     async def held_out(self, name: str) -> tuple[list[Sample], Metrics]:
-        """Returns a held-out set of SFT, whose loss the trainer then computes."""
+        """Returns a held-out set of SFT or DPO, whose loss the trainer then computes."""
         samples = await asyncio.to_thread(conversations.whole, self._prompts[name])
         return samples, self._dropped(name, samples)
 
@@ -124,9 +134,8 @@ class RolloutWorker:
         """Returns what the session's heartbeat shows to `tandem status`."""
         servers = self.session.fleet.servers if self.session else []
         versions = {each.client.server.url: str(each.version) for each in servers if each.state is ServerState.SERVING}
-        versions |= {
-            each.client.server.url: "of the judge" for each in (self._judge.fleet.servers if self._judge else [])
-        }
+        for role, frozen in self._frozen.items():
+            versions |= {each.client.server.url: f"of the {role}" for each in frozen.fleet.servers}
         return {"versions": versions, "attached": self._plan.config.rollout.urls}
 
     def _read_prompts(self) -> None:
@@ -164,8 +173,13 @@ class RolloutWorker:
             sampling = Sampling(task.max_tokens, task.temperature, **how)
             return PromptSet(prompts, task.samples, sampling, name, task.reward, task.agent, rollout.max_sequences)
 
-        how = {"top_p": rollout.top_p, "top_k": rollout.top_k, "ignore_eos": rollout.ignore_eos}
+        how: dict[str, Any] = {"top_p": rollout.top_p, "top_k": rollout.mask_size, "ignore_eos": rollout.ignore_eos}
+        how |= {"with_mask": bool(rollout.mask_size), "with_routes": self._plan.layout.replays_routes}
         sources = {k: prompt_set(k, task, self._mixture.prompts[k], **how) for k, task in config.sources.items()}
+        if teacher := self._frozen.get("teacher") or self._teacher:
+            folder = self._plan.served_folders.get("teacher")
+            ask = partial(with_teacher_logprobs, teacher, model=read_architecture(folder) if folder else None)
+            sources = {name: replace(each, ask_teacher=ask) for name, each in sources.items()}
         how = {"top_p": config.eval.top_p, "top_k": config.eval.top_k}
         held_out = {k: prompt_set(k, task, self._prompts[k], **how) for k, task in config.eval_sets.items()}
         run = config.run

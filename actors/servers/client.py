@@ -3,10 +3,9 @@
 import asyncio
 import gc
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +13,17 @@ import aiohttp
 import numpy as np
 import orjson
 
+from actors.servers.replies import WITH_SAMPLING_MASK, sampled_reply, scored_reply
 from actors.weights.buckets import Bucket
 from actors.weights.transfer.protocol import GROUP_NAME, JOIN_SECONDS, Checksums, Sharding, UpdateGroup
 from tandem.models.architecture import Architecture
 from tandem.models.served import spot_checked
 from tandem.models.table import tensor_dtype
-from tandem.sample import LOGPROBS, Reply, Tokens
+from tandem.sample import Reply, Tokens
 from tandem.system.errors import RunError
 from tandem.system.paths import tail
 
+ADAPTER = "tandem"
 NUDGE_SECONDS = 3
 CPU_MLP_MULTIPLE = 32
 
@@ -50,6 +51,11 @@ class Sampling:
     ignore_eos: bool = False
     stop: tuple[str, ...] = ()
     """Strings that end a response."""
+    with_mask: bool = False
+    """Asks for the tokens that top-k and top-p kept. The log-probs are then normalized over those."""
+    with_routes: bool = False
+    num_fed: int = 0
+    """How much of the prompt earlier requests have fed. Its routes are not sent again."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,7 @@ class ServerClient:
         """Generating may take `timeout_seconds`, and any other request `hang_seconds`."""
         self.server = server
         self._info: dict[str, Any] = {}
-        self._reading = asyncio.Lock()
+        self._reading, self._has_adapter = asyncio.Lock(), False
         self._timeout_seconds, self._hang_seconds = timeout_seconds, hang_seconds
         # aiohttp ignores HTTP_PROXY unless told otherwise. SGLang closes idle connections after 5 seconds.
         self._http = aiohttp.ClientSession(
@@ -121,13 +127,22 @@ class ServerClient:
         # A deterministic SGLang gives one seed to all that have none, and a group's samples would be equal.
         seeded = sampling.seeded or self._info.get("enable_deterministic_inference")
         params = [shared | {"sampling_seed": seed} if seeded else shared for seed in seeds]
-        body = {"input_ids": list(prompts), "sampling_params": params, "return_logprob": True}
-        content = await self._send("generate", body, self._timeout_seconds)
-        gc.disable()  # Each token is briefly a list, and collecting garbage would take ten times as long as parsing.
-        try:
-            return [self._read(each["meta_info"]) for each in orjson.loads(content)]
-        finally:
-            gc.enable()
+        body: dict[str, Any] = {"input_ids": list(prompts), "sampling_params": params}
+        body |= {"lora_path": ADAPTER} if self._has_adapter else {}
+        body |= WITH_SAMPLING_MASK if sampling.with_mask else {}
+        if sampling.with_routes:
+            body |= {"return_routed_experts": True, "routed_experts_start_len": sampling.num_fed}
+        return await self._generate(body, lambda at, meta: sampled_reply(meta, len(prompts[at]) - sampling.num_fed))
+
+    async def score(self, sequences: Sequence[Tokens], starts: Sequence[int]) -> list[Reply]:
+        """Returns each sequence from its start on, with the log-probs of its tokens at a temperature of 1."""
+        if (limit := self.max_length or self._info.get("context_length")) and max(map(len, sequences)) >= limit:
+            raise TooLong(f"a sequence has {max(map(len, sequences))} tokens, and the server's limit is {limit}.")
+        body = {"input_ids": list(sequences), "logprob_start_len": [start - 1 for start in starts]}
+        replies = await self._generate(body | {"sampling_params": {"max_new_tokens": 0}}, lambda _, m: scored_reply(m))
+        if any(len(r.tokens) != len(each) - start for r, each, start in zip(replies, sequences, starts, strict=True)):
+            raise self.failure("broke off a request to score")
+        return replies
 
     async def check_health(self) -> None:
         await self._send_nudging("health", None, nudge="health")
@@ -158,6 +173,7 @@ class ServerClient:
         await self._pause()
         if may_be_asleep:
             await self._post("resume_memory_occupation")
+        await self._unload_adapter()
         await self._post("begin_weight_update")
 
     async def receive_broadcast(self, buckets: Sequence[Bucket], dtype: str) -> None:
@@ -177,12 +193,18 @@ class ServerClient:
         body = {"model_path": str(folder), "load_format": "auto", "flush_cache": False}
         await self._send("update_weights_from_disk", body, self._timeout_seconds)
 
+    async def load_adapter(self, config: Mapping[str, Any], tensors: str, version: str) -> None:
+        """Replaces the LoRA adapter, which every later request names. SGLang gives an adapter no version by itself."""
+        await self._pause()
+        await self._unload_adapter()
+        body = {"lora_name": ADAPTER, "config_dict": config, "serialized_named_tensors": [tensors] * self.size}
+        await self._send("load_lora_adapter_from_tensors", body, self._hang_seconds)
+        self._has_adapter = True
+        await self._resume(version)
+
     async def end_update(self, version: str) -> None:
-        """Resumes generation. The version is set last, so that half-updated weights never carry it."""
         await self._post("end_weight_update")
-        await self._when_idle("flush_cache")
-        await self.set_version(version)
-        await self._post("continue_generation")
+        await self._resume(version)
 
     async def set_version(self, version: str) -> None:
         await self._post("update_weight_version", new_version=version)
@@ -217,18 +239,27 @@ class ServerClient:
         shares_attention = (info.get("attn_dp_size") or 1) > 1
         return bool(for_cpu or shares_attention or info.get("quantization"))
 
-    def _read(self, meta_info: dict[str, Any]) -> Reply:
-        entries = meta_info.get("output_token_logprobs") or []
-        logprobs = np.fromiter(map(itemgetter(0), entries), np.float32, len(entries))  # JSON's null becomes NaN
-        if not np.isfinite(logprobs).all():
+    async def _generate(self, body: dict[str, Any], read: Callable[[int, dict[str, Any]], Reply]) -> list[Reply]:
+        content = await self._send("generate", body | {"return_logprob": True}, self._timeout_seconds)
+        gc.disable()  # Each token is briefly a list, and collecting garbage would take ten times as long as parsing.
+        try:
+            replies = [read(at, each["meta_info"]) for at, each in enumerate(orjson.loads(content))]
+        finally:
+            gc.enable()
+        if not all(np.isfinite(reply.logprobs).all() for reply in replies):
             raise self.failure("gave log-probs that are not numbers, so its weights are broken")
-        tokens = np.fromiter(map(itemgetter(1), entries), np.int32, len(entries))
-        return Reply(
-            tokens,
-            {LOGPROBS: logprobs},
-            meta_info["finish_reason"]["type"] if entries else "abort",
-            meta_info["weight_version"],
-        )
+        return replies
+
+    async def _unload_adapter(self) -> None:
+        self._has_adapter = False
+        if self._info.get("enable_lora"):
+            await self._post("unload_lora_adapter", may_refuse=True, lora_name=ADAPTER)
+
+    async def _resume(self, version: str) -> None:
+        """The version is set last, so that half-updated weights never carry it."""
+        await self._when_idle("flush_cache")
+        await self.set_version(version)
+        await self._post("continue_generation")
 
     async def _pause(self) -> None:
         await self._send_nudging("pause_generation", {}, nudge="server_info")

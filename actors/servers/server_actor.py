@@ -13,10 +13,13 @@ from actors.cluster.node import enter_node, share_cores
 from actors.cluster.remote import Actor
 from actors.servers.client import ServerInfo
 from actors.servers.process import ServerProcess, ServerSpec
+from tandem.models.adapters.lora import module_names
 from tandem.plan import Plan
 from tandem.run.heartbeat import Heartbeat
 from tandem.system.code_digest import code_digest
 from tandem.system.paths import CODE_ROOT
+
+SGLANG_MASK_TOKENS = 4096
 
 
 def serving_settings(plan: Plan) -> dict[str, Any]:
@@ -30,11 +33,27 @@ def serving_settings(plan: Plan) -> dict[str, Any]:
         "placement": (layout.device, layout.server_sizes, layout.server_bundles, layout.colocated, plan.one_node),
         "dtype": layout.dtype,
         "engine": (layout.engine, code_digest("server") if layout.engine == "embedded" else rollout.python),
-        "options": rollout.sglang,
-        "judge": plan.judge_folder and (plan.judge_folder, plan.learning["judge.model"]),
+        "options": _policy_options(plan) | rollout.sglang,
+        "judge or teacher": {
+            role: (each, plan.learning[f"{role}.model"]) for role, each in plan.served_folders.items()
+        },
         "environment": plan.env | {"PYTHONPATH": libraries},
         "Tandem release": ServerInfo.__module__,  # Releases can exchange pickles only if their modules agree.
     }
+
+
+def _policy_options(plan: Plan) -> dict[str, Any]:
+    """Returns the options that SGLang needs to take an adapter, and to tell how it sampled."""
+    layout, options = plan.layout, dict[str, Any]()
+    if layout.engine != "sglang":
+        return options
+    if layout.sends_adapter and (lora := plan.config.lora.adapter):
+        options |= {"enable_lora": True, "lora_strict_loading": True, "max_lora_rank": lora.rank}
+        options |= {"lora_target_modules": module_names(plan.architecture, lora), "max_loras_per_batch": 2}
+        options |= {"lora_backend": "torch_native"} if layout.device == "cpu" else {}
+    if (size := 2 * (plan.config.rollout.mask_size or 0)) > SGLANG_MASK_TOKENS:  # Ties can exceed top-k.
+        options["sampling_mask_max_tokens"] = size
+    return options | ({"enable_return_routed_experts": True} if layout.replays_routes else {})
 
 
 class ServerActor:
@@ -76,13 +95,13 @@ class ServerActor:
 
     def _launch(self, plan: Plan, leader: ServerInfo | None) -> ServerProcess:
         layout, rollout, size = plan.layout, plan.config.rollout, plan.layout.started_sizes[self._index]
-        judge = plan.judge_folder if self._index == len(layout.started_sizes) - 1 else None
-        name = ("judge" if judge else f"server-{self._index}") + f"-node-{self._node_rank}" * bool(leader)
+        role = layout.frozen_role_of(self._index)
+        name = (role or f"server-{self._index}") + f"-node-{self._node_rank}" * bool(leader)
         address, log = enter_node(plan, name, self._gpus)
         share_cores(plan, sum(layout.started_sizes))
         spec = ServerSpec(
-            layout.judge_engine if judge else layout.engine,
-            judge or plan.model_folder,
+            layout.frozen_engine if role else layout.engine,
+            plan.served_folders[role] if role else plan.model_folder,
             layout.device,
             layout.dtype,
             size=size,
@@ -90,7 +109,7 @@ class ServerActor:
             node_rank=self._node_rank,
             colocated=layout.colocated,
             python=rollout.python,
-            options=rollout.sglang,
+            options=({} if role else _policy_options(plan)) | rollout.sglang,
             hang_seconds=plan.config.run.hang_seconds,
             peers=tuple(node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] in self._nodes),
         )

@@ -5,12 +5,12 @@ or torch: `TrainerSide` and `ServerGroup` hide whether the two sides are actors 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, TypeVarTuple
 
 from actors.servers.client import ServerClient
 from actors.weights.buckets import Bucket
@@ -81,6 +81,11 @@ def push(trainer: TrainerSide, servers: ServerGroup, mode: str, version: str) ->
     else:
         with trainer.on_disk() as folder:
             push_folder(folder, servers, version)
+
+
+def push_adapter(config: Mapping[str, Any], tensors: str, servers: ServerGroup, version: str) -> None:
+    """Replaces the LoRA adapter of servers that hold its base model."""
+    servers.call_all(ServerClient.load_adapter, config, tensors, version)
 
 
 def push_folder(folder: Path, servers: ServerGroup, version: str) -> None:

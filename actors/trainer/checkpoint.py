@@ -1,7 +1,7 @@
 """Saves and loads a trainer's state. A checkpoint holds whole tensors, so any layout loads what another saved."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -10,25 +10,27 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from actors.trainer.model.gpt import PackedGPT
-from actors.trainer.optimizer import MASTER, Optimizer, OptimizerShard
+from actors.trainer.optim.optimizer import MASTER, OptimizerShard
+from actors.trainer.roles import TrainedModel
 from actors.weights import torch_dist
 from actors.weights.mapping import Box, HeldTensor
-from actors.weights.torch_dist import OPTIMIZER, CheckpointReader, TensorKey, WrittenChunk
+from actors.weights.torch_dist import CRITIC, OPTIMIZER, CheckpointReader, TensorKey, WrittenChunk
+from tandem.models.rule import Rule
 from tandem.run import checkpoints
 from tandem.system import storage
 from tandem.system.errors import full_disk
 
 NUM_UPDATES = TensorKey(f"{OPTIMIZER}num_updates", (), (1,))
+PREFIXES = {"policy": "", "critic": CRITIC}
 
 
 class Saving:
     """A checkpoint that a thread is writing. With `copy`, training may go on meanwhile. All ranks make each call."""
 
-    def __init__(self, folder: Path, policy: PackedGPT, optimizer: Optimizer, *, copy: bool) -> None:
+    def __init__(self, folder: Path, models: Mapping[str, TrainedModel], *, copy: bool) -> None:
         self.folder, self._started, self.seconds = folder, time.monotonic(), 0.0
-        self._device = next(policy.parameters()).device
-        boxes = list(_own_boxes(policy, optimizer))
+        self._device = next(models["policy"].model.parameters()).device
+        boxes = [each for role, model in models.items() for each in _own_boxes(model, PREFIXES[role])]
         if copy:
             boxes = [(place, Box(box.corner, box.tensor.to("cpu", copy=True))) for place, box in boxes]
         thread = ThreadPoolExecutor(1)
@@ -68,54 +70,69 @@ class Saving:
 
 
 @torch.no_grad()
-def load(path: Path, policy: PackedGPT, optimizer: Optimizer, *, with_optimizer: bool) -> bool:
-    """Loads a checkpoint of either dtype into a new trainer. Returns whether it had our optimizer state too."""
-    stored = CheckpointReader(path, policy.architecture)
-    with_optimizer = with_optimizer and stored.has(NUM_UPDATES)
+def load(path: Path, models: Mapping[str, TrainedModel], *, with_optimizer: bool) -> bool:
+    """Loads a checkpoint of either dtype into a new trainer. Returns whether it had the policy's optimizer state too.
 
+    With LoRA, it holds either the frozen weights or the adapter. Without a critic, the critic starts as its policy.
+    """
+    policy = models["policy"].model
+    stored, found = CheckpointReader(path, policy.architecture, policy.adapter.lora if policy.adapter else None), {}
+    for role, trained in models.items():
+        model, count = trained.model, NUM_UPDATES.under(prefix := PREFIXES[role])
+        places = {rule: stored.places[rule] for rule in model.held if rule in stored.places}
+        if prefix and stored.has(count) and stored.is_adapter == bool(model.adapter):
+            places = {rule: torch_dist.places(model.architecture, rule)[0].under(prefix) for rule in model.saved}
+        is_muon = trained.optimizer.settings.name == "muon"
+        is_like_ours = (stored.is_adapter, stored.has_muon) == (bool(model.adapter), is_muon)
+        found[role] = with_optimizer and stored.has(count) and is_like_ours
+        _load_tensors(stored, trained, places, with_optimizer=found[role])
+        if found[role]:
+            stored.fill(count, [number := Box((0,), torch.zeros(1, dtype=torch.int64))])
+            trained.optimizer.resume_at(int(number.tensor))
+    return found["policy"]
+
+
+def _load_tensors(
+    stored: CheckpointReader, trained: TrainedModel, places: Mapping[Rule, TensorKey], *, with_optimizer: bool
+) -> None:
     def finest(place: TensorKey) -> TensorKey:
         return _state(place, MASTER) if with_optimizer and stored.has(_state(place, MASTER)) else place
 
-    for rule, held in policy.held.items():
-        place = stored.places[rule]
+    for rule, place in places.items():
+        held = trained.model.held[rule]
         stored.fill(finest(place) if held.tensor.dtype == torch.float32 else place, list(held.boxes()))
-    optimizer.megatron.reload_model_params()
+    trained.optimizer.megatron.reload_model_params()
 
-    shards = optimizer.shards()
-    for rule, held in policy.held.items():
-        if shard := shards.get(held.parameter):
-            place = stored.places[rule]
+    shards = trained.optimizer.shards()
+    for rule, place in places.items():
+        if shard := shards.get((held := trained.model.held[rule]).parameter):
             for name, tensor in shard.tensors.items():
                 source = finest(place) if name == MASTER else _state(place, name)
                 if stored.dtype(source) != torch.bfloat16 if name == MASTER else with_optimizer:
                     stored.fill(source, list(held.boxes(tensor, shard.start)))
-    if with_optimizer:
-        stored.fill(NUM_UPDATES, [count := Box((0,), torch.zeros(1, dtype=torch.int64))])
-        optimizer.resume_at(int(count.tensor))
-    return with_optimizer
 
 
 def _state(place: TensorKey, name: str) -> TensorKey:
     return place.under(f"{OPTIMIZER}state.{name}.")
 
 
-def _own_boxes(policy: PackedGPT, optimizer: Optimizer) -> Iterator[tuple[TensorKey, Box]]:
+def _own_boxes(trained: TrainedModel, prefix: str) -> Iterator[tuple[TensorKey, Box]]:
     """Yields what this rank writes: its shard of a distributed optimizer, or else every n-th tensor of n replicas."""
-    shards = optimizer.shards()
-    for number, (rule, held) in enumerate(policy.held.items()):
+    model, optimizer, shards = trained.model, trained.optimizer, trained.optimizer.shards()
+    for number, (rule, held) in enumerate(model.saved.items()):
         shard = shards.get(held.parameter)
         if not (optimizer.distributed and held.parameter.requires_grad):
             replicas = _replicas_of(held)
             whole = shard or OptimizerShard(0, held.parameter.numel(), {})
             shard = whole if number % replicas.size() == replicas.rank() else None
-        if shard and policy.is_original(held):
-            place = torch_dist.places(policy.architecture, rule)[0]
+        if shard and model.is_original(held):
+            place = torch_dist.places(model.architecture, rule)[0].under(prefix)
             for box in held.boxes(held.parameter.detach().view(-1)[shard.start : shard.end], shard.start):
                 yield place, box
             for name, tensor in shard.tensors.items():
                 yield from ((_state(place, name), box) for box in held.boxes(tensor, shard.start))
     if dist.get_rank() == 0:
-        yield NUM_UPDATES, Box((0,), torch.tensor([optimizer.num_updates]))
+        yield NUM_UPDATES.under(prefix), Box((0,), torch.tensor([optimizer.num_updates]))
 
 
 def _replicas_of(held: HeldTensor) -> dist.ProcessGroup:

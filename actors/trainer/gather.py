@@ -1,17 +1,21 @@
 """Puts whole tensors together from the ranks that share them, with one collective for a bucket of them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from actors.trainer.model.gpt import PackedGPT
-from actors.weights.buckets import Bucket
-from actors.weights.mapping import Box, copy_overlap
+from actors.weights.buckets import Bucket, make_buckets
+from actors.weights.mapping import Box, HeldTensor, copy_overlap
 from actors.weights.transfer import flat
-from tandem.models.table import rules_by_part
+from tandem.models.layers.mlp import EXPERT_BIAS
+
+BUCKET_ELEMENTS = 1 << 27
+ValuesOf = Callable[[HeldTensor], Tensor]
+"""It gives values that are shaped like a held tensor, such as its gradient."""
 
 
 class Gather:
@@ -19,7 +23,8 @@ class Gather:
 
     def __init__(self, policy: PackedGPT) -> None:
         parallel, copies = policy.parallel, policy.parallel.copies
-        self._rules, self._device = rules_by_part(policy.architecture), next(policy.parameters()).device
+        self._rules = {name: rule for rule in policy.rules for name in rule.parts}
+        self._device, self._is_adapted = next(policy.parameters()).device, bool(policy.adapter)
         self._group = dist.new_subgroups_by_enumeration(copies)[0] if len(copies[0]) > 1 else None
         number = dist.get_rank() % math.lcm(parallel.tp, parallel.ep)
         self._own = {
@@ -28,10 +33,19 @@ class Gather:
             if policy.is_original(held) and number < (parallel.tp if rule.expert is None else parallel.ep)
         }
 
-    def __call__(
-        self, bucket: Bucket, dtype: str, out: Tensor | None = None, of: Callable[[Tensor], Tensor] = Tensor.detach
-    ) -> Tensor:
-        """Returns the bytes of the bucket's tensors, end to end. `of` picks a parameter's value or its gradient.
+    @property
+    def trained_shapes(self) -> Bucket:
+        def is_trained(name: str) -> bool:
+            return ".lora_" in name or name.startswith("score.") if self._is_adapted else not name.endswith(EXPERT_BIAS)
+
+        return {name: rule.parts[name] for name, rule in self._rules.items() if is_trained(name)}
+
+    def whole(self, shapes: Bucket, dtype: str, of: ValuesOf | None = None) -> Iterator[tuple[str, Tensor]]:
+        for bucket in make_buckets(shapes, BUCKET_ELEMENTS):
+            yield from flat.views(self(bucket, dtype, of=of), flat.entries(bucket, dtype)).items()
+
+    def __call__(self, bucket: Bucket, dtype: str, out: Tensor | None = None, of: ValuesOf | None = None) -> Tensor:
+        """Returns the bytes of the bucket's tensors, end to end.
 
         Each byte is written by one rank and is 0 on the others, so a sum gathers them exactly. An all-gather would
         need equal shares, and a bucket's experts or layers are often all on one rank.
@@ -43,7 +57,7 @@ class Gather:
             out.zero_()
         targets = flat.views(out, entries)
         for rule in dict.fromkeys(self._rules[name] for name in bucket):
-            for name, box in held.parts(of(held.parameter)) if (held := self._own.get(rule)) else ():
+            for name, box in held.parts(of(held) if of else held.tensor) if (held := self._own.get(rule)) else ():
                 if name in targets:
                     copy_overlap(box, Box.whole(targets[name]))
         if self._group:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -15,6 +16,8 @@ from actors.compute.quick_imports import quick_imports
 from actors.weights.transfer.protocol import UpdateGroup
 from tandem.algorithms.presets import Algorithm
 from tandem.batch.shard import TrainingShard
+from tandem.models.adapters.lora import Variant
+from tandem.models.adapters.peft_folder import peft_config, read_adapter
 from tandem.plan import Plan
 from tandem.run import checkpoints, heartbeat
 from tandem.run.checkpoints import Position
@@ -85,9 +88,15 @@ class Rank:
             layout.token_budget,
             config.trainer.skip_zero_advantage,
             config.run.steps,
+            config.frozen_roles,
+            lora := config.lora.adapter,
+            config.critic,
+            config.run.seed,
         )
         with self._phase("loading the model", f"Divide it further than {layout.parallel.flags()}."):
-            compute = device.choose(layout.device, layout.dtype, transformer_engine=config.trainer.transformer_engine)
+            # TransformerEngine fuses each norm into a linear layer, where an adapter can't get at its result.
+            fused = config.trainer.transformer_engine and not lora
+            compute = device.choose(layout.device, layout.dtype, transformer_engine=fused)
             size, timeout = layout.num_ranks, self._timeout
             store = join_store(*rendezvous, size, timeout)
             dist.init_process_group(compute.backend, store=store, rank=self.rank, world_size=size, timeout=timeout)
@@ -96,13 +105,12 @@ class Rank:
                 plan.architecture, compute, layout.parallel, config.optimizer, settings, self._expect_progress
             )
             started = time.monotonic()
-            optimizer = "with its" if self._trainer.load(source, with_optimizer=with_optimizer) else "with a fresh"
-            for role, frozen in self._trainer.frozen.items():
-                frozen.load(plan.frozen_checkpoints[role])
+            optimizer = "with its" if self._load(source, with_optimizer) else "with a fresh"
         kernels = f"Layers: {compute.layers}. Attention: {self._trainer.policy.kernels.description}."
         print(f"Loaded {source} {optimizer} optimizer: {compute}. {kernels}", flush=True)
-        self._compute, gather, is_source = compute, self._trainer.gather, self.rank == 0
-        self._sender = Sender(plan.architecture, gather, compute.device, layout.dtype, layout.bucket_bytes, is_source)
+        self._compute, rest = compute, (compute.device, layout.dtype, layout.bucket_bytes, self.rank == 0)
+        self._sender = Sender(plan.architecture, partial(self._trainer.gather, merged=not layout.sends_adapter), *rest)
+        self._exporter = Sender(plan.architecture, self._trainer.gather, *rest)
         return 3 * (time.monotonic() - started)
 
     def train(self, shard: TrainingShard, step: int) -> Metrics:
@@ -127,9 +135,21 @@ class Rank:
         mfu = metrics["flops"] / (seconds * plan.layout.num_ranks * self._compute.peak_flops)
         return metrics | {"update_seconds": seconds, "mfu": mfu}
 
-    def measure(self, samples: Sequence[Sample]) -> list[float]:
+    def measure(self, samples: Sequence[Sample], variant: Variant) -> list[float]:
         with self._phase("computing log-probs", "Lower trainer.token_budget or data.max_tokens."):
-            return self._trainer.measure(samples)
+            return self._trainer.measure(samples, variant)
+
+    def log_ratios(self, samples: Sequence[Sample]) -> list[float]:
+        with self._phase("computing log-probs", "Lower trainer.token_budget or data.max_tokens."):
+            return self._trainer.log_ratios(samples)
+
+    def serialize_adapter(self, variant: Variant) -> str:
+        """Only rank 0 returns it, but all ranks of one model copy must call this."""
+        from actors.weights.adapter import serialize
+
+        with self._phase("sending the adapter", "Lower lora.rank."):
+            tensors = self._trainer.adapter_tensors(variant)
+            return "" if self.rank else serialize(tensors)
 
     def has_diverged(self) -> bool:
         with self._phase("checking the weights", "Lower trainer.token_budget."):
@@ -148,9 +168,9 @@ class Rank:
         if not self._saving or not (wait or self._saving[0].written()):
             return None
         (saving, fence, position), self._saving = self._saving, None
-        sums = saving.finish()
+        sums, config = saving.finish(), self.plan.config
         if self.rank == 0:
-            checkpoints.publish(fence, saving.folder, position, sums, self.plan.config.checkpoint.keep)
+            checkpoints.publish(fence, saving.folder, position, sums, config.checkpoint.keep, config.lora.adapter)
             storage.commit(self.plan.folder.path, fence.folder)
         saving.wait_for_all()
         return saving.seconds
@@ -158,16 +178,25 @@ class Rank:
     def export(self, fence: Fence, target: Path) -> None:
         draft = fence.drafts / f"hf-{self._attempt}"
         fence.check()
-        self._sender.write(draft, self.plan.model_folder, chat=self.plan.chat)
+        self._exporter.write(draft, self.plan.model_folder, chat=self.plan.chat)
         if self.rank == 0:
             target.parent.mkdir(exist_ok=True)
             fence.move(draft, target)
+
+    def export_adapter(self, fence: Fence) -> None:
+        from actors.weights.adapter import write_adapter
+
+        plan, draft, tensors = self.plan, fence.drafts / f"adapter-{self._attempt}", self._trainer.adapter_tensors()
+        if self.rank == 0 and (lora := plan.config.lora.adapter):
+            fence.check()
+            write_adapter(draft, peft_config(plan.architecture, lora, plan.model_name), tensors)
+            fence.move(draft, plan.folder.adapter)
 
     def export_elsewhere(self, fence: Fence, target: Path) -> None:
         """Exports to a folder of the user's. It may be on another file system, so no fenced rename is possible."""
         fence.check()
         check_vacant(target, replace=True, inputs=[self.plan.model_folder, self.plan.folder.path])
-        self._sender.write(target, self.plan.model_folder, chat=self.plan.chat)
+        self._exporter.write(target, self.plan.model_folder, chat=self.plan.chat)
 
     def sleep(self) -> None:
         with self._phase("making room for the servers", "The node needs room for the optimizer of all its ranks."):
@@ -181,6 +210,19 @@ class Rank:
         """Runs one step of a weight sync. It comes as a function, since the job can't import Sender without torch."""
         with self._phase("sending weights", "Lower rollout.bucket_mib, or the servers' share of a GPU."):
             return step(self._sender)
+
+    def _load(self, source: Path, with_optimizer: bool) -> bool:
+        plan, trainer = self.plan, self._trainer
+        for role, frozen in trainer.frozen.items():
+            frozen.load(plan.frozen_checkpoints[role])
+        if adapter := trainer.policy.adapter:
+            trainer.load(base := plan.frozen_checkpoints["base"], with_optimizer=False)
+            if source == base:
+                if plan.config.lora.load:
+                    adapter.load(read_adapter(plan.config.lora.load, plan.architecture)[1])
+                    trainer.optimizer.megatron.reload_model_params()
+                return False
+        return trainer.load(source, with_optimizer=with_optimizer)
 
     def _expect_progress(self) -> None:
         """Unless this is called again in time, the process writes its stacks to the log and exits."""

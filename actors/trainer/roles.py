@@ -1,14 +1,33 @@
-"""Model roles. A rank trains the policy, and may hold frozen models by role, such as the KL term's `reference`."""
+"""Model roles. A rank trains the `policy` and maybe a `critic`, and may hold a frozen `reference`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+
 from actors.compute.device import Compute
 from actors.trainer.model.gpt import PackedGPT
+from actors.trainer.optim.optimizer import Optimizer
 from actors.weights.torch_dist import CheckpointReader
+from tandem.config.schema import OptimizerConfig
 from tandem.models.architecture import Architecture
 from tandem.planner.parallelism import Parallelism
+
+
+class TrainedModel:
+    """A model with its gradients and its optimizer. A frozen weight has neither."""
+
+    def __init__(self, model: PackedGPT, settings: OptimizerConfig, compute: Compute) -> None:
+        config, parallel = model.config, model.parallel
+        sharing = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            use_distributed_optimizer=parallel.distributed_optimizer,
+            overlap_grad_reduce=parallel.has_replicas(model.architecture),  # With the last micro-batch's backward pass.
+        )
+        self.model, self.ddp = model, DistributedDataParallel(config, sharing, model)
+        config.finalize_model_grads_func, config.no_sync_func = finalize_model_grads, self.ddp.no_sync
+        self.optimizer = Optimizer(self.ddp, settings, compute, parallel)
 
 
 class FrozenModel:

@@ -10,15 +10,18 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from actors.weights import torch_dist
+from actors.weights.adapter import factors
 from actors.weights.files import TORCH_DTYPES, read_tensor, write_model
 from actors.weights.mapping import Box, join, split
 from tandem.chat.export import Chat
+from tandem.models.architecture import Architecture
 from tandem.models.config import read_architecture
 from tandem.models.model_args import check_model_args
 from tandem.models.rule import Rule
-from tandem.models.table import rules
+from tandem.models.table import rules, tensor_dtype, tensor_shapes
 from tandem.models.weights import check_weights
 from tandem.run import checkpoints
 from tandem.run.folder import RunFolder
@@ -73,11 +76,23 @@ def to_hugging_face(source: Path, target: Path, origin: Path, *, replace: bool =
     model = read_architecture(origin)
     if (path / checkpoints.MANIFEST).exists() and (damage := checkpoints.damage(path)):
         raise InputError(f"The checkpoint {path} is damaged: {damage}.")
-    stored = torch_dist.CheckpointReader(path, model)
-    with_bar = with_progress("Exporting", rules(model), lambda rule: rule.size)
-    tensors = (part for rule in with_bar for part in split(rule, stored.whole(rule)))
+    stored = torch_dist.CheckpointReader(path, model, lora := checkpoints.lora_of(path))
+    with_bar = with_progress("Exporting", list(stored.places), lambda rule: rule.size)
+    tensors: Iterator[tuple[str, Tensor]] = (part for rule in with_bar for part in split(rule, stored.whole(rule)))
+    if lora:
+        tensors = _merged(origin, model, dict(tensors), lora.scale)
     write_model(target, origin, model, tensors, chat=Chat(**RunFolder(path.parent.parent).record().get("chat", {})))
     return path
+
+
+def _merged(
+    origin: Path, model: Architecture, adapter: dict[str, Tensor], scale: float
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields the weights of `origin` with the adapter added, in the dtype in which that was trained."""
+    base, dtype, pairs = check_weights(origin, model), str(next(iter(adapter.values())).dtype), factors(adapter)
+    for name in tensor_shapes(model):
+        weight = read_tensor(base[name]).to(kind := getattr(torch, tensor_dtype(name, dtype.removeprefix("torch."))))
+        yield name, torch.addmm(weight.float(), *pairs[name], alpha=scale).to(kind) if name in pairs else weight
 
 
 @contextmanager

@@ -34,7 +34,7 @@ class HeldTensor:
 
     @property
     def tensor(self) -> Tensor:
-        return self._within(self.parameter.detach())
+        return self.within(self.parameter.detach())
 
     def boxes(self, flat: Tensor | None = None, start: int = 0) -> Iterator[Box]:
         """Yields views of the tensor without its padding, or of `flat`, a slice of the parameter from `start` on."""
@@ -50,9 +50,14 @@ class HeldTensor:
                 yield Box((row + at - first, column + within)[: tensor.dim()], part.view(shape[: tensor.dim()]))
                 begin += len(part)
 
-    def parts(self, values: Tensor) -> Iterator[tuple[str, Box]]:
-        """Splits `values`, shaped like the parameter, into a box of each Hugging Face tensor. Padding is included."""
-        tensor, rule = self._within(values), self.rule
+    def fill(self, whole: Tensor) -> None:
+        """Copies this rank's part of Megatron's whole tensor in."""
+        for box in self.boxes():
+            copy_overlap(Box.whole(whole), box)
+
+    def parts(self, tensor: Tensor) -> Iterator[tuple[str, Box]]:
+        """Splits values that are shaped like `self.tensor` into a box of each Hugging Face tensor, with any padding."""
+        rule = self.rule
         if len(rule.parts) == 1:
             pieces: Sequence[Tensor] = [tensor]
         else:
@@ -63,7 +68,8 @@ class HeldTensor:
             corner = (0, self.shard * piece.shape[1]) if rule.split == "columns" else (self.shard * len(piece), 0)
             yield name, Box(corner[: piece.dim()], piece)
 
-    def _within(self, values: Tensor) -> Tensor:
+    def within(self, values: Tensor) -> Tensor:
+        """Picks this tensor's entries from values that are shaped like the parameter."""
         return values if self.index is None else values[self.index]
 
     def _runs(self) -> list[tuple[int, int, tuple[int, int]]]:

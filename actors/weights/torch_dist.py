@@ -29,6 +29,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.checkpoint.utils import _create_file_view
 
 from actors.weights.mapping import Box, copy_overlap
+from tandem.models.adapters.lora import Lora, adapter_rules
 from tandem.models.architecture import Architecture
 from tandem.models.rule import Rule, Shape
 from tandem.models.table import VOCABULARY_MULTIPLE, rules
@@ -40,7 +41,7 @@ BACKENDS = {
     "common_backend": "torch",
     "common_backend_version": 1,
 }
-OPTIMIZER = "optimizer."
+OPTIMIZER, CRITIC = "optimizer.", "critic."
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,8 @@ def write_metadata(folder: Path, written: Iterable[WrittenChunk]) -> None:
 class CheckpointReader:
     """Reads a checkpoint of this model, saved in any layout. Raises InputError if it is another model's."""
 
-    def __init__(self, path: Path, model: Architecture) -> None:
+    def __init__(self, path: Path, model: Architecture, lora: Lora | None = None) -> None:
+        """With `lora`, it may be a checkpoint of that adapter alone."""
         self._path = path
         try:
             with (path / ".metadata").open("rb") as file:
@@ -129,7 +131,12 @@ class CheckpointReader:
         self._tensors = {key: entry for key, entry in entries if isinstance(entry, TensorStorageMetadata)}
         self._storage = metadata.storage_data
         self._chunks: dict[str, dict[Shape, list[ChunkStorageMetadata]]] = {}
-        self.places = {rule: self._find(model, rule) for rule in rules(model)}
+        self.is_adapter = any(key.endswith(".lora_A") for key in self._tensors)
+        self.has_muon = any(key.startswith(f"{OPTIMIZER}state.momentum.") for key in self._tensors)
+        if self.is_adapter and not lora:
+            raise self._error("holds only a LoRA adapter. `tandem export` merges it into a model")
+        table = adapter_rules(model, lora) if lora and self.is_adapter else rules(model)
+        self.places = {rule: self._find(model, rule) for rule in table}
         used = {place.key for place in self.places.values()}
         if unused := sorted(key for key in self._tensors.keys() - used if not _is_not_a_weight(key)):
             raise self._error(f"is of another model: this one has no {unused[0]}")
@@ -203,7 +210,7 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 def _is_not_a_weight(key: str) -> bool:
-    return OPTIMIZER in key or "_extra_state" in key or key.startswith("mtp.")
+    return OPTIMIZER in key or "_extra_state" in key or key.startswith(("mtp.", CRITIC))
 
 
 def _overlap(corner: Shape, shape: Sequence[int], box: Box) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated
@@ -41,11 +42,12 @@ def show_data(
 def _show(prompts: Prompts, num_shown: int, as_json: bool) -> None:
     lengths = []
     for number, prompt in enumerate(prompts):
-        lengths.append(len(prompt.tokens))
+        lengths.append(max(len(side.tokens) for side in prompt.sides))
         if as_json:
             print(json.dumps(_as_json(prompt, prompts)))
         elif number < num_shown:
-            print(printable(_as_text(prompt, prompts)))
+            names = [", chosen", ", rejected"] if prompt.rejected else [""]
+            print(printable("".join(map(partial(_as_text, prompts), prompt.sides, names))))
     if not as_json:
         least, median, most = np.percentile(lengths, [0, 50, 100])
         print(f"{count(len(lengths), 'row')}, of {least:.0f} to {most:.0f} tokens, with a median of {median:.0f}.")
@@ -57,12 +59,13 @@ def _as_json(prompt: Prompt, prompts: Prompts) -> dict[str, object]:
     label = row.label if isinstance(row.label, str | None) else json.dumps(row.label, ensure_ascii=False)
     line = {"row": row.index, "tokens": prompt.tokens.tolist(), "label": label, "text": prompt.text}
     line |= {"metadata": row.metadata, "dropped": not prompts.fits(prompt)}
+    line |= {"rejected": _as_json(prompt.rejected, prompts)} if prompt.rejected else {}
     return line if prompt.mask is None else line | {"mask": prompt.mask.astype(int).tolist()}
 
 
-def _as_text(prompt: Prompt, prompts: Prompts) -> str:
+def _as_text(prompts: Prompts, prompt: Prompt, side: str) -> str:
     row, dropped = prompt.row, ", DROPPED" * (not prompts.fits(prompt))
-    lines = [f"--- {prompts.rows.where(row)}: {count(len(prompt.tokens), 'token')}{dropped}", prompt.text]
+    lines = [f"--- {prompts.rows.where(row)}{side}: {count(len(prompt.tokens), 'token')}{dropped}", prompt.text]
     if prompt.mask is None:
         lines.append(f"--- label: {row.label!r:.500}" + f"\n--- metadata: {row.metadata!r:.500}" * bool(row.metadata))
     else:

@@ -16,7 +16,7 @@ from driver.launchers.job_spec import JobSpec, job_name, new_tag, port_for
 from driver.launchers.site import load_site
 from driver.preflight import checks, dry_run
 from driver.preflight.data import names_something
-from driver.preflight.weights import download_judge
+from driver.preflight.weights import download_served
 from driver.prepare.conversion import download
 from driver.settings import dotenv_file
 from driver.settings.load import RunRequest, parse
@@ -105,7 +105,7 @@ class _Submission:
             show(note)
         if checked and self._launcher.shares_disk and not config.random_weights:
             download(checked.model, stage)  # That costs no GPU time here, and the nodes may not reach the Hub.
-            download_judge(checked, stage)
+            download_served(checked, stage)
         launch = self._attach(config.run.dir, spec, credentials) or self._submit(spec, credentials)
         launch.save(config.run.dir)
         folder = RunFolder(config.run.dir).quoted

@@ -9,8 +9,11 @@ from typing import Any
 
 from driver.preflight import software
 from driver.preflight.data import DataCheck
-from driver.preflight.judge import check_judge
+from driver.preflight.frozen_models import check_served
+from driver.preflight.lora import check_lora, with_loaded_adapter
 from driver.preflight.servers import attach
+from driver.preflight.teacher import check_remote_teacher
+from driver.preflight.trial import try_algorithm
 from driver.prepare.description import ModelDescription, describe
 from driver.prepare.hub import ModelSource
 from driver.settings.load import RunRequest
@@ -21,6 +24,7 @@ from tandem.config.schema import KEYS, LEARNING, CheckpointConfig, Config
 from tandem.data.order import apportion
 from tandem.data.prompts import datasets_of, training_only
 from tandem.data.rows import Files
+from tandem.models.adapters.peft_folder import WEIGHTS
 from tandem.models.model_args import check_model_args
 from tandem.models.weights import check_weights, fingerprint, whole_digest
 from tandem.planner.layout import Layout
@@ -31,15 +35,10 @@ from tandem.rewards.pool import check_plugins
 from tandem.rewards.worker import RewardSetup
 from tandem.run import changes, checkpoints
 from tandem.run.folder import ANOTHER_RUN, RunFolder
-from tandem.system.environment import SERVER_KEY
+from tandem.system.environment import SERVER_KEY, TEACHER_KEY
 from tandem.system.errors import InputError, naming_bad_paths
 from tandem.system.hardware import Node
 from tandem.system.publish import check_vacant
-
-TRUNCATION = (
-    "With rollout.top_p or top_k, tokens are sampled from a truncated distribution and trained under the full one, so "
-    "the gradient is biased: a token's error grows with the probability that was cut. docs/servers.md has the formula."
-)
 
 
 @dataclass(frozen=True)
@@ -84,10 +83,13 @@ def check(
     description = describe(config, model, may_guess=dry_run)
     check_model_args(request.model_args, description.architecture, "MODEL_ARGS")
     _check_context(config, description.architecture.context_length)
+    request = replace(request, config=(config := with_loaded_adapter(config, description.architecture)))
+    of_training = [] if config.eval.only else [*check_lora(config, description.architecture)]
+    if config.algorithm.router_loss and not description.architecture.experts:
+        raise InputError("algorithm.router_loss is set, but the model has no experts.")
     planned = plan_layout(config, nodes, description.architecture)
     layout, advice = planned.layout, [*request.notes, *planned.advice]
-    if config.generates and config.judge.served:
-        advice += check_judge(config, layout, nodes, may_skip=dry_run or not runs_here)
+    advice += [*of_training, *check_served(config, description, layout, nodes, may_skip=dry_run or not runs_here)]
     if layout.engine == "sglang" and description.folder:
         software.check_remote_code(description.folder, config.rollout.sglang)
     blockers: list[str] = []
@@ -98,7 +100,7 @@ def check(
         advice += notes
     if config.generates and not config.eval.only:
         advice.append(Algorithm.of(config.algorithm, config.rollout.max_tokens).describe())
-        advice += [TRUNCATION] * bool(config.rollout.top_p < 1 or config.rollout.top_k)
+        advice += try_algorithm(config, code, env)
     data.read("hub", "prepared")
     if config.run.epochs and (num_rows := sum(map(len, training_only(data.rows).values()))):
         config = config.with_changes("run", steps=max(1, int(config.run.epochs * num_rows / config.rollout.prompts)))
@@ -121,7 +123,10 @@ def check(
     checked = check_against_run(checked, weights)
     if config.rollout.urls and runs_here and not checked.finished:
         key = request.secrets.get(SERVER_KEY) or os.environ.get(SERVER_KEY, "")
-        checked = replace(checked, layout=attach(layout, config.rollout, key, description, weights))
+        checked = replace(checked, layout=attach(layout, config, key, description, weights))
+    if (url := config.teacher.url) and description.folder and runs_here and not checked.finished:
+        key = env.get(TEACHER_KEY, "")
+        check_remote_teacher(url, key, description.folder, description.architecture.vocab_size)
     return checked
 
 
@@ -178,7 +183,7 @@ def _origin(settings: CheckpointConfig, folder: RunFolder) -> str | None:
 
 def _check_other_checkpoints(config: Config, model: ModelSource) -> None:
     settings = config.checkpoint
-    if settings.reference and config.algorithm.kl:
+    if settings.reference and config.algorithm.has_reference:
         checkpoints.find(settings.reference, "checkpoint.reference")
     if target := settings.export_of(min(settings.every or config.run.steps, config.run.steps)):
         check_vacant(target, replace=True, inputs=[config.run.dir, *filter(None, [model.cached(weights=False)])])
@@ -226,11 +231,14 @@ def _learning(config: Config, data: DataCheck, plugins: dict[str, str]) -> dict[
         for key in ("reward.name", "rollout.agent", "algorithm.filter", *config.algorithm.plugins):
             settings[key] = plugins.get(settings[key])
         settings["reward.add"] = [[plugins[name], weight] for name, weight in config.reward.add.items()]
-    if (judge := config.judge.served) and judge.startswith("/"):
-        settings["judge.model"] = fingerprint(Path(judge))
+    for role, each in config.served.items():
+        if (name := each.served or "").startswith("/"):
+            settings[f"{role}.model"] = fingerprint(Path(name))
+    if config.lora.load:
+        settings["lora.load"] = f"digest {hashlib.sha256((config.lora.load / WEIGHTS).read_bytes()).hexdigest()[:16]}"
     algorithm = Algorithm.of(config.algorithm, config.rollout.max_tokens)
     # A generated batch stays valid when the trainer's settings change, unless they change how batches are made.
     made = "groups that differ" if algorithm.dynamic_sampling else "all groups"
     if algorithm.supervised or config.algorithm.filter:
         made = "conversations" if algorithm.supervised else f"groups that {settings['algorithm.filter']} keeps"
-    return settings | {"batches": made}
+    return settings | {"batches": made + ", with a teacher's log-probs" * bool(algorithm.distill)}

@@ -56,7 +56,7 @@ class DataCheck:
             if not name.startswith(TRAIN) and len(rows) > MAX_HELD_OUT:
                 raise InputError(f"{source} has over {MAX_HELD_OUT:,} rows to evaluate on. Add a slice, as @[:1000].")
             rewards = [dataset.reward, *self._config.reward.add] * self._check_labels
-            if rows.spool.passed != (checks := repr((dataset.data, bool(dataset.response_tokens), rewards))):
+            if rows.spool.passed != (checks := repr((dataset.data, dataset.kind, rewards))):
                 check_rows(rows, rewards)
                 rows.spool.keep(checks)
 
@@ -77,7 +77,8 @@ class DataCheck:
             noted: Counter[str] = Counter()
             num_rows = num_tokens = 0
             while num_rows < min(len(prompts), ROWS_TO_RENDER) and (num_tokens < TOKENS_TO_RENDER or not fitting):
-                size = len((prompt := prompts[num_rows]).tokens)
+                prompt = prompts[num_rows]
+                size = max(len(side.tokens) for side in prompt.sides)
                 num_rows, num_tokens = num_rows + 1, num_tokens + size
                 fitting += [size] * prompts.fits(prompt)
                 noted.update({*prompt.notes, *_remarks(prompt, prompts, self._config.data.ignore)})

@@ -13,12 +13,15 @@ import numpy as np
 import requests
 
 from driver.prepare.description import ModelDescription
-from tandem.config.schema import RolloutConfig
+from tandem.config.schema import Config
 from tandem.config.sglang import quantizing
+from tandem.models.adapters.lora import module_names
+from tandem.models.architecture import Architecture
 from tandem.models.config import read_architecture
 from tandem.models.served import name_mismatch
 from tandem.models.weights import StoredTensor, stored_tensors
 from tandem.planner.layout import Layout
+from tandem.planner.serving import replays_routes, takes_adapter
 from tandem.system.environment import SERVER_KEY
 from tandem.system.errors import InputError
 
@@ -27,12 +30,11 @@ TIMEOUTS = (3, 120)
 NORM = "model.norm.weight"
 
 
-def attach(
-    layout: Layout, rollout: RolloutConfig, key: str, description: ModelDescription, weights: Path | None
-) -> Layout:
+def attach(layout: Layout, config: Config, key: str, description: ModelDescription, weights: Path | None) -> Layout:
     """Returns the layout with the servers' sizes, and with a kind of weight sync that all of them support."""
+    rollout, model = config.rollout, description.architecture
     with ThreadPoolExecutor(32) as threads:
-        probes = [_ServerProbe(url, key) for url in rollout.urls]
+        probes = [ServerProbe(url, key) for url in rollout.urls]
         found = list(threads.map(lambda probe: probe.check(layout.dtype, description, weights), probes))
     sync = layout.sync
     for url, info in zip(rollout.urls, found, strict=True):
@@ -45,39 +47,62 @@ def attach(
     # NCCL refuses two members on one GPU, and a server on this machine may be on the trainer's.
     apart = all(info["device"] == "cuda" for info in found) and not any(map(_is_here, rollout.urls))
     backend = layout.sync_backend if apart else "gloo"
-    return replace(layout, server_sizes=tuple(info["tp_size"] for info in found), sync=sync, sync_backend=backend)
+    layout = replace(layout, server_sizes=tuple(info["tp_size"] for info in found), sync=sync, sync_backend=backend)
+    if not layout.trains:
+        return layout
+    tell = all(info.get("enable_return_routed_experts") for info in found)
+    sends_adapter = all(_takes_adapter(config, model, info) for info in found)
+    return replace(layout, sends_adapter=sends_adapter, replays_routes=replays_routes(config, model, servers_tell=tell))
+
+
+def _takes_adapter(config: Config, model: Architecture, info: dict[str, Any]) -> bool:
+    """Without strict loading, SGLang would accept a tensor that it has no place for."""
+    if not ((lora := config.lora.adapter) and info.get("enable_lora") and info.get("lora_strict_loading")):
+        return False
+    if "version" not in info:
+        return takes_adapter(config, model, "embedded", 1)
+    modules, is_alone = (
+        info.get("lora_target_modules") or (),
+        all((info.get(f"{x}_size") or 1) == 1 for x in ("dp", "pp")),
+    )
+    has_room = (info.get("max_lora_rank") or 0) >= lora.rank and (
+        "all" in modules or {*modules} >= {*module_names(model, lora)}
+    )
+    return is_alone and has_room and takes_adapter(config, model, "sglang", info["tp_size"])
 
 
 @dataclass(frozen=True)
-class _ServerProbe:
+class ServerProbe:
     url: str
     key: str
+    setting: str = "rollout.urls"
+    key_variable: str = SERVER_KEY
 
     def check(self, dtype: str, description: ModelDescription, weights: Path | None) -> dict[str, Any]:
         """Checks the server without changing it, and returns its `/server_info`."""
-        model, served, info = description.architecture, self._request("model_info"), self._request("server_info")
+        model, served, info = description.architecture, self.request("model_info"), self.request("server_info")
         if served.get("model_type") != model.family:
-            raise self._error(f"serves a {served.get('model_type')} model, and this run trains a {model.family}")
+            raise self.error(f"serves a {served.get('model_type')} model, and this run trains a {model.family}")
         if served.get("preferred_sampling_params"):
-            raise self._error("has --preferred-sampling-params, so it would not sample as the trainer computes")
+            raise self.error("has --preferred-sampling-params, so it would not sample as the trainer computes")
         theirs = model
         with suppress(InputError, OSError):  # Its files may lie on another machine.
             theirs = read_architecture(Path(served["tokenizer_path"]))
         if differing := [f.name for f in fields(model) if getattr(theirs, f.name) != getattr(model, f.name)]:
-            raise self._error(f"serves {served['tokenizer_path']}, which differs in {', '.join(differing)}")
-        ranks = self._request("weights_checker", action="checksum")["ranks"]
+            raise self.error(f"serves {served['tokenizer_path']}, which differs in {', '.join(differing)}")
+        ranks = self.request("weights_checker", action="checksum")["ranks"]
         if problem := name_mismatch(model, {name for rank in ranks for name in rank["checksums"]}):
-            raise self._error(f"serves another model: it {problem}")
+            raise self.error(f"serves another model: it {problem}")
 
         if (its_dtype := _dtype(info["dtype"], description.config)) != dtype:
-            raise self._error(f"computes in {its_dtype}, and this run in {dtype}. Start it with --dtype {dtype}")
+            raise self.error(f"computes in {its_dtype}, and this run in {dtype}. Start it with --dtype {dtype}")
         if weights and served["weight_version"] == "default" and (info.get("pp_size") or 1) == 1:  # No sync yet.
-            [rank, *_] = self._request("weights_checker", action="raw_checksum", names=[NORM])["ranks"]
+            [rank, *_] = self.request("weights_checker", action="raw_checksum", names=[NORM])["ranks"]
             if rank["checksums"][NORM] != _checksum(stored_tensors(weights)[NORM], dtype):
-                raise self._error(f"serves other weights than this model's: {served['model_path']}")
+                raise self.error(f"serves other weights than this model's: {served['model_path']}")
         return info
 
-    def _request(self, endpoint: str, **body: Any) -> dict[str, Any]:
+    def request(self, endpoint: str, **body: Any) -> dict[str, Any]:
         method = "POST" if body else "GET"
         with requests.Session() as http:
             http.trust_env = False
@@ -85,19 +110,18 @@ class _ServerProbe:
             try:
                 reply = http.request(method, f"{self.url}/{endpoint}", json=body or None, timeout=TIMEOUTS)
             except requests.RequestException as error:
-                raise self._error(f"gives no answer to /{endpoint} ({type(error).__name__})") from None
+                raise self.error(f"gives no answer to /{endpoint} ({type(error).__name__})") from None
         if reply.status_code in (401, 403):
-            raise self._error(
-                f"refuses /{endpoint} with {reply.status_code}. Start it with --admin-api-key, with no other key as "
-                f"--api-key, and set {SERVER_KEY} to that key"
-            )
+            remedy = "Start it with --admin-api-key, with no other key as --api-key, and set {} to that key"
+            remedy = remedy if self.key_variable == SERVER_KEY else "Set {} to its API key"
+            raise self.error(f"refuses /{endpoint} with {reply.status_code}. {remedy.format(self.key_variable)}")
         with suppress(ValueError):
             if reply.ok and isinstance(content := reply.json(), dict):
                 return content
-        raise self._error(f"doesn't answer /{endpoint} as SGLang 1.0 does: status {reply.status_code}")
+        raise self.error(f"doesn't answer /{endpoint} as SGLang 1.0 does: status {reply.status_code}")
 
-    def _error(self, what: str) -> InputError:
-        return InputError(f"rollout.urls: the server at {self.url} {what}.")
+    def error(self, what: str) -> InputError:
+        return InputError(f"{self.setting}: the server at {self.url} {what}.")
 
 
 def _is_here(url: str) -> bool:

@@ -23,18 +23,20 @@ class PreparedRun:
     model_folder: Path
     initial_checkpoint: Path | None = None
     frozen_checkpoints: Mapping[str, Path] = field(default_factory=dict)
-    judge_folder: Path | None = None
+    served_folders: Mapping[str, Path] = field(default_factory=dict)
 
 
 def prepare(checked: CheckedRun, stage: StageReporter, run_ranks: RunRanks = torchrun.here) -> PreparedRun:
-    return replace(_prepare_model(checked, stage, run_ranks), judge_folder=download_judge(checked, stage))
+    return replace(_prepare_model(checked, stage, run_ranks), served_folders=download_served(checked, stage))
 
 
-def download_judge(checked: CheckedRun, stage: StageReporter) -> Path | None:
-    if not (name := checked.request.config.judge.served):
-        return None
-    check_weights(folder := download(ModelSource.of(name), stage), read_architecture(folder))
-    return folder
+def download_served(checked: CheckedRun, stage: StageReporter) -> dict[str, Path]:
+    """Gets the judge and the teacher, if Tandem serves them."""
+    served = checked.request.config.served
+    folders = {role: download(ModelSource.of(each.served or ""), stage) for role, each in served.items()}
+    for folder in folders.values():
+        check_weights(folder, read_architecture(folder))
+    return folders
 
 
 def _prepare_model(checked: CheckedRun, stage: StageReporter, run_ranks: RunRanks) -> PreparedRun:
@@ -49,7 +51,9 @@ def _prepare_model(checked: CheckedRun, stage: StageReporter, run_ranks: RunRank
     if config.eval.only:
         return PreparedRun(checked, folder)
     frozen = {}
-    if "reference" in config.algorithm.frozen_roles:
+    if config.lora.adapter:
+        frozen["base"] = checkpoints.find(converted(weights, stage, run_ranks))
+    if "reference" in config.frozen_roles:
         frozen["reference"] = checkpoints.find(config.checkpoint.reference or converted(weights, stage, run_ranks))
     if not checkpoints.latest_step(RunFolder(config.run.dir).checkpoints):
         initial = checkpoints.find(config.checkpoint.load or converted(weights, stage, run_ranks))

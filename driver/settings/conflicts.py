@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tandem.algorithms.presets import Algorithm
-from tandem.config.data_source import BUILTIN_TRAIN
+from tandem.config.data_source import BUILTIN_TRAIN, Source
 from tandem.config.schema import Config
 from tandem.config.sglang import quantizing
 from tandem.data.prompts import datasets_of
@@ -56,25 +56,62 @@ def _reward_conflicts(config: Config) -> Iterator[str]:
 def _evaluation_conflicts(config: Config) -> Iterator[str]:
     if not config.eval_sets:
         yield "There is nothing to evaluate on. Give --data.eval FILE, or --eval.sets.NAME FILE."
+    if config.lora.load:
+        yield "An evaluation takes no adapter. Give a LoRA run's `hf/`, which has it merged in, as --model."
     if config.checkpoint.load:
         yield "An evaluation takes its weights from --model, not checkpoint.load. `tandem export` makes such a folder."
 
 
 def _algorithm_conflicts(config: Config) -> Iterator[str]:
     algorithm, given = Algorithm.of(config.algorithm, 1), config.algorithm.model_dump(exclude_defaults=True)
+    yield from _unused_parts(config, algorithm, given)
     if algorithm.supervised:
-        if unused := sorted(given.keys() - {"name", "average", "kl", "kl_estimator", "entropy"}):
-            yield f"algorithm.{unused[0]} has no meaning in SFT."
+        name, allowed = algorithm.name.upper(), {"name", "router_loss", "kl", "kl_estimator", "entropy"}
+        if unused := sorted(given.keys() - allowed - {"beta" if algorithm.trains_pairs else "average"}):
+            yield f"algorithm.{unused[0]} has no meaning in {name}."
         if unused := [key for key in ("agent", "urls", "max_staleness", "stop") if getattr(config.rollout, key)]:
-            yield f"rollout.{unused[0]} has no meaning in SFT, which generates nothing."
-        for name, source in config.data.sources.items():
+            yield f"rollout.{unused[0]} has no meaning in {name}, which generates nothing."
+        for source_name, source in config.data.sources.items():
             if unused := [key for key in ("agent", "reward", "max_tokens") if getattr(source, key)]:
-                yield f"data.sources.{name}.{unused[0]} has no meaning in SFT, which generates nothing."
+                yield f"data.sources.{source_name}.{unused[0]} has no meaning in {name}, which generates nothing."
         if config.judge.model or config.judge.url:
-            yield "A judge has no meaning in SFT, which has no rewards."
-        if any(each.data.startswith("builtin:lookup") for each in config.sources.values()):
-            yield "SFT needs conversations: give --data.train FILE."
+            yield f"A judge has no meaning in {name}, which has no rewards."
+        if any(
+            Source.parse(each.data).name == "lookup" and each.data.startswith("builtin:")
+            for each in config.sources.values()
+        ):
+            yield f"{name} needs {'pairs' if algorithm.trains_pairs else 'conversations'}: give --data.train FILE."
     elif config.rollout.samples == 1 and (
         algorithm.compares_samples or (algorithm.dynamic_sampling and not config.algorithm.filter)
     ):
         yield f"{algorithm.name} compares a prompt's samples, so rollout.samples must be at least 2."
+
+
+def _unused_parts(config: Config, algorithm: Algorithm, given: dict[str, object]) -> Iterator[str]:
+    """Refuses the settings of a part that the run doesn't have, which would otherwise be ignored in silence."""
+    teacher, lora, name = config.teacher, config.lora, algorithm.name
+    if teacher.model and teacher.url:
+        yield "Give teacher.model or teacher.url, not both."
+    if algorithm.distill and not (teacher.model or teacher.url):
+        yield "Distillation needs teacher.model, which Tandem serves, or teacher.url."
+    if (teacher.model or teacher.url) and not algorithm.distill:
+        yield "A teacher needs --algorithm.name distill, or --algorithm.distill WEIGHT to add it to a reward."
+    if name == "distill" and (algorithm.dynamic_sampling or config.reward.add or algorithm.has_critic):
+        yield "`distill` has no reward to filter, add to or predict. Add --algorithm.distill to another algorithm."
+    if "beta" in given and not algorithm.trains_pairs and not algorithm.supervised:
+        yield "algorithm.beta is DPO's. The weight of the KL term is algorithm.kl."
+    of_critic = [f"algorithm.{key}" for key in ("gamma", "lam") if key in given]
+    of_critic += [f"critic.{key}" for key in config.critic.model_dump(exclude_defaults=True)]
+    if of_critic and not algorithm.has_critic:
+        yield f"{of_critic[0]} is for a critic, which needs --algorithm.name ppo."
+    if algorithm.has_critic and (algorithm.normalize == "group" or algorithm.kl_in == "reward" or "baseline" in given):
+        yield (
+            "A critic works by token, so it can't go with algorithm.baseline, with algorithm.normalize group or with "
+            "algorithm.kl_in reward."
+        )
+    if (lora.alpha or lora.targets) and not (lora.rank or lora.load):
+        yield "lora.alpha and lora.targets need lora.rank."
+    if lora.load and config.checkpoint.load:
+        yield "Give lora.load or checkpoint.load, not both."
+    if config.optimizer.name == "muon" and config.trainer.offload_optimizer:
+        yield "Muon keeps its momentum on the device, so it can't go with trainer.offload_optimizer."

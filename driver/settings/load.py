@@ -289,12 +289,13 @@ def _with_defaults(settings: Settings, source: str | None) -> Settings:
         has_sources or (only_evaluates and has_sets)
     ):
         settings = read_yaml(shipped("experiments/lookup.yaml")) | settings
-    if str(settings.get("rollout.max_staleness", 0)) != "0" and settings.get("algorithm.name") != "sft":
+    if str(settings.get("rollout.max_staleness", 0)) != "0" and settings.get("algorithm.name") not in ("sft", "dpo"):
         settings["algorithm.tis"] = settings.get("algorithm.tis") or 2.0
     model = str(settings["model"])
     settings["model"] = model_name(model)
-    if settings.get("judge.model") and not settings.get("judge.url"):
-        settings["judge.model"] = model_name(str(settings["judge.model"]))
+    for role in ("judge", "teacher"):
+        if settings.get(f"{role}.model") and not settings.get(f"{role}.url"):
+            settings[f"{role}.model"] = model_name(str(settings[f"{role}.model"]))
     if settings.get("run.dir") is None:
         name = Path(source).stem if source else Path(os.path.abspath(model)).name  # noqa: PTH100 (a link keeps its name)
         tag = settings.get("run.tag")
@@ -305,8 +306,9 @@ def _with_defaults(settings: Settings, source: str | None) -> Settings:
 def _validate(settings: Settings) -> Config:
     if environment.URL_WITH_LOGIN.search(str(settings.get("rollout.urls"))):
         raise InputError(f"rollout.urls can't hold a login. Set {environment.SERVER_KEY} to the servers' key.")
-    if environment.URL_WITH_LOGIN.search(str(settings.get("judge.url"))):
-        raise InputError(f"judge.url can't hold a login. Set {environment.JUDGE_KEY}, its API key.")
+    for key, variable in (("judge.url", environment.JUDGE_KEY), ("teacher.url", environment.TEACHER_KEY)):
+        if environment.URL_WITH_LOGIN.search(str(settings.get(key))):
+            raise InputError(f"{key} can't hold a login. Set {variable}, its API key.")
     with_rewards = [each for each in settings.items() if each[0].startswith(URL_KEYS)]
     if environment.URL_WITH_LOGIN.search(str(with_rewards)):
         raise InputError(f"A reward's URL can't hold a login. Set {environment.REWARD_KEY}, its bearer token.")

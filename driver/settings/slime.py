@@ -125,7 +125,7 @@ class _Translator:
                 self._unused[REASONS[flag]].append(f"--{flag}")
             elif flag in SWITCHES and SWITCHES[flag] not in self._given:
                 self._unused[f"--{SWITCHES[flag]} is off"].append(f"--{flag}")
-            elif f"--{flag}" in IGNORED_FLAGS:
+            elif f"--{flag}" in IGNORED_FLAGS and flag != "moe-aux-loss-coeff":
                 self._unused["they don't change what the model computes"].append(f"--{flag}")
             elif f"--{flag}" in MODEL_FLAGS:
                 self._result.model_args += [f"--{flag}", *words]
@@ -138,11 +138,13 @@ class _Translator:
                         self._settings[f"rollout.sglang.{name}"] = value
                 except ValueError as error:
                     self._refuse(flag, f"rollout.sglang {error}")
-        for flag in ("attention-dropout", "hidden-dropout", "moe-aux-loss-coeff", "moe-router-bias-update-rate"):
+        for flag in ("attention-dropout", "hidden-dropout", "moe-router-bias-update-rate"):
             with suppress(ValueError):
                 if any(map(float, self._given.get(flag, []))):
                     why = "or the trainer would not compute what the servers do"
                     self._result.notes.append(f"WARNING: --{flag} is taken as 0, {why}.")
+        if weight := next(iter(self._given.get("moe-aux-loss-coeff", [])), None):
+            self._settings["algorithm.router_loss"] = weight
         self._result.variables |= self._args.train_env_vars or {}
 
     def _cluster(self) -> None:

@@ -40,8 +40,10 @@ def relocated(config: Config, code: PathMap, data: PathMap) -> Config:
     settings["model"] = str(data(Path(config.model))) if config.model.startswith("/") else config.model
     if (template := config.data.template) and template.startswith("/"):
         settings["data"]["template"] = str(data(Path(template)))
-    if (judge := config.judge.served) and judge.startswith("/"):
-        settings["judge"]["model"] = str(data(Path(judge)))
+    for role, each in config.served.items():
+        if (name := each.served or "").startswith("/"):
+            settings[role]["model"] = str(data(Path(name)))
+    settings["lora"]["load"] = config.lora.load and data(config.lora.load)
     settings["data"] |= {"train": source(config.data.train), "eval": config.data.eval and source(config.data.eval)}
     for each in (*settings["data"]["sources"].values(), *settings["eval"]["sets"].values()):
         each["data"] = source(each["data"])

@@ -20,8 +20,9 @@ from tandem.sample import Message, Messages, Reply, Sample, Tokens
 CHARACTERS_PER_TOKEN = 32
 """Text with more characters than this for each token that is left is refused without being tokenized."""
 
-Generate = Callable[[Tokens, int, tuple[str, ...]], Awaitable[Reply]]
-"""It samples a reply, given all tokens so far, the most new tokens allowed, and further stop strings."""
+Generate = Callable[[Tokens, int, tuple[str, ...], int], Awaitable[Reply]]
+"""It samples a reply, given all tokens so far, the most new tokens allowed, further stop strings, and how many of the
+tokens were fed in earlier turns."""
 
 
 class OutOfTokens(BaseException):
@@ -130,7 +131,8 @@ class Episode:
         self._count_sequence(parent)
 
         earlier = [part for turn in (parent.path() if parent else ()) for part in (turn.given, turn.reply.tokens)]
-        reply = await self.ask(np.concatenate([*earlier, given]), min(left, max_tokens or left), stop)
+        num_fed = parent.length - 1 if parent else 0
+        reply = await self.ask(np.concatenate([*earlier, given]), min(left, max_tokens or left), stop, num_fed)
         size, key = (
             len(reply.tokens),
             hashlib.sha256((parent.key if parent else b"") + bytes(given) + bytes(reply.tokens)),

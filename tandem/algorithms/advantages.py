@@ -1,9 +1,10 @@
 """Turns a batch's rewards into an advantage and a loss weight for each sample."""
 
 import statistics
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,6 +17,8 @@ from tandem.system.errors import RunError
 Floats = NDArray[np.float32]
 EPSILON = 1e-6
 KEPT = "kept_by_filter"
+GroupMetrics = dict[str, list[float]]
+"""The numbers that an advantage function has returned beside its advantages, one for each group."""
 
 
 @dataclass(frozen=True)
@@ -76,11 +79,11 @@ def shaped_reward(sample: Sample, algorithm: Algorithm) -> float | None:
     return sample.reward - max(0.0, longest - (limit - ramp)) / ramp
 
 
-def sample_advantages(scores: Scores, algorithm: Algorithm) -> Floats:
+def sample_advantages(scores: Scores, algorithm: Algorithm, metrics: GroupMetrics | None = None) -> Floats:
     """Returns each sample's advantage, which all its tokens share. It is 0 where the reward failed."""
-    if algorithm.supervised:
+    if algorithm.loss == "likelihood":
         return np.ones(len(scores.groups), np.float32)
-    values = _by_group(scores, algorithm)
+    values = _by_group(scores, algorithm, metrics)
     if algorithm.normalize == "batch" and (lengths := scores.lengths[counted := ~np.isnan(values)]).any():
         values -= values[counted][0]  # Equal values become exactly 0.
         values -= np.average(values[counted], weights=lengths)
@@ -95,6 +98,7 @@ def advantages_with_kl(
     lengths: NDArray[np.int64],
     log_ratios: Floats,
     sum_over_replicas: Callable[[NDArray[np.float64]], NDArray[np.float64]],
+    metrics: GroupMetrics | None = None,
 ) -> Floats:
     """Returns an advantage for each trained token of some sequences, with the KL in the reward or the returns.
 
@@ -106,9 +110,9 @@ def advantages_with_kl(
         totals = np.zeros(len(scores.rewards))
         np.add.at(totals, owners, [each.sum() for each in costs])
         scores = replace(scores, rewards=scores.rewards - sum_over_replicas(totals))
-        return np.repeat(sample_advantages(scores, algorithm)[owners], lengths)
+        return np.repeat(sample_advantages(scores, algorithm, metrics)[owners], lengths)
 
-    by_sample = _by_group(scores, algorithm)
+    by_sample = _by_group(scores, algorithm, metrics)
     costs_to_go = np.concatenate([[], *(each[::-1].cumsum()[::-1] for each in costs)])
     values = np.repeat(by_sample[owners], lengths) - costs_to_go
     if algorithm.normalize == "batch" and (size := scores.lengths[counted := ~np.isnan(by_sample)].sum()):
@@ -122,11 +126,17 @@ def token_weights(samples: Sequence[Sample], algorithm: Algorithm) -> list[float
     """Returns the weight of each sample's tokens in an update's loss. It includes the denominator of the mean."""
     lengths = [each.num_trained_in_episode * (algorithm.supervised or each.reward is not None) for each in samples]
     num_samples, num_tokens = sum(map(bool, lengths)), sum(lengths)
+    if algorithm.average == "group":
+        sizes = Counter[int]()
+        for sample, length in zip(samples, lengths, strict=True):
+            sizes[sample.group] += length
+        num_groups = len(+sizes)
+        return [length and 1 / (num_groups * sizes[each.group]) for each, length in zip(samples, lengths, strict=True)]
     fixed = {"token": num_tokens, "fixed": num_samples * algorithm.max_tokens}.get(algorithm.average)
     return [1 / (fixed or num_samples * length) if length else 0.0 for length in lengths]
 
 
-def _by_group(scores: Scores, algorithm: Algorithm) -> NDArray[np.float64]:
+def _by_group(scores: Scores, algorithm: Algorithm, metrics: GroupMetrics | None) -> NDArray[np.float64]:
     """Calls the advantage function on each group. A sample without a reward gets NaN."""
     name, values, members = algorithm.advantage, np.full(len(scores.groups), np.nan), defaultdict(list)
     function = algorithm.plugins.get(name) or ADVANTAGES[name]
@@ -135,7 +145,14 @@ def _by_group(scores: Scores, algorithm: Algorithm) -> NDArray[np.float64]:
     for numbers in members.values():
         group = GroupRewards(scores.rewards[numbers], scores.lengths[numbers], algorithm)
         try:
-            found = np.asarray(function(group), np.float64)
+            found: Any = function(group)
+            if isinstance(found, tuple) and len(found) == 2 and isinstance(found[1], Mapping):
+                for key, value in found[1].items():
+                    ({} if metrics is None else metrics).setdefault(f"advantage/{key}", []).append(
+                        float(np.mean(value))
+                    )
+                found = found[0]
+            found = np.asarray(found, np.float64)
         except Exception as error:
             raise RunError(f"algorithm.advantage {name} failed:\n{users_traceback(error)}") from None
         if found.shape != (len(numbers),) or not np.isfinite(found).all():

@@ -4,12 +4,12 @@ It works on torch's tensors without importing torch, because the driver must not
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tandem.algorithms.presets import Algorithm
+from tandem.columns import LOGPROBS, TEACHER_LOGPROBS
 from tandem.plugins import users_traceback
-from tandem.sample import LOGPROBS
 from tandem.system.errors import RunError
 
 if TYPE_CHECKING:
@@ -18,8 +18,10 @@ if TYPE_CHECKING:
 MAX_LOG_RATIO = 20
 """Far outside any clip. Beyond it, exp() soon overflows, and a clipped token's gradient would be 0 times infinity."""
 
-Losses: TypeAlias = "Tensor | tuple[Tensor, Tensor]"
-"""What a loss function returns: a loss for each token, and optionally a mask of the tokens that it clipped."""
+TokenMetrics: TypeAlias = "dict[str, Tensor]"
+"""Named values, each with one entry for every token or one for all."""
+Losses: TypeAlias = "Tensor | tuple[Tensor, Tensor | TokenMetrics]"
+"""What a loss function returns: a loss for each token, and optionally metrics or a mask of the clipped tokens."""
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,12 @@ class TrainedTokens:
     sum_by_sample: Callable[["Tensor"], "Tensor"]
     """Gives each token the sum of some values over its sample, which may span ranks. The sum has no gradient."""
     columns: Mapping[str, "Tensor"]
-    """The samples' columns, such as the server's `logprobs`, and `ROLE_logprobs` from each frozen model."""
+    """The server's `logprobs`, and any `reference_logprobs`, `teacher_logprobs`, `values` and `returns`."""
     algorithm: Algorithm
     entropy: "Tensor | None" = None
     """It is computed only if `algorithm.entropy` is set."""
+    sum_by_pair: Callable[["Tensor"], "Tensor"] | None = None
+    """In DPO, this is `sum_by_sample` over both replies of a pair."""
 
     @property
     def server_logprobs(self) -> "Tensor":
@@ -82,29 +86,66 @@ def likelihood(tokens: TrainedTokens) -> Losses:
     return -tokens.logprobs
 
 
-LOSSES: dict[str, Callable[[TrainedTokens], Losses]] = {"ppo": ppo, "cispo": cispo, "likelihood": likelihood}
+def dpo(tokens: TrainedTokens) -> Losses:
+    """Each token gets its pair's loss. The advantage is 1 in the chosen reply, and -1 in the rejected one."""
+    assert tokens.sum_by_pair
+    change = tokens.algorithm.beta * tokens.advantages * (tokens.logprobs - tokens.columns["reference_logprobs"])
+    size = tokens.sum_by_pair(change.new_ones(len(change)))
+    margin = tokens.sum_by_pair(change) + size * (change - change.detach())  # The mean over the pair has its gradient.
+    return (-margin).logaddexp(margin.new_zeros(())), {"accuracy": margin > 0, "margin": margin}
 
 
-def token_losses(tokens: TrainedTokens) -> tuple["Tensor", "Tensor"]:
-    """Calls the loss function, and adds the terms that all share. Returns the losses and the mask of clipped tokens."""
-    algorithm, shape = tokens.algorithm, tokens.logprobs.shape
-    try:
-        found: Any = (algorithm.plugins.get(algorithm.loss) or LOSSES[algorithm.loss])(tokens)
-    except (LookupError, AttributeError, TypeError, ValueError, NameError) as error:  # The rank explains torch's own.
-        known = f"The columns are {', '.join(tokens.columns)}. docs/extending.md lists what else `tokens` has."
-        raise RunError(f"algorithm.loss {algorithm.loss} failed:\n{users_traceback(error)}{known}") from None
-    losses, clipped = found if isinstance(found, tuple) and len(found) == 2 else (found, tokens.logprobs.new_zeros(()))
-    if getattr(losses, "shape", None) != shape or getattr(clipped, "shape", None) not in (shape, ()):
-        raise RunError(
-            f"algorithm.loss {algorithm.loss} must return a loss for each of the {shape[0]} tokens, and not their "
-            f"mean. Only a mask of the clipped tokens may come with it. It returned {found!r:.200}."
-        )
-    if losses.requires_grad != tokens.logprobs.requires_grad:
-        raise RunError(f"algorithm.loss {algorithm.loss} has no gradient. Compute it from tokens.logprobs.")
+LOSSES: dict[str, Callable[[TrainedTokens], Losses]] = {each.__name__: each for each in (ppo, cispo, likelihood, dpo)}
+
+
+def token_losses(tokens: TrainedTokens) -> tuple["Tensor", TokenMetrics]:
+    """Calls the loss function, and adds the terms that all share. Returns the losses and the metrics."""
+    algorithm, shared = tokens.algorithm, {}
+    if algorithm.distill:
+        shared["teacher_kl"] = tokens.old_logprobs - tokens.columns[TEACHER_LOGPROBS]
+        tokens = replace(tokens, advantages=tokens.advantages - algorithm.distill * shared["teacher_kl"])
+    losses, metrics = _call(tokens)
     if algorithm.tis:
         losses = losses * (tokens.old_logprobs - tokens.server_logprobs).exp().clamp(max=algorithm.tis)
+    if algorithm.token_mask or algorithm.sequence_mask:
+        shared["masked"] = _out_of_bounds(tokens)
+        losses = losses.masked_fill(shared["masked"], 0)
     if algorithm.kl and algorithm.kl_in == "loss":
         losses = losses + algorithm.kl * tokens.kl(algorithm.kl_estimator)
     if tokens.entropy is not None:
         losses = losses - algorithm.entropy * tokens.entropy
-    return losses, clipped
+    return losses, metrics | shared
+
+
+def _call(tokens: TrainedTokens) -> tuple["Tensor", TokenMetrics]:
+    """Calls the loss function and checks its result. The metrics of a user's function get the prefix `loss/`."""
+    name, plugins, shape = tokens.algorithm.loss, tokens.algorithm.plugins, tokens.logprobs.shape
+    try:
+        found: Any = (plugins.get(name) or LOSSES[name])(tokens)
+        losses, more = found if isinstance(found, tuple) and len(found) == 2 else (found, {})
+        given = more if isinstance(more, Mapping) else {"clipped": more}
+        metrics = {
+            key: each if hasattr(each, "shape") else tokens.logprobs.new_tensor(each) for key, each in given.items()
+        }
+    except (LookupError, AttributeError, TypeError, ValueError, NameError) as error:  # The rank explains torch's own.
+        known = f"The columns are {', '.join(tokens.columns)}. docs/extending.md lists what else `tokens` has."
+        raise RunError(f"algorithm.loss {name} failed:\n{users_traceback(error)}{known}") from None
+    if getattr(losses, "shape", None) != shape or any(each.shape not in (shape, ()) for each in metrics.values()):
+        raise RunError(
+            f"algorithm.loss {name} must return a loss for each of the {shape[0]} tokens, and not their mean. A dict "
+            f"of metrics may come with it, each a number or one for each token. It returned {found!r:.200}."
+        )
+    if losses.requires_grad != tokens.logprobs.requires_grad:
+        raise RunError(f"algorithm.loss {name} has no gradient. Compute it from tokens.logprobs.")
+    return losses, {"loss/" * (name in plugins and key != "clipped") + str(key): each for key, each in metrics.items()}
+
+
+def _out_of_bounds(tokens: TrainedTokens) -> "Tensor":
+    """Marks the tokens for which the trainer and the server disagree by more than the algorithm's masks allow."""
+    algorithm, log_ratio = tokens.algorithm, tokens.old_logprobs - tokens.server_logprobs
+    outside = log_ratio.isnan()
+    for bounds, by_sequence in ((algorithm.token_mask, False), (algorithm.sequence_mask, True)):
+        if bounds:
+            ratio = (tokens.sum_by_sample(log_ratio) / tokens.lengths if by_sequence else log_ratio).exp()
+            outside |= (ratio < bounds[0]) | (ratio > bounds[1])
+    return outside

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from tandem.config.task import AlgorithmConfig
+from tandem.config.algorithm import AlgorithmConfig
 from tandem.plugins import LOADERS, UserCode
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -16,7 +16,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     "rloo": {"baseline": "others", "normalize": "none", "ratio": "product", "kl_in": "reward"},
     "reinforce++": {"baseline": "none", "normalize": "batch", "kl_in": "returns"},
     "reinforce++_baseline": {"normalize": "batch", "kl_estimator": "k2"},
+    "ppo": {"advantage": "gae", "normalize": "batch", "average": "token", "kl_in": "returns"},
+    "distill": {"distill": 1.0, "baseline": "none", "normalize": "none", "average": "token"},
     "sft": {"loss": "likelihood", "average": "token"},
+    "dpo": {"loss": "dpo", "baseline": "none", "normalize": "none", "average": "group"},
 }
 
 
@@ -41,11 +44,17 @@ class Algorithm:
     kl_estimator: str = "k3"
     entropy: float = 0.0
     tis: float | None = None
+    token_mask: tuple[float, float] | None = None
+    sequence_mask: tuple[float, float] | None = None
+    distill: float = 0.0
+    gamma: float = 1.0
+    lam: float = 0.95
+    beta: float = 0.1
+    router_loss: float = 0.0
     max_tokens: int = field(default=1, repr=False)
     """`rollout.max_tokens`."""
     source_tokens: Mapping[str, int] = field(default_factory=dict, repr=False)
     """The `max_tokens` of each training source."""
-    frozen_roles: tuple[str, ...] = field(default=(), repr=False)
     plugins: Mapping[str, Callable[..., Any]] = field(default_factory=dict, repr=False)
     """The user's advantage and loss functions, under the names that `advantage` and `loss` give."""
 
@@ -56,11 +65,25 @@ class Algorithm:
         implied: dict[str, Any] = {"dynamic_sampling": True} if settings.filter else {}
         plugins = {name: LOADERS[key](name, code).function for key, name in settings.plugins.items()} if code else {}
         parts = PRESETS[settings.name] | implied | given
-        return cls(**parts, max_tokens=max_tokens, frozen_roles=settings.frozen_roles, plugins=plugins)
+        return cls(**parts, max_tokens=max_tokens, plugins=plugins)
 
     @property
     def supervised(self) -> bool:
-        return self.loss == "likelihood"
+        """Whether the responses come from the data, and not from servers."""
+        return self.name in ("sft", "dpo")
+
+    @property
+    def has_reference(self) -> bool:
+        return bool(self.kl) or self.trains_pairs
+
+    @property
+    def has_critic(self) -> bool:
+        return self.advantage == "gae"
+
+    @property
+    def trains_pairs(self) -> bool:
+        """In DPO, a group is a chosen reply with the reward 1, and a rejected one with -1."""
+        return self.name == "dpo"
 
     @property
     def compares_samples(self) -> bool:
@@ -69,13 +92,17 @@ class Algorithm:
 
     @property
     def kl_in_advantage(self) -> bool:
-        """Whether advantages depend on the trainer's log-probs, so that only the trainer can compute them."""
         return bool(self.kl) and self.kl_in != "loss"
+
+    @property
+    def advantages_in_trainer(self) -> bool:
+        """Whether advantages depend on the trainer's log-probs or values, so that the session can't compute them."""
+        return self.kl_in_advantage or self.has_critic
 
     @property
     def learns_without_advantage(self) -> bool:
         """Whether a sample can have a gradient when its reward gives it no advantage. A user's loss may give it one."""
-        return bool(self.entropy or self.kl) or self.loss in self.plugins
+        return bool(self.entropy or self.kl or self.distill or self.router_loss) or self.loss in self.plugins
 
     def describe(self) -> str:
         changed = [each.name for each in fields(self)[1:] if each.repr and getattr(self, each.name) != each.default]

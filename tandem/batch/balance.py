@@ -25,10 +25,15 @@ FLOPS, TOKENS = 0, 1
 class Balancer:
     """Balances one batch. Its methods take and return samples by their indices in that batch."""
 
-    def __init__(self, samples: Sequence[Sample], model: Architecture, *, share_prefixes: bool = True) -> None:
+    def __init__(
+        self, samples: Sequence[Sample], model: Architecture, *, share_prefixes: bool = True, whole_groups: bool = False
+    ) -> None:
+        """With `whole_groups`, a group stays in one micro-batch at any cost, because its loss needs all its samples."""
         self._model, self._fed = model, [len(sample.response_tokens) - 1 for sample in samples]
-        shares = share_prefixes and model.shares_prefix
-        self._prefix_ids = [sample.group if shares else number for number, sample in enumerate(samples)]
+        self._shares, self._whole_groups = share_prefixes and model.shares_prefix, whole_groups
+        self._prefix_ids = [
+            sample.group if self._shares or whole_groups else number for number, sample in enumerate(samples)
+        ]
         self._group_of = cache(partial(PrefixGroup.of, samples))
 
     def assign_replicas(self, numbers: Sequence[int], num_replicas: int, *, lockstep: bool = False) -> list[list[int]]:
@@ -43,11 +48,12 @@ class Balancer:
         def balanced(groups: list[PrefixGroup]) -> _Bins:
             bins = self._bins(numbers, groups, math.inf)
             bins.fill(num_replicas)
-            bins.even_out(at_any_cost=True)
+            if not self._whole_groups:
+                bins.even_out(at_any_cost=True)
             return bins
 
         best = balanced(self._groups(numbers))
-        if lockstep or not best.is_even:
+        if (lockstep or not best.is_even) and not self._whole_groups:
             apart = balanced([self._group_of((number,)) for number in numbers])
             if apart.loads[FLOPS].max() < (1 + MIXING_COST * lockstep) * best.loads[FLOPS].max():
                 best = apart
@@ -68,10 +74,11 @@ class Balancer:
         count = max(at_least, math.ceil(sum(min(part.size, budget) for part in parts) / budget))
         while not bins.fill(count):
             count += 1 + count // 16
-        if even:
+        if even and not self._whole_groups:
             bins.even_out(at_any_cost=False)
         contents = bins.contents
-        return [self._groups(contents[index]) for index in np.argsort(-bins.loads[FLOPS], kind="stable")]
+        ordered = [contents[index] for index in np.argsort(-bins.loads[FLOPS], kind="stable")]
+        return [self._groups(each) if self._shares else [self._group_of((n,)) for n in each] for each in ordered]
 
     def _groups(self, numbers: Sequence[int]) -> list[PrefixGroup]:
         groups = defaultdict(list)
@@ -84,7 +91,7 @@ class Balancer:
         order, shared = zip(*group.branches, strict=True)
         lengths, prompt = np.array([self._fed[number] for number in order]), group.prompt_size
         limit = max(budget, prefix_group_limit(prompt, int(lengths.max()), int(lengths.sum())))
-        if group.size <= limit:
+        if group.size <= limit or self._whole_groups:
             return [group]
         parts: list[list[int]] = []
         free: list[int] = []

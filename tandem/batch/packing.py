@@ -1,12 +1,14 @@
 """The fourth form of a sample: a `MicroBatch` lays samples end to end, so that a shared prefix is computed once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
+from tandem.batch.routing import replayed_routes
 from tandem.batch.shard import Indices, PrefixGroup, Shard
+from tandem.columns import ROUTES, Columns
 from tandem.models.architecture import Architecture
 from tandem.models.flops import forward_flops
 from tandem.sample import Sample
@@ -40,6 +42,9 @@ class MicroBatch:
     predictors: Indices  # [trained]: the fed token whose logits predict each trained token
     targets: Indices  # [trained]
     column_indices: Indices  # [trained]: where each trained token is in the shard's columns
+    sampling_mask: np.ndarray | None = None  # [trained]
+    routing: Columns = field(default_factory=dict)
+    """What the MoE routers get, each [fed, ...] with zeros for padding. See `tandem.batch.routing`."""
 
     def flops(self, model: Architecture) -> int:
         """Counts the FLOPs of a forward pass."""
@@ -47,13 +52,17 @@ class MicroBatch:
         return forward_flops(model, len(self.tokens), pairs, int(np.count_nonzero(np.bincount(self.predictors))))
 
 
-def pack(shard: Shard, groups: Sequence[PrefixGroup]) -> MicroBatch:
-    """Packs some of a shard's samples. Without any, it gives one token that is not trained, for an idle rank."""
+def pack(shard: Shard, groups: Sequence[PrefixGroup], model: Architecture | None = None) -> MicroBatch:
+    """Packs some of a shard's samples. Without any, it gives one token that is not trained, for an idle rank.
+
+    `model` is needed to read the servers' routes.
+    """
     if not groups:
         one, none = np.zeros(1, np.int64), np.zeros(0, np.int64)
         return MicroBatch(one, one, Mask.causal(1), none, none, none)
     tokens, positions, predictors, targets, column_indices = [], [], [], [], []
     ends, end = np.zeros(sum(group.size for group in groups), np.int64), 0
+    routed: list[tuple[Indices, np.ndarray]] = []
     for group in groups:
         indices = dict(zip(group.numbers, shard.numbers.searchsorted(group.numbers), strict=True))
         spans = {number: slice(*shard.bounds[index : index + 2]) for number, index in indices.items()}
@@ -72,9 +81,12 @@ def pack(shard: Shard, groups: Sequence[PrefixGroup]) -> MicroBatch:
             predictors.append(paths[number][len(prompt) - 1 :][trained])
             targets.append(shard.tokens[spans[number]][trained])
             column_indices.append(np.arange(*shard.column_bounds[index : index + 2]))
+            routed += [] if shard.routes is None else [(paths[number], shard.routes[spans[number]])]
+    routing = {ROUTES: replayed_routes(routed, end, model)} if routed and model else {}
     joined = partial(np.concatenate, dtype=np.int64)
-    mask = Mask(ends, (range(end),))
-    return MicroBatch(joined(tokens), joined(positions), mask, *map(joined, (predictors, targets, column_indices)))
+    mask, trained_parts = Mask(ends, (range(end),)), (joined(predictors), joined(targets), joined(column_indices))
+    kept = None if shard.sampling_mask is None else shard.sampling_mask[trained_parts[-1]]
+    return MicroBatch(joined(tokens), joined(positions), mask, *trained_parts, kept, routing)
 
 
 def pack_all(samples: Sequence[Sample]) -> MicroBatch:
@@ -93,7 +105,8 @@ def padded(batch: MicroBatch, multiple: int) -> MicroBatch:
     mask = Mask.causal(len(tokens))
     if not batch.mask.is_causal:
         mask.ends[:-extra] = batch.mask.ends
-    return replace(batch, tokens=tokens, positions=positions, mask=mask)
+    routing = {name: np.pad(each, [(0, extra), *[(0, 0)] * (each.ndim - 1)]) for name, each in batch.routing.items()}
+    return replace(batch, tokens=tokens, positions=positions, mask=mask, routing=routing)
 
 
 def context_parallel_part(batch: MicroBatch, rank: int, num_ranks: int) -> MicroBatch:
@@ -105,4 +118,6 @@ def context_parallel_part(batch: MicroBatch, rank: int, num_ranks: int) -> Micro
     fed = np.concatenate(pieces)
     here = np.isin(batch.predictors, fed)
     trained = fed.searchsorted(batch.predictors[here]), batch.targets[here], batch.column_indices[here]
-    return MicroBatch(batch.tokens[fed], batch.positions[fed], Mask(batch.mask.ends, pieces), *trained)
+    kept = None if batch.sampling_mask is None else batch.sampling_mask[here]
+    routing = {name: each[fed] for name, each in batch.routing.items()}
+    return MicroBatch(batch.tokens[fed], batch.positions[fed], Mask(batch.mask.ends, pieces), *trained, kept, routing)

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from tandem.batch.shard import Indices, num_shared
-from tandem.sample import LOGPROBS, Sample, pad_columns
+from tandem.columns import LOGPROBS, pad_columns
+from tandem.sample import Sample
 
 
 def sequences_of(samples: Sequence[Sample]) -> tuple[list[Sample], Indices]:

@@ -8,8 +8,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tandem.algorithms.advantages import Floats, Scores
-from tandem.sample import Columns, Sample, Tokens, join_columns
+from tandem.algorithms.advantages import Floats, GroupMetrics, Scores
+from tandem.columns import ROUTES, SAMPLING_MASK, Columns, join_columns
+from tandem.sample import Sample, Tokens
 
 Indices = NDArray[np.int64]
 
@@ -49,6 +50,7 @@ class UpdateBatch:
     """How many all replicas train on. If none has anything to learn, `packing` only measures the log-prob gap."""
     num_tokens: int
     """How many tokens all replicas feed to the model."""
+    num_sequences: int
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class Shard:
     bounds: Indices  # [samples + 1]: where each sample begins in `tokens`
     column_bounds: Indices  # [samples + 1]: where each sample begins in `columns`
     columns: Columns  # each [trained tokens]
+    routes: np.ndarray | None  # [response tokens]: the column of that name, which untrained tokens need too
+    sampling_mask: np.ndarray | None  # [trained tokens]
 
     @classmethod
     def of(cls, samples: Sequence[Sample], numbers: Sequence[int], **more: Any) -> Self:
@@ -67,15 +71,24 @@ class Shard:
         own = [samples[number] for number in numbers]
         prompts = {each.group: each.prompt_tokens for each in own}
         masks = (np.ones(len(each.response_tokens), bool) if each.mask is None else each.mask for each in own)
-        empty = {name: values[:0] for name, values in samples[0].columns.items()}  # A replica may get no sample.
+        # A replica may get no sample, and needs the same columns as the others.
+        empty = {name: values[:0] for each in samples for name, values in each.columns.items()}
+        columns, mask = (
+            join_columns([empty, *(each.columns for each in own)]),
+            np.concatenate([np.zeros(0, bool), *masks]),
+        )
+        routes = columns.pop(ROUTES, None)
+        columns = columns if mask.all() else {name: values[mask] for name, values in columns.items()}
         return cls(
             numbers=np.array(numbers, np.int64),
             prompts=[prompts[each.group] for each in own],
             tokens=np.concatenate([np.zeros(0, np.int32), *(each.response_tokens for each in own)]),
-            mask=np.concatenate([np.zeros(0, bool), *masks]),
+            mask=mask,
             bounds=np.cumsum([0, *(len(each.response_tokens) for each in own)]),
             column_bounds=np.cumsum([0, *(each.num_trained for each in own)]),
-            columns=join_columns([empty, *({name: s.columns[name][s.trained] for name in empty} for s in own)]),
+            routes=routes,
+            sampling_mask=columns.pop(SAMPLING_MASK, None),
+            columns=columns,
             **more,
         )
 
@@ -91,10 +104,11 @@ class TrainingShard(Shard):
 
     updates: list[UpdateBatch]
     weights: Floats  # [samples]: each token's weight in the loss
-    advantages: Floats | None  # [samples]; None if the trainer computes them, from `scores` and its KL
+    advantages: Floats | None  # [samples]; None if the trainer computes them, from `scores` and its KL or values
     scores: Scores  # of the whole batch
     owners: Indices  # [samples]: the index in `scores` of each one's episode, which may have several sequences
     versions: frozenset[str]  # of all weights that sampled the batch
+    metrics: GroupMetrics
 
 
 def num_shared(one: Tokens, other: Tokens) -> int:

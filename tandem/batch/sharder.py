@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from tandem.algorithms.advantages import Scores, sample_advantages, token_weights
+from tandem.algorithms.advantages import GroupMetrics, Scores, sample_advantages, token_weights
 from tandem.algorithms.presets import Algorithm
 from tandem.batch.balance import Balancer
 from tandem.batch.sequences import sequences_of
@@ -42,9 +42,12 @@ class BatchSharder:
         """Returns a shard for each replica. A sample whose loss is exactly 0 goes to none."""
         algorithm, (sequences, owners) = self.algorithm, sequences_of(samples)
         scores, weights = Scores.of(samples, algorithm), np.zeros(len(sequences), np.float32)
-        advantages = None if algorithm.kl_in_advantage else sample_advantages(scores, algorithm)[owners]
+        metrics: GroupMetrics = {}
+        advantages = None if algorithm.advantages_in_trainer else sample_advantages(scores, algorithm, metrics)[owners]
         skips = self.skip_zero_advantage and not algorithm.learns_without_advantage
-        balancer, updates = Balancer(sequences, self.model), []
+        # The router's loss is computed for each sequence, so that needs all its tokens to itself.
+        rules = {"share_prefixes": not algorithm.router_loss, "whole_groups": algorithm.trains_pairs}
+        balancer, updates = Balancer(sequences, self.model, **rules), []
         for members in split_updates(samples, self.num_updates):
             numbers = np.flatnonzero(np.isin(owners, members)).tolist()
             by_sample = token_weights([samples[member] for member in members], algorithm)
@@ -55,7 +58,7 @@ class BatchSharder:
             replicas = balancer.assign_replicas(computed, self.parallel.dp, lockstep=self.parallel.ep > 1)
             packings = self._plan_micro_batches(balancer, replicas)
             num_samples, num_tokens = len(set(owners[trained])), sum(map(_num_tokens, packings))
-            updates.append([UpdateBatch(packing, num_samples, num_tokens) for packing in packings])
+            updates.append([UpdateBatch(packing, num_samples, num_tokens, len(trained)) for packing in packings])
         if algorithm.ratio == "product":  # That ratio's gradient is a sum over the sequence, which is not averaged.
             weights *= scores.lengths[owners] / np.maximum(1, [each.num_trained for each in sequences])
 
@@ -63,7 +66,7 @@ class BatchSharder:
         for own in map(list, zip(*updates, strict=True)):
             numbers = sorted(n for update in own for groups in update.packing for each in groups for n in each.numbers)
             more = {"weights": weights[numbers], "advantages": None if advantages is None else advantages[numbers]}
-            shared = {"scores": scores, "versions": versions}
+            shared = {"scores": scores, "versions": versions, "metrics": metrics}
             shards.append(TrainingShard.of(sequences, numbers, updates=own, owners=owners[numbers], **shared, **more))
         return shards
 

@@ -5,6 +5,8 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+import numpy as np
+
 from tandem.run.metrics import Metrics
 from tandem.sample import FAILED, Sample, step_of
 
@@ -41,6 +43,13 @@ def count_tokens(samples: Sequence[Sample]) -> Metrics:
     trained = sum(sample.num_trained_in_episode for sample in samples)
     total = sum(len(each.prompt_tokens) + len(each.response_tokens) for sample in samples for each in sample.sequences)
     return {"prompt_tokens": total - trained, "response_tokens": trained}
+
+
+def preference_metrics(log_ratios: Sequence[float], beta: float) -> Metrics:
+    """Returns DPO's metrics, from the log-ratios of each pair's chosen and rejected reply in turn."""
+    margins = beta * np.subtract(log_ratios[::2], log_ratios[1::2])
+    values = {"loss": np.logaddexp(0, -margins), "accuracy": margins > 0, "margin": margins}
+    return {name: float(each.mean()) for name, each in values.items()}
 
 
 def staleness(samples: Sequence[Sample], trained: int) -> Metrics:

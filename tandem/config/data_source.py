@@ -12,7 +12,11 @@ from tandem.system.errors import did_you_mean
 from tandem.system.paths import absolute
 
 BUILTIN_TRAIN = "builtin:lookup"
-BUILTINS = [name + end for name in ("lookup", "arithmetic", "arithmetic-talks", "boxes") for end in ("", "-eval")]
+BUILTINS = [
+    name + end
+    for name in ("lookup", "lookup-pairs", "arithmetic", "arithmetic-talks", "boxes")
+    for end in ("", "-eval")
+]
 DATA_FILE = re.compile(r"\.(jsonl?|ndjson|parquet|pq|csv|tsv)(\.gz)?$", re.IGNORECASE)
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+){0,2}")
 SLICED = re.compile(r"(.*?)@?\[ *(-?\d+)? *: *(-?\d+)? *\]", re.DOTALL)

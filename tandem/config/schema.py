@@ -1,4 +1,4 @@
-"""Every setting, with its type, default and meaning. docs/settings.md is generated from this file and task.py."""
+"""Every setting, with its type, default and meaning. docs/settings.md is generated from this package."""
 
 from collections.abc import Callable, Iterator
 from functools import reduce
@@ -10,12 +10,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 from pydantic.fields import FieldInfo
 
 from tandem.config import kinds
+from tandem.config.algorithm import AlgorithmConfig, CriticConfig, LoraConfig, TeacherConfig
 from tandem.config.data_source import ENVIRONMENTS
 from tandem.config.kinds import LEARNING, SERVING, Folder, Function, Interpreter, Numbers, Section
 from tandem.config.sglang import check_options
 from tandem.config.task import (
     NO_AGENT,
-    AlgorithmConfig,
+    NO_REWARD,
     CodeConfig,
     DataConfig,
     EvalConfig,
@@ -60,7 +61,7 @@ class RunConfig(Section):
 
 class RolloutConfig(Section):
     prompts: Annotated[int, LEARNING] = Field(8, ge=1)
-    """The number of prompts in each step's batch, or of conversations in SFT."""
+    """The number of prompts in each step's batch, or of conversations in SFT, or of pairs in DPO."""
     samples: Annotated[int, LEARNING] = Field(8, ge=1)
     """The number of responses to each prompt (the group size). Most algorithms compare them with each other."""
     max_tokens: Annotated[int, LEARNING] = Field(256, ge=1)
@@ -82,9 +83,11 @@ class RolloutConfig(Section):
     temperature: Annotated[float, LEARNING] = Field(1.0, ge=0.001)
     """The sampling temperature. The trainer computes its log-probs with it too."""
     top_p: Annotated[float, LEARNING] = Field(1.0, gt=0, le=1)
-    """The top-p (nucleus) sampling threshold. Below 1 it [biases the gradient](servers.md)."""
+    """The top-p (nucleus) sampling threshold. The trainer [replays what it cut](algorithms.md#top-p-and-top-k)."""
     top_k: Annotated[int | None, LEARNING] = Field(None, ge=2)
-    """Samples only from this many of the likeliest tokens. Like `rollout.top_p`, it biases the gradient."""
+    """Samples only from this many of the likeliest tokens. With `rollout.top_p` it defaults to 2,048."""
+    replay_routes: Annotated[bool | None, LEARNING, SERVING] = None
+    """Whether an MoE model trains with the experts that the server chose. Defaults to true where servers tell."""
     engine: Annotated[Literal["auto", "embedded", "sglang"], SERVING] = "auto"
     """The inference engine. `auto` is SGLang on GPUs, and the embedded engine on a CPU."""
     servers: Annotated[int | None, SERVING] = Field(None, ge=1)
@@ -101,6 +104,8 @@ class RolloutConfig(Section):
     """Running servers to use in place of our own, separated by commas. `TANDEM_SERVER_KEY` holds their API key."""
     sync: Literal["auto", "broadcast", "handles", "disk"] = "auto"
     """How weights reach the servers. `auto` is `handles` on shared GPUs, and otherwise `broadcast` where it works."""
+    sync_adapter: Annotated[bool, SERVING] = True
+    """With LoRA, sends only the adapter to servers that can take one. `false` always sends merged weights."""
     bucket_mib: float | None = Field(None, gt=0)
     """The bucket size of a weight sync. Smaller buckets need less memory. Defaults to 512, or to 128 on a CPU."""
     check_weights: bool = True
@@ -116,10 +121,17 @@ class RolloutConfig(Section):
     timeout_seconds: float = Field(3600, gt=0)
     """The longest wait for a server to start, load new weights or generate a batch."""
 
+    @property
+    def mask_size(self) -> int | None:
+        """The top-k of training. SGLang tells which tokens it kept only if their number is bounded."""
+        return self.top_k or (2048 if self.top_p < 1 else None)
+
 
 class OptimizerConfig(Section):
+    name: Annotated[Literal["adamw", "muon"], LEARNING] = "adamw"
+    """`muon` updates the layers' matrices with [Muon](algorithms.md#muon), and all else with AdamW."""
     lr: Annotated[float, LEARNING] = Field(1e-6, ge=0)
-    """AdamW's peak learning rate."""
+    """The peak learning rate."""
     schedule: Annotated[Literal["constant", "linear", "cosine"], LEARNING] = "constant"
     """How the learning rate decays to `optimizer.min_lr`."""
     warmup_steps: Annotated[int, LEARNING] = Field(0, ge=0)
@@ -138,8 +150,10 @@ class OptimizerConfig(Section):
     """Adam's decay rate for the second moment."""
     eps: Annotated[float, LEARNING] = Field(1e-8, gt=0)
     """Adam's epsilon, which is added to the square root of the second moment."""
+    momentum: Annotated[float, LEARNING] = Field(0.95, ge=0, lt=1)
+    """Muon's momentum."""
     weight_decay: Annotated[float, LEARNING] = Field(0.0, ge=0)
-    """AdamW's weight decay. It applies to matrices, not to norms and biases."""
+    """The decoupled weight decay. It applies to matrices, not to norms and biases."""
     clip_grad: Annotated[float, LEARNING] = Field(1.0, gt=0)
     """The gradient's norm is clipped to this."""
 
@@ -197,7 +211,7 @@ class CheckpointConfig(Section):
     load_optimizer: bool = True
     """Whether to load the optimizer's state from `checkpoint.load` too. `false` loads only the weights."""
     reference: Annotated[Folder | None, LEARNING] = None
-    """The checkpoint of the reference model for `algorithm.kl`. Defaults to `model`."""
+    """The checkpoint of the reference model for `algorithm.kl` and DPO. Defaults to `model`."""
     export: kinds.StepFolder | None = None
     """Also writes each checkpoint as a Hugging Face model into this folder, such as `models/step-{step}`."""
     hub_repo: str | None = Field(None, pattern=r"^\w[\w.-]*/\w[\w.-]*$")
@@ -268,6 +282,9 @@ class Config(Section):
     code: CodeConfig = CodeConfig()
     judge: JudgeConfig = JudgeConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    critic: CriticConfig = CriticConfig()
+    teacher: TeacherConfig = TeacherConfig()
+    lora: LoraConfig = LoraConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     trainer: TrainerConfig = TrainerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -277,13 +294,28 @@ class Config(Section):
 
     @property
     def generates(self) -> bool:
-        """Whether the run needs inference servers. SFT doesn't."""
+        """Whether the run needs inference servers. SFT and DPO don't."""
         return self.eval.only or not self.algorithm.supervised
+
+    @property
+    def frozen_roles(self) -> tuple[str, ...]:
+        """The frozen models that each rank holds. With LoRA, the reference is the policy with its adapter off."""
+        is_the_base = self.lora.rank and not self.checkpoint.reference
+        return ("reference",) if self.algorithm.has_reference and not is_the_base else ()
+
+    @property
+    def served(self) -> dict[str, JudgeConfig | TeacherConfig]:
+        """The settings of each frozen model that gets a server of its own, by its role."""
+        roles: dict[str, JudgeConfig | TeacherConfig] = {"judge": self.judge, "teacher": self.teacher}
+        wanted = {"judge": self.generates, "teacher": not self.eval.only}
+        return {role: each for role, each in roles.items() if each.served and wanted[role]}
 
     @property
     def sources(self) -> dict[str, Task]:
         """The training sets by name, with their defaults filled in. `data.train` has the empty name."""
         named = {name: self._source(name) for name in sorted(self.data.sources) or [""]}
+        if self.algorithm.name == "distill":
+            named = {name: task._replace(reward=NO_REWARD) for name, task in named.items()}
         return {} if self.eval.only else named
 
     @property

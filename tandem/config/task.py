@@ -1,15 +1,15 @@
-"""The settings that say what is to be learned: data, rewards, algorithm and evaluation."""
+"""The settings that say what is to be learned: data, rewards and evaluation."""
 
 from contextlib import suppress
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from tandem.config.data_source import BUILTIN_TRAIN
 from tandem.config.kinds import LEARNING, SERVING, Command, DataSource, Function, Section, Template, from_json, listed
 
 Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
-NO_AGENT = "none"
+NO_AGENT = NO_REWARD = "none"
 
 
 class TaskSettings(Section):
@@ -66,6 +66,10 @@ class DataConfig(Section):
     """The column with the prompt, as text or a list of messages. `a.b` names a nested column."""
     label_key: Annotated[str | None, LEARNING] = "label"
     """The column that the reward sees as `sample.label`, or that holds the reply in SFT; `null` if there is none."""
+    chosen_key: Annotated[str, LEARNING] = "chosen"
+    """In DPO, the column with the preferred reply."""
+    rejected_key: Annotated[str, LEARNING] = "rejected"
+    """In DPO, the column with the other reply."""
     tools_key: Annotated[str | None, LEARNING] = "tools"
     """The column with a row's tool schemas, if it has any."""
     metadata_key: Annotated[str, LEARNING] = "metadata"
@@ -85,7 +89,7 @@ class DataConfig(Section):
     template_options: Annotated[dict[str, JsonValue], LEARNING] = {}
     """Variables of the chat template, such as `--data.template_options.enable_thinking false`."""
     max_tokens: Annotated[int | None, LEARNING] = Field(None, ge=1)
-    """Longer prompts (in SFT, conversations) are dropped and counted. Defaults to what the model's context allows."""
+    """Longer prompts (in SFT and DPO, with their replies) are dropped. Defaults to what the model's context allows."""
     shuffle: Annotated[bool, LEARNING] = True
     """Whether to shuffle the rows in each epoch. `false` keeps the file's order."""
 
@@ -140,72 +144,6 @@ class JudgeConfig(Section):
     def served(self) -> str | None:
         """The model that Tandem has to serve."""
         return None if self.url else self.model
-
-
-def _function_or(*built_in: str) -> AfterValidator:
-    def check(name: str) -> str:
-        if ":" not in name and name not in built_in:
-            raise ValueError(f"should be {', '.join(built_in)}, file.py:function or package.module:function")
-        return name
-
-    return AfterValidator(check)
-
-
-class AlgorithmConfig(Section):
-    name: Annotated[
-        Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce++", "reinforce++_baseline", "sft"],
-        LEARNING,
-    ] = "grpo"
-    """A preset for the keys below, which [Algorithms](algorithms.md) lists, or `sft`."""
-    advantage: Annotated[Annotated[Function, _function_or("group_relative")] | None, LEARNING] = None
-    """`group_relative`, which the next two keys set up, or [your own function](extending.md#an-algorithm)."""
-    baseline: Annotated[Literal["mean", "others", "none"] | None, LEARNING] = None
-    """What is subtracted from a reward: its group's mean, the mean of the others in its group, or nothing."""
-    normalize: Annotated[Literal["group", "batch", "none"] | None, LEARNING] = None
-    """Divide advantages by their group's standard deviation, or standardize them over the batch's tokens."""
-    loss: Annotated[Annotated[Function, _function_or("ppo", "cispo")] | None, LEARNING] = None
-    """`ppo` (a clipped token has no gradient), `cispo` (it keeps one), or [your own](extending.md#an-algorithm)."""
-    ratio: Annotated[Literal["token", "mean", "product"] | None, LEARNING] = None
-    """The importance ratio: each token's own, or the geometric mean or the product over its sample."""
-    clip_low: Annotated[float | None, LEARNING] = Field(None, gt=0, le=1)
-    """How far below 1 the ratio may go."""
-    clip_high: Annotated[float | None, LEARNING] = Field(None, gt=0)
-    """How far above 1 the ratio may go."""
-    average: Annotated[Literal["sample", "token", "fixed"] | None, LEARNING] = None
-    """Average the loss in each sample first, over all tokens, or as if each sample had `rollout.max_tokens`."""
-    dynamic_sampling: Annotated[bool | None, LEARNING] = None
-    """Skip each group whose rewards are all equal, and draw another prompt in its place (DAPO)."""
-    filter: Annotated[Function | None, LEARNING] = None
-    """A function that takes a scored group and says whether to keep it. It turns dynamic sampling on."""
-    max_draws: Annotated[int, LEARNING] = Field(10, ge=1)
-    """Dynamic sampling gives up at this many times `rollout.prompts`, and the step trains on what it has."""
-    overlong: Annotated[float | None, LEARNING] = Field(None, ge=0, le=1)
-    """Over this last fraction of `rollout.max_tokens`, a penalty on the reward grows from 0 to 1."""
-    kl: Annotated[float, LEARNING] = Field(0.0, ge=0)
-    """The weight of the KL divergence from the reference model. At 0, no reference model is loaded."""
-    kl_in: Annotated[Literal["loss", "reward", "returns"] | None, LEARNING] = None
-    """Add the KL term to the loss, or subtract it from each sample's reward or from each token's return."""
-    kl_estimator: Annotated[Literal["k1", "k2", "k3"] | None, LEARNING] = None
-    """The estimator for a KL term in the loss. In the reward and the returns it is always `k1`."""
-    entropy: Annotated[float, LEARNING] = Field(0.0, ge=0)
-    """The weight of an entropy bonus."""
-    tis: Annotated[float | None, LEARNING] = Field(None, ge=1)
-    """Cap for truncated importance sampling (trainer's probability over server's). With staleness it defaults to 2."""
-
-    @property
-    def supervised(self) -> bool:
-        return self.name == "sft"
-
-    @property
-    def frozen_roles(self) -> tuple[str, ...]:
-        """The models that each rank holds beside the policy."""
-        return ("reference",) if self.kl else ()
-
-    @property
-    def plugins(self) -> dict[str, str]:
-        """The user's advantage and loss functions, by their keys."""
-        named = {"algorithm.advantage": self.advantage, "algorithm.loss": self.loss}
-        return {key: name for key, name in named.items() if name and ":" in name}
 
 
 class EvalConfig(Section):

@@ -1,8 +1,9 @@
 """Renders rows into the exact tokens that a server will get, or that SFT trains on."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
@@ -12,8 +13,9 @@ from tandem.chat.template import ChatTemplate
 from tandem.chat.tokenizer import Tokenizer
 from tandem.chat.turns import render_conversation
 from tandem.config.schema import Config
-from tandem.config.task import DataConfig, Task
-from tandem.data.rows import Files, Row, Rows
+from tandem.config.task import NO_REWARD, DataConfig, Task
+from tandem.data.pairs import Replies
+from tandem.data.rows import Files, Row, RowKind, Rows
 from tandem.models.architecture import Architecture
 from tandem.sample import Messages, Reply, Sample, Tokens
 from tandem.system.errors import InputError
@@ -35,6 +37,12 @@ class Prompt:
     """In SFT, this marks the tokens that are trained."""
     notes: Sequence[str] = ()
     """Warnings about how the row was rendered, each as the end of a sentence."""
+    rejected: "Prompt | None" = None
+    """In DPO, this is the conversation with the rejected reply."""
+
+    @property
+    def sides(self) -> list["Prompt"]:
+        return [self, self.rejected] if self.rejected else [self]
 
     def as_sample(self, group: int, reply: Reply, response: str, source: str = "") -> Sample:
         """Makes the unscored sample for a reply to this prompt. `response` is the reply's text."""
@@ -63,17 +71,26 @@ class Dataset:
     source: str
     data: DataConfig
     response_tokens: int
-    """It is 0 in SFT, where the rows hold the replies."""
+    """It is 0 in SFT and DPO, where the rows hold the replies."""
     reward: str = ""
+    pairs: bool = False
+
+    @property
+    def kind(self) -> RowKind:
+        if not self.response_tokens:
+            return "pair" if self.pairs else "conversation"
+        return "unlabelled" if self.reward == NO_REWARD else "prompt"
 
     def read(self, files: Files) -> Rows:
-        return Rows(self.source, files[self.source], self.data, supervised=not self.response_tokens)
+        return Rows(self.source, files[self.source], self.data, self.kind)
 
 
 def datasets_of(config: Config) -> dict[str, Dataset]:
     def dataset(task: Task) -> Dataset:
         columns = config.data.model_copy(update={"prompt_key": task.prompt_key, "label_key": task.label_key})
-        return Dataset(task.data, columns, task.max_tokens * config.generates, task.reward)
+        return Dataset(
+            task.data, columns, task.max_tokens * config.generates, task.reward, config.algorithm.name == "dpo"
+        )
 
     tasks = {TRAIN + name: each for name, each in config.sources.items()} | config.eval_sets
     return {key: dataset(task) for key, task in tasks.items()}
@@ -110,9 +127,9 @@ class Prompts:
             raise InputError(f"{self.rows.where(row)}: {error}") from None
         if not len(prompt.tokens):
             raise InputError(f"{self.rows.where(row)}: the prompt has no tokens.")
-        if prompt.tokens.max() >= self.model.vocab_size:
+        if (largest := max(side.tokens.max() for side in prompt.sides)) >= self.model.vocab_size:
             raise InputError(
-                f"{self.rows.where(row)}: the tokenizer gives id {prompt.tokens.max()}, but the model's vocabulary "
+                f"{self.rows.where(row)}: the tokenizer gives id {largest}, but the model's vocabulary "
                 f"ends at {self.model.vocab_size}. Use the model's own tokenizer."
             )
         return prompt
@@ -154,7 +171,7 @@ class Prompts:
 
     def fits(self, prompt: Prompt) -> bool:
         """Says whether the prompt is short enough. A longer one is dropped, never truncated."""
-        return len(prompt.tokens) <= self.limit
+        return all(len(side.tokens) <= self.limit for side in prompt.sides)
 
     def all_that_fit(self) -> list[Prompt]:
         if not (prompts := list(filter(None, map(self.usable, range(len(self)))))):
@@ -167,6 +184,8 @@ class Prompts:
 
     def _render(self, row: Row) -> Prompt:
         data = self._data
+        if row.replies:
+            return self._render_pair(row, row.replies)
         if isinstance(row.prompt, str) and not data.chat_template:
             return self._without_template(row, row.prompt)
         if isinstance(row.prompt, str) and self._tokenizer.template is None:
@@ -185,6 +204,30 @@ class Prompts:
             return Prompt(row, text, np.array(tokens, np.int32), messages)
         found = render_conversation(template, messages, row.tools)
         return Prompt(row, found.text, found.tokens, messages, found.mask, found.notes)
+
+    def _render_pair(self, row: Row, replies: Replies) -> Prompt:
+        given, texts = row.prompt, [each for each in replies[:2] if isinstance(each, str)]
+        if isinstance(given, str) and texts and (replies.continues_text or not self._data.chat_template):
+            chosen, rejected = self._continued(row, given, texts)
+        else:
+            messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
+            context = [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages]
+            sides = (
+                [{"role": "assistant", "content": each}] if isinstance(each, str) else each for each in replies[:2]
+            )
+            chosen, rejected = (self._render(replace(row, prompt=context + each, replies=None)) for each in sides)
+        return replace(chosen, rejected=rejected, notes=[*chosen.notes, *rejected.notes])
+
+    def _continued(self, row: Row, text: str, replies: list[str]) -> list[Prompt]:
+        """Encodes each whole text, as TRL does. The replies begin at the first token that the prompt lacks."""
+        encode, end = partial(self._tokenizer.encode, rendered=False), self._tokenizer.end_token
+        wholes = [tokens + [end] * (tokens[-1] != end) for tokens in (encode(text + each) for each in replies)]
+        if not (size := len(os.path.commonprefix([encode(text), *wholes]))):  # noqa: RUF071 (no paths)
+            raise InputError("the replies have no token before them.")
+        pairs = zip(replies, wholes, strict=True)
+        return [
+            Prompt(row, text + each, np.array(ids, np.int32), [], np.arange(len(ids)) >= size) for each, ids in pairs
+        ]
 
     def _without_template(self, row: Row, text: str) -> Prompt:
         if not self._supervised:

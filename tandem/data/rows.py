@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tandem.chat.messages import is_trained
 from tandem.config.data_source import Source
@@ -13,6 +13,7 @@ from tandem.data import columns
 from tandem.data.cells import as_object, from_text, is_blank, is_printed
 from tandem.data.columns import UnsupportedColumn
 from tandem.data.conversation import as_prompt, is_completion
+from tandem.data.pairs import Replies, read_reply, split_pair
 from tandem.data.records import is_csv
 from tandem.data.schemas import Tools, as_tools
 from tandem.data.spool import Spool
@@ -23,6 +24,8 @@ from tandem.system.errors import InputError
 OWN_KEY = " (or the key of that name, if the source or the evaluation set has its own)"
 Files = Mapping[str, Sequence[Path]]
 """This maps each data source to its local files."""
+RowKind = Literal["prompt", "unlabelled", "conversation", "pair"]
+"""RL's rows have a label, and distillation's may. SFT's have a reply, and DPO's two."""
 
 
 @dataclass(slots=True)
@@ -34,15 +37,18 @@ class Row:
     tools: Tools = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
     """The row's variables for the chat template."""
+    replies: Replies | None = None
 
 
 class Rows:
     """A data set's rows. Each is parsed and checked on demand."""
 
-    def __init__(self, source: str, files: Sequence[Path], data: DataConfig, *, supervised: bool = False) -> None:
+    def __init__(self, source: str, files: Sequence[Path], data: DataConfig, kind: RowKind = "prompt") -> None:
         parsed = Source.parse(source)
-        self._keys, self._supervised = DataConfig() if parsed.kind in ("builtin", "environment") else data, supervised
-        self.spool = Spool(parsed, files, [key for key in (data.prompt_key, data.label_key) if key])
+        self._keys, self.kind = DataConfig() if parsed.kind in ("builtin", "environment") else data, kind
+        self._supervised = kind == "conversation"
+        wanted = (data.chosen_key, data.rejected_key) if kind == "pair" else (data.prompt_key, data.label_key)
+        self.spool = Spool(parsed, files, [key for key in wanted if key])
         self._is_csv = any(map(is_csv, files))
 
     def __len__(self) -> int:
@@ -62,9 +68,9 @@ class Rows:
         keys, others = self._keys, dict(record)
         column = keys.prompt_key
         try:
-            given, label, tools = take(others, column), None, []
+            given, label, tools = take(others, column, *[None] * (self.kind == "pair")), None, []
             if column := keys.label_key or "":
-                label = take(others, column, None) if self._supervised else take(others, column)
+                label = take(others, column) if self.kind == "prompt" else take(others, column, None)
             known = columns.filled(others, keys.ignore) if others else {}
             if others and (column := keys.tools_key or ""):
                 tools = as_tools(take(others, column, None))
@@ -72,8 +78,14 @@ class Rows:
                 others |= as_object(value) or {keys.metadata_key: value}
                 if self._supervised and column and not tools:  # slime's SFT data has its tools in the metadata.
                     tools = as_tools(others.get("tools"))
+            replies = None
+            if self.kind == "pair":
+                chosen = read_reply(take(others, column := keys.chosen_key), tools)
+                given, replies = split_pair(given, chosen, read_reply(take(others, column := keys.rejected_key), tools))
+                if is_blank(given) or given == []:
+                    raise KeyError(column := keys.prompt_key)
             column = keys.prompt_key
-            row = Row(index, as_prompt(given, tools), label, others, tools)
+            row = Row(index, as_prompt(given, tools), label, others, tools, replies=replies)
             if known:
                 columns.refuse_media(known)
                 row.prompt = columns.whole_prompt(row.prompt, column, known, templated=keys.chat_template)
@@ -85,7 +97,8 @@ class Rows:
             elif self._is_csv and self._labels_are_printed and is_printed(label):
                 row.label = from_text(str(label))
         except KeyError:
-            setting = "prompt_key" if column == keys.prompt_key else "label_key, which may be null"
+            names = {getattr(keys, name): name for name in ("chosen_key", "rejected_key", "prompt_key")}
+            setting = names.get(column, "label_key, which may be null")
             raise missing_column(self.spool.where(index), column, record, f"--data.{setting}{OWN_KEY}") from None
         except ValueError as error:
             raise InputError(f"{self.spool.where(index)}: {column!r} {error}.") from None
@@ -116,8 +129,8 @@ class Rows:
         if not has_reply and row.label is None:
             raise InputError(
                 f"{self.spool.where(row.index)}: there is no reply for SFT to learn. Give it as a message of the "
-                f"assistant's, or in the column {self._keys.label_key!r} (data.label_key). Plain text and pairs "
-                "of `chosen` and `rejected` are not trained on, nor is a message with nothing before it."
+                f"assistant's, or in the column {self._keys.label_key!r} (data.label_key). Plain text is not "
+                "trained on, nor is a message with nothing before it. Pairs need --algorithm.name dpo."
             )
 
     @cached_property

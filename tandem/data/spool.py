@@ -143,5 +143,5 @@ def _stamp(files: Sequence[Path], columns: Sequence[str]) -> str:
 
 def _builtin(name: str) -> list[dict[str, Any]]:
     tasks = {"lookup": lookup.lookup_rows, "arithmetic": arithmetic.questions}
-    tasks |= {"arithmetic-talks": arithmetic.conversations, "boxes": boxes.box_rows}
+    tasks |= {"arithmetic-talks": arithmetic.conversations, "boxes": boxes.box_rows, "lookup-pairs": lookup.pair_rows}
     return tasks[name.removesuffix("-eval")](held_out=name.endswith("-eval"))

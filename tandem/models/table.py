@@ -30,6 +30,18 @@ def rules_by_part(model: Architecture) -> dict[str, Rule]:
     return {name: rule for rule in rules(model) for name in rule.parts}
 
 
+@cache
+def critic_rules(model: Architecture) -> list[Rule]:
+    """A critic has a value head in place of the output layer, as transformers' token classifiers do."""
+    return [*(rule for rule in rules(model) if HEAD not in rule.parts), *value_head_rules(model)]
+
+
+@cache
+def value_head_rules(model: Architecture) -> list[Rule]:
+    shapes = {"weight": (1, model.hidden_size), "bias": (1,)}
+    return [Rule(f"value_head.{name}", {f"score.{name}": shape}) for name, shape in shapes.items()]
+
+
 def tensor_shapes(model: Architecture) -> dict[str, Shape]:
     """The shape of every tensor of the model, by its Hugging Face name."""
     return {name: shape for rule in rules(model) for name, shape in rule.parts.items()}

@@ -55,7 +55,7 @@ def companions(folder: Path) -> list[Path]:
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
-    return {name: tensor for path in weight_files(folder) for name, tensor in _read_header(path).items()}
+    return {name: tensor for path in weight_files(folder) for name, tensor in read_header(path).items()}
 
 
 def check_weights(folder: Path, model: Architecture) -> dict[str, StoredTensor]:
@@ -124,7 +124,7 @@ def _blocks(tensor: StoredTensor, size: int = 1 << 22) -> Iterator[bytes]:
             yield file.read(min(size, tensor.end - at))
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+def read_header(path: Path) -> dict[str, StoredTensor]:
     if not path.is_file():
         if path.name != "model.safetensors":
             raise InputError(f"{path} is missing. {INDEX} lists it. Download or copy it again.")

@@ -7,7 +7,7 @@ from tandem.config.schema import Config
 from tandem.models.architecture import Architecture
 from tandem.planner import server_memory
 from tandem.planner.layout import Layout
-from tandem.planner.memory import ITEM_BYTES, RankMemory, fullest_rank, prefix_group_limit
+from tandem.planner.memory import ITEM_BYTES, RankMemory, Training, fullest_rank, prefix_group_limit
 from tandem.planner.parallelism import Parallelism
 
 TRAINER_FRACTION = 0.88
@@ -26,14 +26,17 @@ class MemoryFit:
         prompt = config.data.max_tokens or DEFAULT_PROMPT
         response = max((each.max_tokens for each in config.sources.values()), default=0) * config.generates
         self._longest_group = prefix_group_limit(prompt, response, response * config.rollout.samples)
+        self._longest_group *= 2 if config.algorithm.name == "dpo" else 1  # A pair is never split.
+        self._training = Training(config.lora.adapter, config.algorithm.has_critic, config.optimizer.name == "muon")
         longest = max([response, *(each.max_tokens for each in config.eval_sets.values())])
         self.full_length = min(model.context_length, prompt + longest)
         """The most tokens that a prompt and its response can have."""
 
     def memory(self, parallel: Parallelism, budget: int) -> RankMemory:
         """Estimates the memory of the trainer rank that needs the most."""
-        memory = fullest_rank(self._model, parallel, self._dtype, max(budget, self._longest_group // parallel.cp))
-        if self._config.algorithm.frozen_roles:  # A frozen model is on the GPU only while there are few activations.
+        tokens = max(budget, self._longest_group // parallel.cp)
+        memory = fullest_rank(self._model, parallel, self._dtype, tokens, self._training)
+        if self._config.frozen_roles:  # A frozen model is on the GPU only while there are few activations.
             return replace(memory, activations=max(memory.activations, memory.weights))
         return memory
 

@@ -1,7 +1,7 @@
 """A run's layout: how its trainer ranks and rollout servers divide the cluster."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from tandem.config.schema import ClusterConfig
@@ -33,17 +33,24 @@ class Layout:
     nvlink: bool | None
     """None until `nvidia-smi` has been read on the nodes."""
     trains: bool = True
-    judge_size: int = 0
-    """The size of the server of `judge.model`, which comes after the others."""
+    frozen_sizes: dict[str, int] = field(default_factory=dict)
+    """The sizes of the judge's and the teacher's servers, which come after the others."""
+    sends_adapter: bool = False
+    """Whether a sync sends only the LoRA adapter, once the servers have the base model."""
+    replays_routes: bool = False
 
     @property
-    def judge_engine(self) -> str:
+    def frozen_engine(self) -> str:
         return {"attached": "sglang" if self.device == "cuda" else "embedded"}.get(self.engine, self.engine)
+
+    def frozen_role_of(self, server: int) -> str | None:
+        """Returns the role of one of the servers that Tandem starts, unless it serves the policy."""
+        return [*[None] * len(self.started_sizes), *self.frozen_sizes][len(self.frozen_sizes) + server]
 
     @property
     def started_sizes(self) -> tuple[int, ...]:
         """The sizes of all the servers that Tandem starts."""
-        return self.server_sizes * (self.engine != "attached") + (self.judge_size,) * bool(self.judge_size)
+        return self.server_sizes * (self.engine != "attached") + tuple(self.frozen_sizes.values())
 
     @property
     def num_ranks(self) -> int:
@@ -76,8 +83,8 @@ class Layout:
         """Says why the layout can't be placed on its nodes, or returns None if it can."""
         per_node, num_gpus = self.gpus_per_node, self.num_nodes * self.gpus_per_node
         served = sum(self.started_sizes)
-        if self.judge_size and self.colocated and num_gpus:
-            return "judge.model needs GPUs of its own, so it can't go with rollout.colocate. Give judge.url instead."
+        for role in self.frozen_sizes if self.colocated and num_gpus else ():
+            return f"{role}.model needs GPUs of its own, so it can't go with rollout.colocate. Give {role}.url instead."
         if (need := max(self.num_ranks, served) if self.colocated else self.num_ranks + served) > num_gpus > 0:
             return (
                 f"{count(self.num_ranks, 'trainer rank')} and {count(served, 'GPU')} of servers need {need} GPUs, but "
@@ -96,7 +103,9 @@ class Layout:
         sides = [(self.num_ranks, "trainer rank"), (self.num_servers, f"{kind} server")]
         parts = f"{' and '.join(count(*side) for side in sides if side[0])} in {self.dtype}"
         parts += f"{', taking turns' * self.colocated}. Weights go by {self.sync}." if all(n for n, _ in sides) else "."
-        parts += " The judge has a server of its own." * bool(self.judge_size)
+        parts += " After the first sync, only the adapter is sent." * self.sends_adapter
+        parts += " The trainer replays the servers' routes." * self.replays_routes
+        parts += "".join(f" The {role} has a server of its own." for role in self.frozen_sizes)
         if self.device == "cpu":
             return f"No GPU in use: running on the CPU, with {parts}"
         return f"Running on {count(sum(self.trainer_bundles + self.server_bundles), 'GPU')}, with {parts}"

@@ -5,12 +5,25 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
+from tandem.models.adapters.lora import Lora, is_linear
 from tandem.models.architecture import Architecture, Layer
 from tandem.models.table import padded_vocabulary
 from tandem.planner.parallelism import Parallelism
 
 LOGITS_PER_CHUNK = 1 << 28
 ITEM_BYTES = {"float32": 4, "bfloat16": 2}
+
+
+@dataclass(frozen=True)
+class Training:
+    """What decides which weights have gradients and optimizer state."""
+
+    lora: Lora | None = None
+    has_critic: bool = False
+    muon: bool = False
+
+
+FULL = Training()
 
 
 @dataclass(frozen=True)
@@ -47,38 +60,49 @@ def prefix_group_limit(prompt: int, longest: int, total: int) -> int:
 
 
 @lru_cache(256)
-def fullest_rank(model: Architecture, parallel: Parallelism, dtype: str, tokens: int) -> RankMemory:
+def fullest_rank(
+    model: Architecture, parallel: Parallelism, dtype: str, tokens: int, training: Training = FULL
+) -> RankMemory:
     """The memory of the rank that needs the most, when its largest micro-batch has this many tokens."""
     stages = _candidate_stages(model, parallel.pp, parallel.stage_layers)
-    return max((rank_memory(model, parallel, dtype, tokens, stage) for stage in stages), key=lambda each: each.total)
+    return max((rank_memory(model, parallel, dtype, tokens, each, training) for each in stages), key=lambda m: m.total)
 
 
-def rank_memory(model: Architecture, parallel: Parallelism, dtype: str, tokens: int, stage: int) -> RankMemory:
+def rank_memory(
+    model: Architecture, parallel: Parallelism, dtype: str, tokens: int, stage: int, training: Training = FULL
+) -> RankMemory:
     kinds, item, tp = _layers_by_stage(model, parallel.pp, parallel.stage_layers)[stage], ITEM_BYTES[dtype], parallel.tp
-    first, last = stage == 0, stage == parallel.pp - 1
+    first, last, lora = stage == 0, stage == parallel.pp - 1, training.lora
     vocabulary = padded_vocabulary(model, tp) // tp
     ends = first + (last and not (first and model.tied_embeddings))
-    sizes = [(number, _layer_sizes(model, kind)) for kind, number in kinds.items()]
-    dense = (ends * vocabulary + last) * model.hidden_size
-    dense += sum(number * (size["split"] // tp + size["whole"]) for number, size in sizes)
-    experts = sum(number * size["experts"] for number, size in sizes) // parallel.ep
-    optimized = dense + experts
-    if parallel.distributed_optimizer:
-        optimized = dense // (parallel.dp * parallel.cp) + experts * parallel.ep // parallel.stage_size
+    held, trained, optimized, without_variance = 0, 0, 0, 0
+    for is_critic in range(1 + training.has_critic):
+        head, tables = (last * model.hidden_size, first) if is_critic else (0, ends)
+        base = _stage_sizes(model, kinds, parallel, None) + Counter(
+            dense=(tables * vocabulary + last) * model.hidden_size
+        )
+        own = (_stage_sizes(model, kinds, parallel, lora) if lora else base) + Counter(dense=head)
+        dense, experts = own["dense"], own["experts"]
+        held += dense + experts + bool(lora) * (base["dense"] + base["experts"])
+        trained += dense + experts
+        if parallel.distributed_optimizer:
+            dense, experts = dense // (parallel.dp * parallel.cp), experts * parallel.ep // parallel.stage_size
+        optimized += dense + experts
+        without_variance += own["matrices"] * training.muon
 
     per_token = [_saved_per_token(model, parallel, kind) for kind in kinds]
     saved, working = sum(map(operator.mul, kinds.values(), per_token)), max(per_token)
     if parallel.recompute:
         saved, working = kinds.total() * model.hidden_size / (tp if parallel.sequence_parallel else 1), 2 * working
     # A gradient has a second copy while it is computed. The logits are freed before the layers' backward pass.
-    in_layer = tokens * working + max(size["experts"] for _, size in sizes) // parallel.ep
-    at_ends = bool(ends) * vocabulary * model.hidden_size
+    in_layer = tokens * working + max(_layer_sizes(model, kind, lora)["experts", True] for kind in kinds) // parallel.ep
+    at_ends = bool(ends and not lora) * vocabulary * model.hidden_size
     at_ends += last * (3 * min(tokens * vocabulary, LOGITS_PER_CHUNK) + 4 * tokens * model.hidden_size)
     # In the 1F1B schedule, a stage keeps one micro-batch for itself and one for each later stage.
     activations = item * (tokens * saved * (parallel.pp - stage) + max(in_layer, at_ends))
-    masters, moments = 4 * optimized * (dtype != "float32"), 8 * optimized
-    held, offloaded = dense + experts, moments * parallel.offload_optimizer
-    return RankMemory(item * held, 4 * held, masters + moments - offloaded, int(activations), offloaded)
+    masters, moments = 4 * optimized * (dtype != "float32"), 8 * optimized - 4 * without_variance
+    offloaded = moments * parallel.offload_optimizer
+    return RankMemory(item * held, 4 * trained, masters + moments - offloaded, int(activations), offloaded)
 
 
 @cache
@@ -95,12 +119,25 @@ def _candidate_stages(model: Architecture, pp: int, stage_layers: tuple[int, ...
     return {pp - 1, *map(kinds.index, kinds)}
 
 
+def _stage_sizes(model: Architecture, kinds: Counter[Layer], parallel: Parallelism, lora: Lora | None) -> Counter[str]:
+    """How many of the parameters of a stage's layers, or of their adapters, a rank has: `dense` and in `experts`."""
+    sizes, shards = Counter[str](), {"split": parallel.tp, "whole": 1, "experts": parallel.ep}
+    for kind, number in kinds.items():
+        for (place, is_matrix), size in _layer_sizes(model, kind, lora).items():
+            sizes["experts" if place == "experts" else "dense"] += number * size // shards[place]
+            sizes["matrices"] += is_matrix * number * size // shards[place]
+    return sizes
+
+
 @cache
-def _layer_sizes(model: Architecture, layer: Layer) -> Counter[str]:
-    """How many of a layer's parameters are split among TP ranks, whole on each, or in experts."""
-    sizes = Counter[str]()
-    for rule in (*layer.attention.rules(model), *layer.mlp.rules(model)):
-        sizes["experts" if rule.expert is not None else "split" if rule.split else "whole"] += rule.size
+def _layer_sizes(model: Architecture, layer: Layer, lora: Lora | None) -> Counter[tuple[str, bool]]:
+    """Counts parameters by whether TP splits them or they are in experts, and whether they are a linear layer's."""
+    sizes = Counter[tuple[str, bool]]()
+    for base in (*layer.attention.rules(model), *layer.mlp.rules(model)):
+        for rule in lora.rules_of(base) if lora else [base]:
+            sizes["experts" if rule.expert is not None else "split" if rule.split else "whole", is_linear(rule)] += (
+                rule.size
+            )
     return sizes
 
 

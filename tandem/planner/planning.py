@@ -13,6 +13,7 @@ from tandem.planner.layout import Layout, check_cluster
 from tandem.planner.memory import ITEM_BYTES, RankMemory, gib
 from tandem.planner.parallelism import Parallelism, server_problem
 from tandem.planner.server_memory import weight_bytes
+from tandem.planner.serving import replays_routes, takes_adapter
 from tandem.system.errors import InputError
 from tandem.system.hardware import HARDWARE, Node
 from tandem.system.messages import count
@@ -63,10 +64,11 @@ class _Planner:
         named = HARDWARE.get(cluster.hardware or "")
         found = self.gpu_nodes[-1].gpus if self.gpu_nodes else named.gpus_per_node if named else 0
         self._per_node = found if cluster.gpus_per_node is None else cluster.gpus_per_node
-        self._judge_size = config.judge.tp if config.judge.served else 0
-        if 0 < cluster.nodes * self._per_node <= self._judge_size:
-            raise InputError("judge.model needs GPUs of its own, and none would be left. Give judge.url instead.")
-        self._num_gpus = self._per_node and cluster.nodes * self._per_node - self._judge_size
+        self._frozen_sizes = {role: each.tp for role, each in config.served.items()}
+        if 0 < cluster.nodes * self._per_node <= (num_frozen := sum(self._frozen_sizes.values())):
+            role = max(self._frozen_sizes)
+            raise InputError(f"{role}.model needs GPUs of its own, and none would be left. Give {role}.url instead.")
+        self._num_gpus = self._per_node and cluster.nodes * self._per_node - num_frozen
         known = [size for node in self.gpu_nodes if (size := node.memory_per_gpu)]
         gpu_bytes = min(known, default=named.gpu_bytes if named else None) if self._num_gpus else None
         self._host_bytes = min(filter(None, (node.host_bytes for node in self.gpu_nodes or nodes)), default=None)
@@ -74,13 +76,14 @@ class _Planner:
         self._engine = _engine(config.rollout, on_gpus=bool(self._num_gpus)) if config.generates else "none"
         self.fitting = MemoryFit(config, model, self._dtype, self._engine, gpu_bytes)
         self._num_parameters = num_parameters(model)
-        self._trains = not config.eval.only
+        self._trains, self._has_muon = not config.eval.only, config.optimizer.name == "muon"
         self._has_both_sides = self._trains and config.generates and not config.rollout.urls
         """Whether the trainer and servers that we start divide the GPUs, or take turns on them."""
         self._server_sizes = config.rollout.tp or (self._smallest_server(None),)
 
         given = {key: getattr(config.rollout if key == "colocate" else trainer, key) for key in DEFAULT_CHOICE}
         given["pp"] = trainer.pp or len(trainer.stage_layers) or None
+        given |= {"offload_optimizer": False} if self._has_muon else {}
         servers_need_all = self._num_gpus == 1 or (not config.rollout.tp and self._server_sizes[0] == self._num_gpus)
         if not self._has_both_sides or (servers_need_all and given["colocate"] is None):
             given["colocate"] = self._has_both_sides
@@ -97,7 +100,7 @@ class _Planner:
             *(tp, pp, cp, ep, dp),
             sequence_parallel=tp > 1 and trainer.sequence_parallel,
             stage_layers=trainer.stage_layers or _uneven_stages(trainer, pp, self._model.num_layers),
-            distributed_optimizer=trainer.distributed_optimizer and has_replicas,
+            distributed_optimizer=trainer.distributed_optimizer and has_replicas and not self._has_muon,
             recompute=bool(choice["recompute"]),
             offload_optimizer=bool(choice["offload_optimizer"]),
         )
@@ -125,7 +128,11 @@ class _Planner:
             token_budget=self.fitting.least_budget(parallel, on_gpus=bool(num_gpus)),
             nvlink=None if None in links else all(links) if links else bool(num_gpus and self._config.cluster.hardware),
             trains=self._trains,
-            judge_size=self._judge_size,
+            frozen_sizes=self._frozen_sizes,
+            sends_adapter=syncs
+            and not colocated
+            and takes_adapter(self._config, self._model, self._engine, max(sizes)),
+            replays_routes=syncs and replays_routes(self._config, self._model, servers_tell=self._engine != "embedded"),
         )
 
     def problem(self, layout: Layout) -> str | None:
@@ -184,7 +191,7 @@ class _Planner:
         ranks_per_node = min(layout.num_ranks, self._per_node or parallel.num_ranks)
         # A checkpoint is written from a copy, and a colocated optimizer is offloaded during rollout.
         on_host = 2 * memory.offloaded + memory.optimizer * (1 + layout.colocated) if self._num_gpus else memory.total
-        on_host += memory.weights * len(self._config.algorithm.frozen_roles)
+        on_host += memory.weights * len(self._config.frozen_roles)
         if self._host_bytes and (need := ranks_per_node * on_host) > self._host_bytes:
             yield f"WARNING: The trainer won't fit: it needs {gib(need)} of a node's {gib(self._host_bytes)} GiB."
 
@@ -213,6 +220,7 @@ class _Planner:
             return True
         shards, of_optimizer = choice["pp"] * max(choice["tp"], choice["ep"]), 0 if choice["offload_optimizer"] else 8
         least = 6 / shards + of_optimizer / self._num_gpus  # bytes a parameter
+        least = 2 / shards if self._config.lora.rank else least
         return least * self._num_parameters <= TRAINER_FRACTION * gpu_bytes
 
     def _valid_layouts(self, choices: Iterable[Choice]) -> Iterator[Layout]:
@@ -229,6 +237,7 @@ class _Planner:
             "dp": [0],
             **dict.fromkeys(("recompute", "offload_optimizer", "colocate"), switch),
         }
+        fixed = fixed | ({"offload_optimizer": False} if self._has_muon else {})
         if self._config.rollout.sync == "handles" and self._has_both_sides:
             fixed = fixed | {"colocate": True}
         values = ([fixed[key]] if key in fixed else {*options[key], self.asked[key]} for key in DEFAULT_CHOICE)

@@ -46,6 +46,11 @@ def from_agent(sample: Sample) -> float:
     raise ValueError("from_agent is what an agent returns, and this sample had no agent.")
 
 
+def none(_: Sample) -> float:
+    """Gives 0, for distillation, where only the teacher counts."""
+    return 0
+
+
 def _words(text: str) -> list[str]:
     joined = re.sub(r"(?<=[^\W\d])[.'\u2019](?=[^\W\d])|(?<=\d),(?=\d{3})", "", without_markup(text).casefold())
     # pandas writes the label 4 as 4.0.
@@ -72,6 +77,6 @@ LABEL_CHECKS: dict[str, Callable[..., object]] = dict.fromkeys(REWARDS, alternat
 """Each raises ValueError for a label that its reward could never score."""
 LABEL_CHECKS |= {"first_number": _label_as_number, "multiple_choice": _label_as_letter}
 LABEL_CHECKS["code"] = code.tests_of
-REWARDS |= {"from_agent": from_agent, "judge": judge.score}
+REWARDS |= {"from_agent": from_agent, "judge": judge.score, "none": none}
 BUILT_IN = (*REWARDS, "code")
 """`code` is not among the functions, because it is made from its settings."""

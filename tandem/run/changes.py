@@ -11,7 +11,7 @@ from tandem.config.slime_flags import DEFAULTS
 from tandem.system.code_digest import CODE, code_digest
 from tandem.system.hidden_values import MAY_BE_SECRET
 
-TRAINER_SECTIONS = ("algorithm.", "optimizer.", "trainer.")
+TRAINER_SECTIONS = ("algorithm.", "optimizer.", "trainer.", "critic.")
 
 
 def setup_of(config: Config) -> dict[str, Any]:

@@ -4,10 +4,12 @@ import json
 import re
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tandem.models.adapters.lora import Lora
 from tandem.run.fence import Fence
 from tandem.system.errors import InputError
 from tandem.system.publish import write_file
@@ -53,12 +55,14 @@ def checksums(files: Iterable[Path]) -> dict[str, str]:
     return sums
 
 
-def publish(fence: Fence, draft: Path, position: Position, sums: dict[str, str], keep: int | None) -> None:
+def publish(
+    fence: Fence, draft: Path, position: Position, sums: dict[str, str], keep: int | None, lora: Lora | None = None
+) -> None:
     """Adds the manifest to a written checkpoint, renames it into place, and only then deletes the oldest."""
     sums = sums | checksums(path for path in draft.iterdir() if path.name not in sums)
     sources = dict(position.cursors)
     manifest = {"step": position.step, "next_group": sources.pop("", 0), "sources": sources, "files": sums}
-    write_file(draft / MANIFEST, json.dumps(manifest, indent=2))
+    write_file(draft / MANIFEST, json.dumps(manifest | ({"lora": asdict(lora)} if lora else {}), indent=2))
     fence.move(draft, path_of(fence.folder, position.step))
     fence.write(fence.folder / TRACKER, str(position.step))
     for old in saved_steps(fence.folder)[: -keep if keep else 0]:
@@ -68,6 +72,14 @@ def publish(fence: Fence, draft: Path, position: Position, sums: dict[str, str],
 def position_of(path: Path) -> Position:
     manifest = json.loads((path / MANIFEST).read_text())
     return Position(manifest["step"], {"": manifest["next_group"]} | manifest.get("sources", {}))
+
+
+def lora_of(path: Path) -> Lora | None:
+    """Returns the adapter's settings, if the checkpoint holds one in place of the model's weights."""
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        found = json.loads((path / MANIFEST).read_text())["lora"]
+        return Lora(found["rank"], found["alpha"], tuple(found["targets"]))
+    return None
 
 
 def damage(path: Path, part: slice = slice(None)) -> str | None:

@@ -17,8 +17,8 @@ from tandem.run.fence import Fence
 from tandem.system.errors import InputError
 from tandem.system.text import read_json
 
-FORMAT = 2
-"""Format 2 only adds to format 1: sources, an episode's other sequences, and the turns of unfinished episodes."""
+FORMAT = 3
+"""Each format only adds to the one before, so an older folder opens unchanged. docs/outputs.md lists the additions."""
 ANOTHER_RUN = "To start another run, give another --run.dir, or none and --run.tag NAME."
 
 
@@ -32,6 +32,7 @@ class RunFolder:
         self.rollouts = path / "rollouts"
         self.checkpoints = path / "checkpoints"
         self.hf = path / "hf"
+        self.adapter = path / "adapter"
         self.uploads = path / "uploads"  # Hugging Face models that have yet to reach `checkpoint.hub_repo`.
         self.logs = path / "logs"
         self.live = path / "live"

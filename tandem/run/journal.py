@@ -8,13 +8,15 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tandem.columns import LISTS, LOGPROBS, as_lists, flattened
 from tandem.run.batch_files import last_step, path_of, steps_in
 from tandem.run.fence import Fence
 from tandem.run.turns import TurnFiles
-from tandem.sample import LOGPROBS, Sample
+from tandem.sample import Sample
 from tandem.system.errors import RunError
 
 SCHEMA = pa.schema(
@@ -121,7 +123,9 @@ def _encode(step: int, samples: Sequence[Sample], compression: str = "zstd") -> 
     # Dictionaries and statistics would take most of the time, and save little.
     options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
     dtypes = {name: each.dtype for sample in samples for name, each in sample.columns.items() if name != LOGPROBS}
-    schema = pa.schema([*SCHEMA, *((name, pa.large_list(pa.from_numpy_dtype(each))) for name, each in dtypes.items())])
+    entries = {name: pa.from_numpy_dtype(LISTS.get(name, each)) for name, each in dtypes.items()}
+    entries |= {name: pa.large_list(each) for name, each in entries.items() if name in LISTS}
+    schema = pa.schema([*SCHEMA, *((name, pa.large_list(each)) for name, each in entries.items())])
     if any(sample.other_sequences for sample in samples):
         schema = schema.append(pa.field(OTHERS, pa.large_list(pa.struct(schema))))
     with pq.ParquetWriter(sink := io.BytesIO(), schema, compression=compression, **options) as writer:
@@ -133,6 +137,8 @@ def _encode(step: int, samples: Sequence[Sample], compression: str = "zstd") -> 
 def _as_rows(step: int, samples: Sequence[Sample], schema: pa.Schema) -> pa.RecordBatch:
     columns = {name: [getattr(sample, name) for sample in samples] for name in SCHEMA.names[1:]}
     columns |= {name: [sample.columns.get(name) for sample in samples] for name in schema.names[len(SCHEMA) :]}
+    for name in LISTS.keys() & columns.keys():
+        columns[name] = _nested_lists(name, columns[name])
     for name in AS_JSON:
         columns[name] = [json.dumps(value, ensure_ascii=False) for value in columns[name]]
     columns["response"] = [text.encode() for text in columns["response"]]  # pyarrow would leave a copy in each.
@@ -142,6 +148,20 @@ def _as_rows(step: int, samples: Sequence[Sample], schema: pa.Schema) -> pa.Reco
         offsets = [0, *accumulate(len(sample.other_sequences) for sample in samples)]
         columns[OTHERS] = pa.LargeListArray.from_arrays(offsets, rows)
     return pa.RecordBatch.from_pydict({"step": [step] * len(samples), **columns}, schema=schema)
+
+
+def _nested_lists(name: str, by_sample: list[np.ndarray | None]) -> pa.Array:
+    own = [np.zeros(0, object) if each is None else each for each in by_sample]
+    flat, lengths = flattened({name: np.concatenate([np.zeros(0, object), *own])}, name)
+    by_token = pa.LargeListArray.from_arrays(np.append(0, lengths.cumsum()), flat)
+    is_missing = pa.array([each is None for each in by_sample], pa.bool_())
+    return pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, own)]), by_token, mask=is_missing)
+
+
+def _as_array(name: str, cell: pa.LargeListScalar) -> np.ndarray:
+    if name in LISTS:
+        return as_lists(name, cell.values.flatten().to_numpy(), cell.values.value_lengths().to_numpy())
+    return cell.values.to_numpy(zero_copy_only=False)
 
 
 def _decode(path: Path) -> list[Sample]:
@@ -157,9 +177,7 @@ def _as_samples(table: pa.Table) -> list[Sample]:
         if field.name == OTHERS:
             columns[OTHERS] = [_as_samples(pa.RecordBatch.from_struct_array(cell.values)) for cell in table[OTHERS]]
         elif pa.types.is_large_list(field.type):
-            columns[field.name] = [
-                cell.values.to_numpy(zero_copy_only=False) if cell.is_valid else None for cell in table[field.name]
-            ]
+            columns[field.name] = [_as_array(field.name, cell) if cell.is_valid else None for cell in table[field.name]]
         else:
             values = table[field.name].to_pylist()
             columns[field.name] = list(map(json.loads, values)) if field.name in AS_JSON else values

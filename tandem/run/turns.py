@@ -7,6 +7,7 @@ from contextlib import suppress
 import numpy as np
 import orjson
 
+from tandem.columns import LISTS, as_lists, flattened
 from tandem.run.fence import Fence
 from tandem.sample import Reply
 
@@ -30,10 +31,14 @@ class TurnFiles:
             self._fence.write(path, b"", durable=False)
         stored: object = value
         if isinstance(value, Reply):
-            columns = {name: (each.dtype.name, each.tolist()) for name, each in value.columns.items()}
+            columns: dict[str, object] = {
+                name: (each.dtype.name, each.tolist()) for name, each in value.columns.items()
+            }
+            columns |= {name: flattened(value.columns, name) for name in LISTS.keys() & columns.keys()}
             stored = vars(value) | {"tokens": value.tokens.tolist(), "columns": columns}
+        line = orjson.dumps([episode, key, stored], option=orjson.OPT_SERIALIZE_NUMPY)
         with os.fdopen(os.open(path, os.O_WRONLY | os.O_APPEND), "wb") as file:
-            file.write(b"\n" + orjson.dumps([episode, key, stored]))  # The break ends a line that a full disk cut.
+            file.write(b"\n" + line)  # The break ends a line that a full disk cut.
 
     def read(self, step: int) -> defaultdict[EpisodeId, Recorded]:
         episodes = defaultdict[EpisodeId, Recorded](dict)
@@ -46,5 +51,6 @@ class TurnFiles:
 
 
 def _as_reply(tokens: list, columns: dict, finish_reason: str, weight_version: str, later_versions: list) -> Reply:
-    arrays = {name: np.array(values, dtype) for name, (dtype, values) in columns.items()}
+    arrays = {name: np.array(each[1], each[0]) for name, each in columns.items() if name not in LISTS}
+    arrays |= {name: as_lists(name, *map(np.array, each)) for name, each in columns.items() if name in LISTS}
     return Reply(np.array(tokens, np.int32), arrays, finish_reason, weight_version, list(map(tuple, later_versions)))

@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from tandem.agents.talk import Talk
-from tandem.sample import LOGPROBS, Reply, Sample, Tokens, Versions, join_versions
+from tandem.columns import LISTS, LOGPROBS, blank
+from tandem.sample import Reply, Sample, Tokens, Versions, join_versions
 from tandem.slime.types import SlimeSample
 
 ROUTER = "router.invalid"
@@ -84,7 +85,7 @@ class Exchange:
         reply = Reply.empty("length")
         if limit > 0:
             stop, ids = params.get("stop") or (), set(params.get("stop_token_ids") or ())
-            reply = await self._episode.ask(context, limit, (stop,) if isinstance(stop, str) else tuple(stop))
+            reply = await self._episode.ask(context, limit, (stop,) if isinstance(stop, str) else tuple(stop), 0)
             self._turns.append((context, reply := reply.until(lambda tokens: not ids.isdisjoint(tokens))))
         tokens = reply.tokens.tolist()
         meta_info = {
@@ -111,10 +112,12 @@ class Exchange:
             sampled = np.concatenate([context, reply.tokens])[: len(tokens)]
             same = int(np.append(sampled != tokens[: len(sampled)], True).argmax())
             for name, values in reply.columns.items():
-                column = columns.setdefault(name, np.zeros(len(tokens), values.dtype))
+                column = columns.setdefault(name, blank(name, len(tokens), values.dtype))
                 column[len(context) : same] = values[: max(0, same - len(context))]
             versions = join_versions(versions, min(max(0, len(context) - start), size - 1), reply.versions)
-        columns = {name: np.where(mask, values[start:], 0) for name, values in columns.items()}
+        columns = {
+            name: each[start:] if name in LISTS else np.where(mask, each[start:], 0) for name, each in columns.items()
+        }
         reward = sample.get_reward_value(self._args)
         return replace(
             self._talk.as_sample(),

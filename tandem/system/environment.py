@@ -22,6 +22,7 @@ LOOPBACK = "127.0.0.1"
 SERVER_KEY = "TANDEM_SERVER_KEY"
 REWARD_KEY = "TANDEM_REWARD_KEY"
 JUDGE_KEY = "TANDEM_JUDGE_KEY"
+TEACHER_KEY = "TANDEM_TEACHER_KEY"
 STARTED_AT = "TANDEM_STARTED_AT"
 """This variable holds the time at which the user's command began. `run.hours` counts from it."""
 JOB_STOP_ENV = {"RAY_JOB_STOP_WAIT_TIME_S": "1800"}

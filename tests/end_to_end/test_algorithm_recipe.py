@@ -23,6 +23,10 @@ def test_a_file_of_ones_own_gives_the_advantage_and_the_loss(drill):
         # In a step's only update the ratio is 1, and SAPO's gate is 2 / temperature.
         expected = fmean(-2 / (1 if each > 0 else 1.05) * each for each in advantages)
         assert line["loss"] == pytest.approx(expected, abs=1e-6)
+        assert line["loss/gate"] == pytest.approx(fmean(2 / (1 if each > 0 else 1.05) for each in advantages))
+        assert line["advantage/median"] == pytest.approx(
+            fmean(s.reward - a for s, a in zip(samples, advantages, strict=True))
+        )
         assert line["grad_norm"] > 0
 
     with (drill.task / "algorithm.py").open("a") as text:

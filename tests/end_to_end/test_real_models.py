@@ -61,6 +61,18 @@ def test_smollm2_learns_two_turns_through_openais_client(user, smollm2):
     assert {line["sequences"] for line in steps_of(run)} == {32}
 
 
+@pytest.mark.parametrize(("experiments", "goal"), [(["lora", "distill"], 0.75), (["ppo"], 0.75), (["dpo"], 0.9)])
+def test_smollm2_learns_by_each_method(experiments, goal, user, smollm2):
+    """The teacher is the model that LoRA has just trained."""
+    for name in experiments:
+        succeeded(user.tandem("run", name, *["--teacher.model=./runs/lora/hf"] * (name == "distill")))
+        lines = read_lines(user.folder / "runs" / name / "metrics.jsonl")
+        before, after = (line["eval/accuracy"] for line in lines if "eval/accuracy" in line)
+        print(f"{name}: held-out accuracy went from {before:.1%} to {after:.1%}.")
+        assert after > goal
+        assert max(line.get("logprob_gap", 0) for line in lines) < 1e-4
+
+
 def test_a_whole_run_with_a_cached_model_connects_only_to_loopback(user, smollm2):
     if not shutil.which("strace"):
         pytest.skip("needs strace")

@@ -14,7 +14,7 @@ from actors.compute import device
 from actors.doctor.pair import Pair
 from actors.servers.client import ServerClient
 from actors.servers.process import ServerSpec
-from actors.trainer import trainer as trainer_module
+from actors.trainer import roles
 from actors.trainer.patches.setup import start_megatron
 from actors.weights.transfer.broadcast import BroadcastGroup
 from actors.weights.transfer.protocol import Sharding
@@ -75,8 +75,8 @@ def lead_sync(trainer, folder):
 def main(folder):
     dist.init_process_group("nccl")
     start_megatron(compute := device.choose("cuda", "bfloat16"), PARALLEL)
-    small_buckets = partial(trainer_module.DistributedDataParallelConfig, bucket_size=10_000)
-    with mock.patch.object(trainer_module, "DistributedDataParallelConfig", small_buckets):
+    small_buckets = partial(roles.DistributedDataParallelConfig, bucket_size=10_000)
+    with mock.patch.object(roles, "DistributedDataParallelConfig", small_buckets):
         trainer = make_trainer(folder, PARALLEL, dtype="bfloat16")
     found = train(trainer)
     if dist.get_rank() == 0:

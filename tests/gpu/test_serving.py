@@ -7,7 +7,7 @@ import torch
 
 from actors.doctor import fixtures, serving
 from actors.doctor.pair import Pair
-from actors.engine import packed_cache
+from actors.engine.caches import packed
 from actors.engine.decoder import Decoder
 from actors.engine.scheduler import Scheduler
 from actors.servers.client import ServerClient
@@ -34,7 +34,7 @@ def gaps(folder, generations):
 def test_logprobs_are_those_of_transformers_as_the_cache_grows_and_overflows(
     family, cache_tokens, bf16_models, half, monkeypatch
 ):
-    monkeypatch.setattr(packed_cache, "GROWTH", 4)
+    monkeypatch.setattr(packed, "GROWTH", 4)
     folder, generator, generations = bf16_models(family, **SHARP), random.Random(0), []
     scheduler = Scheduler(decoder := Decoder(folder, half, cache_tokens))
     prefills, prefill = [], decoder.prefill

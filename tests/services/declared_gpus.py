@@ -40,7 +40,7 @@ def place(model, arguments, number):
     shape, env = read_architecture(model), {"PYTHONPATH": os.environ["PYTHONPATH"]}
     layout = plan_layout(config, probe_nodes(), shape).layout
     unused = dict.fromkeys(("initial_checkpoint", "frozen_checkpoints", "data_files", "user_code"))
-    unused["judge_folder"] = model if config.judge.model else None
+    unused["served_folders"] = dict.fromkeys(config.served, model)
     plan = Plan(
         config,
         shape,

@@ -60,6 +60,34 @@ def kernels():
     return library
 
 
+class UnpinnedTorch:
+    """torch as SGLang's LoRA code sees it. That code pins host memory, which needs a GPU."""
+
+    def __getattr__(self, name):
+        import torch
+
+        found = getattr(torch, name)
+        return (
+            (lambda *given, pin_memory=False, **more: found(*given, **more)) if name in ("tensor", "zeros") else found
+        )
+
+
+class LoraImporter:
+    def find_spec(self, name, path=None, *_):
+        if name not in ("sglang.srt.lora.layers", "sglang.srt.lora.backend.torch_backend"):
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+
+        def run_unpinned(module, run=spec.loader.exec_module):
+            run(module)
+            module.torch.Tensor.pin_memory = lambda tensor, *_, **__: tensor
+            module.torch = UnpinnedTorch()
+
+        spec.loader.exec_module = run_unpinned
+        return spec
+
+
+sys.meta_path[:0] = [LoraImporter()]
 sys.meta_path.append(KernelImporter())
 # This torchvision is built for CUDA, and only this module of it needs its compiled part.
 sys.modules["torchvision._meta_registrations"] = types.ModuleType("torchvision._meta_registrations")

@@ -15,7 +15,8 @@ from torch.nn.functional import grouped_mm
 
 from actors.compute.device import Compute
 from actors.compute.functions import SwiGLU
-from actors.compute.fusion import add_product, already_added, float32_product, fused, main_grad
+from actors.compute.fusion import already_added, fused, main_grad
+from actors.trainer.model.router import Balance, Router
 from tandem.models.layers.mlp import Experts
 
 
@@ -33,10 +34,12 @@ class MixtureOfExperts(torch.nn.Module):
         self.linear_fc2 = GroupedLinear(num_local, kind.ffn_size, hidden, compute)
         self.shared_experts = _shared_mlp(config, kind.shared_size) if kind.shared_size else None
         self._all_numbers = torch.arange(kind.number, device=compute.device)
+        self.routing: tuple[Tensor | None, Balance | None] = None, None
+        """The router's further inputs. Megatron's layer passes none, so the model sets them before each call."""
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
         tokens = hidden.flatten(0, -2)
-        weights, chosen = self.router(tokens)
+        weights, chosen = self.router(tokens, *self.routing)
         routes = _Routes(chosen, self._all_numbers)
         # The all-to-all needs its sizes on the host. Their copy starts now, and overlaps with the work below.
         exchange = self._begin_exchange(routes.ends) if self._group.size() > 1 else None
@@ -70,42 +73,20 @@ class MixtureOfExperts(torch.nn.Module):
         return exchange
 
 
-class Router(torch.nn.Module):
-    """Chooses each token's experts. There is no auxiliary loss, and the bias stays as it was loaded.
-
-    Megatron's router rates a group by its best `topk // group_topk` experts instead of two, and always normalizes.
-    """
-
-    def __init__(self, experts: Experts, hidden_size: int, compute: Compute) -> None:
-        super().__init__()
-        self._experts, self.weight = experts, _parameter(compute, experts.number, hidden_size)
-        self.expert_bias: Tensor | None
-        self.register_buffer("expert_bias", torch.zeros(experts.number) if experts.biased else None)
-
-    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the chosen experts' weights and their numbers, each [tokens, experts per token]."""
-        experts, logits = self._experts, _Float32Linear.apply(tokens, self.weight)
-        scores = logits.softmax(-1) if experts.score == "softmax" else logits.sigmoid()
-        ranking = scores.detach() if self.expert_bias is None else scores.detach() + self.expert_bias
-        if experts.groups_per_token < experts.num_groups:
-            groups = ranking.unflatten(1, (experts.num_groups, -1))
-            worst = groups.topk(2).values.sum(-1).topk(experts.num_groups - experts.groups_per_token, largest=False)
-            ranking = groups.scatter(1, worst.indices[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
-        chosen = ranking.topk(experts.per_token, sorted=False).indices
-        weights = scores.gather(1, chosen)
-        if experts.normalized:
-            weights = _Normalize.apply(weights)
-        return weights if experts.scale == 1 else weights * experts.scale, chosen
-
-
 class GroupedLinear(torch.nn.Module):
     def __init__(self, number: int, inputs: int, outputs: int, compute: Compute) -> None:
         super().__init__()
-        self.weight = _parameter(compute, number, outputs, inputs)
+        self.weight = torch.nn.Parameter(
+            torch.empty(number, outputs, inputs, dtype=compute.dtype, device=compute.device)
+        )
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
-        """Expert n takes the rows from `ends[n - 1]` to `ends[n]`."""
-        return _GroupedProduct.apply(rows, self.weight, ends)
+        return grouped_product(rows, self.weight, ends)
+
+
+def grouped_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """Expert n takes the rows from `ends[n - 1]` to `ends[n]`."""
+    return _GroupedProduct.apply(rows, weight, ends)
 
 
 class _Routes:
@@ -150,12 +131,15 @@ class _GroupedProduct(torch.autograd.Function):
         return grouped_mm(rows, weight.mT, offs=ends) if len(rows) else rows.new_empty(0, weight.shape[1])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         (rows, ends), weight, gradient = ctx.saved_tensors, ctx.weight, gradient.contiguous()
-        if not len(rows):
-            return torch.empty_like(rows), already_added(weight), None
-        _add_where_used(main_grad(weight), grouped_mm(gradient.T, rows, offs=ends), ends)
-        return grouped_mm(gradient, weight, offs=ends), already_added(weight), None
+        of_rows = grouped_mm(gradient, weight, offs=ends) if len(rows) else torch.empty_like(rows)
+        if not weight.requires_grad:
+            return of_rows, None, None
+        total = main_grad(weight) if weight.is_leaf else torch.zeros_like(weight)  # An adapter's are computed.
+        if len(rows):
+            _add_where_used(total, grouped_mm(gradient.T, rows, offs=ends), ends)
+        return of_rows, already_added(weight) if weight.is_leaf else total, None
 
 
 @fused
@@ -163,49 +147,6 @@ def _add_where_used(total: Tensor, gradient: Tensor, ends: Tensor) -> None:
     """Skips experts that got no rows, since on Blackwell torch leaves their gradient uninitialized."""
     used = ends > torch.nn.functional.pad(ends[:-1], (1, 0))
     total.add_(gradient.where(used[:, None, None], 0))
-
-
-class _Float32Linear(torch.autograd.Function):
-    """The router's linear layer, with a float32 result, since rounding would change which experts are chosen."""
-
-    @staticmethod
-    def forward(ctx: Any, tokens: Tensor, weight: Tensor) -> Tensor:
-        ctx.weight = weight
-        ctx.save_for_backward(tokens)
-        return float32_product(tokens, weight.T)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        [tokens] = ctx.saved_tensors
-        gradient = gradient.to(tokens.dtype)
-        add_product(main_grad(ctx.weight), gradient.T, tokens)
-        return gradient @ ctx.weight, already_added(ctx.weight)
-
-
-class _Normalize(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weights: Tensor) -> Tensor:
-        ctx.save_for_backward(weights)
-        return _normalized(weights)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _normalized_backward(gradient, *ctx.saved_tensors)
-
-
-@fused
-def _normalized(weights: Tensor) -> Tensor:
-    return weights / (weights.sum(-1, keepdim=True) + 1e-20)
-
-
-@fused
-def _normalized_backward(gradient: Tensor, weights: Tensor) -> Tensor:
-    total = weights.sum(-1, keepdim=True) + 1e-20
-    return (gradient - (gradient * weights).sum(-1, keepdim=True) / total) / total
-
-
-def _parameter(compute: Compute, *shape: int) -> torch.nn.Parameter:
-    return torch.nn.Parameter(torch.empty(shape, dtype=compute.dtype, device=compute.device))
 
 
 def _shared_mlp(config: TransformerConfig, size: int) -> torch.nn.Module:

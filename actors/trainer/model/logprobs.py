@@ -11,7 +11,8 @@ from torch import Tensor
 
 from actors.compute.device import Compute
 from actors.compute.fusion import add_product, already_added, fused, main_grad
-from tandem.batch.packing import Indices
+from tandem.batch.packing import Indices, MicroBatch
+from tandem.columns import SAMPLING_MASK, flattened
 from tandem.planner.memory import LOGITS_PER_CHUNK
 
 PADDING_LOGIT = -1e30
@@ -44,6 +45,16 @@ class OutputHead:
         plan = _LogitsPlan(chunks, upload(rows), max(0, self.vocab_size - first), 1 / temperature, with_entropy, self)
         scores = _Logprobs.apply(hidden.index_select(0, upload(used)), self.weight, plan)
         return scores.index_select(1, upload(pick_of_target))
+
+    def truncated(self, hidden: Tensor, batch: MicroBatch, temperature: float, with_entropy: bool) -> Tensor:
+        """The same, but each log-prob is normalized over the tokens that the sampler kept. The entropy is not."""
+        assert batch.sampling_mask is not None
+        (kept, lengths), size = flattened({SAMPLING_MASK: batch.sampling_mask}, SAMPLING_MASK), len(batch.targets)
+        owners, upload = np.repeat(np.arange(size), lengths), self.compute.upload
+        predictors, targets = np.append(batch.predictors, batch.predictors[owners]), np.append(batch.targets, kept)
+        scores = self(hidden, predictors, targets, temperature, with_entropy)
+        mass = upload((lengths == 0).astype(np.float32)).index_add(0, upload(owners), scores[0, size:].exp())
+        return torch.cat([scores[:1, :size] - mass.log(), scores[1:, :size]])
 
 
 @dataclass(frozen=True)
@@ -108,9 +119,10 @@ class _Logprobs(torch.autograd.Function):
             logits = _logits_gradient(logits, totals[chunk.span], by_row[chunk.span], plan.scale)
             logits[chunk.rows, chunk.columns] = at_picks[chunk.picks]
             of_hidden[chunk.span] = logits @ weight
-            add_product(main_grad(weight), logits.T, hidden[chunk.span])
+            if weight.requires_grad:
+                add_product(main_grad(weight), logits.T, hidden[chunk.span])
             logits = None
-        return of_hidden, None if plan.head.is_embedding else already_added(weight), None
+        return of_hidden, already_added(weight) if weight.requires_grad and not plan.head.is_embedding else None, None
 
 
 @fused

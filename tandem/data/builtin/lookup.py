@@ -1,6 +1,7 @@
 """The built-in task: read one of three counts back. A 135M model learns it in minutes on a CPU."""
 
 import random
+import re
 from typing import Any
 
 THINGS = ("books", "cars", "cats", "coins", "cups", "dogs", "eggs", "hats", "keys", "pens")
@@ -22,3 +23,13 @@ def lookup_rows(*, held_out: bool) -> list[dict[str, Any]]:
     reply = {"role": "assistant", "content": PREFILL}
     rows = [{"prompt": [{"role": "user", "content": text}, reply], "label": str(n)} for text, n in answers.items()]
     return rows[NUM_TRAIN:] if held_out else rows[:NUM_TRAIN]
+
+
+def pair_rows(*, held_out: bool) -> list[dict[str, Any]]:
+    """Returns the same questions for DPO. The rejected reply has the count of one of the other two things."""
+    generator, rows = random.Random(1), []
+    for row in lookup_rows(held_out=held_out):
+        question = row["prompt"][0]["content"]
+        wrong = generator.choice([each for each in re.findall(r"\d", question) if each != row["label"]])
+        rows.append({"prompt": question, "chosen": f"{PREFILL} {row['label']}.", "rejected": f"{PREFILL} {wrong}."})
+    return rows

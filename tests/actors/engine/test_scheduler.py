@@ -76,7 +76,7 @@ def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(qwen, compute):
 )
 def test_tokens_are_drawn_from_the_right_distribution(params, expected, compute):
     logits = torch.tensor([0.1, 0.5, 0.0, 0.4]).log().to(compute.device).expand(1000, -1)
-    tokens, _ = sample(logits, [SamplingParams(**params)] * 1000, [(n + 0.5) / 1000 for n in range(1000)], compute)
+    tokens, *_ = sample(logits, [SamplingParams(**params)] * 1000, [(n + 0.5) / 1000 for n in range(1000)], compute)
     assert [tokens.count(token) / 1000 for token in range(4)] == pytest.approx(expected, abs=1.5e-3)
 
 

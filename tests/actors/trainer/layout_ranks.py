@@ -12,6 +12,7 @@ from megatron.core import parallel_state
 
 from actors.compute import device
 from actors.trainer.patches.setup import start_megatron
+from tandem.models.adapters.lora import Lora
 from tests.device import DEVICE
 from tests.training import gradients, make_trainer, save, weights
 
@@ -21,6 +22,7 @@ SETTINGS["algorithm"] = {"average": "token"}
 EVERYTHING = {"name": "gspo", "clip_low": 0.01, "clip_high": 0.01, "kl": 0.1, "entropy": 0.01, "tis": 2}
 """The loss that needs the most from the ranks: sums by sample and over the vocabulary, and a second model."""
 SAVED_AFTER = 2
+WITH_ADAPTER = ("tp", "pp-tied", "ep", "tp-pp", "tp-cp-ep")
 
 
 def train(trainer, batches, checkpoint=None, first=1):
@@ -49,6 +51,18 @@ def with_everything(folder, batch, parallel=None, dtype="float32"):
     return make_trainer(folder, parallel, dtype=dtype, **SETTINGS | {"algorithm": EVERYTHING}).train(batch, 1)
 
 
+def adapted_ppo(folder, batches, parallel=None, checkpoint=None):
+    """Trains an adapter and a critic for two steps. With a checkpoint, another trainer takes over after the first."""
+    options = SETTINGS | {"algorithm": {"name": "ppo"}, "critic": {"warmup_steps": 0, "lr": 1e-3}, "lora": Lora(4, 8)}
+    (trainer := make_trainer(folder, parallel, **options)).train(batches[0], 1)
+    if checkpoint:
+        save(trainer, checkpoint)
+        dist.barrier()
+        trainer = make_trainer(folder, parallel, **options)
+        assert trainer.load(checkpoint)
+    return trainer.train(batches[-1], 2) | {"bytes": held_bytes(trainer)}
+
+
 def gradient(folder, batch, parallel):
     """Each rank has all of it only without a distributed optimizer."""
     trainer = make_trainer(folder, replace(parallel, distributed_optimizer=False), budget=48, lr=0, clip_grad=1e9)
@@ -61,8 +75,9 @@ def held_bytes(trainer):
     def distinct(tensors):
         return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
 
-    parameters = list(trainer.policy.parameters())
-    return distinct([*parameters, *(each.main_grad for each in parameters), *trainer.optimizer.state()])
+    parameters = [each for role in trainer.trained.values() for each in role.model.parameters()]
+    state = [each for role in trainer.trained.values() for each in role.optimizer.state()]
+    return distinct([*parameters, *(each.main_grad for each in parameters if each.requires_grad), *state])
 
 
 def main(jobs):
@@ -76,6 +91,8 @@ def main(jobs):
         dist.barrier()
         found["resumed"] = resume(folder, batches, other_checkpoint, parallel, dtype)
         found["everything"] = with_everything(folder, batches[0], parallel, dtype)
+        if name in WITH_ADAPTER:
+            found["adapted"] = adapted_ppo(folder, batches, parallel, jobs.parent / f"{name}-adapted")
         if parallel.ep > 1 and dtype == "float32":
             found["gradient"] = gradient(folder, batches[-1], parallel)
         torch.save(found, jobs.parent / f"{name}-{dist.get_rank()}.pt")

@@ -178,7 +178,7 @@ def constant(tokens):
     return tokens.advantages
 
 def with_metrics(tokens):
-    return -tokens.logprobs, {"pg_clipfrac": 0.0}
+    return -tokens.logprobs, {"pg_clipfrac": tokens.logprobs[:1]}
 
 def wrong_column(tokens):
     return tokens.logprobs - tokens.columns["ref_log_prob"]
@@ -211,7 +211,7 @@ def test_a_column_reaches_the_loss_through_the_journal_and_packing_also_without_
     ("name", "message"),
     [
         ("averaged", "must return a loss for each of the"),
-        ("with_metrics", "must return a loss .* Only a mask"),
+        ("with_metrics", "must return a loss .* A dict of metrics"),
         ("constant", "has no gradient"),
         ("wrong_column", r"failed:\n  File \S+mine.py.*\n(  .*\n)*KeyError: 'ref_log_prob'\nThe columns are logprobs"),
     ],
@@ -301,7 +301,7 @@ def test_the_loss_and_its_gradient_are_trls(ours, theirs):
     torch.testing.assert_close(*(torch.autograd.grad(each, new, retain_graph=True) for each in (loss, expected)))
 
 
-@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"sft"}))
+@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"sft", "dpo", "distill", "ppo"}))
 def test_each_algorithm_teaches_a_tiny_model_to_write_even_tokens(name, qwen):
     torch.manual_seed(0)
     model, trainer = tiny.load(qwen), make_trainer(qwen, algorithm={"name": name, "kl": 1e-3}, updates=2, lr=3e-3)

@@ -1,11 +1,14 @@
 import errno
 import os
+import re
 import threading
 
 import pytest
 import torch
+from torch.distributed.checkpoint import FileSystemReader
 
 from actors.trainer.checkpoint import Saving
+from tandem.models.adapters.lora import Lora
 from tandem.system.errors import InputError, RunError
 from tests import tiny
 from tests.training import make_batch, make_trainer, save, weights
@@ -115,3 +118,39 @@ def test_a_failed_write_shows_its_cause(number, kind, message, qwen, tmp_path, m
     monkeypatch.setattr(Saving, "_write", fail)
     with pytest.raises(kind, match=message):
         save(make_trainer(qwen), tmp_path / "c")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("more", [{"lora": Lora(4, 8)}, {"name": "muon"}], ids=["lora", "muon"])
+def test_with_a_critic_a_resumed_trainer_has_the_same_bits(more, dtype, models, tmp_path):
+    def make():
+        options = {"algorithm": {"name": "ppo"}, "critic": {"warmup_steps": 1, "lr": 1e-3}, "dtype": dtype}
+        return make_trainer(models("qwen3_moe"), **options, **more)
+
+    unbroken, resumed, batch = make(), make(), make_batch(tiny.load(models("qwen3_moe")))
+    start, warm_up = weights(unbroken), unbroken.train(batch, 1)
+    assert ("grad_norm" in warm_up, warm_up["critic_grad_norm"] > 0) == (False, True)
+    torch.testing.assert_close(weights(unbroken), start, rtol=0, atol=0)
+    unbroken.train(batch, 2)
+    unbroken.offload.sleep()
+    save(unbroken, tmp_path)
+    assert resumed.load(tmp_path)
+    for step in (3, 4):
+        assert resumed.train(batch, step) == unbroken.train(batch, step)
+    torch.testing.assert_close(weights(resumed), weights(unbroken), rtol=0, atol=0)
+    keys = FileSystemReader(tmp_path).read_metadata().state_dict_metadata
+    assert all(re.search("lora_|value_head|num_updates", key) for key in keys) == ("lora" in more)
+
+
+def test_a_checkpoint_without_a_critic_starts_one_from_its_policy_and_one_with_a_critic_loads_without(qwen, tmp_path):
+    plain, batch = make_trainer(qwen), make_batch(tiny.load(qwen))
+    plain.train(batch, 1)
+    save(plain, tmp_path / "plain")
+    ppo, muon = make_trainer(qwen, algorithm={"name": "ppo"}), make_trainer(qwen, name="muon")
+    assert ppo.load(tmp_path / "plain")
+    critic = ppo.trained["critic"].model
+    assert torch.equal(critic.decoder.final_layernorm.weight, plain.policy.decoder.final_layernorm.weight)
+    assert not critic.value_head.weight.any()
+    save(ppo, tmp_path / "ppo")
+    assert not muon.load(tmp_path / "ppo")  # Adam's moments are of no use to it.
+    torch.testing.assert_close(weights(muon), weights(plain), rtol=0, atol=0)

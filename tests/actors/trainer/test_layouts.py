@@ -7,11 +7,20 @@ import pytest
 import torch
 
 from actors.engine.decoder import by_stored_name
+from tandem.models.adapters.lora import Lora
 from tandem.models.config import read_architecture
-from tandem.planner.memory import rank_memory
+from tandem.planner.memory import Training, rank_memory
 from tandem.planner.parallelism import Parallelism
 from tests import tiny
-from tests.actors.trainer.layout_ranks import SAVED_AFTER, SETTINGS, resume, train, with_everything
+from tests.actors.trainer.layout_ranks import (
+    SAVED_AFTER,
+    SETTINGS,
+    WITH_ADAPTER,
+    adapted_ppo,
+    resume,
+    train,
+    with_everything,
+)
 from tests.commands import ROOT, User, succeeded
 from tests.training import make_batch, make_trainer
 
@@ -154,3 +163,16 @@ def test_the_estimate_is_what_a_rank_holds(case, ranks, models):
     for rank, found in enumerate(ranks(case)[1]):
         estimate = rank_memory(model, parallel, dtype_of(case), 1, rank // parallel.stage_size)
         assert found["bytes"] == pytest.approx(estimate.total - estimate.activations, rel=0.02)
+
+
+@pytest.mark.parametrize("case", [each for each in EACH if each.values[0] in WITH_ADAPTER])
+def test_an_adapter_and_a_critic_resume_as_one_rank_goes_on_and_fit_their_estimate(case, ranks, one_rank, models):
+    (name, parallel), training = CASES[case], Training(Lora(4, 8), has_critic=True)
+    expected = adapted_ppo(models(name), one_rank(name, "float32")[0])
+    for rank, found in enumerate(ranks(case)[1]):
+        for key in ("grad_norm", "critic_grad_norm", "value_loss"):
+            assert found["adapted"][key] == pytest.approx(expected[key], rel=1e-3), key
+        estimate = rank_memory(
+            read_architecture(models(name)), parallel, "float32", 1, rank // parallel.stage_size, training
+        )
+        assert found["adapted"]["bytes"] == pytest.approx(estimate.total - estimate.activations, rel=0.03)

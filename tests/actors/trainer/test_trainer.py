@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from actors.engine.decoder import by_stored_name
-from actors.trainer import adam
 from actors.trainer.model import logprobs
+from actors.trainer.optim import adam
 from tandem.batch.packing import pack_all, padded
 from tandem.planner.parallelism import Parallelism
 from tandem.system.errors import BadBatch, WrongWeights

@@ -4,6 +4,7 @@ A gate, such as `push-3`, holds the first process that comes to it. That one ren
 until the file is gone. A fault, such as `nan-3`, acts for as long as its file exists.
 """
 
+import base64
 import importlib.machinery
 import os
 import sys
@@ -49,6 +50,7 @@ def before(owner, name):
 
 
 def trainer(module):
+    from actors.trainer.optim.optimizer import Optimizer
     from tandem.run.journal import read_batch
 
     @before(module.Trainer, "train")
@@ -66,7 +68,7 @@ def trainer(module):
         if (limit := FOLDER / f"memory-{step}").exists() and len(micro_batch.tokens) > int(limit.read_text()):
             module.torch.empty(2**50)
 
-    @before(module.Optimizer, "step")
+    @before(Optimizer, "step")
     def _(self, lr):
         note("lr.log", f"{step} {lr!r}")
         if (FOLDER / f"nan-{step}").exists():
@@ -124,7 +126,24 @@ def updates(module):
             self._decoder.parameters["model.norm.weight"].mul_(1.5)
 
 
+def client(module):
+    original = module.ServerClient.load_adapter
+
+    async def load_adapter(self, config, tensors, version):
+        """`no-adapter` leaves the server without it, and `misnamed` renames a tensor in its pickle."""
+        if (FOLDER / "misnamed").exists():
+            tensors = base64.b64encode(
+                base64.b64decode(tensors).replace(b"1.mlp.down_proj", b"1.mlp.dowm_proj")
+            ).decode()
+        await original(self, config, tensors, version)
+        if (FOLDER / "no-adapter").exists():
+            await self._unload_adapter()
+
+    module.ServerClient.load_adapter = load_adapter
+
+
 PATCHES = {"actors.trainer.trainer": trainer, "actors.engine.scheduler": scheduler, "actors.engine.updates": updates}
+PATCHES["actors.servers.client"] = client
 
 
 class Patcher:

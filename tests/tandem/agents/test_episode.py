@@ -23,7 +23,7 @@ def prompts(tmp_path_factory, qwen):
 def talk_with(prompts, stop=()):
     """The model's replies are numbered, and so all differ."""
     ask = scripted_model(prompts, lambda _: f"R{len(asked)}. And more", asked := [])
-    return Talk(episode_of(prompts, lambda context, limit, _: ask(context, limit, stop))), asked
+    return Talk(episode_of(prompts, lambda context, limit, *_: ask(context, limit, stop))), asked
 
 
 def contexts_of_trained_turns(prompts, sample):

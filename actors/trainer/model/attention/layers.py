@@ -12,6 +12,7 @@ from torch import Tensor
 
 from actors.compute.functions import Rotation
 from actors.trainer.model.attention.kernels import Kernel
+from actors.trainer.model.router import Balance
 
 LATENT_NORM_EPSILON = 1e-6
 """The epsilon of the norms on the latents. DeepSeek's code and transformers use it whatever the config says."""
@@ -24,6 +25,9 @@ class PackParams(PackedSeqParams):
     kernel: Kernel
     cos_sin: tuple[Tensor, Tensor]
     """RoPE's cosines and sines, at each token's own position."""
+    routes: Tensor | None = None
+    """The experts to replay, [tokens, layers, experts a token]."""
+    balance: Balance | None = None
 
 
 class PackedAttention(torch.nn.Module):

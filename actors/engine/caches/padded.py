@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from actors.compute.device import Compute
-from actors.engine.cache import Extent, Forward, Store
+from actors.engine.caches.interface import Extent, Forward, Store
 from tandem.models.architecture import Architecture
 
 

@@ -1,7 +1,7 @@
 """torch's fused AdamW, whose moments may stay in the host's memory."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -15,12 +15,15 @@ ELEMENTS_AT_A_TIME = 1 << 25
 class Adam(torch.optim.AdamW):
     """It allocates its moments at once. torch waits for the first step, so too little memory would show only later."""
 
-    def __init__(self, groups: list[dict[str, Any]], *, offloaded: bool) -> None:
+    def __init__(
+        self, groups: list[dict[str, Any]], *, offloaded: bool, without: Container[Tensor] = frozenset()
+    ) -> None:
+        """The parameters in `without` get no moments. A subclass updates those."""
         super().__init__([{"params": []}], fused=True)  # It would refuse the views that a distributed optimizer has.
         self.param_groups = [self.defaults | group for group in groups]
         self.offloaded = offloaded
         self.grad_scale: Tensor | None = None
-        parameters = [each for group in self.param_groups for each in group["params"]]
+        parameters = [each for group in self.param_groups for each in group["params"] if each not in without]
         for name in MOMENTS:
             moments = pinned_like(parameters) if offloaded else [torch.empty_like(each) for each in parameters]
             for parameter, moment in zip(parameters, moments, strict=True):

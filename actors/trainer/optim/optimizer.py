@@ -1,6 +1,7 @@
 """Megatron's optimizer, with our settings."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
@@ -9,8 +10,11 @@ from megatron.core.distributed import DistributedDataParallel
 from torch import Tensor
 
 from actors.compute.device import Compute
-from actors.trainer.adam import MOMENTS, Adam
+from actors.trainer.optim.adam import Adam
+from actors.trainer.optim.muon import AdamAndMuon
+from actors.weights.mapping import HeldTensor
 from tandem.config.schema import OptimizerConfig
+from tandem.models.adapters.lora import is_linear
 from tandem.planner.parallelism import Parallelism
 
 MASTER = "fp32_param"
@@ -26,12 +30,12 @@ class OptimizerShard:
 
 
 class Optimizer:
-    """AdamW, which keeps float32 master weights under a bfloat16 model."""
+    """AdamW or Muon, with float32 master weights under a bfloat16 model."""
 
     def __init__(
         self, model: DistributedDataParallel, settings: OptimizerConfig, compute: Compute, parallel: Parallelism
     ) -> None:
-        self._settings, self.distributed = settings, parallel.distributed_optimizer
+        self.settings, self.distributed = settings, parallel.distributed_optimizer
         self._has_masters, self._offloaded = compute.dtype == torch.bfloat16, parallel.offload_optimizer
         config = megatron_optimizer.OptimizerConfig(
             optimizer="adam",
@@ -46,13 +50,21 @@ class Optimizer:
         )
         self.megatron = megatron_optimizer.get_megatron_optimizer(config, [model])
         self._parts = [part for part in self.megatron.chained_optimizers if part.get_parameters()]
+        matrices = defaultdict[Tensor, list[HeldTensor]](list)
+        for held in model.module.held.values() if settings.name == "muon" else ():
+            assert not (self.distributed or self._offloaded), "Muon needs whole matrices"
+            if is_linear(held.rule):
+                matrices[getattr(held.parameter, "main_param", held.parameter)].append(held)
         for part in self._parts:  # One Adam everywhere. Megatron's choice, and so its state, follows what is installed.
             groups = [
                 {"params": group["params"], "weight_decay": settings.weight_decay * group["wd_mult"]}
                 | {"betas": (settings.beta1, settings.beta2), "eps": settings.eps}
                 for group in part.optimizer.param_groups
             ]
-            part.optimizer = Adam(groups, offloaded=self._offloaded)
+            if matrices:
+                part.optimizer = AdamAndMuon(groups, matrices, settings.momentum)
+            else:
+                part.optimizer = Adam(groups, offloaded=self._offloaded)
         self._parameters = list(model.parameters())
         self.num_updates = 0
 
@@ -65,7 +77,7 @@ class Optimizer:
             for part in self._parts:
                 for group in part.optimizer.param_groups:
                     group["lr"] = lr
-                part.optimizer.divide_next_by((grad_norm + 1e-6) / self._settings.clip_grad)
+                part.optimizer.divide_next_by((grad_norm + 1e-6) / self.settings.clip_grad)
             self.megatron.step_with_ready_grads()
             self.num_updates += 1
         return grad_norm
@@ -82,7 +94,7 @@ class Optimizer:
                 else:
                     master, start = getattr(parameter, "main_param", parameter), 0
                 if master in state:
-                    tensors = {name: state[master][name] for name in MOMENTS}
+                    tensors = {name: each for name, each in state[master].items() if name != "step"}
                     tensors |= {MASTER: master} if self._has_masters else {}
                     found[parameter] = OptimizerShard(start, start + master.numel(), tensors)
         return found

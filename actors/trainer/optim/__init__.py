@@ -1,0 +1,1 @@
+"""AdamW and Muon, under Megatron's optimizer."""

@@ -1,0 +1,1 @@
+"""LoRA adapters: their tensors, and PEFT's files."""
