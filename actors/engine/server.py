@@ -15,7 +15,7 @@ from actors.engine import protocol
 from actors.engine.adapters import Adapters
 from actors.engine.decoder import Decoder
 from actors.engine.protocol import Refusal
-from actors.engine.scheduler import MAX_RUNNING, Scheduler
+from actors.engine.scheduler import MAX_RUNNING, Generation, Scheduler
 from actors.engine.updates import Updates
 from actors.engine.wire import Wire
 from tandem.chat.tokenizer import Tokenizer
@@ -108,7 +108,7 @@ class EngineServer:
         for generation in generations:
             generation.on_finish = partial(asyncio.get_running_loop().call_soon_threadsafe, finished.release)
         try:
-            await self._in_thread(lambda: (self._adapters.select(body.lora_path), self._scheduler.add(generations)))
+            await self._in_thread(self._add, generations, body.lora_path)
             self._work.set()
             for _ in generations:
                 await finished.acquire()
@@ -186,6 +186,10 @@ class EngineServer:
         except Refusal as refusal:
             return _json({"success": False, "message": str(refusal)}, status=400)
         return _json({"success": True, "message": "Success"})
+
+    def _add(self, generations: list[Generation], adapter: str | None) -> None:
+        self._adapters.select(adapter)
+        self._scheduler.add(generations)
 
     def _when_idle(self, action: Callable[[Any], None], body: Any) -> None:
         if self._scheduler.holds_cache:

@@ -20,10 +20,11 @@ class Critic:
     def __init__(self, role: TrainedModel, settings: CriticConfig, algorithm: Algorithm, passes: Passes) -> None:
         self.role, self.settings, self._algorithm, self._passes = role, settings, algorithm, passes
 
-    def estimate(self, shard: TrainingShard, batches: list[MicroBatch], costs: Floats) -> Columns:
-        """Returns the columns `values`, `returns` and `advantages`. `costs` are each token's KL penalty."""
+    def estimate(self, shard: TrainingShard, batches: list[MicroBatch], log_ratios: Floats) -> Columns:
+        """Returns the columns `values`, `returns` and `advantages`. `log_ratios` give the KL penalty."""
         values = self._passes.column(self.role.model, shard, without_routes(batches))
         rewards = np.nan_to_num(shard.scores.rewards[shard.owners])
+        costs = np.float32(self._algorithm.kl) * log_ratios
         advantages = generalized_advantages(rewards, shard.column_bounds, values, costs, self._algorithm)
         returns = advantages + values
         if self._algorithm.normalize == "batch":

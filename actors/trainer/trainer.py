@@ -126,7 +126,7 @@ class Trainer:
     def measure(self, samples: Sequence[Sample], variant: Variant = "on") -> list[float]:
         """Returns each sample's mean log-prob gap to the policy. In SFT, whose log-probs are 0, that is its loss."""
 
-        def gaps(shard: Shard, batches: list[MicroBatch]) -> Floats:
+        def gaps(shard: Shard, batches: list[MicroBatch]) -> np.ndarray:
             with self._adapter(variant):
                 logprobs = self._passes.column(self.policy, shard, batches)
             return abs(logprobs - shard.columns[LOGPROBS]) / np.repeat(shard.lengths, shard.lengths)
@@ -196,7 +196,7 @@ class Trainer:
         elif later and policy_moves and not algorithm.supervised:
             old["old_logprobs"] = self._passes.column(self.policy, shard, list(chain(*later)))
         if self._critic:
-            columns |= self._critic.estimate(shard, batches, algorithm.kl * log_ratios)
+            columns |= self._critic.estimate(shard, batches, log_ratios)
         elif shard.advantages is None:
             own = shard.owners, shard.lengths, log_ratios, self._passes.sum_over_replicas, shard.metrics
             columns["advantages"] = advantages_with_kl(shard.scores, algorithm, *own)
@@ -247,7 +247,7 @@ class Trainer:
         return self.policy.adapter.variant(variant) if self.policy.adapter else nullcontext()
 
     def _sum_by_sample(
-        self, samples: Sequence[Sample], by_token: Callable[[Shard, list[MicroBatch]], Floats]
+        self, samples: Sequence[Sample], by_token: Callable[[Shard, list[MicroBatch]], np.ndarray]
     ) -> list[float]:
         if not samples:
             return []

@@ -31,7 +31,7 @@ def serialize(tensors: dict[str, Tensor]) -> str:
 
 
 def deserialize(text: str) -> dict[str, Tensor]:
-    return _Unpickler(io.BytesIO(base64.b64decode(text))).load()
+    return _TensorUnpickler(io.BytesIO(base64.b64decode(text))).load()
 
 
 def factors(tensors: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
@@ -43,7 +43,7 @@ def factors(tensors: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
     }
 
 
-class _Unpickler(pickle.Unpickler):
+class _TensorUnpickler(pickle.Unpickler):
     """It builds tensors, and runs no other code."""
 
     def find_class(self, module: str, name: str) -> Any:

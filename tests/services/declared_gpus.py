@@ -67,7 +67,7 @@ def place(model, arguments, number):
         return {"node": where.split()[-1], "gpus": json.loads(variables)["CUDA_VISIBLE_DEVICES"]}
 
     def part(server, node):
-        log = logs / f"server-{server}{f'-node-{node}' * bool(node)}.log"
+        log = logs / f"{layout.frozen_role_of(server) or f'server-{server}'}{f'-node-{node}' * bool(node)}.log"
         return json.loads(wait_for(lambda: log.exists() and log.read_text().partition("Started ")[2]))
 
     servers = [

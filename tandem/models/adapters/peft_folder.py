@@ -12,8 +12,8 @@ from tandem.system.errors import InputError
 from tandem.system.text import read_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-VARIANTS = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "target_parameters", "lora_bias")
-VARIANTS += ("alora_invocation_tokens", "layer_replication", "trainable_token_indices", "use_qalora")
+VARIANTS = ["use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "target_parameters", "lora_bias"]
+VARIANTS += ["alora_invocation_tokens", "layer_replication", "trainable_token_indices", "use_qalora"]
 """Each of these settings of PEFT's computes something other than one B A for each matrix."""
 
 

@@ -74,9 +74,9 @@ def test_a_teacher_is_refused_for_another_vocabulary_even_if_its_files_are_elsew
     check_remote_teacher(server.url, server.key, qwen, tiny.VOCABULARY)
     tiny.save_tokenizer(tmp_path)
     (file := tmp_path / "tokenizer.json").write_text(
-        file.read_text().replace('"A"', '"?A"').replace('"B"', '"A"').replace('"?A"', '"B"')
+        file.read_text().replace('"H"', '"?H"').replace('"I"', '"H"').replace('"?H"', '"I"')
     )
-    with pytest.raises(InputError, match="another vocabulary: its token 35 is 'A', not 'B'"):
+    with pytest.raises(InputError, match="another vocabulary: its token 42 is 'H', not 'I'"):
         check_remote_teacher(server.url, server.key, tmp_path, tiny.VOCABULARY)
     monkeypatch.setattr("driver.preflight.teacher.check_vocabulary", lambda *_: None)
     with pytest.raises(InputError, match="another vocabulary: it gives a text other token ids"):

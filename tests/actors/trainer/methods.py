@@ -129,6 +129,7 @@ def pair_samples(folder, scratch, rows, **data):
     (file := scratch / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
     dataset = Dataset(str(file), DataConfig(**data), 0, pairs=True)
     prompts = Prompts(dataset.read({str(file): [file]}), dataset, Tokenizer(folder), read_architecture(folder))
+    assert all(map(prompts.fits, prompts))
     return conversations.whole(prompts)
 
 
