@@ -106,9 +106,16 @@ def test_sglang_samples_from_an_adapter_that_peft_made_and_goes_on_as_it_moves(d
     check_adapter(drill.dir, qwen)
 
 
-@pytest.mark.parametrize("engine", [pytest.param("sglang", marks=pytest.mark.slow), "embedded"])
-@pytest.mark.parametrize(("fault", "message"), [("no-adapter", "without the adapter"), ("misnamed", "did not reach")])
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("engine", "fault", "message"),
+    [
+        ("embedded", "no-adapter", "without the adapter"),
+        ("sglang", "no-adapter", "without the adapter"),
+        ("embedded", "misnamed", "belongs to no linear layer"),
+        ("sglang", "misnamed", "No server is left"),
+    ],
+)
 def test_a_server_that_would_not_sample_from_the_adapter_gets_no_request(engine, fault, message, drill):
     drill.settings |= LORA | (sglang.settings() if engine == "sglang" else {}) | {"run.on_failure": "free"}
     drill.arm(fault)

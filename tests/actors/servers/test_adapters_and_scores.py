@@ -50,21 +50,18 @@ def test_the_mask_and_the_logprobs_are_those_of_the_truncated_distribution(serve
         assert reply.logprobs.tolist() == pytest.approx(expected[range(len(kept)), reply.tokens].tolist(), abs=1e-4)
 
 
-def test_each_adapter_replaces_the_last_and_a_misnamed_tensor_is_refused(server, qwen, tmp_path):
-    async def sample_with(client, folder, rename=str):
-        tensors = {rename(name): each.clone() for name, each in load_file(folder / "adapter_model.safetensors").items()}
-        try:
-            await client.load_adapter(read_json(folder / "adapter_config.json"), serialize(tensors), folder.name)
-            return await client.generate([np.array(PROMPT, np.int32)], [1], Sampling(8, 1))
-        finally:
-            server.call("continue_generation")
+async def sample_with(client, folder, rename=str):
+    tensors = {rename(name): each.clone() for name, each in load_file(folder / "adapter_model.safetensors").items()}
+    await client.load_adapter(read_json(folder / "adapter_config.json"), serialize(tensors), folder.name)
+    return await client.generate([np.array(PROMPT, np.int32)], [1], Sampling(8, 1))
 
+
+def test_each_adapter_replaces_the_last_and_a_full_sync_removes_it(server, qwen, tmp_path):
     for name, settings in (("1.1", Lora(4, 8)), ("1.2", Lora(2, 3, ("q_proj", "v_proj")))):
         [reply] = server.ask(sample_with, folder := methods.random_adapter(qwen, tmp_path / name, settings))
         expected = tiny.logprobs(peft.PeftModel.from_pretrained(tiny.load(qwen), folder), PROMPT, reply.tokens)
         assert (reply.weight_version, reply.logprobs.tolist()) == (name, pytest.approx(expected.tolist(), abs=1e-4))
-    with pytest.raises(RunError, match="load_lora_adapter_from_tensors with 400"):
-        server.ask(sample_with, tmp_path / "1.1", lambda name: name.replace("1.self_attn.o_proj", "1.self_attn.out"))
+    server.push(qwen, "1.3", "disk")
     assert server.gap(qwen)[0] < 1e-4
 
 
@@ -87,3 +84,10 @@ def test_an_adapters_pickle_holds_only_tensors():
     assert torch.equal(deserialize(serialize({"a": torch.ones(2).bfloat16()}))["a"], torch.ones(2).bfloat16())
     with pytest.raises(pickle.UnpicklingError, match=r"builtins\.print is not allowed"):
         deserialize(base64.b64encode(pickle.dumps(print)).decode())
+
+
+def test_a_misnamed_tensor_gives_no_sample(server, qwen, tmp_path):
+    """It comes last, because SGLang answers by ending."""
+    folder = methods.random_adapter(qwen, tmp_path / "1.4", Lora(4, 8))
+    with pytest.raises(RunError, match=r"belongs to no linear layer|was lost during /generate"):
+        server.ask(sample_with, folder, lambda name: name.replace("1.self_attn.o_proj", "1.self_attn.out"))

@@ -138,7 +138,7 @@ def trl_dpo(policy, reference, scratch, rows):
     return trl.DPOTrainer(
         tiny.load(policy),
         tiny.load(reference),
-        trl.DPOConfig(str(scratch / "trl"), **options),
+        trl.DPOConfig(str(scratch / "trl"), router_aux_loss_coef=0, **options),
         train_dataset=TrlDataset.from_list(rows),
         processing_class=transformers.AutoTokenizer.from_pretrained(policy, pad_token="<|endoftext|>"),
     )

@@ -73,7 +73,13 @@ def test_the_loss_and_each_gradient_are_the_independent_ones(layout, method, exp
             assert_close(found["gradients"], wanted.gradients)
         if wanted.critic_gradients:
             assert_close(found["critic"], wanted.critic_gradients)
-        start = tiny.stored(wanted.job["folder"])
-        for name, each in wanted.weights.items():  # Muon orthogonalizes in bfloat16.
-            tolerance = 0.15 if method is methods.muon else 1e-5
-            assert (found["weights"][name] - each).norm() <= tolerance * (each - start[name]).norm(), name
+        if wanted.weights:
+            start = tiny.stored(wanted.job["folder"])
+            off, moved = (
+                torch.stack([(other[name] - each).norm() for name, each in wanted.weights.items()])
+                for other in (found["weights"], start)
+            )
+            if method is methods.muon:  # Its bfloat16 rounding shows most in an expert that got few tokens.
+                assert (off.norm() < 0.05 * moved.norm(), (off <= 0.4 * moved).all()) == (True, True)
+            else:
+                assert (off <= 1e-5 * moved).all()
