@@ -112,6 +112,8 @@ class _Planner:
         sizes *= self._config.generates
         covered = parallel.num_ranks >= sum(sizes)
         syncs = self._trains and self._config.generates
+        # SGLang keeps its routes in pinned memory, so on a CPU it only tells them if the user has seen to that.
+        tell = self._engine == "attached" or (self._engine == "sglang" and bool(num_gpus or rollout.replay_routes))
         links = [node.nvlink for node in self.gpu_nodes]
         return Layout(
             device="cuda" if num_gpus else "cpu",
@@ -132,7 +134,7 @@ class _Planner:
             sends_adapter=syncs
             and not colocated
             and takes_adapter(self._config, self._model, self._engine, max(sizes)),
-            replays_routes=syncs and replays_routes(self._config, self._model, servers_tell=self._engine != "embedded"),
+            replays_routes=syncs and replays_routes(self._config, self._model, servers_tell=tell),
         )
 
     def problem(self, layout: Layout) -> str | None:

@@ -18,7 +18,7 @@ from tandem.system.errors import InputError
 from tandem.system.text import read_json
 
 FORMAT = 3
-"""Each format only adds to the one before, so an older folder opens unchanged. docs/outputs.md lists the additions."""
+"""Each format only adds to the one before, so an older folder opens unchanged."""
 ANOTHER_RUN = "To start another run, give another --run.dir, or none and --run.tag NAME."
 
 

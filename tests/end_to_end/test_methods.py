@@ -128,6 +128,7 @@ def test_sglangs_routes_are_journalled_for_every_token_of_an_episode_and_merged_
     (drill.task / "agent.py").write_text(TWO_TURNS)
     drill.settings |= sglang.settings() | LORA | {"model": (folder := models("qwen3_moe")), "run.steps": 3}
     drill.settings |= {"rollout.agent": f"{drill.task}/agent.py:solve", "rollout.max_tokens": 60, "data.eval": "null"}
+    drill.settings["rollout.replay_routes"] = True
     assert "replays the servers' routes" in drill.run()
     assert max(line["logprob_gap"] for line in steps_of(drill.dir)) < 1e-4
     model = tiny.load(folder)

@@ -72,22 +72,29 @@ class UnpinnedTorch:
         )
 
 
-class LoraImporter:
+def unpin_lora(module):
+    module.torch.Tensor.pin_memory = lambda tensor, *_, **__: tensor
+    module.torch = UnpinnedTorch()
+
+
+def unpin_routes(module):
+    module._cuda_host_register = lambda *_, **__: None
+
+
+UNPIN = dict.fromkeys(("sglang.srt.lora.layers", "sglang.srt.lora.backend.torch_backend"), unpin_lora)
+UNPIN["sglang.srt.mem_cache.pool_host.common"] = unpin_routes
+
+
+class UnpinningImporter:
     def find_spec(self, name, path=None, *_):
-        if name not in ("sglang.srt.lora.layers", "sglang.srt.lora.backend.torch_backend"):
+        if name not in UNPIN:
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
-
-        def run_unpinned(module, run=spec.loader.exec_module):
-            run(module)
-            module.torch.Tensor.pin_memory = lambda tensor, *_, **__: tensor
-            module.torch = UnpinnedTorch()
-
-        spec.loader.exec_module = run_unpinned
+        spec.loader.exec_module = lambda module, run=spec.loader.exec_module: (run(module), UNPIN[name](module))
         return spec
 
 
-sys.meta_path[:0] = [LoraImporter()]
+sys.meta_path.insert(0, UnpinningImporter())
 sys.meta_path.append(KernelImporter())
 # This torchvision is built for CUDA, and only this module of it needs its compiled part.
 sys.modules["torchvision._meta_registrations"] = types.ModuleType("torchvision._meta_registrations")

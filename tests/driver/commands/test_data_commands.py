@@ -119,6 +119,7 @@ def test_a_recipe_is_listed_and_passes_its_dry_run_on_its_hardware(name, user, t
     hardware = experiments()[name].read_text().splitlines()[1].removeprefix("# ")
     assert (hardware.startswith("Hardware: "), hardware in tandem("experiments")[1]) == (True, True)
     one_gpu = ["--cluster.hardware=H100", "--cluster.gpus_per_node=1"] * ("one GPU" in hardware)
+    one_gpu += ["--cluster.hardware=H100", "--cluster.gpus_per_node=3", "--teacher.model=smollm2"] * (name == "distill")
     result = succeeded(user.tandem("run", name, *one_gpu, "--run.tag=lr2", "--dry-run", "--json"))
     report = json.loads(result.stdout)
     assert (report["layout"]["device"], "WARNING" in result.stderr) == ("cuda", False)
