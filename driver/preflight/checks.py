@@ -124,7 +124,7 @@ def check(
     if config.rollout.urls and runs_here and not checked.finished:
         key = request.secrets.get(SERVER_KEY) or os.environ.get(SERVER_KEY, "")
         checked = replace(checked, layout=attach(layout, config, key, description, weights))
-    if (url := config.teacher.url) and description.folder and runs_here and not checked.finished:
+    if (url := config.teacher.url) and description.folder and runs_here and not (checked.finished or config.eval.only):
         key = env.get(TEACHER_KEY, "")
         check_remote_teacher(url, key, description.folder, description.architecture.vocab_size)
     return checked
