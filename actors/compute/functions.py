@@ -1,10 +1,12 @@
 """Operations with a hand-written backward pass, which saves fewer tensors and reads less memory than autograd's."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import linear, silu
 
 from actors.compute.fusion import fused
 
@@ -19,6 +21,28 @@ def rotated(heads: Tensor, cos: Tensor, sin: Tensor, direction: int = 1) -> Tens
 
 
 _rotated = fused(rotated)
+
+
+def recomputable(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    """Calls a cheap function that saves its input, so that a `FrugalLinear` need not save the result."""
+    vars(result := function(inputs))["recompute"] = partial(function, inputs.detach())
+    return result
+
+
+class FrugalLinear(torch.autograd.Function):
+    """`linear`, for LoRA's A. The frozen matrix beside it saves no input, so this one avoids that too where it can."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        ctx.recompute = vars(inputs).get("recompute")
+        ctx.save_for_backward(weight, None if ctx.recompute else inputs)
+        return linear(inputs, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        (weight, inputs), recompute, ctx.recompute = ctx.saved_tensors, ctx.recompute, None
+        inputs = recompute() if recompute else inputs
+        return gradient @ weight, gradient.flatten(0, -2).T @ inputs.flatten(0, -2)
 
 
 class Rotation(torch.autograd.Function):

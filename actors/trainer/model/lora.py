@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from megatron.core import tensor_parallel
 from torch import Tensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import pad
 
+from actors.compute.functions import FrugalLinear
 from actors.trainer.model.experts import GroupedLinear, grouped_product
 from actors.weights.files import read_tensor
 from actors.weights.mapping import HeldTensor, join
@@ -59,7 +60,7 @@ class LowRank:
     def _add(self, module: Any, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
         if not self.enabled:
             return outputs
-        narrow, (output, bias) = self._like_output(linear(inputs[0], module.lora_A)), outputs
+        narrow, (output, bias) = self._like_output(FrugalLinear.apply(inputs[0], module.lora_A)), outputs
         return torch.addmm(output.flatten(0, 1), narrow.flatten(0, 1), self._spread(module.lora_B).T).view_as(
             output
         ), bias

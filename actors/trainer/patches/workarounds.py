@@ -24,9 +24,13 @@ class RMSNorm(torch.nn.RMSNorm):
         super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        # Saving a view would keep its whole base tensor alive.
+        return functions.recomputable(self._normalize, x.contiguous())
+
+    def _normalize(self, x: torch.Tensor) -> torch.Tensor:
         if x.is_cpu and x.dtype == torch.float32:
             return functions.CpuRMSNorm.apply(x, self.weight, self.eps)
-        return super().forward(x.contiguous())  # Saving a view would keep its whole base tensor alive.
+        return super().forward(x)
 
 
 def fuse_gradient_norm() -> None:
@@ -48,9 +52,12 @@ def fuse_without_apex() -> None:
     def add_weight_gradient(inputs: torch.Tensor, gradient: torch.Tensor, total: torch.Tensor) -> None:
         add_product(total, gradient.flatten(0, -2).T, inputs.flatten(0, -2))
 
+    def swiglu(both: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:  # We set no bias and no clamp.
+        return functions.recomputable(lambda each: functions.SwiGLU.apply(each, None), both)
+
     layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=add_weight_gradient)
     layers._grad_accum_fusion_available = True
-    mlp.bias_swiglu_impl = lambda both, *_, **__: functions.SwiGLU.apply(both, None)  # We set no bias and no clamp.
+    mlp.bias_swiglu_impl = swiglu
 
 
 def silence_unknown_mlp_warning() -> None:
