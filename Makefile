@@ -117,7 +117,7 @@ benchmark-agents: setup
 
 benchmark-lora: setup
 	$(BIN)/python -m benchmarks.lora_size
-	$(BIN)/python -m benchmarks.step_time --lora 16 --shapes short long-prompts $(ARGS)
+	$(BIN)/python -m benchmarks.step_time --lora 16 --shapes short --steps 7 $(ARGS)
 
 benchmark-dpo: setup
 	$(BIN)/python -m benchmarks.dpo_time $(ARGS)

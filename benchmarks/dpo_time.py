@@ -31,7 +31,7 @@ def compare(shape: str, model: Path, scratch: Path) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=["short", "long-prompts"], default=["short", "long-prompts"])
+    parser.add_argument("--shapes", nargs="+", choices=["short", "long-prompts"], default=["short"])
     shapes, model = parser.parse_args().shapes, ModelSource.of("smollm2").fetch(weights=True)
     with scratch_home() as scratch:
         timed.print_table(HEADER, [compare(shape, model, scratch) for shape in shapes])
