@@ -35,6 +35,7 @@ async def reward(args, sample):
 """
 
 
+@pytest.mark.services
 def test_a_planted_value_reaches_the_users_code_and_no_file_and_the_run_resumes(drill):
     planted, asked = (
         {name: secrets.token_hex(6) + "z" for name in (*VARIABLES, *ARGUMENTS, "path", "query", "bearer key")},

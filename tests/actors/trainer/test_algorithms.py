@@ -290,13 +290,13 @@ def test_the_loss_and_its_gradient_are_trls(ours, theirs):
 
     by_token = (each.repeat_interleave(sizes) for each in (advantages, sizes))
     columns = {"logprobs": served, "reference_logprobs": ref}
-    losses, was_clipped = token_losses(TrainedTokens(new, old, *by_token, sum_by_sample, columns, algorithm, entropy))
+    losses, metrics = token_losses(TrainedTokens(new, old, *by_token, sum_by_sample, columns, algorithm, entropy))
     weights = token_weights([tiny.sample(response=[1] * length, reward=0) for length in lengths], algorithm)
     loss = torch.tensor(weights).repeat_interleave(sizes) @ losses
 
     *logprobs, entropies = (each.split(lengths) for each in (new, old, ref, served, entropy))
     expected = trl_loss(trl.GRPOTrainer if theirs else trl.RLOOTrainer, theirs, *logprobs, advantages, entropies)
-    assert 0 < was_clipped.sum() < len(new) or ours.get("loss") == SAPO
+    assert ours.get("loss") == SAPO or 0 < metrics["clipped"].sum() < len(new)
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each, new, retain_graph=True) for each in (loss, expected)))
 

@@ -76,7 +76,7 @@ def test_the_run_folder_is_named_after_the_experiment_or_the_model(arguments, na
         (["--data.sources.a.weight", "3"], "data.sources.a.data is missing"),
         (["--data.sources.a", "a.jsonl", "--data.train", "b.jsonl"], "not both"),
         (["--reward.name", "judge"], "needs judge.model"),
-        (["--lr", "1"], "Did you mean optimizer.lr"),
+        (["--lr", "1"], "Did you mean critic.lr or optimizer.lr"),
         (["--optimizer.lr", "fast"], "optimizer.lr is 'fast'"),
         (["--optimizer.lr", "nan"], "finite"),
         (["--run.steps", "0"], "run.steps is '0', but it should be greater"),

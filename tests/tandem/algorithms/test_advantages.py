@@ -43,7 +43,7 @@ def test_groups_are_known_by_id():
     assert advantages([7, 9, 7], [1, 5, 3], GRPO) == pytest.approx([-0.7071, 0, 0.7071], abs=1e-4)
 
 
-@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"sft"}))
+@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"sft", "dpo", "ppo", "distill"}))
 @pytest.mark.parametrize(("size", "reward"), [(16, 0.7), (3, 0.1)])
 def test_equal_rewards_give_exactly_zero(name, size, reward):
     algorithm = Algorithm(**PRESETS[name], max_tokens=99)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from tandem.algorithms.presets import Algorithm
+from tandem.algorithms.presets import PRESETS, Algorithm
 from tandem.batch.packing import pack, pack_all
 from tandem.batch.sharder import BatchSharder
 from tandem.models.architecture import Architecture
@@ -56,3 +56,19 @@ def test_the_flops_of_a_pack_are_those_that_torch_counts_in_transformers(name, m
     masked = 2 * shape.num_layers * shape.num_heads * (shape.head_size + shape.value_size) * (20 * 19 // 2)
     ours = pack_all([tiny.sample(0, tokens[:1], tokens[1:])]).flops(shape)
     assert ours == pytest.approx(counter.get_total_flops() - masked, rel=1e-3)  # RoPE's angles are a product too.
+
+
+@given(st.lists(st.tuples(RESPONSE, RESPONSE), min_size=1, max_size=7), st.integers(1, 4), st.booleans(), st.booleans())
+def test_a_pair_stays_in_one_micro_batch_in_any_layout(pairs, num_replicas, pipelined, shares):
+    batch = [
+        tiny.sample(group, [group] * 5, tokens, reward)
+        for group, pair in enumerate(pairs)
+        for (tokens, _), reward in zip(pair, (1, -1), strict=True)
+    ]
+    algorithm = Algorithm("dpo", **PRESETS["dpo"], router_loss=0.0 if shares else 0.1)
+    parallel = Parallelism(dp=num_replicas, ep=num_replicas, pp=1 + pipelined)
+    shards = BatchSharder(algorithm, shape_of("qwen3-30B-A3B"), parallel, 12).shard(batch)
+    packed = [sorted(n for each in groups for n in each.numbers) for s in shards for groups in s.updates[0].packing]
+    assert sorted(n for each in packed for n in each) == list(range(len(batch)))
+    assert all(each[1::2] == [n + 1 for n in each[::2]] and not any(n % 2 for n in each[::2]) for each in packed)
+    assert sum((each.weights * each.lengths).sum() for each in shards) == pytest.approx(1)

@@ -157,7 +157,7 @@ def scripted(prompts, turns, max_tokens=400):
     """A talk with a server that samples these tokens, and what that server is asked."""
     asked = []
 
-    async def generate(context, limit, stop):
+    async def generate(context, limit, *_):
         asked.append((context.tolist(), limit))
         tokens = np.array(turns[len(asked) - 1], np.int32)
         return Reply(

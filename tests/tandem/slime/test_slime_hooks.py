@@ -27,7 +27,7 @@ def test_a_reward_gets_the_models_tokenizer_from_generate_state(qwen):
 
 
 def test_a_generate_function_gives_its_tokens_and_mask_and_the_servers_logprobs(tmp_path, qwen):
-    async def ask(context, limit, stop):
+    async def ask(context, limit, *_):
         return Reply(np.array([5, 6, 7], np.int32), {"logprobs": np.array([-1, -2, -3], np.float32)}, "length", "1.0")
 
     prompts = prompts_of([{"prompt": "Hello"}], tmp_path, qwen)
