@@ -65,7 +65,10 @@ def final_summary(plan: Plan) -> str:
     for name in plan.config.eval_sets:
         if values := [line[key] for line in lines if (key := metrics.eval_key(name, what)) in line]:
             subject = f"On {name}, {what}" if name else f"Held-out {what}"
-            gains.append(f"{subject} went from {values[0]:{form}} to {values[-1]:{form}}.")
+            start = (
+                "is" if plan.config.algorithm.name == "dpo" else f"went from {values[0]:{form}} to"
+            )  # Pairs start tied.
+            gains.append(f"{subject} {start} {values[-1]:{form}}.")
     what = "teacher_kl" if plan.config.algorithm.name == "distill" else "reward" if plan.config.generates else "loss"
     if not gains and len(values := [line[what] for line in lines if what in line]) > 1:
         gains.append(f"On the training batches, the {what} went from {values[0]:.3f} to {values[-1]:.3f}.")

@@ -101,6 +101,8 @@ def check(
     if config.generates and not config.eval.only:
         advice.append(Algorithm.of(config.algorithm, config.rollout.max_tokens).describe())
         advice += try_algorithm(config, code, env)
+        if config.algorithm.has_critic and (alone := config.critic.warmup_steps):
+            advice.append(f"{'WARNING: ' * (alone >= config.run.steps)}Only the critic learns in steps 1 to {alone}.")
     data.read("hub", "prepared")
     if config.run.epochs and (num_rows := sum(map(len, training_only(data.rows).values()))):
         config = config.with_changes("run", steps=max(1, int(config.run.epochs * num_rows / config.rollout.prompts)))
@@ -203,7 +205,7 @@ def _data_advice(config: Config, data: DataCheck, layout: Layout) -> Iterator[st
     for name, rows in training_only(data.rows).items():
         epochs = apportion(weights, config.run.steps * config.rollout.prompts)[name] / len(rows)
         which = f"rows of {name}" if name else "training rows"
-        yield f"The run covers at least {epochs:.3g} epochs of the {len(rows):,} {which}."
+        yield f"The run covers at least {float(f'{epochs:.3g}'):,g} epochs of the {len(rows):,} {which}."
     if layout.device == "cuda" and not config.data.max_tokens and data.longest > layout.token_budget / 2:
         yield (
             f"WARNING: A row has {data.longest:,} tokens, and the trainer's memory is planned for short ones. Set "

@@ -150,6 +150,8 @@ def _remarks(prompt: Prompt, prompts: Prompts, ignored: tuple[str, ...]) -> Iter
     """Yields a remark for each ambiguity in how the row was read."""
     for name in columns.filled(prompt.row.metadata, ignored).keys() & {*columns.SYSTEM, "history"}:
         yield f"the column {name!r} is a part of the conversation. --data.ignore {name} leaves it out"
+    if prompt.rejected and prompt.text == prompt.rejected.text:
+        yield "both replies are the same, so the pair teaches nothing"
     texts = (message["content"] for message in prompt.messages if message["role"] not in TOOL_ROLES)
     if spelled := next((word for text in texts for word in prompts.template.tokenizer.control.spelled_in(text)), None):
         yield (

@@ -8,7 +8,7 @@ from driver.prepare.hub import HubError, ModelSource
 from tandem.chat.tokenizer import template_of
 from tandem.config.schema import Config
 from tandem.models.architecture import Architecture
-from tandem.models.config import read_architecture
+from tandem.models.config import architecture_of, read_architecture
 from tandem.planner.layout import Layout
 from tandem.planner.memory import ITEM_BYTES, gib
 from tandem.planner.parallelism import server_problem
@@ -24,12 +24,15 @@ def check_served(
     for role, size in layout.frozen_sizes.items():
         name = config.served[role].served or ""
         try:
-            folder = ModelSource.of(name).fetch(weights=False)
+            folder = (source := ModelSource.of(name)).fetch(weights=False)
             model = read_architecture(folder)
         except InputError as error:
             if not (may_skip and isinstance(error, HubError)):
-                raise InputError(f"{role}.model: {str(error).replace('--model ', '')}") from None
-            yield f"{role}.model was not checked. {str(error).splitlines()[0]}"
+                hint = " `tandem run lookup` makes it." * name.endswith("/runs/lookup/hf")
+                raise InputError(f"{role}.model: {str(error).replace('--model ', '')}{hint}") from None
+            if source.script:
+                _check_size(role, architecture_of(source.script.config(), name), size, layout, nodes)
+            yield f"The files of {role}.model were not checked. {str(error).splitlines()[0]}"
             continue
         if role == "judge" and not template_of(folder):
             raise InputError(f"judge.model: {name} has no chat template. Take an instruct model.")

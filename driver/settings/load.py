@@ -69,6 +69,9 @@ def parse(arguments: Sequence[str]) -> RunRequest:
     slime_given, arguments = slime_flags.split(arguments, _is_ours)
     source, flags = _split(arguments)
     settings = read_yaml(_find_experiment(source)) if source else {}
+    has_own_rows = any(flag == "data.train" and not str(value).startswith("builtin:") for flag, value in flags)
+    if has_own_rows and str(settings.get("data.eval")).startswith("builtin:") and source in experiments():
+        del settings["data.eval"]  # A toy task's held-out rows say nothing about these.
     translated = slime.translate(slime_given) if slime_given else slime.Translation()
     settings |= translated.settings
     variables = dict(settings.pop("env", {})) | translated.variables

@@ -128,7 +128,10 @@ def _call(tokens: TrainedTokens) -> tuple["Tensor", TokenMetrics]:
             key: each if hasattr(each, "shape") else tokens.logprobs.new_tensor(each) for key, each in given.items()
         }
     except (LookupError, AttributeError, TypeError, ValueError, NameError) as error:  # The rank explains torch's own.
-        known = f"The columns are {', '.join(tokens.columns)}. docs/extending.md lists what else `tokens` has."
+        known = (
+            f"The columns are {', '.join(tokens.columns)}. The reference's need algorithm.kl, and tokens.entropy needs "
+            "algorithm.entropy. docs/extending.md lists what else `tokens` has."
+        )
         raise RunError(f"algorithm.loss {name} failed:\n{users_traceback(error)}{known}") from None
     if getattr(losses, "shape", None) != shape or any(each.shape not in (shape, ()) for each in metrics.values()):
         raise RunError(

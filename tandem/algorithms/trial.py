@@ -30,8 +30,8 @@ def try_out(algorithm: Algorithm, samples_per_group: int) -> Iterator[str]:
         sample_advantages(Scores(groups, rewards, np.resize(LENGTHS, len(groups))), algorithm)
     if algorithm.loss not in algorithm.plugins:
         return
-    _gradient(algorithm, [])
     whole, apart = _gradient(algorithm, [0, 1]), np.concatenate([_gradient(algorithm, [each]) for each in (0, 1)])
+    _gradient(algorithm, [])
     if not np.isfinite(whole).all():
         raise RunError(f"algorithm.loss {algorithm.loss} has a loss or a gradient that is not finite.")
     if not np.allclose(whole, apart, rtol=1e-4, atol=1e-6):

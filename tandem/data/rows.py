@@ -22,6 +22,7 @@ from tandem.sample import Messages
 from tandem.system.errors import InputError
 
 OWN_KEY = " (or the key of that name, if the source or the evaluation set has its own)"
+PAIRS_NEED_DPO = "this is a pair of `chosen` and `rejected`, which needs --algorithm.name dpo."
 Files = Mapping[str, Sequence[Path]]
 """This maps each data source to its local files."""
 RowKind = Literal["prompt", "unlabelled", "conversation", "pair"]
@@ -97,6 +98,8 @@ class Rows:
             elif self._is_csv and self._labels_are_printed and is_printed(label):
                 row.label = from_text(str(label))
         except KeyError:
+            if self.kind != "pair" and {keys.chosen_key, keys.rejected_key} <= record.keys():
+                raise InputError(f"{self.spool.where(index)}: {PAIRS_NEED_DPO}") from None
             names = {getattr(keys, name): name for name in ("chosen_key", "rejected_key", "prompt_key")}
             setting = names.get(column, "label_key, which may be null")
             raise missing_column(self.spool.where(index), column, record, f"--data.{setting}{OWN_KEY}") from None

@@ -119,5 +119,5 @@ def find(path: Path, setting: str = "checkpoint.load") -> Path:
     for candidate in (path, *newest, path / RELEASE):
         if is_checkpoint(candidate):
             return candidate
-    hint = " A Hugging Face folder goes to --model." * (setting == "checkpoint.load")
+    hint = " A Hugging Face folder goes to --model, and an adapter to --lora.load." * (setting == "checkpoint.load")
     raise InputError(f"{setting}: {path} holds no torch_dist checkpoint.{hint}")

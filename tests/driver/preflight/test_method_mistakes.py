@@ -5,6 +5,7 @@ import json
 import peft
 import pytest
 
+from driver.settings.load import parse
 from tandem.algorithms.trial import try_out
 from tandem.system.errors import RunError
 from tests import tiny
@@ -48,6 +49,7 @@ def files(qwen, llama, tmp_path_factory):
         ({"critic.lr": 1}, "critic.lr is for a critic"),
         ({"algorithm.name": "ppo", "algorithm.normalize": "group"}, "A critic works by token"),
         ({"algorithm.name": "dpo"}, "DPO needs pairs"),
+        ({"data.train": "builtin:lookup-pairs"}, "needs --algorithm.name dpo"),
         ({"algorithm.beta": 0.1}, "The weight of the KL term is algorithm.kl"),
         ({"algorithm.token_mask": "2,0.5"}, "a ratio below 1 and one above it"),
         ({"algorithm.router_loss": 0.01}, "the model has no experts"),
@@ -60,6 +62,18 @@ def test_it_is_refused_before_the_run(settings, message, files, qwen, tandem):
     settings = {key: str(value).format(files) for key, value in settings.items()}
     code, _, errors = tandem("run", "--dry-run", *flags({"model": qwen} | settings))
     assert (code, message in errors) == (2, True), errors
+
+
+def test_a_recipes_toy_evaluation_is_dropped_for_ones_own_rows():
+    assert [parse(["dpo", *own]).config.data.eval for own in ([], ["--data.train=x.jsonl"])] == [
+        "builtin:lookup-pairs-eval",
+        None,
+    ]
+
+
+def test_a_teacher_that_is_too_large_is_refused_without_its_files(user):
+    teacher = ["--algorithm.name=distill", "--teacher.model=qwen3-235B-A22B", "--cluster.hardware=H100"]
+    assert "Raise teacher.tp" in user.tandem("run", "--model=qwen3-0.6B", *teacher, "--dry-run").stderr
 
 
 def test_the_plan_counts_only_the_adapters_gradients_and_takes_its_shape_from_the_folder(files, qwen, tandem):
