@@ -6,8 +6,8 @@ const { runs, written } = JSON.parse(document.getElementById("data").textContent
 const COLOURS = ["#2f6fde", "#e07b1a", "#1f9d55", "#c2409a", "#7a5af8", "#12a3b4", "#8a93a3", "#d8443c"];
 const PHASES = ["generating", "training", "syncing weights", "evaluating", "saving and other", "starting", "training again"];
 const FEATURED = [
-  /^reward$/, /^eval\/(.*\/)?(accuracy|loss)$/, /^response_length$/, /^truncated$/, /^loss$/, /^grad_norm$/,
-  /^logprob_gap$/, /^step_seconds$/, /^tokens_per_second$/,
+  /^reward$/, /^(teacher_kl|value_loss|margin)$/, /^eval\/(.*\/)?(accuracy|loss)$/, /^response_length$/, /^truncated$/,
+  /^loss$/, /^grad_norm$/, /^logprob_gap$/, /^step_seconds$/, /^tokens_per_second$/,
 ];
 const PLOT = { width: 360, height: 170, left: 46, right: 348, top: 10, bottom: 150 };
 
@@ -173,7 +173,7 @@ function group({ prompt, label, responses }, place) {
 function browser() {
   const [whose, which, list] = [html("select", { "aria-label": "run" }), html("select", { "aria-label": "batch" }), html("div", {})];
   const batches = () => runs[whose.selectedIndex].batches;
-  which.onchange = () => list.replaceChildren(...(batches()[which.selectedIndex]?.groups.map(group) ?? ["The journal has no batch."]));
+  which.onchange = () => list.replaceChildren(...(batches()[which.selectedIndex]?.groups.map(group) ?? ["The journal has no batch. SFT and DPO keep none."]));
   whose.onchange = () => {
     const same = batches().findIndex((batch) => batch.title === which.value);
     which.replaceChildren(...batches().map((batch) => new Option(batch.title)));

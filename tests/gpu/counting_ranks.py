@@ -36,12 +36,12 @@ def noting(action, function):
 def train(trainer):
     samples, passes = group(20, 4, 30), []
     trainer.train(samples, 1)
-    for each in trainer._ddp.bucket_groups:
+    for each in trainer.trained["policy"].ddp.bucket_groups:
         note = lambda: passes.append(State.counts.kernels["flex_attention_backward"])  # noqa: E731
         each.start_grad_sync = noting(note, each.start_grad_sync)
     with counting() as step:
         trainer.train(samples, 2)
-    with trainer._ddp.no_sync():
+    with trainer.trained["policy"].ddp.no_sync():
         with counting() as forward:
             scores = trainer.policy(padded(pack_all(samples), 256), 1.0)
         with counting() as backward:
