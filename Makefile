@@ -53,9 +53,11 @@ test: setup
 test-gpu:
 	TESTS_DEVICE=cuda $(GPU_PYTHON) -m pytest -m 'not slow and not services' $(GPU_TESTS) $(ARGS)
 
-# The same on the CPU, and with its counts, every layout and the GPU benchmark's rehearsal.
+# The same on the CPU, and with its counts, the layouts and the GPU benchmark's rehearsal. `test-full` adds four ranks.
+PRETEND_CASES = not (test_layouts and slow)
+test-full: PRETEND_CASES =
 test-pretend-gpu: setup
-	TESTS_DEVICE=cuda $(BIN)/python -m tests.pretend_gpu $(BIN)/pytest -m 'not services' $(GPU_TESTS) \
+	TESTS_DEVICE=cuda $(BIN)/python -m tests.pretend_gpu $(BIN)/pytest -m 'not services' -k '$(PRETEND_CASES)' $(GPU_TESTS) \
 	  $(addprefix tests/actors/trainer/test_,trainer.py checkpoint.py layouts.py methods.py) $(ARGS)
 
 # A drill for each failure in docs/restarts.md, and resuming a run of the released version. It needs root, to fill a disk.

@@ -71,8 +71,8 @@ class RolloutWorker:
         at_once = 1 if serial else rollout.concurrency * rollout.samples
         limits = ServerLimits(at_once, config.run.hang_seconds, rollout.timeout_seconds)
         setup, env = RewardSetup.of(config), dict(os.environ)
-        owners, frozen_owners = owners[: len(owners) - len(plan.served_folders)], owners[::-1]
-        for role, owner in zip(reversed(plan.layout.frozen_sizes), frozen_owners, strict=False):
+        num_own = len(owners) - len(plan.layout.frozen_sizes)
+        for role, owner in zip(plan.layout.frozen_sizes, owners[num_own:], strict=True):
             self._frozen[role] = FrozenServer(role, owner, limits, self._notify)
         if url := config.teacher.url:
             self._teacher = RemoteTeacher(ServerInfo(url, os.environ.get(TEACHER_KEY, "")), limits, self._notify)
@@ -87,7 +87,7 @@ class RolloutWorker:
         name = config.algorithm.filter
         group_filter = LOADERS["algorithm.filter"](name, plan.user_code).function if name else None
         external = [ExternalOwner(ServerInfo(url, os.environ.get(SERVER_KEY, ""))) for url in rollout.urls]
-        fleet = Fleet(external or owners, limits, self._notify)
+        fleet = Fleet(external or owners[:num_own], limits, self._notify)
         sampler = Sampler(
             fleet, rewards, agents, group_filter, self._frozen["judge"].ready if self._judge else None, self._notify
         )

@@ -176,6 +176,10 @@ class Fleet:
         except ServerError as error:
             server.fail(error)
             raise
+        except RunError:
+            if server.num_pauses == num_pauses:
+                raise
+            return [Reply.empty("abort")] * size  # It may have arrived while the adapter that it names was replaced.
         finally:
             server.load -= size
             if not server.load:

@@ -123,7 +123,7 @@ def test_a_server_that_would_not_sample_from_the_adapter_gets_no_request(engine,
     assert not [*drill.dir.glob("rollouts/step_*")]
 
 
-@pytest.mark.services
+@pytest.mark.slow
 def test_sglangs_routes_are_journalled_for_every_token_of_an_episode_and_merged_experts_are_served(drill, models):
     (drill.task / "agent.py").write_text(TWO_TURNS)
     drill.settings |= sglang.settings() | LORA | {"model": (folder := models("qwen3_moe")), "run.steps": 3}

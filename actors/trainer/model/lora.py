@@ -61,9 +61,8 @@ class LowRank:
         if not self.enabled:
             return outputs
         narrow, (output, bias) = self._like_output(FrugalLinear.apply(inputs[0], module.lora_A)), outputs
-        return torch.addmm(output.flatten(0, 1), narrow.flatten(0, 1), self._spread(module.lora_B).T).view_as(
-            output
-        ), bias
+        total = torch.addmm(output.flatten(0, 1), narrow.flatten(0, 1), self._spread(module.lora_B).T)
+        return total.view_as(output), bias
 
     def _like_output(self, narrow: Tensor) -> Tensor:
         """Does to A's small result what tensor parallelism does around the matrix itself."""

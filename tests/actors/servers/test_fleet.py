@@ -100,6 +100,19 @@ async def test_a_reply_that_crossed_a_sync_is_dropped_and_the_server_is_kept():
         assert (len(reply.tokens), reply.finish_reason, fleet.messages) == (0, "abort", [])
 
 
+async def test_a_refusal_is_final_unless_it_crossed_a_sync_which_may_have_unloaded_the_adapter():
+    async def refused(_):
+        await give_weights(fleet, step) if step else None
+        raise RunError("no such adapter")
+
+    async with fleet_of(ScriptedServer()) as fleet:
+        await give_weights(fleet, step := 0)
+        with pytest.raises(RunError, match="no such adapter"):
+            await fleet.generate(range(2), refused, 2, Affinity())
+        step = 1
+        assert [each.finish_reason for each in await fleet.generate(range(2), refused, 2, Affinity())] == ["abort"] * 2
+
+
 @pytest.mark.parametrize(("code", "num_starts"), [(1, 1), (-9, 4)])
 async def test_a_crash_at_the_start_is_final_and_a_kill_is_tried_four_times(code, num_starts):
     async with fleet_of(server := ScriptedServer(exits_with=code)) as fleet:
