@@ -27,7 +27,7 @@ EVAL_TASKS = {"binary_matrix", "n_queens", "spiral_matrix", "string_insertion"}
 SYMPY_TASKS = {"countdown", "intermediate_integration", "polynomial_multiplication", "puzzle24", "simple_integration"}
 """The scorers of both run the answer as Python, through `eval` or through SymPy's parser."""
 FORMULA = re.compile(r"[\w\s+*/^().,!-]*", re.ASCII)
-MATH_NAME = re.compile(r"a?(sin|cos|tan|cot|sec|csc)h?|exp|log|ln|sqrt|cbrt|pi|Abs|abs|Rational")
+MATH_NAME = re.compile(r"a?(sin|cos|tan|cot|sec|csc)h?|exp|log|ln|sqrt|cbrt|pi|Abs|abs|Rational|Integral")
 
 
 def items(name: str, options: dict[str, Any]) -> Items:

@@ -31,6 +31,7 @@ def check_nothing_was_done_twice(drill):
 
 
 @pytest.mark.drill("job")
+@pytest.mark.slow
 def test_a_killed_trainer_and_a_killed_job_cost_no_sample_and_no_bit(drill, unbroken):
     drill.arm("optimizer-3", "generation-5", "push-6")
     drill.start()

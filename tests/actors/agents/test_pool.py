@@ -58,6 +58,7 @@ def rows(tmp_path, qwen):
     ],
     ids=["async", "plain", "lock"],
 )
+@pytest.mark.services
 async def test_each_fault_costs_its_own_episode_and_no_turn_is_sampled_twice(agent, reasons, rows):
     prompts = rows(*reasons, *["fine"] * 12)
     async with running_agents(prompts, [agent], lambda _: "ok", seconds=1, gib=0.25) as agents:
