@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 import orjson
 
+from tandem.chat import harmony
 from tandem.chat.template import ChatTemplate, Tools
+from tandem.chat.tool_calls import with_parsed_content
 from tandem.data.prompts import Prompt
 from tandem.models.architecture import Architecture
 from tandem.sample import Message, Messages, Reply, Sample, Tokens
@@ -203,8 +205,12 @@ class Episode:
             prefill = "" if is_same else messages[-1]["content"].removeprefix(parent.text)
         self._check_size([*new, prefill], room)
         if num_known < len(messages):
-            tokens += [] if parent.has_ended else [self.template.end_of_turn]
-            tokens += self.template.between_turns(parent.messages, new, tools)
+            *earlier, reply = parent.messages
+            reply = with_parsed_content(reply, self.template.tokenizer, tools)
+            end = int(parent.reply.tokens[-1]) if parent.has_ended else None
+            tokens += self.template.between_turns([*earlier, reply], self._parsed(new, tools), tools, end)
+            if prefill and self.template.tokenizer.uses_harmony:
+                tokens += self.template.encode_after_end(harmony.FINAL)
         if prefill:
             tokens += self.template.encode_after_end(self.template.tokenizer.control.escape(prefill, keep_tags=True))
         return np.array(tokens, np.int32)
@@ -216,8 +222,11 @@ class Episode:
         if not messages:
             raise ValueError("There are no messages to answer.")
         self._check_size([*messages, *tools], self.limits.max_length)
-        text, tokens = self.template.prompt(self.template.escaped(messages), self.template.escaped(list(tools)))
+        text, tokens = self.template.prompt(*self.template.escaped([self._parsed(messages, tools), list(tools)]))
         return text, np.array(tokens, np.int32)
+
+    def _parsed(self, messages: Messages, tools: Tools) -> Messages:
+        return [with_parsed_content(each, self.template.tokenizer, tools) for each in messages]
 
     def _check_size(self, parts: list[Any], room: int) -> None:
         if _num_characters(parts) > CHARACTERS_PER_TOKEN * room:

@@ -36,6 +36,10 @@ class Tokenizer:
         self.response_template: dict[str, Any] | None = None if template else settings.get("response_template")
         """The model's own description of its replies, for transformers' parser."""
         self._template_words = set(re.findall(r"\w+", self.template or ""))
+        self.uses_harmony = "<|channel|>final<|message|>" in (self.template or "")
+        """Whether the template writes gpt-oss's channels."""
+        self.calls_in_metadata = "<|observation|>" in (self.template or "") and self.template_uses("metadata")
+        """Whether a call is a turn whose first line, its `metadata`, names the tool, as in GLM-4."""
         self.special, self.word_of = self._vocabulary.special, self._vocabulary.word_of
         self.decode = self._vocabulary.decoder(self.special)
         """Decodes tokens to text without any special token, as a server does."""

@@ -13,8 +13,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from tandem.chat import harmony
 from tandem.chat.messages import REASONING, is_trained
 from tandem.chat.template import ChatTemplate, Tools, with_reasoning_in_text
+from tandem.chat.tool_calls import split_reasoning
 from tandem.sample import Message, Messages, Tokens
 from tandem.system.errors import InputError
 
@@ -33,7 +35,9 @@ class Conversation:
 
 def render_conversation(template: ChatTemplate, messages: Messages, tools: Tools) -> Conversation:
     """Tokenizes and masks. A turn whose reasoning the template drops is masked, or the model would learn to skip it."""
-    if not template.tokenizer.template_uses(REASONING):
+    if template.tokenizer.uses_harmony:
+        messages = list(map(_with_reasoning_apart, messages))
+    elif not template.tokenizer.template_uses(REASONING):
         messages = list(map(with_reasoning_in_text, messages))
     turns = _Turns(template, messages, tools)
     tokens = np.array(template.encode(turns.text), np.int32)
@@ -61,8 +65,9 @@ class _Turns:
     """Finds where each of the assistant's turns begins and ends in the rendered text."""
 
     def __init__(self, template: ChatTemplate, messages: Messages, tools: Tools) -> None:
-        self._template, self._tools = template, tools
-        self._ends = re.compile("|".join(map(re.escape, template.ends.values())) or "(?!)")
+        self._template, self._tools, self._harmony = template, tools, template.tokenizer.uses_harmony
+        ends = template.ends | template.template_ends
+        self._ends = re.compile("|".join(map(re.escape, ends.values())) or "(?!)")
         plain = template.render(messages, tools)
         for place in (lambda text: len(text.rstrip()), lambda text: len(text) // 2):  # A template may look at its end.
             self._messages = [_marked(message, at, place) for at, message in enumerate(messages)]
@@ -89,7 +94,11 @@ class _Turns:
         given = self._template.render(self._messages[:at], self._tools, add_generation_prompt=True)
         if not self.follows(at):
             mark = [*MARK.finditer(given)][-1]  # Not the last message's, if the template moves that to the top.
-            return self._marks[int(mark[1])], given[mark.end() :]
+            base, opening = self._marks[int(mark[1])], given[mark.end() :]
+            # GLM-4.7 shows a turn without reasoning as if thinking were off, and then `</think>` is in the prompt.
+            closed = opening.removesuffix("<think>") + "</think>"
+            is_off = self._template.next_role_ends_turn and self.text.startswith(closed, base)
+            return base, closed if is_off else opening
         if last_stop is None:
             raise InputError(f"message {at + 1} can't be found in what the model's chat template makes of it.")
         return last_stop, self._ends.split(given)[-1]
@@ -103,6 +112,7 @@ class _Turns:
         before = os.path.commonprefix([before, self.text[base:]])  # noqa: RUF071
         skipped = len(self._ends.findall(before + message["content"] + message.get(REASONING, "")))
         ends = [*self._ends.finditer(self.text, base, limit or len(self.text))]
+        ends = [end for end in ends if not (self._harmony and harmony.is_in_analysis(self.text, end.start()))]
         if len(ends) > len(self._ends.findall(before)):
             return ends[min(skipped, len(ends) - 1)].end(), True
         if at == len(self._messages) - 1:
@@ -115,10 +125,19 @@ class _Turns:
         if "tool_calls" in last:
             if not _contains(tail, _reasoning(last)):
                 raise InputError("the model's chat template drops the thoughts of the last message.")
-            return text
-        if not _contains(tail, last["content"]) or not _contains(tail, _reasoning(last)):
+            return text + self._template.ends[self._template.end_of_call] * self._template.next_role_ends_turn
+        # Once there is an answer, gpt-oss's template drops the reasoning of the calls before it. The model saw that.
+        if self._harmony or not _contains(tail, last["content"]) or not _contains(tail, _reasoning(last)):
             return self._template.escaped_prompt(self._messages, self._tools) + end
         return text if self._ends.search(tail) else text + end
+
+
+def _with_reasoning_apart(message: Message) -> Message:
+    """Moves reasoning out of the text, where data for other models has it, so that it lands on its own channel."""
+    if message["role"] != "assistant" or message.get(REASONING):
+        return message
+    split = split_reasoning(message["content"])
+    return message | {REASONING: split.reasoning, "content": split.content}
 
 
 def _marked(message: Message, at: int, place: Callable[[str], int]) -> Message:

@@ -5,6 +5,7 @@ import unicodedata
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
+from tandem.chat import harmony
 from tandem.data.cells import from_text
 from tandem.sample import Sample
 
@@ -27,7 +28,14 @@ AS_TEXT = re.compile(r"\\(?:text|math)(?:bf|rm|it)?\{([^{}]*)\}")
 
 
 def response_of(sample: Sample) -> str:
-    """Returns the response, with `<think>` in front if the chat template opened that tag in the prompt."""
+    """Returns the response with any reasoning in `<think>` tags, even if the chat template opened them in the prompt.
+
+    Of gpt-oss's response it returns only the final channel.
+    """
+    if harmony.is_harmony(sample.response):
+        return harmony.final_channel(sample.response)
+    if sample.response.lstrip().startswith("[THINK]"):
+        return sample.response.replace("[THINK]", "<think>").replace("[/THINK]", "</think>")
     return "<think>" * sample.prompt[-20:].rstrip().endswith("<think>") + sample.response
 
 

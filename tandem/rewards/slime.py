@@ -7,6 +7,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
+from tandem.chat import harmony
 from tandem.rewards import mathematics
 from tandem.rewards.answers import alternatives, as_number, box_at
 from tandem.sample import Sample
@@ -52,6 +53,8 @@ def in_box(response: str, label: str) -> float:
 
 
 def deepscaler(response: str, label: str) -> float:
+    if harmony.is_harmony(response):
+        return in_box(harmony.final_channel(response), label)
     if "</think>" in response:
         return in_box(response.rpartition("</think>")[2], label)
     return in_box([*response.split("###Response"), ""][1], label)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tandem.agents.endpoint.protocol import ChatRequest, Completion
 from tandem.agents.episode import Episode, SampledTurn
-from tandem.chat.tool_calls import parse_reply, split_reasoning
+from tandem.chat.tool_calls import ToolCall, parse_reply, split_reasoning
 from tandem.sample import Messages
 
 
@@ -25,6 +25,7 @@ class Completer:
         self.conversations: dict[str, Messages] = {}
         """The messages up to each completion, by its id."""
         self._by_body = defaultdict[bytes, list[_PendingTurn]](list)
+        self._call_ids: set[str] = set()
 
     async def complete(self, request: ChatRequest, body: bytes, *, is_retry: bool) -> Completion:
         """The same request again is a retry if its client says so, or hung up on it. Otherwise it gets a new sample.
@@ -57,7 +58,7 @@ class Completer:
         if request.body.allows_calls:
             parsed = parse_reply(text, episode.template.tokenizer, request.tools)
         key = "{}_{}_{}".format(*episode.place, len(episode.turns))
-        calls = {f"call_{key}_{at}": call for at, call in enumerate(parsed.calls) if not call.error}
+        calls = {self._id_of(call, f"{key}_{at}"): call for at, call in enumerate(parsed.calls) if not call.error}
         completion = Completion(
             id=key,
             content=parsed.content,
@@ -71,3 +72,9 @@ class Completer:
         episode.keep(turn, completion.as_message(turn.begun))
         self.conversations[key] = turn.messages[request.num_instructions :]
         return completion
+
+    def _id_of(self, call: ToolCall, place: str) -> str:
+        """Mistral's template labels a result with the id that the model wrote, so that one is used if it is new."""
+        call_id = call.id if call.id and call.id not in self._call_ids else f"call_{place}"
+        self._call_ids.add(call_id)
+        return call_id

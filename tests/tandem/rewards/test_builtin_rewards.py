@@ -117,3 +117,18 @@ FORMS = ["{}", "{:,}", "3 + 4 = 7\n#### {}", r"From 12 we get \boxed{{{}}}.", "A
 @given(number=st.integers(-(10**20), 10**20), forms=st.tuples(*[st.sampled_from(FORMS)] * 2), off=st.integers(0, 1))
 def test_math_knows_a_number_in_every_form_on_either_side(number, forms, off):
     assert REWARDS["math"](sample(text=forms[0].format(number + off), label=forms[1].format(number))) == 1 - off
+
+
+@pytest.mark.parametrize("name", ["math", "exact_match", "f1", "deepscaler"])
+def test_only_gpt_oss_final_channel_is_graded(name):
+    def score(response):
+        return REWARDS[name](sample(text=response, label="4"))
+
+    thinking, final = r"<|channel|>analysis<|message|>\boxed{4}", "<|end|><|start|>assistant<|channel|>final<|message|>"
+    assert [score(thinking), score(f"{thinking}{final}No idea.")] == [0, 0]
+    assert score(thinking.replace("4", "5") + final + r"\boxed{4}") == 1
+
+
+def test_mistrals_reasoning_is_not_graded():
+    responses = [r"[THINK]\boxed{4}", r"[THINK]\boxed{4}[/THINK]No idea.", r"[THINK]\boxed{5}[/THINK]4"]
+    assert [REWARDS["math"](sample(text=each, label="4")) for each in responses] == [0, 0, 1]
