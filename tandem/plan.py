@@ -7,6 +7,8 @@ from typing import Any
 
 from tandem.chat.export import Chat
 from tandem.config.schema import Config
+from tandem.images.processor import Images
+from tandem.images.store import ImageStore
 from tandem.models.architecture import Architecture
 from tandem.planner.layout import Layout
 from tandem.plugins import UserCode
@@ -46,3 +48,6 @@ class Plan:
     @property
     def folder(self) -> RunFolder:
         return RunFolder(self.config.run.dir)
+
+    def images(self) -> Images:
+        return Images(self.model_folder, self.architecture, ImageStore(self.folder.images))

@@ -62,8 +62,10 @@ def megatron(compute):
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """Gives the folder of one of `tiny.MODELS`."""
-    return functools.cache(lambda name: tiny.save_model(tmp_path_factory.mktemp(name), **tiny.MODELS[name]))
+    """Gives the folder of one of `tiny.MODELS` or `tiny.WITHOUT_FAMILY`."""
+    return functools.cache(
+        lambda name: tiny.save_model(tmp_path_factory.mktemp(name), **(tiny.MODELS | tiny.WITHOUT_FAMILY)[name])
+    )
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,8 @@ from tandem.chat.tokenizer import Tokenizer
 from tandem.config.schema import DataConfig
 from tandem.data.order import Mixture
 from tandem.data.prompts import Dataset, Prompts
+from tandem.images.processor import Images
+from tandem.images.store import ImageStore
 from tandem.models.config import read_architecture
 from tests.commands import write_lines
 
@@ -16,7 +18,10 @@ def prompts_of(rows, folder, model, *, tokenizer=None, response_tokens=8, contex
     file = write_lines(folder / "rows.jsonl", rows) if isinstance(rows, list) else rows
     dataset = Dataset(str(file), DataConfig(**{"label_key": None} | settings), response_tokens)
     architecture = replace(read_architecture(model), context_length=context)
-    return Prompts(dataset.read({str(file): [file]}), dataset, Tokenizer(tokenizer or model), architecture)
+    images = Images(model, architecture, ImageStore(folder / "images"))
+    return Prompts(
+        dataset.read({str(file): [file]}), dataset, Tokenizer(tokenizer or model, None, images), architecture
+    )
 
 
 def mixture_of(prompts, size=2, seed=0, shuffle=False):

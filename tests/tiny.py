@@ -2,14 +2,17 @@
 
 import copy
 import json
+from pathlib import Path
 
 import numpy as np
 import tokenizers
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
+from actors.engine.decoder import by_stored_name
 from tandem.chat.tokenizer import CHATML
+from tandem.models.config import read_architecture
 from tandem.models.families.deepseek_v3 import AS_PUBLISHED
 from tandem.sample import Sample
 
@@ -50,15 +53,73 @@ MODELS = {
     | {"family": "deepseek_v3", "q_lora_rank": None, "n_group": 1, "topk_group": 1, "n_shared_experts": 2}
     | {"rms_norm_eps": 1e-2, "norm_topk_prob": False},
 }
+ODD = {"hidden_size": 72, "intermediate_size": 88, "head_dim": 24, "vocab_size": 323, "pad_token_id": None}
+WINDOWS = ODD | {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+GLM_EXPERTS = EXPERTS | {"n_routed_experts": 4, "routed_scaling_factor": 1.7}
+DELTA = ODD | {"layer_types": ["linear_attention", "full_attention"], "num_key_value_heads": 1}
+DELTA |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 12,
+}
+DELTA["rope_parameters"] = {"rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 2, 2]}
+GEMMA = WINDOWS | {"query_pre_attn_scalar": 17, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+IMAGE_WORDS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
+IMAGE_IDS = dict(zip(("vision_start", "image", "vision_end", "video"), range(259, 263), strict=True))
+QWEN_VISION = {f"{name}_token_id": token for name, token in IMAGE_IDS.items()}
+QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 40, "num_heads": 2, "patch_size": 4}
+SIGLIP = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
+SIGLIP |= {"image_size": 16, "patch_size": 4}
+MODELS |= {
+    "mistral": ODD | {"family": "mistral", "sliding_window": 7, "num_key_value_heads": 1},
+    "glm4": ODD | {"family": "glm4", "tie_word_embeddings": False},
+    "glm4_moe": ODD | GLM_EXPERTS | {"family": "glm4_moe", "attention_bias": True, "use_qk_norm": True},
+    "glm4_moe_lite": DEEPSEEK | GLM_EXPERTS | {"family": "glm4_moe_lite", "q_lora_rank": 32, "num_hidden_layers": 2},
+    "gemma3_text": GEMMA | {"family": "gemma3_text"},
+    "gemma3": GEMMA | {"family": "gemma3", "outer": {"vision_config": SIGLIP, "mm_tokens_per_image": 4}},
+    "olmo3": WINDOWS | {"family": "olmo3", "rope_scaling": YARN, "tie_word_embeddings": False},
+    "gpt_oss": WINDOWS
+    | {"family": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5}
+    | {"rope_parameters": YARN | {"truncate": False}, "tie_word_embeddings": False},
+    "qwen3_5": DELTA
+    | {"family": "qwen3_5"}
+    | {"outer": QWEN_VISION | {"vision_config": QWEN_TOWER | {"out_hidden_size": 72, "num_position_embeddings": 16}}},
+    "qwen3_5_moe": DELTA
+    | EXPERTS
+    | {"family": "qwen3_5_moe_text", "num_experts": 4, "shared_expert_intermediate_size": 24},
+}
+NEWER = list(MODELS)[list(MODELS).index("mistral") :]
+"""The families whose layers have windows, sinks, further norms, partial RoPE or a recurrence, and their kin."""
+WITHOUT_FAMILY = {
+    "gpt_neox": {"family": "gpt_neox", "tie_word_embeddings": False},
+    "phi3": {"family": "phi3", "pad_token_id": None, "sliding_window": 7},
+    "gemma2": ODD | {"family": "gemma2", "final_logit_softcapping": 2.0, "attn_logit_softcapping": None},
+    "mixtral": {"family": "mixtral", "num_local_experts": 3},
+    "gpt2": {"family": "gpt2"},
+    "qwen3_next": DELTA
+    | EXPERTS
+    | {"family": "qwen3_next", "rope_parameters": None, "num_experts": 4, "shared_expert_intermediate_size": 24},
+    "qwen2_5_vl": {"family": "qwen2_5_vl", "rope_parameters": {"rope_theta": 100.0, "mrope_section": [2, 3, 3]}}
+    | {"outer": QWEN_VISION | {"vision_config": QWEN_TOWER | {"out_hidden_size": 64, "fullatt_block_indexes": [0]}}},
+}
+WITH_IMAGES = CHATML.replace(
+    "{{ m['content'] }}",
+    "{% if m['content'] is string %}{{ m['content'] }}{% else %}{% for part in m['content'] %}"
+    "{{ part['text'] if part['type'] == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
+    "{% endfor %}{% endif %}",
+)
+IMAGE_PROCESSOR = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "merge_size": 2}
+IMAGE_PROCESSOR["size"] = {"shortest_edge": 64, "longest_edge": 4096}
 
 
-def save_tokenizer(folder, *, adds_bos=False, template=CHATML):
+def save_tokenizer(folder, *, adds_bos=False, template=CHATML, more=()):
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({t: n for n, t in enumerate(special + alphabet)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(special)
+    backend.add_special_tokens([*special, *more])
     if adds_bos:
         backend.post_processor = tokenizers.processors.TemplateProcessing(
             single="<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)]
@@ -68,7 +129,7 @@ def save_tokenizer(folder, *, adds_bos=False, template=CHATML):
     ).save_pretrained(folder)
 
 
-def save_model(folder, family="qwen2", seed=0, dtype=torch.float32, shard_size="1GB", **overrides):
+def save_model(folder, family="qwen2", seed=0, dtype=torch.float32, shard_size="1GB", outer=None, **overrides):
     settings = {
         "vocab_size": VOCABULARY,
         "hidden_size": 64,
@@ -83,17 +144,40 @@ def save_model(folder, family="qwen2", seed=0, dtype=torch.float32, shard_size="
         "eos_token_id": END,
     }
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **copy.deepcopy(settings | overrides))
-    )
+    settings = copy.deepcopy(settings | overrides)
+    if outer:
+        settings = {"text_config": settings, "tie_word_embeddings": settings["tie_word_embeddings"], **outer}
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings))
+    model = auto_class(config).from_config(config)
     for tensor in model.state_dict().values():
         if tensor.dim() == 1:  # Norms of 1 and biases of 0 would hide a mix-up.
             tensor += 0.2 * torch.randn_like(tensor)
     for parameter in model.parameters():  # The experts' bias is a buffer, and stays float32.
         parameter.data = parameter.data.to(dtype)
     model.save_pretrained(folder, max_shard_size=shard_size)
-    save_tokenizer(folder)
+    takes_images = outer and "vision_start_token_id" in outer
+    save_tokenizer(folder, **{"template": WITH_IMAGES, "more": IMAGE_WORDS} if takes_images else {})
+    if takes_images:
+        (folder / "preprocessor_config.json").write_text(json.dumps(IMAGE_PROCESSOR))
     return folder
+
+
+def save_mxfp4(folder):
+    """Saves a gpt-oss whose experts are random numbers of 4 bits."""
+    save_model(folder, dtype=torch.bfloat16, **MODELS["gpt_oss"] | {"hidden_size": 64, "intermediate_size": 96})
+    tensors = {name: each.clone() for name, each in stored(folder).items()}
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(120, 124, (experts, outputs, inputs // 32), dtype=torch.uint8)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    return folder
+
+
+def auto_class(config):
+    has_vision = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
 
 
 def edit_json(path, **changes):
@@ -101,7 +185,19 @@ def edit_json(path, **changes):
 
 
 def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=torch.float32)
+
+
+def by_stored(reference, tensors):
+    """Gives tensors that are named like the parameters of transformers' model the names in its files."""
+    return by_stored_name(tensors, read_architecture(Path(reference.name_or_path)))
+
+
+def gradients(reference):
+    """Parameters that took no part are left out."""
+    return by_stored(
+        reference, {name: each.grad for name, each in reference.named_parameters() if each.grad is not None}
+    )
 
 
 def stored(folder):

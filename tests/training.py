@@ -34,11 +34,15 @@ def make_trainer(
     algorithm=None,
     lora=None,
     critic=None,
+    images=None,
+    train_vision=False,
     **optimizer,
 ):
     algorithm = make_algorithm(**algorithm or {})
     frozen = ["reference"] * (algorithm.has_reference and not lora)
-    settings = StepSettings(algorithm, temperature, budget, skip, 9, frozen, lora, CriticConfig(**critic or {}))
+    settings = StepSettings(
+        algorithm, temperature, budget, skip, 9, frozen, lora, CriticConfig(**critic or {}), 0, images, train_vision
+    )
     model, compute = read_architecture(folder), device.choose(DEVICE, dtype)
     trainer = Trainer(model, compute, parallel or Parallelism(), OptimizerConfig(**{"lr": 1e-3} | optimizer), settings)
     load_model(trainer, folder)
@@ -47,7 +51,7 @@ def make_trainer(
 
 def make_batch(reference, seed=0, rewards=REWARDS, temperature=1.0, longest=20, gaps=False):
     """With `gaps`, some tokens are a tool's."""
-    generator, samples, vocabulary = np.random.default_rng(seed), [], reference.config.vocab_size
+    generator, samples, vocabulary = np.random.default_rng(seed), [], reference.config.get_text_config().vocab_size
     for group, own in enumerate(rewards):
         prompt = generator.integers(0, vocabulary, generator.integers(1, 40))
         for index, reward in enumerate(own):

@@ -24,6 +24,8 @@ from actors.agents.worker import AgentWorker
 from tandem.chat.template import ChatTemplate
 from tandem.chat.tokenizer import Tokenizer
 from tandem.guard import fork_guarded
+from tandem.images.processor import Images
+from tandem.images.store import ImageStore
 from tandem.system.errors import InputError
 
 KEY_SECONDS = 2
@@ -37,7 +39,8 @@ def main() -> None:
     listener = socket.socket(fileno=descriptor)
     allow_many_connections()
     os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")  # By default, that package uploads each episode.
-    template = ChatTemplate(Tokenizer(setup.model_folder, setup.template), setup.template_options)
+    images = Images(setup.model_folder, setup.architecture, ImageStore(setup.images_folder))
+    template = ChatTemplate(Tokenizer(setup.model_folder, setup.template, images), setup.template_options)
     with suppress(InputError):  # A hook in slime's form needs no template.
         _ = template.ends
     _import_libraries(setup)

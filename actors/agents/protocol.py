@@ -30,6 +30,7 @@ class AgentSetup:
     template: str | None = None
     template_options: dict[str, Any] = field(default_factory=dict)
     reward_key: str | None = None
+    images_folder: Path | None = None
 
 
 @dataclass(frozen=True)

@@ -89,6 +89,38 @@ def _swiglu_backward(gradient: Tensor, both: Tensor, weights: Tensor | None) -> 
     return torch.cat([of_gate, of_up], dim=-1).mul_(weights), of_weights
 
 
+class ClampedSwiGLU(torch.autograd.Function):
+    """gpt-oss's activation, from interleaved gates and ups. `weights` is a float32 column that scales rows."""
+
+    @staticmethod
+    def forward(ctx: Any, both: Tensor, weights: Tensor, alpha: float, limit: float) -> Tensor:
+        ctx.constants = alpha, limit
+        ctx.save_for_backward(both, weights)
+        return _clamped(both, weights, alpha, limit)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        return *_clamped_backward(gradient, *ctx.saved_tensors, *ctx.constants), None, None
+
+
+@fused
+def _clamped(both: Tensor, weights: Tensor, alpha: float, limit: float) -> Tensor:
+    gate, up = both[:, ::2].float().clamp(max=limit), both[:, 1::2].float().clamp(-limit, limit)
+    return (gate * (alpha * gate).sigmoid() * (up + 1) * weights).to(both.dtype)
+
+
+@fused
+def _clamped_backward(
+    gradient: Tensor, both: Tensor, weights: Tensor, alpha: float, limit: float
+) -> tuple[Tensor, Tensor]:
+    raw_gate, raw_up = both[:, ::2].float(), both[:, 1::2].float()
+    gate, up = raw_gate.clamp(max=limit), raw_up.clamp(-limit, limit) + 1
+    sigmoid = (alpha * gate).sigmoid()
+    of_up, of_gate = gradient * gate * sigmoid, gradient * up * sigmoid * (1 + alpha * gate * (1 - sigmoid))
+    of_both = torch.stack([of_gate * (raw_gate <= limit), of_up * (raw_up.abs() <= limit)], dim=-1).flatten(1)
+    return (of_both * weights).to(both.dtype), (of_up * up).sum(dim=-1, keepdim=True)
+
+
 class CpuRMSNorm(torch.autograd.Function):
     """RMSNorm for float32 on a CPU, where torch has a fused kernel only for layer norm."""
 

@@ -15,7 +15,7 @@ from tandem.algorithms.presets import Algorithm
 from tandem.chat.tokenizer import write_byte_tokenizer
 from tandem.config.schema import OptimizerConfig
 from tandem.models.config import read_architecture
-from tandem.models.weights import stored_tensors
+from tandem.models.weights import check_weights
 from tandem.planner.parallelism import Parallelism
 from tandem.sample import Sample, Tokens
 
@@ -56,10 +56,8 @@ def make_trainer(folder: Path, compute: Compute, lr: float = 1e-4) -> Trainer:
 
 def load_model(trainer: Trainer, folder: Path) -> None:
     """Loads the weights straight from the Hugging Face files, without a conversion."""
-    stored, models = (
-        stored_tensors(folder),
-        [each.model for roles in (trainer.trained, trainer.frozen) for each in roles.values()],
-    )
+    stored = check_weights(folder, trainer.policy.architecture)
+    models = [each.model for roles in (trainer.trained, trainer.frozen) for each in roles.values()]
     for rule, held in (each for model in models for each in model.held.items()):
         if rule.parts.keys() <= stored.keys():
             held.fill(join(rule, [read_tensor(stored[name]) for name in rule.parts]))

@@ -21,6 +21,7 @@ from actors.trainer.model.attention.kernels import LONG, Kernels
 from actors.trainer.trainer import Trainer
 from tandem.batch.packing import pack_all, padded
 from tandem.models.architecture import Architecture
+from tandem.models.config import read_architecture
 from tandem.sample import Sample
 
 ROUNDED, REROUTED = 1e-3, 0.2
@@ -85,12 +86,12 @@ def _attention_errors(
     inputs = [torch.randn(len(packed.tokens), each, model.head_size, device=compute.device) for each in heads]
     ours = [each.to(compute.dtype, copy=True).requires_grad_() for each in inputs]
     exact = [each.requires_grad_() for each in inputs]
-    output = kernels.for_mask(packed.mask)(*ours)[:size].float()
+    output = kernels.for_mask(packed.mask, kind := model.softmax_kinds[0])(*ours, None)[:size].float()
     shared, *own = torch.arange(size, device=compute.device).split([prompt, *responses])
 
     def plain(tokens: Tensor) -> Tensor:
         query, key, value = (each[tokens].transpose(0, 1) for each in exact)
-        options: dict[str, Any] = {"is_causal": True, "scale": model.attention_scale, "enable_gqa": True}
+        options: dict[str, Any] = {"is_causal": True, "scale": kind.scale_in(model), "enable_gqa": True}
         return scaled_dot_product_attention(query, key, value, **options).transpose(0, 1)
 
     expected = torch.cat([plain(shared), *(plain(torch.cat([shared, each]))[prompt:] for each in own)])
@@ -111,7 +112,7 @@ def gradient_by_transformers(
         start, advantage = len(sample.prompt_tokens), ((sample.reward or 0) - 0.5) / deviation
         loss = torch.nn.functional.cross_entropy(model(tokens[None]).logits[0, start - 1 : -1].float(), tokens[start:])
         (advantage * loss / len(batch)).backward()
-    return by_stored_name({name: parameter.grad for name, parameter in model.named_parameters()})
+    return by_stored_name({name: each.grad for name, each in model.named_parameters()}, read_architecture(folder))
 
 
 @torch.no_grad()

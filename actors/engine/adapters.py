@@ -33,7 +33,7 @@ class Adapters:
             check_tensors(self._decoder.architecture, lora, {name: tuple(each.shape) for name, each in tensors.items()})
         except (InputError, pickle.UnpicklingError, binascii.Error, EOFError, AttributeError) as error:
             raise Refusal(f"The adapter can't be used: {error}") from None
-        pairs, device = factors(tensors), self._decoder.compute.device
+        pairs, device = factors(tensors, self._decoder.architecture), self._decoder.compute.device
         self._restore(self._merged - pairs.keys())
         for name, (b, a) in pairs.items():
             weight = self._decoder.parameters[name]

@@ -1,4 +1,4 @@
-"""A transformers model with our own KV cache. Each running sequence is a row, numbered from 0."""
+"""A transformers model with a KV cache. Each running sequence is a row, numbered from 0."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,16 +10,21 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from actors.compute.batched import BatchedModel
 from actors.compute.cpu_matmul import linear
 from actors.compute.device import Compute
-from actors.engine.caches.interface import Attend, Cache
+from actors.engine.caches.cohorts import CohortCache
+from actors.engine.caches.interface import Attend, SlotCache
 from actors.engine.caches.packed import PackedCache
 from actors.engine.caches.padded import PaddedCache
 from actors.engine.dense import Dense
+from actors.weights.mapping import split
+from tandem.images.processor import Images
+from tandem.images.store import ImageStore
+from tandem.models.architecture import Architecture
 from tandem.models.config import read_architecture
-from tandem.models.families import FAMILIES
-from tandem.models.table import rules_by_part
-from tandem.planner.server_memory import DEDICATED_FRACTION, token_bytes
+from tandem.models.table import rules, rules_by_part
+from tandem.planner.server_memory import DEDICATED_FRACTION, state_tokens, token_bytes
 from tandem.system.text import read_json
 
 CPU_CACHE_BYTES = 1 << 30
@@ -42,19 +47,27 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) ->
     return scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)[0].transpose(0, 1)
 
 
-def by_stored_name(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Renames transformers' weights to the names in files. Its stacked experts become a view for each expert."""
-    found: dict[str, Tensor] = {}
+def by_stored_name(weights: dict[str, Tensor], model: Architecture) -> dict[str, Tensor]:
+    """Renames transformers' tensors to the names in files. Stacked experts become views, if they are stored apart."""
+    if model.is_generic:
+        return dict(part for rule in rules(model) if rule.name in weights for part in split(rule, weights[rule.name]))
+    found, table = dict[str, Tensor](), rules_by_part(model)
     for name, tensor in weights.items():
+        name = model.head_name if name == "lm_head.weight" else name.replace("model.language_model.", model.prefix)
         owner, _, fused = name.rpartition(".")
-        if owner.endswith(".experts"):
+        if name in table:
+            found[name] = tensor
+        elif owner.endswith(".experts"):
             parts = fused.removesuffix("_proj").split("_")
             for number, expert in enumerate(tensor):
                 names = [f"{owner}.{number}.{part}_proj.weight" for part in parts]
                 found |= zip(names, expert.chunk(len(parts)), strict=True)
-        else:
-            found[name] = tensor
     return found
+
+
+def _takes_our_cache(model: Architecture) -> bool:
+    is_plain = all(not (kind.window or kind.sinks) for kind in model.softmax_kinds)
+    return is_plain and not (model.is_recurrent or model.class_name.endswith("Generation") or model.is_generic)
 
 
 class Decoder:
@@ -69,19 +82,21 @@ class Decoder:
         self.folder, self.compute = folder, compute
         free = torch.cuda.mem_get_info(compute.device)[0] if compute.on_gpu else 0
         self.architecture = shape = read_architecture(folder)
-        kind = getattr(transformers, FAMILIES[shape.family].class_name)
-        config = kind.config_class.from_dict(read_json(folder / "config.json"))
-        moe = {"experts_implementation": "grouped_mm"} if shape.experts and compute.grouped_kernel else {}
-        model = kind.from_pretrained(folder, config=config, dtype=compute.dtype, attn_implementation="tandem", **moe)
-        self._model = model.to(compute.device).eval().requires_grad_(False)
+        self.images = Images(folder, shape, ImageStore())
+        self._model = self._load().to(compute.device).eval().requires_grad_(False)
         self._weights: dict[str, Tensor] = dict(self._model.named_parameters())
-        self._weights |= {name: each for name, each in self._model.named_buffers() if name in rules_by_part(shape)}
+        self._weights |= {k: v for k, v in self._model.named_buffers() if by_stored_name({k: v}, shape)}
         self._shapes = {name: each.shape for name, each in self._weights.items()}
         self._link_weights()
-        weights = sum(each.nbytes for each in self._weights.values())
+        weights, item = sum(each.nbytes for each in self._weights.values()), compute.dtype.itemsize
         room = int(memory_fraction * free) - weights if compute.on_gpu else CPU_CACHE_BYTES
-        cache_tokens = cache_tokens or max(1, room // token_bytes(shape, "embedded", 1, compute.dtype.itemsize))
-        self.cache: Cache = (PackedCache if compute.flash_attention else PaddedCache)(shape, compute, cache_tokens)
+        cache_tokens = cache_tokens or max(1, room // token_bytes(shape, "embedded", 1, item))
+        self.cache: SlotCache | CohortCache
+        if _takes_our_cache(shape):
+            self.cache = (PackedCache if compute.flash_attention else PaddedCache)(shape, compute, cache_tokens)
+        else:
+            batched = BatchedModel(self._model, compute, self.images)
+            self.cache = CohortCache(batched, compute, cache_tokens, state_tokens(shape, "embedded", 1, item))
 
     def release(self, *, weights: bool) -> None:
         """Frees the KV cache, and the weights too if asked."""
@@ -104,6 +119,8 @@ class Decoder:
 
     def prefill(self, prompts: Sequence[Sequence[int]], rows: Sequence[slice]) -> Tensor:
         """Computes each prompt once, and caches it in all of its rows. Returns logits, [prompts, vocabulary]."""
+        if isinstance(self.cache, CohortCache):
+            return self.cache.prefill(prompts, rows)
         lengths, upload = [len(prompt) for prompt in prompts], self.compute.upload
         store = self.cache.storing(rows, lengths)
 
@@ -117,6 +134,8 @@ class Decoder:
 
     def decode(self, tokens: Sequence[int], contexts: Sequence[int], positions: Sequence[int]) -> Tensor:
         """Feeds row i `tokens[contexts[i]]`, and returns logits for each row. Rows of one context are identical."""
+        if isinstance(self.cache, CohortCache):
+            return self.cache.decode([tokens[each] for each in contexts])
         hidden, to_rows = self.cache.decode(self.forward, tokens, contexts, positions)
         return self.logits(hidden)[to_rows]
 
@@ -129,6 +148,17 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         return linear(hidden, self._model.lm_head.weight).contiguous()
 
+    def _load(self) -> Any:
+        shape, kind = self.architecture, getattr(transformers, self.architecture.class_name)
+        options: dict[str, Any] = {"attn_implementation": "tandem"} if _takes_our_cache(shape) else {}
+        options |= {"experts_implementation": "grouped_mm"} if shape.experts and self.compute.grouped_kernel else {}
+        config = kind.config_class.from_dict(read_json(self.folder / "config.json"))
+        return kind.from_pretrained(self.folder, config=config, dtype=self.compute.dtype, **options)
+
     def _link_weights(self) -> None:
-        self._dense = Dense(self._model.model, self.architecture) if Dense.computes(self.architecture) else None
-        self.parameters, self.has_weights = by_stored_name(self._weights), True
+        self._dense = (
+            Dense(self._model.model, self.architecture)
+            if Dense.computes(self.architecture) and _takes_our_cache(self.architecture)
+            else None
+        )
+        self.parameters, self.has_weights = by_stored_name(self._weights, self.architecture), True

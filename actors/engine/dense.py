@@ -13,6 +13,7 @@ from actors.compute.functions import rotated
 from actors.engine.caches.interface import Attend
 from tandem.models.architecture import Architecture
 from tandem.models.layers.attention import GroupedQueryAttention
+from tandem.models.layers.kind import Norms
 from tandem.models.layers.mlp import DenseMlp
 
 
@@ -54,7 +55,8 @@ class Dense:
     @staticmethod
     def computes(shape: Architecture) -> bool:
         """Whether it can run this model. Any other runs through transformers' own forward pass."""
-        return all(type(kind) in (GroupedQueryAttention, DenseMlp) for kind in shape.kinds)
+        plain = {GroupedQueryAttention(bias, norm) for bias in (False, True) for norm in (False, True)} | {DenseMlp()}
+        return plain.issuperset(shape.kinds) and shape.norms == Norms() and shape.rope_size == shape.head_size
 
     def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """Returns the final hidden states, [tokens, hidden]."""

@@ -23,6 +23,10 @@ class Generate(BaseModel):
     input_ids: list[int] | list[list[int]] | None = None
     text: str | list[str] | None = None
     sampling_params: SamplingParams | list[SamplingParams] = SamplingParams()
+    image_data: str | list[str] | list[list[str]] | None = None
+    """Paths or data URLs: those of the one prompt, or a list for each prompt."""
+    image_positions: list[list[int]] | None = None
+    """Tandem's own field, with the index of each image's placeholder. A model may also sample that token as text."""
     rid: str | None = None
     return_logprob: bool = False
     logprob_start_len: int | list[int] | None = None

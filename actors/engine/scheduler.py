@@ -2,7 +2,7 @@
 
 import random
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 from typing import Any
@@ -50,6 +50,8 @@ class Generation:
     context: object = None
     """An identity that running sequences share if all but their last tokens are the same."""
     finish_reason: dict[str, Any] | None = None
+    images: dict[int, bytes] = field(default_factory=dict)
+    """The files of the images in its prompt, by their numbers."""
 
     @property
     def extent(self) -> Extent:
@@ -79,6 +81,7 @@ class Scheduler:
 
     def add(self, generations: list[Generation]) -> None:
         starts = {each: each.score_from for each in generations if each.score_from is not None}
+        self._hold_images(starts)
         scores = score_prompts(self._decoder, [each.prompt for each in starts], list(starts.values()))
         for generation, logprobs in zip(starts, scores, strict=True):
             generation.prompt_logprobs = logprobs
@@ -143,9 +146,13 @@ class Scheduler:
             entry[0].context = object()
             for follower in entry[1:]:
                 follower.context, follower.cached_tokens = entry[0].context, len(follower.prompt)
+        self._hold_images(generations)
         logits = self._decoder.prefill([entry[0].prompt + entry[0].tokens for entry in entries], rows)
         owners = np.repeat(np.arange(len(entries)), [len(entry) for entry in entries])
         self._extend(generations, logits[self._decoder.compute.upload(owners)])
+
+    def _hold_images(self, generations: Iterable[Generation]) -> None:
+        self._decoder.images.store.in_memory = {k: v for each in generations for k, v in each.images.items()}
 
     def _decode(self) -> None:
         """Decodes one step. A group's responses often begin alike, and are computed once until they diverge."""

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from actors.engine.caches.cohorts import CohortCache
 from actors.engine.decoder import Decoder, causal_attention
 
 TOKENS_AT_A_TIME, LOGITS_AT_A_TIME = 8192, 1 << 25
@@ -15,6 +16,8 @@ TOKENS_AT_A_TIME, LOGITS_AT_A_TIME = 8192, 1 << 25
 @torch.no_grad()
 def score_prompts(decoder: Decoder, prompts: Sequence[list[int]], starts: Sequence[int]) -> list[list[float]]:
     """Returns the log-probs of each prompt's tokens after the one at its start."""
+    if isinstance(decoder.cache, CohortCache):
+        return list(map(decoder.cache.score, prompts, starts))
     scores: list[list[float]] = []
     for part in _parts(prompts):
         scores += _score(decoder, prompts[part], starts[part])

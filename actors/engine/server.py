@@ -19,7 +19,6 @@ from actors.engine.scheduler import MAX_RUNNING, Generation, Scheduler
 from actors.engine.updates import Updates
 from actors.engine.wire import Wire
 from tandem.chat.tokenizer import Tokenizer
-from tandem.models.families import FAMILIES
 
 Body = TypeVar("Body", bound=pydantic.BaseModel)
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -35,7 +34,7 @@ class EngineServer:
         decoder = self._decoder = self._thread.submit(load).result()
         self._scheduler, self._adapters = Scheduler(decoder), Adapters(decoder)
         self._updates = Updates(decoder, before_change=self._adapters.drop)
-        self._wire = Wire(Tokenizer(decoder.folder), decoder.architecture)
+        self._wire = Wire(Tokenizer(decoder.folder), decoder.architecture, decoder.images)
         self._work = asyncio.Event()
         self._paused = False
         self._rids: set[str] = set()
@@ -79,10 +78,10 @@ class EngineServer:
         return web.Response(status=503 if self._paused else 200)
 
     async def model_info(self, _: web.Request) -> web.Response:
-        folder, family = str(self._decoder.folder), self._decoder.architecture.family
+        folder, model = str(self._decoder.folder), self._decoder.architecture
         return _json(
             {"model_path": folder, "tokenizer_path": folder, "is_generation": True}
-            | {"model_type": family, "architectures": [FAMILIES[family].class_name]}
+            | {"model_type": model.family, "architectures": [model.class_name]}
             | {"weight_version": self._scheduler.weight_version}
         )
 
@@ -99,7 +98,9 @@ class EngineServer:
         body = await _read(request, protocol.Generate)
         if not self._decoder.has_weights:
             raise Refusal("The weights' memory is released.")
-        generations, as_list = self._wire.read(body)
+        generations, as_list = (
+            await self._in_thread(self._wire.read, body) if body.image_data else self._wire.read(body)
+        )
         rid = body.rid or generations[0].id
         if rid in self._rids:
             raise Refusal(f"Duplicate request ID detected: {rid}")

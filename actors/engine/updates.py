@@ -103,7 +103,7 @@ class Updates:
             if name not in fused:
                 raise Refusal(f"The model has no tensor {name}.")
             parts = {part: parameters[part] for part in fused[name]}
-            total = sum(int(part.view(torch.int16).sum(dtype=torch.int16)) for part in parts.values())
+            total = sum(int(part.flatten().view(torch.int16).sum(dtype=torch.int16)) for part in parts.values())
             found[name] = served_checksums(model, parts, Sharding())[0] if raw else f"{total % 2**64:016x}"
         return found
 

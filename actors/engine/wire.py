@@ -3,23 +3,25 @@
 import base64
 import random
 import uuid
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
+from actors.engine.images import RequestImages
 from actors.engine.protocol import Generate, Refusal, SamplingParams
 from actors.engine.sampling import Kept
 from actors.engine.scheduler import Generation
 from actors.servers.replies import KEPT, KEPT_LOGPROBS, NUM_KEPT
 from tandem.chat.tokenizer import Tokenizer
+from tandem.images.processor import Images
 from tandem.models.architecture import Architecture
 
 
 class Wire:
-    def __init__(self, tokenizer: Tokenizer, model: Architecture) -> None:
-        self._tokenizer, self._model = tokenizer, model
+    def __init__(self, tokenizer: Tokenizer, model: Architecture, images: Images) -> None:
+        self._tokenizer, self._model, self._images = tokenizer, model, RequestImages(images)
         self._end_tokens, self._text_of = frozenset(tokenizer.stop_tokens), tokenizer.reply_decoder(())
 
     def read(self, request: Generate) -> tuple[list[Generation], bool]:
@@ -42,8 +44,9 @@ class Wire:
         given = request.logprob_start_len if request.return_logprob else None
         if len(starts := given if isinstance(given, list) else [given] * len(prompts)) != len(prompts):
             raise Refusal(f"There are {len(prompts)} prompts, but {len(starts)} of logprob_start_len.")
-        for prompt, settings, start in zip(prompts, all_params, starts, strict=True):
-            self._check(prompt, settings)
+        images = self._with_images(request, prompts, batched)
+        for (prompt, files), settings, start in zip(images, all_params, starts, strict=True):
+            self._check_length(prompt, settings)
             if start is not None and not -1 <= start < len(prompt):
                 raise Refusal(f"logprob_start_len is {start}, and the prompt has {len(prompt)} tokens.")
             is_bounded = settings.top_k > 0 and settings.temperature > 0
@@ -60,6 +63,7 @@ class Wire:
                 generations.append(
                     one := Generation(name, prompt, settings, stop_tokens, random.Random(seed), find_stop)
                 )
+                one.images = files
                 one.kept, one.score_from = [] if request.return_sampling_mask else None, None if start == -1 else start
         return generations, batched or len(generations) > 1
 
@@ -93,11 +97,30 @@ class Wire:
         """A token has at least one byte, so only the last few need decoding."""
         return next((each for each in stop if each in self._text_of(tokens[-len(each.encode()) - 1 :])), None)
 
-    def _check(self, prompt: list[int], params: SamplingParams) -> None:
+    def _with_images(
+        self, request: Generate, prompts: list[list[int]], batched: bool
+    ) -> list[tuple[list[int], dict[int, bytes]]]:
+        for prompt in prompts:
+            self._check_tokens(prompt)
+        given: Any = (request.image_data if batched else [request.image_data]) or [None] * len(prompts)
+        places: Any = request.image_positions or [None] * len(prompts)
+        if not len(given) == len(places) == len(prompts):
+            raise Refusal(f"There are {len(prompts)} prompts, and image_data needs a list for each.")
+        expand = cache(lambda *each: self._images.expand(*(None if x is None else list(x) for x in each)))
+        return [
+            expand(tuple(prompt), (own,) if isinstance(own, str) else tuple(own), at and tuple(at))
+            if own
+            else (prompt, {})
+            for prompt, own, at in zip(prompts, given, places, strict=True)
+        ]
+
+    def _check_tokens(self, prompt: list[int]) -> None:
         if not prompt:
             raise Refusal("input_ids cannot be empty.")
         if min(prompt) < 0 or max(prompt) >= self._model.vocab_size:
             raise Refusal(f"input_ids must be from 0 to {self._model.vocab_size - 1}.")
+
+    def _check_length(self, prompt: list[int], params: SamplingParams) -> None:
         if len(prompt) + params.max_new_tokens > self._model.context_length:
             raise Refusal(
                 f"{len(prompt)} prompt tokens and {params.max_new_tokens} new ones exceed the model's maximum "

@@ -12,6 +12,7 @@ from actors.servers.client import ServerClient, ServerError, ServerInfo, TooLong
 from actors.servers.fleet import Request
 from actors.servers.monitor import ServerLimits
 from tandem.columns import TEACHER_LOGPROBS
+from tandem.images.processor import Images
 from tandem.models.architecture import Architecture
 from tandem.rewards.pool import Scored
 from tandem.run import trace
@@ -55,7 +56,9 @@ class RemoteTeacher:
         await self._client.close()
 
 
-async def with_teacher_logprobs(teacher: Teacher, group: list[Scored], model: Architecture | None) -> list[Scored]:
+async def with_teacher_logprobs(
+    teacher: Teacher, group: list[Scored], model: Architecture | None, images: Images | None = None
+) -> list[Scored]:
     """Adds the column to each sequence of the samples that have a reward. `model` is the teacher's, if it is known.
 
     A group that the teacher has no room or no token for is left out.
@@ -73,7 +76,7 @@ async def with_teacher_logprobs(teacher: Teacher, group: list[Scored], model: Ar
             raise TooLong(f"the token {largest} only pads the student's vocabulary.")
         starts = [len(each.prompt_tokens) for each in wanted]
         with trace.span("teacher"):
-            replies = await teacher.ask(lambda client: client.score(tokens, starts), len(wanted))
+            replies = await teacher.ask(lambda client: client.score(tokens, starts, images), len(wanted))
     except TooLong as error:
         return [Scored(replace(each.sample, reward=None), f"The teacher can't score it: {error}") for each in group]
     scores = {sequence: reply.logprobs for sequence, reply in zip(wanted, replies, strict=True)}

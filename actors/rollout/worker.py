@@ -49,7 +49,7 @@ OtherHosts = Callable[[AgentSetup], list[tuple[AgentHost, int]]]
 class RolloutWorker:
     def __init__(self, plan: Plan, notify: Callable[[str], None]) -> None:
         self._plan, self._notify, config = plan, notify, plan.config
-        self._sharder = BatchSharder.of(plan)
+        self._sharder, self._images = BatchSharder.of(plan), plan.images()
         self._algorithm = self._sharder.algorithm
         muted = (*config.run.mute, *["cut_off"] * config.rollout.ignore_eos)
         self._reviewer = Reviewer(self._algorithm, config.rollout.prompts, notify, muted)
@@ -140,7 +140,7 @@ class RolloutWorker:
 
     def _read_prompts(self) -> None:
         plan, config = self._plan, self._plan.config
-        tokenizer = Tokenizer(plan.model_folder, plan.chat.template)
+        tokenizer = Tokenizer(plan.model_folder, plan.chat.template, self._images)
         self._prompts = open_prompts(config, plan.data_files, tokenizer, plan.architecture)
         for name, prompts in (sources := training_only(self._prompts)).items():
             identity = plan.learning["data.sources"][name]["data"] if name else plan.learning["data.train"]
@@ -158,6 +158,7 @@ class RolloutWorker:
             template=plan.chat.template,
             template_options=config.data.template_options,
             reward_key=config.reward.key,
+            images_folder=plan.folder.images,
         )
         local = LocalHost(setup)
         hosts = spread([(local, num_cores()), *other_hosts(setup)], rollout.agent_workers)
@@ -169,7 +170,7 @@ class RolloutWorker:
         seeded = config.run.deterministic or self._plan.layout.engine == "embedded"
 
         def prompt_set(name: str, task: Task, prompts: Prompts, **how: Any) -> PromptSet:
-            how |= {"seeded": seeded, "stop_tokens": prompts.stop_tokens, "stop": rollout.stop}
+            how |= {"seeded": seeded, "stop_tokens": prompts.stop_tokens, "stop": rollout.stop, "images": self._images}
             sampling = Sampling(task.max_tokens, task.temperature, **how)
             return PromptSet(prompts, task.samples, sampling, name, task.reward, task.agent, rollout.max_sequences)
 
@@ -178,7 +179,9 @@ class RolloutWorker:
         sources = {k: prompt_set(k, task, self._mixture.prompts[k], **how) for k, task in config.sources.items()}
         if teacher := self._frozen.get("teacher") or self._teacher:
             folder = self._plan.served_folders.get("teacher")
-            ask = partial(with_teacher_logprobs, teacher, model=read_architecture(folder) if folder else None)
+            ask = partial(
+                with_teacher_logprobs, teacher, model=read_architecture(folder) if folder else None, images=self._images
+            )
             sources = {name: replace(each, ask_teacher=ask) for name, each in sources.items()}
         how = {"top_p": config.eval.top_p, "top_k": config.eval.top_k}
         held_out = {k: prompt_set(k, task, self._prompts[k], **how) for k, task in config.eval_sets.items()}

@@ -13,17 +13,22 @@ import aiohttp
 import numpy as np
 import orjson
 
+from actors.servers.prompts import prompt_fields
 from actors.servers.replies import WITH_SAMPLING_MASK, sampled_reply, scored_reply
 from actors.weights.buckets import Bucket
 from actors.weights.transfer.protocol import GROUP_NAME, JOIN_SECONDS, Checksums, Sharding, UpdateGroup
+from tandem.images.processor import Images
 from tandem.models.architecture import Architecture
 from tandem.models.served import spot_checked
 from tandem.models.table import tensor_dtype
 from tandem.sample import Reply, Tokens
+from tandem.system import storage
 from tandem.system.errors import RunError
 from tandem.system.paths import tail
 
 ADAPTER = "tandem"
+TARGET_ONLY: dict[str, Any] = {"selector": "target"}
+"""Keeps a sync from the layers for speculative decoding, which aren't trained. They share the embedding and head."""
 NUDGE_SECONDS = 3
 CPU_MLP_MULTIPLE = 32
 
@@ -56,6 +61,8 @@ class Sampling:
     with_routes: bool = False
     num_fed: int = 0
     """How much of the prompt earlier requests have fed. Its routes are not sent again."""
+    images: Images | None = None
+    """Where to find the images that the prompts may have."""
 
 
 @dataclass(frozen=True)
@@ -127,18 +134,27 @@ class ServerClient:
         # A deterministic SGLang gives one seed to all that have none, and a group's samples would be equal.
         seeded = sampling.seeded or self._info.get("enable_deterministic_inference")
         params = [shared | {"sampling_seed": seed} if seeded else shared for seed in seeds]
-        body: dict[str, Any] = {"input_ids": list(prompts), "sampling_params": params}
+        body: dict[str, Any] = self._prompt_fields(prompts, sampling.images) | {"sampling_params": params}
         body |= {"lora_path": ADAPTER} if self._has_adapter else {}
         body |= WITH_SAMPLING_MASK if sampling.with_mask else {}
         if sampling.with_routes:
             body |= {"return_routed_experts": True, "routed_experts_start_len": sampling.num_fed}
-        return await self._generate(body, lambda at, meta: sampled_reply(meta, len(prompts[at]) - sampling.num_fed))
 
-    async def score(self, sequences: Sequence[Tokens], starts: Sequence[int]) -> list[Reply]:
+        def read(at: int, meta: dict[str, Any]) -> Reply:
+            if "image_data" in body and meta.get("prompt_tokens") not in (None, 0, len(prompts[at])):
+                sizes = f"{meta['prompt_tokens']} tokens, and the trainer {len(prompts[at])}"
+                raise self.failure(f"processes images otherwise than the trainer: it gives a prompt {sizes}", RunError)
+            return sampled_reply(meta, len(prompts[at]) - sampling.num_fed)
+
+        return await self._generate(body, read)
+
+    async def score(
+        self, sequences: Sequence[Tokens], starts: Sequence[int], images: Images | None = None
+    ) -> list[Reply]:
         """Returns each sequence from its start on, with the log-probs of its tokens at a temperature of 1."""
         if (limit := self.max_length or self._info.get("context_length")) and max(map(len, sequences)) >= limit:
             raise TooLong(f"a sequence has {max(map(len, sequences))} tokens, and the server's limit is {limit}.")
-        body = {"input_ids": list(sequences), "logprob_start_len": [start - 1 for start in starts]}
+        body = self._prompt_fields(sequences, images) | {"logprob_start_len": [start - 1 for start in starts]}
         replies = await self._generate(body | {"sampling_params": {"max_new_tokens": 0}}, lambda _, m: scored_reply(m))
         if any(len(r.tokens) != len(each) - start for r, each, start in zip(replies, sequences, starts, strict=True)):
             raise self.failure("broke off a request to score")
@@ -174,7 +190,7 @@ class ServerClient:
         if may_be_asleep:
             await self._post("resume_memory_occupation")
         await self._unload_adapter()
-        await self._post("begin_weight_update")
+        await self._post("begin_weight_update", **TARGET_ONLY)
 
     async def receive_broadcast(self, buckets: Sequence[Bucket], dtype: str) -> None:
         """Announces each bucket to the server, while the trainer broadcasts it."""
@@ -182,12 +198,12 @@ class ServerClient:
             tensors: dict[str, Any] = {"names": list(bucket), "shapes": list(bucket.values())}
             tensors["dtypes"] = [tensor_dtype(name, dtype) for name in bucket]
             options = {"group_name": GROUP_NAME, "load_format": "flattened_bucket", "flush_cache": False}
-            await self._send("update_weights_from_distributed", tensors | options, self._hang_seconds)
+            await self._send("update_weights_from_distributed", tensors | options | TARGET_ONLY, self._hang_seconds)
 
     async def take_handles(self, handles: Sequence[str]) -> None:
         """Has the server copy one bucket, from one memory handle for each of its ranks."""
         body = {"serialized_named_tensors": handles, "load_format": "flattened_bucket", "flush_cache": False}
-        await self._send("update_weights_from_tensor", body, self._hang_seconds)
+        await self._send("update_weights_from_tensor", body | TARGET_ONLY, self._hang_seconds)
 
     async def load_folder(self, folder: Path) -> None:
         body = {"model_path": str(folder), "load_format": "auto", "flush_cache": False}
@@ -233,8 +249,14 @@ class ServerClient:
         """The embedded engine gives no `version`."""
         return self._info.get("device") == "cpu" and "version" in self._info
 
+    def _prompt_fields(self, prompts: Sequence[Tokens], images: Images | None) -> dict[str, Any]:
+        return prompt_fields(
+            prompts, images, sees_our_files=self.server.pid is not None and not storage.needs_commits()
+        )
+
     def _rearranges(self, model: Architecture) -> bool:
-        info = self._info
+        if "version" in (info := self._info) and not model.has_known_names:
+            return True
         for_cpu = self._is_sglang_on_cpu and (model.num_kv_heads % self.size or info.get("dtype") != "float32")
         shares_attention = (info.get("attn_dp_size") or 1) > 1
         return bool(for_cpu or shares_attention or info.get("quantization"))

@@ -115,10 +115,13 @@ def _sglang_command(spec: ServerSpec, address: str, port: int, rendezvous: str |
     options: dict[str, Any] = {"skip_server_warmup": True, "log_level_http": "warning"}
     if spec.colocated and spec.device == "cuda":
         options |= {"enable_memory_saver": True, "mem_fraction_static": COLOCATED_FRACTION}
+        options["enable_draft_weights_cpu_backup"] = True  # No sync would bring the speculative layers back.
     if spec.device == "cpu":
         options["sleep_on_idle"] = True  # Or it would spin on a core that the trainer needs.
+    if (model := read_architecture(spec.model)).image_options:
+        options["mm_process_config"] = {"image": model.image_options}
     options |= spec.options
-    if correction := read_architecture(spec.model).rope.sglang_correction:
+    if correction := model.rope.sglang_correction:
         given = options.get("json_model_override_args") or {}
         given = json.loads(given) if isinstance(given, str) else given
         options["json_model_override_args"] = {"rope_scaling": correction} | given

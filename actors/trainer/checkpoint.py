@@ -136,6 +136,6 @@ def _own_boxes(trained: TrainedModel, prefix: str) -> Iterator[tuple[TensorKey, 
 
 
 def _replicas_of(held: HeldTensor) -> dist.ProcessGroup:
-    if held.rule.expert is not None:
+    if held.rule.is_of_experts:
         return parallel_state.get_expert_data_parallel_group()
     return parallel_state.get_data_parallel_group(with_context_parallel=True)

@@ -7,11 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from actors.trainer.model.gpt import PackedGPT
+from actors.trainer.model.base import RankModel
 from actors.weights.buckets import Bucket, make_buckets
-from actors.weights.mapping import Box, HeldTensor, copy_overlap
+from actors.weights.mapping import Box, HeldTensor, as_matrix, copy_overlap
 from actors.weights.transfer import flat
-from tandem.models.layers.mlp import EXPERT_BIAS
 
 BUCKET_ELEMENTS = 1 << 27
 ValuesOf = Callable[[HeldTensor], Tensor]
@@ -21,24 +20,21 @@ ValuesOf = Callable[[HeldTensor], Tensor]
 class Gather:
     """Every rank creates one. The ranks of `Parallelism.one_copy`, or all, then call it and get the same result."""
 
-    def __init__(self, policy: PackedGPT) -> None:
+    def __init__(self, policy: RankModel) -> None:
         parallel, copies = policy.parallel, policy.parallel.copies
         self._rules = {name: rule for rule in policy.rules for name in rule.parts}
-        self._device, self._is_adapted = next(policy.parameters()).device, bool(policy.adapter)
+        self._device, self._trains = next(policy.parameters()).device, policy.options.trains
         self._group = dist.new_subgroups_by_enumeration(copies)[0] if len(copies[0]) > 1 else None
         number = dist.get_rank() % math.lcm(parallel.tp, parallel.ep)
         self._own = {
             rule: held
             for rule, held in policy.held.items()
-            if policy.is_original(held) and number < (parallel.tp if rule.expert is None else parallel.ep)
+            if policy.is_original(held) and number < (parallel.ep if rule.is_of_experts else parallel.tp)
         }
 
     @property
     def trained_shapes(self) -> Bucket:
-        def is_trained(name: str) -> bool:
-            return ".lora_" in name or name.startswith("score.") if self._is_adapted else not name.endswith(EXPERT_BIAS)
-
-        return {name: rule.parts[name] for name, rule in self._rules.items() if is_trained(name)}
+        return {name: rule.parts[name] for name, rule in self._rules.items() if self._trains(rule)}
 
     def whole(self, shapes: Bucket, dtype: str, of: ValuesOf | None = None) -> Iterator[tuple[str, Tensor]]:
         for bucket in make_buckets(shapes, BUCKET_ELEMENTS):
@@ -59,7 +55,7 @@ class Gather:
         for rule in dict.fromkeys(self._rules[name] for name in bucket):
             for name, box in held.parts(of(held) if of else held.tensor) if (held := self._own.get(rule)) else ():
                 if name in targets:
-                    copy_overlap(box, Box.whole(targets[name]))
+                    copy_overlap(box, Box.whole(as_matrix(targets[name])))
         if self._group:
             dist.all_reduce(out, group=self._group)
         return out

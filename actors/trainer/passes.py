@@ -13,7 +13,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from actors.compute.device import Compute
-from actors.trainer.model.gpt import PackedGPT
+from actors.trainer.model.base import RankModel
 from actors.trainer.roles import TrainedModel
 from tandem.algorithms.advantages import Floats
 from tandem.batch.packing import MicroBatch, context_parallel_part, padded
@@ -31,7 +31,7 @@ class Passes:
         self.compute, self._parallel, self._temperature, self._on_progress = compute, parallel, temperature, on_progress
         self.flops = 0
 
-    def column(self, model: PackedGPT, shard: Shard, batches: list[MicroBatch]) -> Floats:
+    def column(self, model: RankModel, shard: Shard, batches: list[MicroBatch]) -> Floats:
         """Returns the model's log-prob or value for each trained token, on every rank of this replica."""
         column = torch.zeros(shard.column_bounds[-1], device=self.compute.device)
 
@@ -62,7 +62,7 @@ class Passes:
 
     def _run(
         self,
-        model: PackedGPT,
+        model: RankModel,
         wrapped: torch.nn.Module,
         batches: list[MicroBatch],
         loss_of: LossOf,
@@ -91,11 +91,11 @@ class Passes:
                 forward_only=forward_only,
             )
 
-    def _own_part(self, model: PackedGPT, whole: MicroBatch) -> MicroBatch:
+    def _own_part(self, model: RankModel, whole: MicroBatch) -> MicroBatch:
         """Pads a micro-batch as the layout and the kernel need, and cuts out this context-parallel rank's part."""
         parallel = self._parallel
         multiple = (2 * parallel.cp if parallel.cp > 1 else 1) * (parallel.tp if parallel.sequence_parallel else 1)
-        multiple = math.lcm(multiple, model.kernels.multiple(whole.mask, parallel.cp))
+        multiple = math.lcm(multiple, model.multiple(whole.mask))
         return context_parallel_part(padded(whole, multiple), parallel_state.get_context_parallel_rank(), parallel.cp)
 
 

@@ -76,6 +76,7 @@ class Rank:
             from actors.cluster.rendezvous import join_store
             from actors.compute import device
             from actors.trainer.checkpoint import Saving
+            from actors.trainer.model.specs import suits_transformer_engine
             from actors.trainer.patches.setup import start_megatron
             from actors.trainer.trainer import StepSettings, Trainer
             from actors.weights.transfer.sender import Sender
@@ -92,10 +93,12 @@ class Rank:
             lora := config.lora.adapter,
             config.critic,
             config.run.seed,
+            plan.images(),
+            config.trainer.train_vision,
         )
         with self._phase("loading the model", f"Divide it further than {layout.parallel.flags()}."):
             # TransformerEngine fuses each norm into a linear layer, where an adapter can't get at its result.
-            fused = config.trainer.transformer_engine and not lora
+            fused = config.trainer.transformer_engine and not lora and suits_transformer_engine(plan.architecture)
             compute = device.choose(layout.device, layout.dtype, transformer_engine=fused)
             size, timeout = layout.num_ranks, self._timeout
             store = join_store(*rendezvous, size, timeout)
@@ -106,8 +109,7 @@ class Rank:
             )
             started = time.monotonic()
             optimizer = "with its" if self._load(source, with_optimizer) else "with a fresh"
-        kernels = f"Layers: {compute.layers}. Attention: {self._trainer.policy.kernels.description}."
-        print(f"Loaded {source} {optimizer} optimizer: {compute}. {kernels}", flush=True)
+        print(f"Loaded {source} {optimizer} optimizer: {compute}. {self._trainer.policy.description}", flush=True)
         self._compute, rest = compute, (compute.device, layout.dtype, layout.bucket_bytes, self.rank == 0)
         self._sender = Sender(plan.architecture, partial(self._trainer.gather, merged=not layout.sends_adapter), *rest)
         self._exporter = Sender(plan.architecture, self._trainer.gather, *rest)

@@ -19,11 +19,11 @@ from actors.compute.fusion import main_grad
 from actors.trainer import checkpoint
 from actors.trainer.critic import Critic
 from actors.trainer.gather import Gather
-from actors.trainer.model.gpt import PackedGPT
+from actors.trainer.model.base import ModelOptions
 from actors.trainer.objective import Objective
 from actors.trainer.offload import Offload
 from actors.trainer.passes import Passes, without_routes
-from actors.trainer.roles import FrozenModel, TrainedModel
+from actors.trainer.roles import FrozenModel, TrainedModel, build_model
 from actors.weights.buckets import Bucket
 from tandem.algorithms.advantages import Floats, advantages_with_kl
 from tandem.algorithms.presets import Algorithm
@@ -35,6 +35,7 @@ from tandem.batch.sharder import BatchSharder
 from tandem.columns import LOGPROBS, Columns
 from tandem.config.algorithm import CriticConfig
 from tandem.config.schema import OptimizerConfig
+from tandem.images.processor import Images
 from tandem.models.adapters.lora import Lora, Variant, adapter_shapes
 from tandem.models.architecture import Architecture
 from tandem.models.table import tensor_shapes
@@ -58,6 +59,8 @@ class StepSettings:
     lora: Lora | None = None
     critic: CriticConfig = field(default_factory=CriticConfig)
     seed: int = 0
+    images: Images | None = None
+    train_vision: bool = False
 
 
 class Trainer:
@@ -74,15 +77,16 @@ class Trainer:
     ) -> None:
         self._compute, self._settings, self._model, algorithm = compute, step, model, step.algorithm
         self._passes = Passes(compute, parallel, step.temperature, on_progress)
-        self.frozen = {role: FrozenModel(model, compute, parallel) for role in step.frozen_roles}
-        self.policy = PackedGPT(model, compute, parallel, step.lora, step.seed)
+        self.frozen = {role: FrozenModel(model, compute, parallel, step.images) for role in step.frozen_roles}
+        options = ModelOptions(step.lora, step.seed, images=step.images, train_vision=step.train_vision)
+        self.policy = build_model(model, compute, parallel, options)
         self.trained = {"policy": TrainedModel(self.policy, optimizer, compute)}
         self._critic: Critic | None = None
         if algorithm.has_critic:
             its_own = optimizer.model_copy(
                 update={"lr": step.critic.lr, "min_lr": min(optimizer.min_lr, step.critic.lr)}
             )
-            values = PackedGPT(model, compute, parallel, step.lora, step.seed, is_critic=True)
+            values = build_model(model, compute, parallel, replace(options, is_critic=True))
             self.trained["critic"] = TrainedModel(values, its_own, compute)
             self._critic = Critic(self.trained["critic"], step.critic, algorithm, self._passes)
         self.optimizer, self.offload = self.trained["policy"].optimizer, Offload(self.trained.values(), compute.device)

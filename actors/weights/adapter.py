@@ -13,7 +13,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from tandem.models.adapters import peft_folder
-from tandem.models.adapters.lora import adapted_matrix
+from tandem.models.adapters.lora import adapted_matrices
+from tandem.models.architecture import Architecture
 from tandem.system.publish import publishing
 
 ALLOWED = {("torch._utils", "_rebuild_tensor_v2"), ("collections", "OrderedDict")}
@@ -34,10 +35,10 @@ def deserialize(text: str) -> dict[str, Tensor]:
     return _TensorUnpickler(io.BytesIO(base64.b64decode(text))).load()
 
 
-def factors(tensors: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
+def factors(tensors: Mapping[str, Tensor], model: Architecture) -> dict[str, tuple[Tensor, Tensor]]:
     """Returns B and A in float32, by the name of their matrix."""
     return {
-        adapted_matrix(name): (tensors[name.replace("lora_A", "lora_B")].float(), a.float())
+        adapted_matrices(model)[name]: (tensors[name.replace("lora_A", "lora_B")].float(), a.float())
         for name, a in tensors.items()
         if "lora_A" in name
     }

@@ -1,5 +1,6 @@
 """Converts a Hugging Face folder to a torch_dist checkpoint and back, a tensor at a time, with no model built."""
 
+import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -85,11 +86,20 @@ def to_hugging_face(source: Path, target: Path, origin: Path, *, replace: bool =
     return path
 
 
+def to_bfloat16(source: Path, target: Path) -> None:
+    """Writes a model that is stored in MXFP4 with plain tensors, as a server needs them to take a trainer's weights."""
+    publish.check_vacant(target, replace=False, inputs=[source])
+    stored = check_weights(source, model := read_architecture(source))
+    names = with_progress("Casting", list(tensor_shapes(model)), lambda name: math.prod(stored[name].shape))
+    write_model(target, source, model, ((name, read_tensor(stored[name])) for name in names))
+
+
 def _merged(
     origin: Path, model: Architecture, adapter: dict[str, Tensor], scale: float
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields the weights of `origin` with the adapter added, in the dtype in which that was trained."""
-    base, dtype, pairs = check_weights(origin, model), str(next(iter(adapter.values())).dtype), factors(adapter)
+    base, pairs = check_weights(origin, model), factors(adapter, model)
+    dtype = str(next(iter(adapter.values())).dtype)
     for name in tensor_shapes(model):
         weight = read_tensor(base[name]).to(kind := getattr(torch, tensor_dtype(name, dtype.removeprefix("torch."))))
         yield name, torch.addmm(weight.float(), *pairs[name], alpha=scale).to(kind) if name in pairs else weight

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from actors.weights.buckets import Bucket, make_buckets
+from actors.weights.mxfp4 import from_mxfp4
 from tandem.chat.export import Chat
 from tandem.models.architecture import Architecture
 from tandem.models.table import tensor_shapes
-from tandem.models.weights import INDEX, StoredTensor, companions, is_draft, stored_tensors, weight_files
+from tandem.models.weights import INDEX, StoredTensor, companions, copied_tensors, weight_files
 from tandem.system.errors import InputError, RunError
 from tandem.system.publish import publishing
 from tandem.system.text import read_json
@@ -32,6 +34,9 @@ TORCH_DTYPES = {
 
 def read_tensor(stored: StoredTensor) -> Tensor:
     """Reads one tensor. safetensors' reader would parse the header again for each, or keep the file in memory."""
+    if stored.scales:
+        packed = replace(stored, dtype="U8", shape=(*stored.scales.shape, -1), scales=None)
+        return from_mxfp4(read_tensor(packed), read_tensor(stored.scales))
     if stored.dtype not in TORCH_DTYPES:
         raise InputError(f"{stored.file} holds a tensor of type {stored.dtype}, which Tandem can't read.")
     data = torch.empty(stored.end - stored.start, dtype=torch.uint8)
@@ -50,13 +55,14 @@ def write_model(
     shards: list[Bucket] | None = None,
     chat: Chat | None = None,
 ) -> None:
-    """Writes a model with the config and tokenizer of `origin`, and with its draft layers unless `shards` is given."""
-    if shards is None:
-        drafts = _drafts(origin, model)
-        shapes = tensor_shapes(model) | {name: each.shape for name, each in drafts.items()}
-        shards = make_buckets(shapes, SHARD_ELEMENTS)
-        tensors = chain(tensors, ((name, read_tensor(each)) for name, each in drafts.items()))
-    write_folder(target, origin, read_json(origin / "config.json"), tensors, shards, chat)
+    """Writes a model with the config and tokenizer of `origin`, and with those of its tensors that are only copied."""
+    has_weights = model.copied and all(path.exists() for path in weight_files(origin))
+    copied = copied_tensors(origin, model) if has_weights else {}
+    shapes = ({} if shards else tensor_shapes(model)) | {name: each.shape for name, each in copied.items()}
+    tensors = chain(tensors, ((name, read_tensor(each)) for name, each in copied.items()))
+    config = read_json(origin / "config.json")
+    config.pop("quantization_config", None)
+    write_folder(target, origin, config, tensors, [*(shards or ()), *make_buckets(shapes, SHARD_ELEMENTS)], chat)
 
 
 def write_folder(
@@ -97,10 +103,3 @@ def write_folder(
 def _unshared(tensor: Tensor) -> Tensor:
     """Returns the tensor on the CPU with a storage of its own, since safetensors refuses views that share one."""
     return tensor.to("cpu", copy=tensor.untyped_storage().nbytes() != tensor.nbytes).contiguous()
-
-
-def _drafts(origin: Path, model: Architecture) -> dict[str, StoredTensor]:
-    """The origin's draft layers. There are none if it has no weight files."""
-    if not model.num_draft_layers or not all(path.exists() for path in weight_files(origin)):
-        return {}
-    return {name: each for name, each in stored_tensors(origin).items() if is_draft(name, model)}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ class Box:
 
 @dataclass(frozen=True)
 class HeldTensor:
-    """The tensor that a rank holds for a rule: number `shard` of the `num_shards` on the tensor-parallel ranks."""
+    """The tensor that a rank holds for a rule: number `shard` of the `num_shards` that its `split` makes."""
 
     rule: Rule
     parameter: Tensor
@@ -56,21 +57,36 @@ class HeldTensor:
             copy_overlap(Box.whole(whole), box)
 
     def parts(self, tensor: Tensor) -> Iterator[tuple[str, Box]]:
-        """Splits values that are shaped like `self.tensor` into a box of each Hugging Face tensor, with any padding."""
-        rule = self.rule
-        if len(rule.parts) == 1:
-            pieces: Sequence[Tensor] = [tensor]
-        else:
-            blocks = tensor.unflatten(0, (max(1, rule.num_blocks // self.num_shards), -1))
-            sizes = [shape[0] // self.num_shards // len(blocks) for shape in rule.parts.values()]
-            pieces = [piece.flatten(0, 1) for piece in blocks.split(sizes, dim=1)]
-        for name, piece in zip(rule.parts, pieces, strict=True):
-            corner = (0, self.shard * piece.shape[1]) if rule.split == "columns" else (self.shard * len(piece), 0)
-            yield name, Box(corner[: piece.dim()], piece)
+        """Splits values that are shaped like `self.tensor` into boxes of the Hugging Face tensors, with any padding.
+
+        A box has at most two dimensions, as `as_matrix` gives them.
+        """
+        rule, shard, num_shards = self.rule, self.shard, self.num_shards
+        if rule.split == "gated" and num_shards > 1:
+            pieces = tensor.split([length // num_shards for _, _, length in rule.sections])
+            for (name, first, _), piece in zip(rule.sections, pieces, strict=True):
+                yield name, Box((first + shard * len(piece), 0)[: piece.dim()], piece)
+        elif len(rule.parts) == 1:
+            corner = (0, shard * tensor.shape[1]) if rule.split == "columns" else (shard * len(tensor), 0)
+            yield next(iter(rule.parts)), Box(corner[: tensor.dim()], tensor)
+        elif num_shards <= rule.num_blocks:
+            blocks = tensor.unflatten(0, (rule.num_blocks // num_shards, -1))
+            sizes = [shape[0] // rule.num_blocks for shape in rule.parts.values()]
+            for name, piece in zip(rule.parts, blocks.split(sizes, dim=1), strict=True):
+                yield name, Box((shard * len(blocks) * piece.shape[1], 0)[: tensor.dim()], piece.flatten(0, 1))
+        else:  # Several ranks divide one block, wherever its parts begin.
+            block, within = divmod(shard, num_shards // rule.num_blocks)
+            first = -within * len(tensor)  # Where the part begins, counted from this rank's first row.
+            for name, shape in rule.parts.items():
+                size = shape[0] // rule.num_blocks
+                piece = tensor[max(0, first) : max(0, first + size)]
+                yield name, Box((block * size + max(0, -first), 0)[: tensor.dim()], piece)
+                first += size
 
     def within(self, values: Tensor) -> Tensor:
         """Picks this tensor's entries from values that are shaped like the parameter."""
-        return values if self.index is None else values[self.index]
+        own = values if self.index is None else values[self.index]
+        return own if own.dim() in (1, 2) else own.view(-1, *self.rule.shape[1:])
 
     def _runs(self) -> list[tuple[int, int, tuple[int, int]]]:
         """The runs of rows that are consecutive in the whole tensor too: first row, length, and corner there."""
@@ -78,21 +94,28 @@ class HeldTensor:
         if self.rule.split == "columns":
             return [(0, rows, (0, self.shard * self.tensor.shape[1]))]
         if self.rule.split == "gated":
-            half = rows // 2
-            return [(part * half, half, (part * whole_rows // 2 + self.shard * half, 0)) for part in range(2)]
+            lengths = [length // self.num_shards for _, _, length in self.rule.sections]
+            firsts = zip(accumulate(lengths, initial=0), lengths, strict=False)
+            return [(first, size, (first * self.num_shards + self.shard * size, 0)) for first, size in firsts]
         return [(0, min(rows, whole_rows - self.shard * rows), (self.shard * rows, 0))]
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    """Gives a Hugging Face tensor one or two dimensions, as a rule's shape has."""
+    return tensor.flatten(1) if tensor.dim() > 2 else torch.atleast_1d(tensor)
 
 
 def join(rule: Rule, parts: Sequence[Tensor]) -> Tensor:
     """Stacks Hugging Face tensors into Megatron's whole tensor."""
     if len(parts) == 1:
-        return parts[0]
-    return torch.cat([part.unflatten(0, (rule.num_blocks, -1)) for part in parts], dim=1).flatten(0, 1)
+        return as_matrix(parts[0])
+    return torch.cat([as_matrix(part).unflatten(0, (rule.num_blocks, -1)) for part in parts], dim=1).flatten(0, 1)
 
 
 def split(rule: Rule, whole: Tensor) -> Iterator[tuple[str, Tensor]]:
     """Splits Megatron's whole tensor into its Hugging Face tensors, which are views where the layout allows."""
-    return ((name, box.tensor) for name, box in HeldTensor(rule, whole).parts(whole))
+    held = HeldTensor(rule, whole)
+    return ((name, box.tensor.view(rule.parts[name])) for name, box in held.parts(held.within(whole)))
 
 
 def copy_overlap(source: Box, target: Box) -> int:

@@ -1,6 +1,7 @@
 """Random weights for a config, to try a shape without downloading it."""
 
 import math
+import re
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +31,8 @@ def write_random_model(origin: Path, target: Path, seed: int) -> None:
     def draw(name: str) -> tuple[str, Tensor]:
         tensor = torch.empty(shapes[name], dtype=getattr(torch, tensor_dtype(name, "bfloat16")))
         if tensor.dim() == 1:
-            return name, tensor.fill_(name.endswith("norm.weight"))
+            is_centered = model.norms.zero_centered and not re.search(r"linear_attn|visual", name)
+            return name, tensor.fill_(name.endswith("weight") and not is_centered)
         generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
         return name, tensor.normal_(std=INIT_STD, generator=generator)
 

@@ -76,9 +76,8 @@ def places(model: Architecture, rule: Rule) -> list[TensorKey]:
     stacked = [
         TensorKey(f"decoder.layers.{name}", (rule.layer, *index), (model.num_layers, *shape)) for name in rule.names
     ]
-    return (
-        stacked + per_layer if len(model.kinds) == 2 else per_layer
-    )  # Megatron stacks the layers only if all are alike.
+    are_alike = len(model.kinds) == 2  # Only then does Megatron stack the layers.
+    return stacked + per_layer if are_alike else per_layer
 
 
 def write_boxes(folder: Path, rank: int, boxes: Iterable[tuple[TensorKey, Box]]) -> list[WrittenChunk]:

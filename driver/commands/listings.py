@@ -48,9 +48,9 @@ def list_models() -> None:
         model = architecture_of(script.config(), script.source)
         name = script.name + aliases.get(script.name, "")
         rows.append((FAMILIES[model.family].name, num_parameters(model), name, script.hub_id))
-    lines = [f"{name:<26}{family:<13}{size / 1e9:>9.1f}B  {hub_id}" for family, size, name, hub_id in sorted(rows)]
-    header = f"{'NAME':<26}{'FAMILY':<13}PARAMETERS  HUB ID"
-    print(header, *lines, "", "Any other model of these families needs no script: give its Hub id or folder.", sep="\n")
+    lines = [f"{name:<26}{family:<15}{size / 1e9:>9.1f}B  {hub_id}" for family, size, name, hub_id in sorted(rows)]
+    header = f"{'NAME':<26}{'FAMILY':<15}PARAMETERS  HUB ID"
+    print(header, *lines, "", "Any other model needs no script: give its Hub id or folder.", sep="\n")
 
 
 def list_settings() -> None:

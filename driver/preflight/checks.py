@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from driver.preflight import software
+from driver.preflight import features, software
 from driver.preflight.data import DataCheck
 from driver.preflight.frozen_models import check_served
 from driver.preflight.lora import check_lora, with_loaded_adapter
@@ -85,8 +85,7 @@ def check(
     _check_context(config, description.architecture.context_length)
     request = replace(request, config=(config := with_loaded_adapter(config, description.architecture)))
     of_training = [] if config.eval.only else [*check_lora(config, description.architecture)]
-    if config.algorithm.router_loss and not description.architecture.experts:
-        raise InputError("algorithm.router_loss is set, but the model has no experts.")
+    features.check_settings(config, description.architecture)
     planned = plan_layout(config, nodes, description.architecture)
     layout, advice = planned.layout, [*request.notes, *planned.advice]
     advice += [*of_training, *check_served(config, description, layout, nodes, may_skip=dry_run or not runs_here)]
@@ -110,6 +109,7 @@ def check(
     _check_other_checkpoints(config, model)
     if description.folder:
         data.render(description.folder, description.architecture)
+    features.check_sglang(config, description.architecture, layout, has_images=data.has_images)
     advice += _data_advice(config, data, layout)
     learning = _learning(config, data, plugins) | {"checkpoint.load": origin}
     advice += data.notes

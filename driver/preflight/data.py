@@ -16,6 +16,8 @@ from tandem.config.schema import Config
 from tandem.data import columns
 from tandem.data.prompts import TRAIN, Prompt, Prompts, datasets_of
 from tandem.data.rows import Rows
+from tandem.images.processor import Images
+from tandem.images.store import ImageStore
 from tandem.models.architecture import Architecture
 from tandem.rewards import slime
 from tandem.rewards.builtin import LABEL_CHECKS
@@ -42,7 +44,7 @@ class DataCheck:
         self.blockers: list[str] = []
         """What was only noted, but would stop a real run."""
         self.chat = Chat(_read_template(config.data.template) if config.data.template else None)
-        self.longest = 0
+        self.longest, self.has_images = 0, False
         """The most tokens of any training row that was rendered and fits."""
 
     def read(self, *kinds: str) -> None:
@@ -61,7 +63,7 @@ class DataCheck:
                 rows.spool.keep(checks)
 
     def prompts(self, model_folder: Path, model: Architecture) -> dict[str, Prompts]:
-        tokenizer = Tokenizer(model_folder, self.chat.template)
+        tokenizer = Tokenizer(model_folder, self.chat.template, Images(model_folder, model, ImageStore()))
         found = {name: Prompts(rows, self._datasets[name], tokenizer, model) for name, rows in self.rows.items()}
         if self.chat.template and any(each.template.token_after_reply is None for each in found.values()):
             raise InputError(
@@ -78,6 +80,7 @@ class DataCheck:
             num_rows = num_tokens = 0
             while num_rows < min(len(prompts), ROWS_TO_RENDER) and (num_tokens < TOKENS_TO_RENDER or not fitting):
                 prompt = prompts[num_rows]
+                self.has_images |= bool(prompt.tokens.min() < 0)
                 size = max(len(side.tokens) for side in prompt.sides)
                 num_rows, num_tokens = num_rows + 1, num_tokens + size
                 fitting += [size] * prompts.fits(prompt)

@@ -27,7 +27,6 @@ from tandem.system.errors import InputError
 
 TIMEOUTS = (3, 120)
 """The seconds to wait for a connection, and for an answer."""
-NORM = "model.norm.weight"
 
 
 def attach(layout: Layout, config: Config, key: str, description: ModelDescription, weights: Path | None) -> Layout:
@@ -88,7 +87,8 @@ class ServerProbe:
         theirs = model
         with suppress(InputError, OSError):  # Its files may lie on another machine.
             theirs = read_architecture(Path(served["tokenizer_path"]))
-        if differing := [f.name for f in fields(model) if getattr(theirs, f.name) != getattr(model, f.name)]:
+        names = (each.name for each in fields(model) if each.name != "generic_because")
+        if differing := [name for name in names if getattr(theirs, name) != getattr(model, name)]:
             raise self.error(f"serves {served['tokenizer_path']}, which differs in {', '.join(differing)}")
         ranks = self.request("weights_checker", action="checksum")["ranks"]
         if problem := name_mismatch(model, {name for rank in ranks for name in rank["checksums"]}):
@@ -96,9 +96,10 @@ class ServerProbe:
 
         if (its_dtype := _dtype(info["dtype"], description.config)) != dtype:
             raise self.error(f"computes in {its_dtype}, and this run in {dtype}. Start it with --dtype {dtype}")
-        if weights and served["weight_version"] == "default" and (info.get("pp_size") or 1) == 1:  # No sync yet.
-            [rank, *_] = self.request("weights_checker", action="raw_checksum", names=[NORM])["ranks"]
-            if rank["checksums"][NORM] != _checksum(stored_tensors(weights)[NORM], dtype):
+        is_fresh, norm = served["weight_version"] == "default", f"{model.prefix}norm.weight"  # It has had no sync.
+        if weights and is_fresh and model.has_known_names and (info.get("pp_size") or 1) == 1:
+            [rank, *_] = self.request("weights_checker", action="raw_checksum", names=[norm])["ranks"]
+            if rank["checksums"][norm] != _checksum(stored_tensors(weights)[norm], dtype):
                 raise self.error(f"serves other weights than this model's: {served['model_path']}")
         return info
 

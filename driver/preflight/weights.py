@@ -11,7 +11,7 @@ from driver.preflight.checks import CheckedRun, check_against_run
 from driver.prepare import derived_models
 from driver.prepare.conversion import cached_conversion, converted, download
 from driver.prepare.hub import ModelSource
-from tandem.models.config import read_architecture
+from tandem.models.config import GENERIC, read_architecture
 from tandem.models.weights import check_weights
 from tandem.run import checkpoints
 from tandem.run.folder import RunFolder
@@ -36,7 +36,7 @@ def download_served(checked: CheckedRun, stage: StageReporter) -> dict[str, Path
     folders = {role: download(ModelSource.of(each.served or ""), stage) for role, each in served.items()}
     for folder in folders.values():
         check_weights(folder, read_architecture(folder))
-    return folders
+    return {role: derived_models.in_bfloat16(folder, stage) for role, folder in folders.items()}
 
 
 def _prepare_model(checked: CheckedRun, stage: StageReporter, run_ranks: RunRanks) -> PreparedRun:
@@ -46,8 +46,9 @@ def _prepare_model(checked: CheckedRun, stage: StageReporter, run_ranks: RunRank
     else:
         weights = download(checked.model, stage)
         checked = check_against_run(checked, weights, every_byte=True)
+        weights = derived_models.in_bfloat16(weights, stage)
         folder = derived_models.with_config(weights, checked.description) if config.override else weights
-        weights = folder if "tie_word_embeddings" in config.override else weights  # Tying changes the conversion.
+        weights = folder if config.override.keys() & {"tie_word_embeddings", GENERIC} else weights  # Other tensors.
     if config.eval.only:
         return PreparedRun(checked, folder)
     frozen = {}

@@ -10,11 +10,13 @@ from driver.display.stages import StageReporter
 from driver.prepare.description import ModelDescription
 from driver.prepare.scratch import building
 from tandem.chat.tokenizer import write_byte_tokenizer
-from tandem.models.weights import INDEX, check_weights, companions, weight_files
+from tandem.models.config import is_mxfp4, read_architecture
+from tandem.models.weights import INDEX, check_weights, companions, fingerprint, weight_files, whole_digest
 from tandem.system import paths
 from tandem.system.environment import tool_environment
 from tandem.system.errors import InputError
 from tandem.system.processes import output_of
+from tandem.system.text import read_json
 
 TIMEOUT_SECONDS = 8 * 3600
 
@@ -44,6 +46,25 @@ def with_random_weights(description: ModelDescription, seed: int, stage: StageRe
         command = [*tool, f"--origin-hf-dir={origin}", f"--output-dir={draft}"]
         output_of(command, f"Random weights were not written to {target.parent}", TIMEOUT_SECONDS, tool_environment())
     return target
+
+
+def in_bfloat16(model: Path, stage: StageReporter) -> Path:
+    """Returns the model itself unless it is in MXFP4, in which a server could not take a trainer's weights."""
+    if not is_mxfp4(read_json(model / "config.json")):
+        return model
+    target = paths.home() / "models" / f"{fingerprint(model)}-{whole_digest(model)}"
+    if not _has_weights(target):
+        with stage("Casting the model from MXFP4"), building(target, _has_weights) as draft:
+            tool = [sys.executable, "-P", str(paths.shipped("tools/mxfp4_cast_bf16.py"))]
+            command = [*tool, f"--input-dir={model}", f"--output-dir={draft}"]
+            output_of(command, f"{model} was not cast to bfloat16", TIMEOUT_SECONDS, tool_environment())
+    return target
+
+
+def _has_weights(folder: Path) -> bool:
+    with suppress(InputError):
+        return bool(check_weights(folder, read_architecture(folder)))
+    return False
 
 
 def _write_config_and_links(folder: Path, description: ModelDescription, links: dict[Path, Path]) -> None:

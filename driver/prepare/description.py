@@ -9,7 +9,7 @@ from typing import Any
 from driver.prepare.hub import HubError, ModelSource
 from tandem.config.schema import Config
 from tandem.models.architecture import Architecture
-from tandem.models.config import SAVE_AGAIN, architecture_of, with_overrides
+from tandem.models.config import SAVE_AGAIN, architecture_of, is_mxfp4, with_overrides
 from tandem.models.model_args import check_model_args
 from tandem.system.errors import InputError
 from tandem.system.text import read_json
@@ -45,7 +45,7 @@ def describe(config: Config, model: ModelSource, *, may_guess: bool) -> ModelDes
     else:
         assert script
         fields, source = script.config(), script.source
-    if config.random_weights:
+    if config.random_weights or is_mxfp4(fields):  # MXFP4 is cast before the run.
         fields.pop("quantization_config", None)
     if folder and script:
         check_model_args(script.arguments, architecture_of(fields, source), script.source)

@@ -1,4 +1,4 @@
-"""Adds Mistral as a model family. Copy this file to tandem/models/families/mistral.py, and change nothing else.
+"""Adds Ministral as a model family. Copy this file to tandem/models/families/ministral.py, and change nothing else.
 
 A family says which kind of attention and MLP each layer has. The kinds, in tandem/models/layers/, bring the tensor
 names for conversion and weight sync, the trainer's modules, and the memory estimates.
@@ -12,10 +12,15 @@ from tandem.models.layers.mlp import DenseMlp
 
 
 def layer(config: Fields, number: int) -> Layer:
-    # Refuse whatever these kinds can't compute. transformers takes a missing sliding_window for 4096.
-    if (window := config.get("sliding_window", 4096)) is not None:
-        raise config.error(f"sliding_window is {window!r}, but Tandem trains Mistral only with sliding_window null")
-    return Layer(GroupedQueryAttention(), DenseMlp())
+    kinds = "sliding_attention", "full_attention"
+    slides = config.choice("layer_types", number, kinds, default=kinds[0]) == kinds[0] and config.get("sliding_window")
+    return Layer(GroupedQueryAttention(window=config.size("sliding_window") if slides else None), DenseMlp())
 
 
-FAMILY = Family(name="Mistral", model_types=("mistral",), class_name="MistralForCausalLM", layer=layer)
+FAMILY = Family(
+    name="Ministral",
+    model_types=("ministral",),
+    class_name="MinistralForCausalLM",
+    layer=layer,
+    defaults={"sliding_window": 4096},  # What transformers assumes if config.json leaves it out.
+)

@@ -1,10 +1,11 @@
 """What an agent is given: its row, a conversation that it can drive in text, and the address of its endpoint."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 from tandem.agents.episode import Episode, OutOfTokens, SampledTurn
@@ -51,13 +52,20 @@ class Talk:
     @messages.setter
     def messages(self, messages: Messages) -> None:
         try:
-            self._messages = [as_message(each) for each in deepcopy(messages)]
+            self._messages = [as_message(each, self._add_image) for each in deepcopy(messages)]
         except (ValueError, AttributeError) as error:
             raise ValueError(f"talk.messages can't be set: the list {error}.") from None
 
-    def add(self, role: str, content: str, **more: Any) -> None:
-        """Adds a message, which the model sees in its next turn and isn't trained on. The assistant's is a prefill."""
-        message = as_message({"role": role, "content": str(content), **more})
+    def add(self, role: str, content: Any, *, images: Sequence[Any] = (), **more: Any) -> None:
+        """Adds a message, which the model sees in its next turn and isn't trained on. The assistant's is a prefill.
+
+        `images` come before the text. Each is a path, a file's bytes or a PIL image.
+        """
+        parts = [*({"image": each} for each in images), {"text": str(content)}]
+        try:
+            message = as_message({"role": role, "content": parts, **more}, self._add_image)
+        except ValueError as error:
+            raise ValueError(f"talk.add: the message {error}.") from None
         if role == "assistant" and self._messages and self._messages[-1]["role"] == "assistant":
             message["content"] = self._messages.pop()["content"] + message["content"]
         self._messages.append(message)
@@ -85,6 +93,9 @@ class Talk:
             raise OutOfTokens
         parse = partial(parse_reply, tokenizer=self.episode.template.tokenizer, tools=self.tools)
         return Turn(turn.text, turn.reply.finish_reason, parse)
+
+    def _add_image(self, part: Any) -> str:
+        return self.episode.template.tokenizer.add_image(part, Path.cwd())
 
     def as_sample(self) -> Sample:
         """Returns the episode as a sample, whose tokens end with the model's last turn."""

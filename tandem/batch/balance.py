@@ -30,7 +30,7 @@ class Balancer:
     ) -> None:
         """With `whole_groups`, a group stays in one micro-batch at any cost, because its loss needs all its samples."""
         self._model, self._fed = model, [len(sample.response_tokens) - 1 for sample in samples]
-        self._shares, self._whole_groups = share_prefixes and model.shares_prefix, whole_groups
+        self._shares, self._whole_groups = share_prefixes, whole_groups
         self._prefix_ids = [
             sample.group if self._shares or whole_groups else number for number, sample in enumerate(samples)
         ]

@@ -9,6 +9,7 @@ import numpy as np
 from tandem.batch.routing import replayed_routes
 from tandem.batch.shard import Indices, PrefixGroup, Shard
 from tandem.columns import ROUTES, Columns
+from tandem.images.tokens import images_in
 from tandem.models.architecture import Architecture
 from tandem.models.flops import forward_flops
 from tandem.sample import Sample
@@ -21,10 +22,11 @@ class Mask:
     ends: Indices  # [keys], of the whole micro-batch
     queries: tuple[range, ...]
     """The whole micro-batch, or a context-parallel rank's pieces of it."""
+    positions: Indices  # [keys], for sliding windows and recurrent layers; the padding counts as one sequence
 
     @classmethod
     def causal(cls, size: int) -> "Mask":
-        return cls(np.full(size, size), (range(size),))
+        return cls(np.full(size, size), (range(size),), np.arange(size))
 
     @property
     def is_causal(self) -> bool:
@@ -45,6 +47,8 @@ class MicroBatch:
     sampling_mask: np.ndarray | None = None  # [trained]
     routing: Columns = field(default_factory=dict)
     """What the MoE routers get, each [fed, ...] with zeros for padding. See `tandem.batch.routing`."""
+    images: Sequence[tuple[int, int]] = ()
+    """Where each image begins in the whole micro-batch, and its number."""
 
     def flops(self, model: Architecture) -> int:
         """Counts the FLOPs of a forward pass."""
@@ -84,9 +88,12 @@ def pack(shard: Shard, groups: Sequence[PrefixGroup], model: Architecture | None
             routed += [] if shard.routes is None else [(paths[number], shard.routes[spans[number]])]
     routing = {ROUTES: replayed_routes(routed, end, model)} if routed and model else {}
     joined = partial(np.concatenate, dtype=np.int64)
-    mask, trained_parts = Mask(ends, (range(end),)), (joined(predictors), joined(targets), joined(column_indices))
+    mask, trained_parts = (
+        Mask(ends, (range(end),), joined(positions)),
+        (joined(predictors), joined(targets), joined(column_indices)),
+    )
     kept = None if shard.sampling_mask is None else shard.sampling_mask[trained_parts[-1]]
-    return MicroBatch(joined(tokens), joined(positions), mask, *trained_parts, kept, routing)
+    return MicroBatch(fed := joined(tokens), mask.positions, mask, *trained_parts, kept, routing, images_in(fed))
 
 
 def pack_all(samples: Sequence[Sample]) -> MicroBatch:
@@ -105,6 +112,7 @@ def padded(batch: MicroBatch, multiple: int) -> MicroBatch:
     mask = Mask.causal(len(tokens))
     if not batch.mask.is_causal:
         mask.ends[:-extra] = batch.mask.ends
+        mask.positions[:] = np.concatenate([batch.positions, np.arange(extra)])
     routing = {name: np.pad(each, [(0, extra), *[(0, 0)] * (each.ndim - 1)]) for name, each in batch.routing.items()}
     return replace(batch, tokens=tokens, positions=positions, mask=mask, routing=routing)
 
@@ -120,4 +128,5 @@ def context_parallel_part(batch: MicroBatch, rank: int, num_ranks: int) -> Micro
     trained = fed.searchsorted(batch.predictors[here]), batch.targets[here], batch.column_indices[here]
     kept = None if batch.sampling_mask is None else batch.sampling_mask[here]
     routing = {name: each[fed] for name, each in batch.routing.items()}
-    return MicroBatch(batch.tokens[fed], batch.positions[fed], Mask(batch.mask.ends, pieces), *trained, kept, routing)
+    mask = replace(batch.mask, queries=pieces)
+    return MicroBatch(batch.tokens[fed], batch.positions[fed], mask, *trained, kept, routing, batch.images)

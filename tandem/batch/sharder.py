@@ -46,7 +46,8 @@ class BatchSharder:
         advantages = None if algorithm.advantages_in_trainer else sample_advantages(scores, algorithm, metrics)[owners]
         skips = self.skip_zero_advantage and not algorithm.learns_without_advantage
         # The router's loss is computed for each sequence, so that needs all its tokens to itself.
-        rules = {"share_prefixes": not algorithm.router_loss, "whole_groups": algorithm.trains_pairs}
+        shares = self.parallel.shares_prefix(self.model) and not algorithm.router_loss
+        rules = {"share_prefixes": shares, "whole_groups": algorithm.trains_pairs}
         balancer, updates = Balancer(sequences, self.model, **rules), []
         for members in split_updates(samples, self.num_updates):
             numbers = np.flatnonzero(np.isin(owners, members)).tolist()

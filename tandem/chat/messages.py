@@ -14,3 +14,7 @@ def is_trained(message: Message) -> bool:
     if invalid := [f"`{name}` {value!r:.20}" for name, value in weights.items() if value not in (0, 1)]:
         raise ValueError(f"has a message with {invalid[0]}, but a turn is trained or not: give 1 or 0")
     return all(weights.values())
+
+
+def refuse_image(_: object) -> str:
+    raise ValueError("has an image where only text can be")

@@ -11,6 +11,7 @@ from tandem.chat.adapter import ANSWER, QUESTION, RESULT, TOOL_ROLES, Adapter
 from tandem.chat.adapter import Tools as Tools
 from tandem.chat.messages import REASONING
 from tandem.chat.tokenizer import Tokenizer
+from tandem.images.tokens import MARK
 from tandem.sample import Message, Messages
 from tandem.system.errors import InputError
 
@@ -40,7 +41,12 @@ class ChatTemplate:
     def prompt(self, messages: Messages, tools: Tools) -> tuple[str, list[int]]:
         """Renders a prompt to text and tokens. If the last message is the assistant's, the model continues it."""
         text = self.escaped_prompt(messages, tools)
-        return self.tokenizer.control.unescape(text), self.encode(text)
+        return self.readable(text), self.encode(text)
+
+    def readable(self, rendered: str) -> str:
+        """Returns rendered text as people and rewards see it, with a placeholder for each image."""
+        text, images = self.tokenizer.control.unescape(rendered), self.tokenizer.images
+        return MARK.sub(lambda _: images.placeholder, text) if images and images.are_taken else text
 
     def escaped_prompt(self, messages: Messages, tools: Tools) -> str:
         if messages[-1]["role"] != "assistant":
@@ -101,6 +107,8 @@ class ChatTemplate:
             raise InputError(f"the model's chat template refuses this conversation: {error}") from None
 
     def encode(self, rendered: str) -> list[int]:
+        if (images := self.tokenizer.images) and images.are_taken and MARK.search(rendered):
+            return images.encode(rendered, self.tokenizer.control.encode)
         return self.tokenizer.control.encode(rendered)
 
     def encode_after_end(self, rendered: str) -> list[int]:

@@ -3,14 +3,18 @@
 import json
 import re
 from collections.abc import Callable, Collection, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from tandem.chat.control_tokens import ControlTokens
+from tandem.chat.messages import refuse_image
 from tandem.chat.vocabulary import read_vocabulary
+from tandem.images.processor import Images
+from tandem.images.tokens import MARK
 from tandem.sample import Messages
 from tandem.system.errors import InputError
 from tandem.system.text import read_json, read_text
@@ -22,9 +26,9 @@ CHATML = (
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, template: str | None = None) -> None:
-        """If `template` is given, it replaces the model's own."""
-        self.folder = folder
+    def __init__(self, folder: Path, template: str | None = None, images: Images | None = None) -> None:
+        """If `template` is given, it replaces the model's own. Without `images`, it takes only text."""
+        self.folder, self.images = folder, images
         settings = self._optional("special_tokens_map.json") | self._optional("tokenizer_config.json")
         self._vocabulary = read_vocabulary(folder, settings)
         self._special: dict[str, str] = {
@@ -76,8 +80,30 @@ class Tokenizer:
                 f"{self.folder} has no chat template. Give one with --data.template: a Jinja file, or a model that has "
                 "one, such as this one's instruct version."
             )
-        texts, _ = render_jinja_template([messages], chat_template=self.template, **self._special | options)
-        return texts[0]
+        render = partial(render_jinja_template, chat_template=self.template, **self._special | options)
+        if not (self.images and self.images.are_taken):
+            return render([messages])[0][0]
+        marks, given = list[str](), list(messages)
+        for at, message in enumerate(messages):
+            if isinstance(text := message.get("content"), str) and (MARK.search(text) or self._takes_only_parts):
+                marks, given[at] = marks + [found[0] for found in MARK.finditer(text)], self.images.as_parts(message)
+        return self.images.with_marks(render([given])[0][0], marks) if marks else render([given])[0][0]
+
+    def add_image(self, given: Any, base: Path | None = None) -> str:
+        """See `Images.add`."""
+        return self.images.add(given, base) if self.images else refuse_image(given)
+
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """Some vision models' templates drop a message's content unless it is a list."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        question = {"role": "user", "content": "\ufdd2"}
+        with suppress(Exception):  # A template is the model's own code, and may raise anything.
+            return (
+                "\ufdd2" not in render_jinja_template([[question]], chat_template=self.template, **self._special)[0][0]
+            )
+        return True
 
     def encode(self, text: str, *, rendered: bool) -> list[int]:
         """Encodes text. It adds the model's special tokens, unless a template rendered the text or it has a BOS."""

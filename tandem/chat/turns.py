@@ -41,7 +41,7 @@ def render_conversation(template: ChatTemplate, messages: Messages, tools: Tools
         messages = list(map(with_reasoning_in_text, messages))
     turns = _Turns(template, messages, tools)
     tokens = np.array(template.encode(turns.text), np.int32)
-    found = Conversation(template.tokenizer.control.unescape(turns.text), tokens, np.zeros(len(tokens), bool))
+    found = Conversation(template.readable(turns.text), tokens, np.zeros(len(tokens), bool))
     cut, num_before, stop = 0, 0, None  # At `cut` a turn has ended, so what follows is encoded by itself.
     for at in (at for at, message in enumerate(messages) if at and message["role"] == "assistant"):
         base, opening = turns.opening(at, stop)

@@ -14,7 +14,7 @@ from tandem.system.paths import absolute
 BUILTIN_TRAIN = "builtin:lookup"
 BUILTINS = [
     name + end
-    for name in ("lookup", "lookup-pairs", "arithmetic", "arithmetic-talks", "boxes")
+    for name in ("lookup", "lookup-pairs", "arithmetic", "arithmetic-talks", "boxes", "pictures")
     for end in ("", "-eval")
 ]
 DATA_FILE = re.compile(r"\.(jsonl?|ndjson|parquet|pq|csv|tsv)(\.gz)?$", re.IGNORECASE)

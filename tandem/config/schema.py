@@ -183,6 +183,8 @@ class TrainerConfig(Section):
     """Recomputes each layer's activations, for a third more compute. By default it is on only if needed to fit."""
     offload_optimizer: bool | None = None
     """Keeps Adam's moments in host memory. By default it is on only if needed to fit."""
+    train_vision: Annotated[bool, LEARNING] = False
+    """Trains a vision model's tower and projector too. By default they are frozen."""
     transformer_engine: bool = True
     """Uses TransformerEngine's norms and linear layers if it is installed, on a GPU in bfloat16."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], SERVING] = "auto"

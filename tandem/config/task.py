@@ -70,6 +70,8 @@ class DataConfig(Section):
     """In DPO, the column with the preferred reply."""
     rejected_key: Annotated[str, LEARNING] = "rejected"
     """In DPO, the column with the other reply."""
+    images_key: Annotated[str | None, LEARNING] = "images"
+    """The column with a row's images, as paths or bytes. See [Images](images.md)."""
     tools_key: Annotated[str | None, LEARNING] = "tools"
     """The column with a row's tool schemas, if it has any."""
     metadata_key: Annotated[str, LEARNING] = "metadata"

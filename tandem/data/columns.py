@@ -33,11 +33,17 @@ def _known_among(columns: tuple[str, ...], ignored: tuple[str, ...]) -> list[tup
     return [(name, column) for column in columns if (name := column.strip().lower()) in known]
 
 
+def is_media(value: Any) -> bool:
+    return value is not None and bool(as_object(value) or MEDIA_FILE.search(str(value)))
+
+
 def refuse_media(columns: Columns) -> None:
+    """The column of `data.images_key` has been taken from these."""
     for name in (*MEDIA, *ONE_FILE):
-        value = columns.get(name)
-        if value is not None and (name in MEDIA or as_object(value) or MEDIA_FILE.search(str(value))):
-            raise UnsupportedColumn(name, "holds pictures or sound, and Tandem trains on text")
+        if name in columns and (name in MEDIA or is_media(columns[name])):
+            is_image = name.startswith("image")
+            reason = "images, and is not data.images_key" if is_image else "video or sound, which Tandem can't train on"
+            raise UnsupportedColumn(name, f"holds {reason}")
 
 
 def refuse_for_sft(columns: Columns, label: Any, has_reply: bool) -> None:

@@ -1,10 +1,10 @@
 """Converts messages from the formats of data sets (OpenAI, ShareGPT, ms-swift) to the one that chat templates take."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from tandem.chat.messages import REASONING, is_trained
+from tandem.chat.messages import REASONING, is_trained, refuse_image
 from tandem.data.cells import as_object, from_text
 from tandem.data.schemas import Tools, admits_null, objects, parameters_of
 from tandem.sample import Message, Messages
@@ -18,9 +18,12 @@ CALL_ROLES = ("function_call", "tool_call")
 MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*["']?\{(?=[^}]*?["'](role|content|from|human)\\?["']\s*:)""", re.DOTALL)
 """Matches the start of a list of messages that a cell holds as text."""
 HAS_A_REPLY = re.compile(r"""["'](role|from)\\?["']\s*:\s*\\?["'](assistant|gpt)\\?["']""")
+IMAGE_PARTS = ("image", "image_url", "input_image")
+AddImage = Callable[[Any], str]
+"""Takes a message's part that is an image, and returns the text that stands for it."""
 
 
-def as_prompt(value: Any, tools: Tools) -> str | Messages:
+def as_prompt(value: Any, tools: Tools, add_image: AddImage = refuse_image) -> str | Messages:
     """Returns the prompt as text or standard messages. A ValueError's message continues after the column's name."""
     if isinstance(value, str) and value.strip() and not MESSAGES_AS_TEXT.match(value):
         return value
@@ -30,7 +33,7 @@ def as_prompt(value: Any, tools: Tools) -> str | Messages:
         return value
     messages: Messages = []
     for given in _in_turns(objects(value, "messages")):
-        message = as_message(given)
+        message = as_message(given, add_image)
         if _role_of(given) in CALL_ROLES and messages and messages[-1]["role"] == "assistant":
             before = messages.pop()  # ms-swift has a turn's text and each of its calls as messages of their own.
             if before["content"] and is_trained(before) != is_trained(message):
@@ -54,7 +57,7 @@ def _is_a_list_of_objects(value: Any) -> bool:
     return isinstance(first, dict) or (isinstance(first, str) and first.startswith("{"))
 
 
-def as_message(given: Message) -> Message:
+def as_message(given: Message, add_image: AddImage = refuse_image) -> Message:
     role, message = _role_of(given), {name: value for name, value in given.items() if value is not None}
     if "role" not in message:  # ShareGPT's form
         message.pop("from", None)
@@ -70,7 +73,9 @@ def as_message(given: Message) -> Message:
             except ValueError as error:
                 raise ValueError(f"has a tool call that {error}") from None
     if isinstance(content, list):
-        content = "".join(map(_text_of, content))
+        content = "".join(
+            _text_of(part, refuse_image if ROLES.get(role) == "assistant" else add_image) for part in content
+        )
     if thoughts := message.get(REASONING) or message.get("reasoning") or message.get("thinking"):
         if not isinstance(thoughts, str):
             raise ValueError("has a message whose thoughts are not text")
@@ -103,10 +108,12 @@ def _in_turns(entries: list[dict[str, Any]]) -> Iterator[Message]:
             yield from ({"role": role, "content": entry[role]} for role in ("human", "assistant") if entry.get(role))
 
 
-def _text_of(part: Any) -> str:
+def _text_of(part: Any, add_image: AddImage) -> str:
+    if isinstance(part, dict) and (part.get("type") in IMAGE_PARTS or part.keys() == {"image"}):
+        return add_image(part)
     if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
         kind = f", of type {part['type']!r:.30}" if isinstance(part, dict) and "type" in part else ""
-        raise ValueError(f"has a message with a part that isn't text{kind}")
+        raise ValueError(f"has a message with a part that isn't text or an image{kind}")
     if part.get("loss") is False or part.get("weight") == 0:
         raise ValueError("trains only a part of one turn")
     return part["text"]

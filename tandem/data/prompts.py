@@ -15,7 +15,9 @@ from tandem.chat.turns import render_conversation
 from tandem.config.schema import Config
 from tandem.config.task import NO_REWARD, DataConfig, Task
 from tandem.data.pairs import Replies
+from tandem.data.row_images import with_marks
 from tandem.data.rows import Files, Row, RowKind, Rows
+from tandem.images.tokens import MARK
 from tandem.models.architecture import Architecture
 from tandem.sample import Messages, Reply, Sample, Tokens
 from tandem.system.errors import InputError
@@ -122,7 +124,7 @@ class Prompts:
     def __getitem__(self, number: int) -> Prompt:
         row = self.rows[number]
         try:
-            prompt = self._render(row)
+            prompt = self._render(self._with_images(row) if row.images else row)
         except InputError as error:
             raise InputError(f"{self.rows.where(row)}: {error}") from None
         if not len(prompt.tokens):
@@ -144,7 +146,7 @@ class Prompts:
             return ()
         if not self._data.chat_template and isinstance(self.rows[0].prompt, str):
             return ()
-        return tuple({self.template.end_of_turn} - self._tokenizer.stop_tokens)
+        return tuple(self.template.ends.keys() - self._tokenizer.stop_tokens)
 
     @cached_property
     def text_of(self) -> Callable[[Sequence[int]], str]:
@@ -182,6 +184,16 @@ class Prompts:
         which = "Each" if num_tried >= len(self) else f"Each of {num_tried:,} in a row"
         return InputError(f"No prompt fits. {which} of {self.rows.spool.source} is {self.rule}.")
 
+    def _with_images(self, row: Row) -> Row:
+        if isinstance(row.prompt, str) and not self._data.chat_template:
+            raise InputError("an image needs the chat template, and data.chat_template is false.")
+        try:
+            marks = [self._tokenizer.add_image(each, self.rows.folder_of(row)) for each in row.images]
+        except ValueError as error:
+            remedy = " To ignore a column, add --data.ignore NAME." * (self.model.image_token is None)
+            raise InputError(f"the row {error}.{remedy}") from None
+        return replace(row, prompt=with_marks(row.prompt, marks), images=[])
+
     def _render(self, row: Row) -> Prompt:
         data = self._data
         if row.replies:
@@ -207,7 +219,12 @@ class Prompts:
 
     def _render_pair(self, row: Row, replies: Replies) -> Prompt:
         given, texts = row.prompt, [each for each in replies[:2] if isinstance(each, str)]
-        if isinstance(given, str) and texts and (replies.continues_text or not self._data.chat_template):
+        if (
+            isinstance(given, str)
+            and not MARK.search(given)
+            and texts
+            and (replies.continues_text or not self._data.chat_template)
+        ):
             chosen, rejected = self._continued(row, given, texts)
         else:
             messages = [{"role": "user", "content": given}] if isinstance(given, str) else given

@@ -15,6 +15,7 @@ from tandem.data.columns import UnsupportedColumn
 from tandem.data.conversation import as_prompt, is_completion
 from tandem.data.pairs import Replies, read_reply, split_pair
 from tandem.data.records import is_csv
+from tandem.data.row_images import RowImages
 from tandem.data.schemas import Tools, as_tools
 from tandem.data.spool import Spool
 from tandem.data.tables import plain
@@ -39,6 +40,8 @@ class Row:
     options: dict[str, Any] = field(default_factory=dict)
     """The row's variables for the chat template."""
     replies: Replies | None = None
+    images: list[Any] = field(default_factory=list)
+    """The paths or bytes of the images that its prompt has slots for, until it is rendered."""
 
 
 class Rows:
@@ -65,6 +68,10 @@ class Rows:
     def where(self, row: Row) -> str:
         return self.spool.where(row.index)
 
+    def folder_of(self, row: Row) -> Path:
+        """The folder of the row's file, where a relative path to an image begins."""
+        return Path(self.where(row).rpartition(", ")[0]).parent
+
     def _row(self, index: int, record: dict[str, Any]) -> Row:
         keys, others = self._keys, dict(record)
         column = keys.prompt_key
@@ -72,6 +79,7 @@ class Rows:
             given, label, tools = take(others, column, *[None] * (self.kind == "pair")), None, []
             if column := keys.label_key or "":
                 label = take(others, column) if self.kind == "prompt" else take(others, column, None)
+            images = RowImages(self._take_images(others, column := keys.images_key or ""))
             known = columns.filled(others, keys.ignore) if others else {}
             if others and (column := keys.tools_key or ""):
                 tools = as_tools(take(others, column, None))
@@ -86,7 +94,8 @@ class Rows:
                 if is_blank(given) or given == []:
                     raise KeyError(column := keys.prompt_key)
             column = keys.prompt_key
-            row = Row(index, as_prompt(given, tools), label, others, tools, replies=replies)
+            prompt = images.placed(as_prompt(given, tools, images.add_part))
+            row = Row(index, prompt, label, others, tools, replies=replies, images=images.sources)
             if known:
                 columns.refuse_media(known)
                 row.prompt = columns.whole_prompt(row.prompt, column, known, templated=keys.chat_template)
@@ -110,6 +119,15 @@ class Rows:
             remedy = f"To ignore the column, add --data.ignore {name}."
             raise InputError(f"{self.spool.where(index)}: {name!r} {reason}. {remedy}") from None
         return row
+
+    def _take_images(self, others: dict[str, Any], key: str) -> Any:
+        """Pops the column of images. Without one, a column `image` that holds a picture serves."""
+        if not (others and key) or key.lower() in map(str.lower, self._keys.ignore):
+            return None
+        if is_blank(found := take(others, key, None)) and key == "images":
+            is_picture = columns.is_media(columns.filled(others, self._keys.ignore).get("image"))
+            return take(others, "image") if is_picture else None
+        return found
 
     def _add_reply(self, row: Row, known: columns.Columns, has_reply: bool) -> None:
         """Finds an SFT row's reply. The row keeps its label only if that is the text of its last turn."""

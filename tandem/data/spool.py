@@ -21,7 +21,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from tandem.config.data_source import Source
-from tandem.data.builtin import arithmetic, boxes, lookup
+from tandem.data.builtin import arithmetic, boxes, lookup, pictures
 from tandem.data.records import FORMATS, MAX_BYTES, MAX_ROW_BYTES, Records, is_parquet, read_records, too_large
 from tandem.system import paths
 from tandem.system.code_digest import code_digest
@@ -144,4 +144,5 @@ def _stamp(files: Sequence[Path], columns: Sequence[str]) -> str:
 def _builtin(name: str) -> list[dict[str, Any]]:
     tasks = {"lookup": lookup.lookup_rows, "arithmetic": arithmetic.questions}
     tasks |= {"arithmetic-talks": arithmetic.conversations, "boxes": boxes.box_rows, "lookup-pairs": lookup.pair_rows}
+    tasks |= {"pictures": pictures.picture_rows}
     return tasks[name.removesuffix("-eval")](held_out=name.endswith("-eval"))

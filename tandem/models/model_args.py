@@ -1,7 +1,7 @@
 """Checks MODEL_ARGS, Megatron's flags for a model's shape, against the model's `config.json`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tandem.models.architecture import Architecture
@@ -46,17 +46,26 @@ CONFIG_FIELDS = {
     "--qk-head-dim": "qk_nope_head_dim",
     "--qk-pos-emb-head-dim": "qk_rope_head_dim",
     "--v-head-dim": "v_head_dim",
+    "--rotary-percent": "partial_rotary_factor",
+    "--linear-num-key-heads": "linear_num_key_heads",
+    "--linear-num-value-heads": "linear_num_value_heads",
+    "--linear-key-head-dim": "linear_key_head_dim",
+    "--linear-value-head-dim": "linear_value_head_dim",
+    "--linear-conv-kernel-dim": "linear_conv_kernel_dim",
+    "--activation-func-clamp-value": "swiglu_limit",
 }
 CONSTANT_FLAGS: dict[str, FlagValue] = {
     **dict.fromkeys(("--use-rotary-position-embeddings", "--group-query-attention"), True),
     **{"--swiglu": True, "--disable-bias-linear": True, "--normalization": "RMSNorm", "--rotary-percent": 1},
 }
-"""Flags that have the same value for every model that Tandem trains."""
+"""Flags that have the same value for every model, unless a kind of layer gives another."""
 MODEL_FLAGS = {
     *(IGNORED_FLAGS | DEFAULTS.keys() | CONFIG_FIELDS.keys() | CONSTANT_FLAGS.keys()),
     *("--mscale", "--mscale-all-dim", "--rotary-scaling-factor", "--rope-scaling-factor"),
     *("--moe-layer-freq", "--moe-shared-expert-intermediate-size", "--moe-router-score-function"),
-    *("--moe-router-pre-softmax", "--moe-router-enable-expert-bias"),
+    *("--moe-router-pre-softmax", "--moe-router-enable-expert-bias", "--moe-shared-expert-gate"),
+    *("--apply-layernorm-1p", "--post-self-attn-layernorm", "--post-mlp-layernorm", "--rotary-interleaved"),
+    *("--attention-output-gate", "--softmax-type"),
 }
 FAMILY_BY_FLAG = {
     "--multi-latent-attention": "deepseek_v3",
@@ -68,6 +77,8 @@ FAMILY_BY_FLAG = {
 
 def check_model_args(arguments: Sequence[str], model: Architecture, source: str) -> None:
     """Refuses flags that contradict the model's config."""
+    if model.is_generic and arguments:
+        raise InputError(f"{source} describes Megatron's layers, which this model can't use: {model.generic_because}.")
     expected, given = _expected_flags(model), _parse(arguments, source)
     complete = "--num-layers" in given
     for flag, value in (DEFAULTS | given if complete else given).items():
@@ -80,13 +91,16 @@ def check_model_args(arguments: Sequence[str], model: Architecture, source: str)
             raise InputError(f"{source} {said}, but by the model's config.json that is {expected[flag] or 'absent'}.")
 
 
-def config_of(arguments: Sequence[str], source: str) -> dict[str, Any]:
-    """Builds the `config.json` that a model script stands for, when the real one is not needed or not at hand."""
+def config_of(arguments: Sequence[str], more: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """Builds the `config.json` that a model script stands for, when the real one is not needed or not at hand.
+
+    `more` has the fields for which Megatron has no flag. In a vision model, the flags are those of its `text_config`.
+    """
     given = _parse(arguments, source)
     numbers = {flag: _number(value) for flag, value in given.items()}
-    model_type = next((name for flag, name in FAMILY_BY_FLAG.items() if flag in given), "llama")
-    config: dict[str, Any] = {"model_type": model_type, "architectures": [FAMILIES[model_type].class_name]}
-    config |= {field: numbers[flag] for flag, field in CONFIG_FIELDS.items() if flag in given}
+    model_type = more.get("model_type") or next((x for flag, x in FAMILY_BY_FLAG.items() if flag in given), "llama")
+    family = FAMILIES[model_type]
+    config: dict[str, Any] = {field: numbers[flag] for flag, field in CONFIG_FIELDS.items() if flag in given}
     config["tie_word_embeddings"] = "--untie-embeddings-and-output-weights" not in given
     factor = float(numbers.get("--rotary-scaling-factor") or 1)
     if "--use-rope-scaling" in given:
@@ -96,7 +110,15 @@ def config_of(arguments: Sequence[str], source: str) -> dict[str, Any]:
         yarn = {"mscale": 1.0, "mscale_all_dim": 1.0, "original_max_position_embeddings": 4096}
         config["rope_scaling"] = {"rope_type": "yarn", "factor": factor, **yarn}
     numbers["--moe-layer-freq"] = _pattern(given.get("--moe-layer-freq") or "", config["num_hidden_layers"])
-    return config | FAMILIES[model_type].script_config(numbers)
+    config |= family.script_config(numbers)
+    if not family.wrapper or model_type in family.model_types:
+        return {"model_type": model_type, "architectures": [family.class_name], **config, **more}
+    outer = {"architectures": [family.wrapper.class_name], "tie_word_embeddings": config["tie_word_embeddings"]}
+    return {
+        **outer,
+        **more,
+        "text_config": {"model_type": family.model_types[0], **config, **more.get("text_config", {})},
+    }
 
 
 def _expected_flags(model: Architecture) -> dict[str, FlagValue]:
@@ -118,6 +140,9 @@ def _expected_flags(model: Architecture) -> dict[str, FlagValue]:
         "--rope-scaling-factor": rope.factor,
         "--use-rope-scaling": rope.kind == "llama3",
         "--untie-embeddings-and-output-weights": not model.tied_embeddings,
+        "--apply-layernorm-1p": model.norms.zero_centered,
+        "--post-self-attn-layernorm": bool(model.norms.after_attention),
+        "--post-mlp-layernorm": bool(model.norms.after_mlp),
     }
     for kind in model.kinds:
         expected |= kind.model_args(model)

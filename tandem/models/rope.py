@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tandem.models.fields import Fields
+from tandem.models.fields import Fields, NoFamily
 
 KINDS = ("default", "linear", "llama3", "yarn")
 FIELDS = (
     *("rope_type", "rope_theta", "factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
-    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "attention_factor"),
+    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "attention_factor", "truncate"),
 )
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Rope:
     """The factor by which YaRN multiplies the rotated numbers."""
     mscales: tuple[float, float] = (0, 0)
     """YaRN's `mscale` and `mscale_all_dim`."""
+    truncates: bool = True
+    """Whether YaRN rounds the ends of its ramp to whole frequencies."""
 
     @property
     def all_dim_magnitude(self) -> float:
@@ -51,16 +54,18 @@ class Rope:
             return (circles * self.base ** (-2 * pair / size) - low) / (high - low)
         if self.kind == "yarn":
             first, last = (size / 2 * math.log(circles / turns, self.base) for turns in (high, low))
-            first, last = max(math.floor(first), 0), min(math.ceil(last), size - 1)
+            first, last = (math.floor(first), math.ceil(last)) if self.truncates else (first, last)
+            first, last = max(first, 0), min(last, size - 1)
             return 1 - (pair - first) / (last - first or 0.001)
         return 0
 
 
 def rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """Collects RoPE's settings, wherever the version of transformers that saved the config put them."""
-    nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    by_type = by_layer_type(config)
+    nested = config.get("rope_scaling") or by_type.get(FULL) or config.get("rope_parameters") or {}
     settings = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
-    if settings["rope_theta"] is None and isinstance(newer := config.get("rope_parameters"), dict):
+    if settings["rope_theta"] is None and isinstance(newer := by_type.get(FULL) or config.get("rope_parameters"), dict):
         settings["rope_theta"] = newer.get("rope_theta")
     settings |= nested if isinstance(nested, dict) else {"rope_type": nested}
     older_name = settings.pop("type", None)
@@ -68,11 +73,22 @@ def rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
+def by_layer_type(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `rope_parameters` if that has an entry for each type of layer, as with Gemma 3 and OLMo 3."""
+    given = config.get("rope_parameters")
+    return given if isinstance(given, dict) and given.keys() & {FULL, SLIDING} else {}
+
+
+def sliding_rope(config: Fields, base: float) -> Rope:
+    """The RoPE of the layers with a window, which is plain unless the config has an entry for them."""
+    settings = rope_settings({"rope_theta": base, "rope_scaling": by_layer_type(config.values).get(SLIDING)})
+    return read_rope(Fields(settings, config.source), config.size("max_position_embeddings"))
+
+
 def read_rope(rope: Fields, context_length: int) -> Rope:
     kind, base = rope.get("rope_type"), rope.number("rope_theta", 10000)
     if kind not in KINDS:
-        raise rope.error(f"RoPE scaling {kind!r} is not supported, only {', '.join(KINDS[1:])}")
-    rope.require("partial_rotary_factor", 1)
+        raise NoFamily(f"its RoPE scaling is {kind!r}")
     if kind in ("default", "linear"):
         return Rope(base) if kind == "default" else Rope(base, kind, rope.number("factor"))
     factor, length = rope.number("factor"), rope.size("original_max_position_embeddings", context_length)
@@ -80,11 +96,11 @@ def read_rope(rope: Fields, context_length: int) -> Rope:
         if (low := rope.number("low_freq_factor")) >= (high := rope.number("high_freq_factor")):
             raise rope.error("low_freq_factor should be below high_freq_factor")
         return Rope(base, kind, factor, length, (low, high))
-    rope.require("truncate", True)
     rotated, whole = (rope.number(name) if rope.get(name) else 0 for name in ("mscale", "mscale_all_dim"))
     magnitude = _default_magnitude(factor, rotated, whole)
     turns = rope.number("beta_slow", 1), rope.number("beta_fast", 32)
-    return Rope(base, kind, factor, length, turns, rope.number("attention_factor", magnitude), (rotated, whole))
+    magnitude = rope.number("attention_factor", magnitude)
+    return Rope(base, kind, factor, length, turns, magnitude, (rotated, whole), rope.switch("truncate", True))
 
 
 def _default_magnitude(factor: float, rotated: float, whole: float) -> float:

@@ -2,12 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Literal
 
 Shape = tuple[int, ...]
-Split = Literal["rows", "columns", "heads", "gated", "vocabulary"]
+Split = Literal["rows", "columns", "heads", "gated", "vocabulary", "experts"]
 """How tensor-parallel ranks divide a tensor. With `heads`, each key-value head lies beside the query heads that use it.
-With `gated`, a rank has its rows of each part. With `vocabulary`, the rows are padded first."""
+With `gated`, a rank has its rows of each section. With `vocabulary`, the rows are padded first. With `experts`, each
+row is an expert, and expert-parallel ranks divide them."""
+Role = Literal["weight", "linear", "buffer", "vision"]
+"""LoRA and Muon apply to `linear` tensors. A `buffer` is never trained, and a `vision` tower only if the user asks."""
 
 ALIASES = [
     ("self_attention.linear_qkv.layer_norm_weight", "input_layernorm.weight"),
@@ -29,11 +33,38 @@ class Rule:
     """The parts are interleaved: the tensor is this many blocks of rows, and each block has a slice of every part."""
     expert: int | None = None
     layer: int | None = None
+    role: Role = "weight"
+    first_sections: tuple[int, ...] = ()
+    """The lengths of the first part's sections, if Hugging Face has fused that from several matrices."""
+    loaded_as: tuple[str, ...] = ()
+    """The parts' names in transformers' model, which an adapter goes by, if they differ from those in the files."""
 
     @property
     def shape(self) -> Shape:
-        shapes = list(self.parts.values())
-        return (sum(shape[0] for shape in shapes), *shapes[0][1:])
+        """It has one or two dimensions. Any further ones of the parts are flattened into the second."""
+        shapes = [shape or (1,) for shape in self.parts.values()]
+        return (sum(shape[0] for shape in shapes), *[math.prod(shapes[0][1:])] * (len(shapes[0]) > 1))
+
+    @property
+    def sections(self) -> list[tuple[str, int, int]]:
+        """The runs of rows that a `gated` split divides, each as its part, its first row there, and its length."""
+        (first, (rows, *_)), *others = self.parts.items()
+        lengths = self.first_sections or (rows,)
+        own = [(first, end - length, length) for length, end in zip(lengths, accumulate(lengths), strict=True)]
+        return own + [(name, 0, shape[0]) for name, shape in others]
+
+    @property
+    def is_of_experts(self) -> bool:
+        return self.expert is not None or self.split == "experts"
+
+    @property
+    def has_matrices(self) -> bool:
+        """Whether it holds the weights of linear layers, each in a part or, for stacked experts, in a row."""
+        return self.role == "linear" or (self.split == "experts" and self.name.endswith("weight"))
+
+    def is_trained(self, *, vision: bool) -> bool:
+        """Whether training without an adapter changes it."""
+        return vision if self.role == "vision" else self.role != "buffer"
 
     @property
     def size(self) -> int:

@@ -1,5 +1,6 @@
 """Reads the model scripts in `scripts/models/`, which give a model a short name, a Hub id and its MODEL_ARGS."""
 
+import json
 import re
 import shlex
 from dataclasses import dataclass
@@ -17,13 +18,15 @@ class ModelScript:
     name: str
     hub_id: str
     arguments: tuple[str, ...]
+    more_fields: dict[str, Any]
+    """Its MODEL_CONFIG: the fields of `config.json` for which Megatron has no flag."""
 
     @property
     def source(self) -> str:
         return f"scripts/models/{self.name}.sh"
 
     def config(self) -> dict[str, Any]:
-        return config_of(self.arguments, self.source)
+        return config_of(self.arguments, self.more_fields, self.source)
 
 
 def all_scripts() -> list[ModelScript]:
@@ -34,7 +37,9 @@ def all_scripts() -> list[ModelScript]:
         array = re.search(r"^MODEL_ARGS=\((.*?)\)", text, re.M | re.S)
         if not hub_id or not array:
             raise InputError(f"{path} should set HF_MODEL=OWNER/NAME and MODEL_ARGS=(...).")
-        scripts.append(ModelScript(path.stem, hub_id[1], tuple(shlex.split(array[1], comments=True))))
+        more = re.search(r"^MODEL_CONFIG='(.*?)'", text, re.M | re.S)
+        arguments = tuple(shlex.split(array[1], comments=True))
+        scripts.append(ModelScript(path.stem, hub_id[1], arguments, json.loads(more[1]) if more else {}))
     return scripts
 
 

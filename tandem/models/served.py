@@ -31,8 +31,8 @@ def spot_checked(model: Architecture) -> list[str]:
 
     Experts and their router are left out, since their layout and dtype depend on the kernel that SGLang picks.
     """
-    ends = ("model.layers.0.", f"model.layers.{model.num_layers - 1}.")
-    outer = (name for name in served_tensors(model) if name.startswith(ends) or not name.startswith("model.layers."))
+    ends = {"0", str(model.num_layers - 1)}
+    outer = (name for name in served_tensors(model) if ends.issuperset(re.findall(r"\.(\d+)\.", name)[:1]))
     return [name for name in outer if "experts." not in name and ".gate." not in name]
 
 
@@ -42,7 +42,9 @@ def name_mismatch(model: Architecture, held: Iterable[str]) -> str | None:
     def weights(names: Iterable[str]) -> set[str]:  # SGLang may hold a shared expert among the others.
         return {name for name in names if re.search(r"\.(w\d+_)?weight$|\.bias$", name) and "shared_exp" not in name}
 
-    ours, theirs = weights(served_tensors(model)), weights(held)
+    if not model.has_known_names:
+        return None
+    ours, theirs = weights(served_tensors(model)), weights(name for name in held if not name.startswith("draft"))
     if missing := sorted(ours - theirs):
         return f"has no tensor {missing[0]}, and would drop ours in silence"
     if extra := sorted(theirs - ours):

@@ -1,28 +1,43 @@
 """A model's tensor table: a Rule for each of Megatron's tensors. Conversion, export and weight sync all read it."""
 
 import math
+from dataclasses import replace
 from functools import cache
 
-from tandem.models.architecture import Architecture
+from tandem.models.architecture import Architecture, Layer
 from tandem.models.layers.mlp import EXPERT_BIAS
 from tandem.models.rule import Rule, Shape
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 VOCABULARY_MULTIPLE = 128
 
 
 @cache
 def rules(model: Architecture) -> list[Rule]:
     """The table, in the order in which weights are sent and written."""
-    vocabulary = (model.vocab_size, model.hidden_size)
-    table = [Rule("embedding.word_embeddings.weight", {EMBEDDING: vocabulary}, "vocabulary")]
-    of_kind = {kind: list(kind.rules(model)) for kind in model.kinds}
+    of_modules = list(model.modules.rules if model.modules else ())
+    if model.is_generic:
+        return of_modules
+    vocabulary, is_wrapped = (model.vocab_size, model.hidden_size), model.prefix != "model."
+    table = [Rule("embedding.word_embeddings.weight", {model.embedding_name: vocabulary}, "vocabulary")]
     for number, layer in enumerate(model.layers):
-        for rule in of_kind[layer.attention] + of_kind[layer.mlp]:
-            parts = {f"model.layers.{number}.{name}": shape for name, shape in rule.parts.items()}
-            table.append(Rule(rule.name, parts, rule.split, rule.num_blocks, rule.expert, number))
-    table.append(Rule("decoder.final_layernorm.weight", {"model.norm.weight": (model.hidden_size,)}))
-    return table if model.tied_embeddings else [*table, Rule("output_layer.weight", {HEAD: vocabulary}, "vocabulary")]
+        for rule in layer_rules(model, layer):
+            parts = {f"{model.prefix}layers.{number}.{name}": shape for name, shape in rule.parts.items()}
+            loaded_as = (f"model.language_model.layers.{number}.{name}" for name in rule.parts if is_wrapped)
+            table.append(replace(rule, parts=parts, layer=number, loaded_as=tuple(loaded_as)))
+    table += model.norm_rules("decoder.final_layernorm.weight", f"{model.prefix}norm")
+    table += [Rule("output_layer.weight", {model.head_name: vocabulary}, "vocabulary")] * (not model.tied_embeddings)
+    return table + of_modules
+
+
+@cache
+def layer_rules(model: Architecture, layer: Layer) -> list[Rule]:
+    """A layer's tensors, named within the layer."""
+    return [
+        *layer.attention.rules(model),
+        *model.norm_rules("self_attention.post_layernorm.weight", model.norms.after_attention),
+        *layer.mlp.rules(model),
+        *model.norm_rules("mlp.post_layernorm.weight", model.norms.after_mlp),
+    ]
 
 
 @cache
@@ -33,7 +48,7 @@ def rules_by_part(model: Architecture) -> dict[str, Rule]:
 @cache
 def critic_rules(model: Architecture) -> list[Rule]:
     """A critic has a value head in place of the output layer, as transformers' token classifiers do."""
-    return [*(rule for rule in rules(model) if HEAD not in rule.parts), *value_head_rules(model)]
+    return [*(rule for rule in rules(model) if model.head_name not in rule.parts), *value_head_rules(model)]
 
 
 @cache

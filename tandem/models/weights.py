@@ -2,18 +2,19 @@
 
 import hashlib
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 
 from tandem.models.architecture import Architecture
 from tandem.models.config import FP8_ADVICE, SAVE_AGAIN
 from tandem.models.rule import Shape
-from tandem.models.table import EMBEDDING, HEAD, tensor_shapes
+from tandem.models.table import tensor_shapes
 from tandem.system import paths
 from tandem.system.errors import InputError
 from tandem.system.publish import write_file
@@ -23,11 +24,14 @@ OFFSETS = "data_offsets"
 INDEX = "model.safetensors.index.json"
 COMPANION_FILES = (
     *("generation_config.json", "tokenizer*", "*_tokens*.json", "vocab.json", "merges.txt", "tiktoken.model"),
-    *("*.jinja", "additional_chat_templates/*.jinja", "chat_template.json"),
+    *("*.jinja", "additional_chat_templates/*.jinja", "chat_template.json", "*processor_config.json"),
     *("tokenization_*.py", "configuration_*.py", "modeling_*.py"),
 )
 """The files that belong to a model besides its config and weights."""
 DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+
+MXFP4_BLOCK = 32
+"""So many numbers share an exponent."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class StoredTensor:
     shape: Shape
     start: int
     end: int
+    scales: "StoredTensor | None" = None
+    """In MXFP4, the exponents. The bytes from `start` to `end` then hold two numbers each."""
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -60,7 +66,7 @@ def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 def check_weights(folder: Path, model: Architecture) -> dict[str, StoredTensor]:
     """Returns the stored tensors. Raises InputError unless they are exactly those that the config calls for."""
-    stored, expected = stored_tensors(folder), tensor_shapes(model)
+    stored, expected = _in_usual_form(stored_tensors(folder), model), tensor_shapes(model)
     for name, shape in expected.items():
         if name not in stored:
             raise InputError(f"{folder} lacks the tensor {name}, which its config.json calls for. {SAVE_AGAIN}")
@@ -69,19 +75,53 @@ def check_weights(folder: Path, model: Architecture) -> dict[str, StoredTensor]:
         if (dtype := stored[name].dtype) not in DTYPES:
             advice = FP8_ADVICE if dtype.startswith("F8") else "Train from bf16, fp16 or fp32 weights."
             raise InputError(f"{folder}: {name} is {dtype}, which can't be trained. {advice}")
-    if HEAD not in expected and HEAD in stored and not _are_equal(stored.pop(HEAD), stored[EMBEDDING]):
-        raise InputError(
-            f"{folder}: config.json ties {HEAD} to the embedding, but the two differ. To train both as they are, "
-            "which is how transformers reads them, add --override.tie_word_embeddings false."
-        )
+    if (head := model.head_name) not in expected and head in stored:
+        copy, alike = stored.pop(head), (stored[name] for name in expected if re.search(r"embed|wte", name))
+        if not any(_are_equal(copy, each) for each in alike):
+            raise InputError(
+                f"{folder}: config.json ties {head} to the embedding, but the two differ. To train both as they are, "
+                "which is how transformers reads them, add --override.tie_word_embeddings false."
+            )
     for name in sorted(stored.keys() - expected.keys()):
-        if not (is_draft(name, model) or name.endswith("rotary_emb.inv_freq")):
+        if not (name.startswith(model.copied) or name.endswith("rotary_emb.inv_freq")):
             raise InputError(f"{folder} holds the tensor {name}, for which its config.json has no place. {SAVE_AGAIN}")
     return stored
 
 
-def is_draft(name: str, model: Architecture) -> bool:
-    return name.startswith(tuple(f"model.layers.{model.num_layers + n}." for n in range(model.num_draft_layers)))
+def copied_tensors(folder: Path, model: Architecture) -> dict[str, StoredTensor]:
+    """The stored tensors that are not trained, and that an export takes as they are."""
+    stored, own = _in_usual_form(stored_tensors(folder), model), {*tensor_shapes(model), model.head_name}
+    return {name: each for name, each in stored.items() if name.startswith(model.copied) and name not in own}
+
+
+def _in_usual_form(stored: dict[str, StoredTensor], model: Architecture) -> dict[str, StoredTensor]:
+    """Gives the tensors the names and shapes with which transformers would save them, which are the table's."""
+    expected, others = tensor_shapes(model), model.modules.other_names if model.modules else {}
+    renamed = {other: name for name in expected.keys() - stored.keys() for other in others.get(name, ())}
+    found: dict[str, StoredTensor] = {}
+    for name, tensor in stored.items():
+        whole, _, kind = name.rpartition("_")
+        if kind == "blocks" and whole in expected and (scales := stored.get(f"{whole}_scales")):
+            if tensor.shape == (*scales.shape, MXFP4_BLOCK // 2) and len(scales.shape) == 3:
+                experts, outputs, blocks = scales.shape
+                found[whole] = replace(
+                    tensor, dtype="BF16", shape=(experts, blocks * MXFP4_BLOCK, outputs), scales=scales
+                )
+        elif not (kind == "scales" and whole in expected):
+            parts = _unstacked(name, tensor)
+            found |= parts if parts and parts.keys() <= expected.keys() else {renamed.get(name, name): tensor}
+    return found
+
+
+def _unstacked(name: str, tensor: StoredTensor) -> dict[str, StoredTensor]:
+    """Splits a tensor that stacks all experts, as those of Qwen3.5 are published, into one for each expert."""
+    if not (stack := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)) or len(tensor.shape) != 3:
+        return {}
+    (number, rows, columns), kinds = tensor.shape, stack[2].split("_")
+    names = [f"{stack[1]}.{expert}.{kind}_proj.weight" for expert in range(number) for kind in kinds]
+    size, shape = (tensor.end - tensor.start) // max(1, len(names)), (rows // len(kinds), columns)
+    starts = (tensor.start + at * size for at in range(len(names)))
+    return {x: replace(tensor, shape=shape, start=at, end=at + size) for x, at in zip(names, starts, strict=True)}
 
 
 def fingerprint(folder: Path) -> str:

@@ -27,7 +27,12 @@ class MemoryFit:
         response = max((each.max_tokens for each in config.sources.values()), default=0) * config.generates
         self._longest_group = prefix_group_limit(prompt, response, response * config.rollout.samples)
         self._longest_group *= 2 if config.algorithm.name == "dpo" else 1  # A pair is never split.
-        self._training = Training(config.lora.adapter, config.algorithm.has_critic, config.optimizer.name == "muon")
+        self._training = Training(
+            config.lora.adapter,
+            config.algorithm.has_critic,
+            config.optimizer.name == "muon",
+            config.trainer.train_vision,
+        )
         longest = max([response, *(each.max_tokens for each in config.eval_sets.values())])
         self.full_length = min(model.context_length, prompt + longest)
         """The most tokens that a prompt and its response can have."""
@@ -68,7 +73,8 @@ class MemoryFit:
         weights = self.memory(beside, 0).weights if beside else 0
         item = ITEM_BYTES[self._dtype]
         tokens = server_memory.cache_tokens(self._model, self._engine, size, item, self.gpu_bytes, fraction, weights)
-        return min(tokens, int(sglang.number(options, "max_total_tokens", tokens))) // self.full_length
+        each = self.full_length + server_memory.state_tokens(self._model, self._engine, size, item)
+        return min(tokens // each, int(sglang.number(options, "max_total_tokens", tokens)) // self.full_length)
 
     def sequences_by_size(self, layout: Layout) -> dict[int, int | None]:
         beside = layout.parallel if layout.colocated else None

@@ -5,9 +5,9 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
-from tandem.models.adapters.lora import Lora, is_linear
+from tandem.models.adapters.lora import Lora
 from tandem.models.architecture import Architecture, Layer
-from tandem.models.table import padded_vocabulary
+from tandem.models.table import layer_rules, padded_vocabulary
 from tandem.planner.parallelism import Parallelism
 
 LOGITS_PER_CHUNK = 1 << 28
@@ -21,6 +21,7 @@ class Training:
     lora: Lora | None = None
     has_critic: bool = False
     muon: bool = False
+    vision: bool = False
 
 
 FULL = Training()
@@ -74,16 +75,16 @@ def rank_memory(
     kinds, item, tp = _layers_by_stage(model, parallel.pp, parallel.stage_layers)[stage], ITEM_BYTES[dtype], parallel.tp
     first, last, lora = stage == 0, stage == parallel.pp - 1, training.lora
     vocabulary = padded_vocabulary(model, tp) // tp
-    ends = first + (last and not (first and model.tied_embeddings))
+    ends = 0 if model.is_generic else first + (last and not (first and model.tied_embeddings))
+    of_modules = _module_sizes(model, training) if first else Counter[str]()
     held, trained, optimized, without_variance = 0, 0, 0, 0
     for is_critic in range(1 + training.has_critic):
         head, tables = (last * model.hidden_size, first) if is_critic else (0, ends)
-        base = _stage_sizes(model, kinds, parallel, None) + Counter(
-            dense=(tables * vocabulary + last) * model.hidden_size
-        )
-        own = (_stage_sizes(model, kinds, parallel, lora) if lora else base) + Counter(dense=head)
+        at_ends = 0 if model.is_generic else (tables * vocabulary + last) * model.hidden_size
+        base = _stage_sizes(model, kinds, parallel, None) + Counter(dense=at_ends)
+        own = (_stage_sizes(model, kinds, parallel, lora) if lora else base) + Counter(dense=head) + of_modules
         dense, experts = own["dense"], own["experts"]
-        held += dense + experts + bool(lora) * (base["dense"] + base["experts"])
+        held += dense + experts + own["frozen"] + bool(lora) * (base["dense"] + base["experts"])
         trained += dense + experts
         if parallel.distributed_optimizer:
             dense, experts = dense // (parallel.dp * parallel.cp), experts * parallel.ep // parallel.stage_size
@@ -98,6 +99,8 @@ def rank_memory(
     in_layer = tokens * working + max(_layer_sizes(model, kind, lora)["experts", True] for kind in kinds) // parallel.ep
     at_ends = bool(ends and not lora) * vocabulary * model.hidden_size
     at_ends += last * (3 * min(tokens * vocabulary, LOGITS_PER_CHUNK) + 4 * tokens * model.hidden_size)
+    if model.is_generic:  # All logits exist at once, in float32 too, and so do their gradients.
+        at_ends = (2 + 12 // item) * tokens * vocabulary
     # In the 1F1B schedule, a stage keeps one micro-batch for itself and one for each later stage.
     activations = item * (tokens * saved * (parallel.pp - stage) + max(in_layer, at_ends))
     masters, moments = 4 * optimized * (dtype != "float32"), 8 * optimized - 4 * without_variance
@@ -133,11 +136,23 @@ def _stage_sizes(model: Architecture, kinds: Counter[Layer], parallel: Paralleli
 def _layer_sizes(model: Architecture, layer: Layer, lora: Lora | None) -> Counter[tuple[str, bool]]:
     """Counts parameters by whether TP splits them or they are in experts, and whether they are a linear layer's."""
     sizes = Counter[tuple[str, bool]]()
-    for base in (*layer.attention.rules(model), *layer.mlp.rules(model)):
+    for base in layer_rules(model, layer):
         for rule in lora.rules_of(base) if lora else [base]:
-            sizes["experts" if rule.expert is not None else "split" if rule.split else "whole", is_linear(rule)] += (
+            sizes["experts" if rule.is_of_experts else "split" if rule.split else "whole", rule.has_matrices] += (
                 rule.size
             )
+    return sizes
+
+
+@cache
+def _module_sizes(model: Architecture, training: Training) -> Counter[str]:
+    """Counts the parameters of transformers' modules and their adapters: `frozen`, or `dense` if trained."""
+    sizes, lora = Counter[str](), training.lora
+    for base in model.modules.rules if model.modules else ():
+        is_trained = base.is_trained(vision=training.vision) and not lora
+        sizes["frozen"] += base.size * (not is_trained)
+        for rule in lora.rules_of(base) if lora else [base] * is_trained:
+            sizes.update(dense=rule.size, matrices=rule.size * rule.has_matrices)
     return sizes
 
 
@@ -145,4 +160,5 @@ def _saved_per_token(model: Architecture, parallel: Parallelism, layer: Layer) -
     """How many numbers a rank keeps of a layer for the backward pass."""
     attention, mlp = layer.attention.saved_per_token(model, parallel.cp), layer.mlp.saved_per_token(model, parallel.cp)
     by_token, by_head = map(operator.add, attention, mlp)
+    by_token += model.norms.saved_per_token * model.hidden_size
     return by_token / (parallel.tp if parallel.sequence_parallel else 1) + by_head / parallel.tp

@@ -49,6 +49,10 @@ class Parallelism:
         """Whether several ranks hold the same weights, and so must reduce their gradients."""
         return self.dp * self.cp > 1 or (model.experts is not None and self.tp > self.ep)
 
+    def shares_prefix(self, model: Architecture) -> bool:
+        """transformers' module shares a prefix through its cache, which it drops when it recomputes."""
+        return model.shares_prefix and not (model.is_generic and self.recompute)
+
     def replica_of(self, rank: int) -> int:
         """The data-parallel rank of a global rank."""
         return rank // (self.tp * self.cp) % self.dp
@@ -63,10 +67,18 @@ class Parallelism:
     def problem(self, model: Architecture) -> str | None:
         """Says why these sizes can't train the model, or returns None if they can."""
         experts, tp, pp, ep = model.experts, self.tp, self.pp, self.ep
-        if undivided := [what for what, size in _split_by_tp(model).items() if size % tp]:
+        if model.is_generic and (given := [name for name in ("tp", "pp", "cp", "ep") if getattr(self, name) > 1]):
+            return (
+                f"trainer.{given[0]} needs a model of one of Tandem's families. This one trains through transformers' "
+                f"module, with data parallelism only, since {model.generic_because}"
+            )
+        if self.cp > 1 and model.is_recurrent:
+            return "trainer.cp can't split Gated DeltaNet's layers, whose state passes through the tokens in order"
+        if undivided := [what for what, size in _split_by_tp(model, tp).items() if size % tp]:
             return f"trainer.tp is {tp}, which doesn't divide the model's {undivided[0]}"
-        if tp > 1 and not self.sequence_parallel and any(kind.needs_sequence_parallel for kind in model.kinds):
-            return "with experts or latent attention, trainer.tp needs trainer.sequence_parallel"
+        needs = [kind.needs_sequence_parallel for kind in model.kinds if kind.needs_sequence_parallel]
+        if tp > 1 and needs and not self.sequence_parallel:
+            return f"with {needs[0]}, trainer.tp needs trainer.sequence_parallel"
         if pp > model.num_layers:
             return f"trainer.pp is {pp}, but the model has {count(model.num_layers, 'layer')}"
         if self.stage_layers and (len(self.stage_layers), sum(self.stage_layers)) != (pp, model.num_layers):
@@ -90,16 +102,17 @@ class Parallelism:
 
 
 def server_problem(model: Architecture, size: int) -> str | None:
-    """Says why SGLang can't serve the model on `size` GPUs. It pads the vocabulary to 64, and can repeat KV heads."""
-    sizes = _split_by_tp(model, repeats_heads=size % model.num_kv_heads == 0) | {"padded vocabulary": 64}
+    """Says why SGLang can't serve the model on `size` GPUs. It pads the vocabulary to 64."""
+    sizes = _split_by_tp(model, size) | {"padded vocabulary": 64}
     if model.experts:
         sizes[f"experts of size {model.experts.ffn_size}"] = model.experts.ffn_size
     undivided = [what for what, each in sizes.items() if each % size]
     return f"rollout.tp is {size}, which doesn't divide the model's {undivided[0]}" if undivided else None
 
 
-def _split_by_tp(model: Architecture, *, repeats_heads: bool = False) -> dict[str, int]:
+def _split_by_tp(model: Architecture, tp: int) -> dict[str, int]:
+    """The sizes that `tp` must divide. If it is a multiple of the key-value heads, several ranks use each head."""
     sizes = {count(model.num_heads, "head"): model.num_heads}
-    if not repeats_heads:
-        sizes[count(model.num_kv_heads, "key-value head")] = model.num_kv_heads
+    keys = model.num_kv_heads if tp % model.num_kv_heads else 2 * model.num_kv_heads * model.head_size
+    sizes[count(model.num_kv_heads, "key-value head")] = keys
     return sizes | {what: size for kind in model.kinds for what, size in kind.tp_sizes(model).items()}

@@ -143,6 +143,9 @@ class _Planner:
                 return f"{problem}. It can be {', '.join(map(str, self._usable_servers()))}."
         if self._trains and (problem := layout.parallel.problem(self._model)):
             return f"{problem}."
+        lora, keys = self._config.lora.adapter, {"q_proj", "k_proj", "v_proj"}
+        if lora and layout.parallel.tp > self._model.num_kv_heads and len(keys & {*lora.targets}) in (1, 2):
+            return "With trainer.tp above the key-value heads, lora.targets needs q_proj, k_proj and v_proj, or none."
         return layout.problem()
 
     def best(self, fits: Callable[[Layout], bool]) -> Layout | None:
@@ -184,6 +187,14 @@ class _Planner:
                     f"A server on {count(size, 'GPU')} has a KV cache for about {count(number, 'sequence')} of "
                     f"full length ({fitting.full_length:,} tokens)."
                 )
+        if self._trains and self._model.is_generic:
+            name = self._model.class_name
+            unshared = ", and computes a group's prompt for each response" * (not parallel.shares_prefix(self._model))
+            yield (
+                f"The model trains through transformers' {name}, since {self._model.generic_because}. "
+                "It goes without tensor, pipeline, context and expert parallelism, packing, Tandem's kernels, chunked "
+                f"logits and routing replay{unshared}."
+            )
         if self._engine == "embedded" and self._config.rollout.sglang:
             yield "The embedded engine serves, so rollout.sglang has no effect."
         if not fitting.trainer_fits(layout):
@@ -232,7 +243,7 @@ class _Planner:
         model, most = self._model, self._num_gpus or math.inf
         num_experts, switch = model.experts.number if model.experts else 1, [False, True][: 1 + bool(self._num_gpus)]
         options = {
-            "tp": [size for size in _divisors(model.num_kv_heads) if size <= (self._per_node or size)],
+            "tp": [size for size in _divisors(model.num_heads) if size <= (self._per_node or size)],
             "pp": range(1, min(model.num_layers, MAX_STAGES) + 1),
             "cp": _divisors(MAX_CP),
             "ep": _divisors(num_experts),
@@ -251,6 +262,7 @@ class _Planner:
         """A step's time relative to plain data parallelism. It is a rule of thumb, not a measurement."""
         tp, pp, cp, ep = (choice[key] for key in ("tp", "pp", "cp", "ep"))
         cost = (1 + 0.08 * math.log2(tp)) * (1 + 0.12 * math.log2(pp)) * (1 + 0.1 * math.log2(cp))
+        cost *= 1.1 if tp > self._model.num_kv_heads else 1  # The ranks then gather their queries, keys and values.
         cost *= 1 + (0.02 if ep <= self._per_node else 0.08) * math.log2(ep)
         cost *= 1.33 ** choice["recompute"] * 1.15 ** choice["offload_optimizer"] * 1.5 ** choice["colocate"]
         have, copy = max(1, self._for_trainer(bool(choice["colocate"]))), pp * math.lcm(tp * cp, ep)

@@ -1,5 +1,6 @@
 """A rollout server's memory on each GPU: its weights, and how many tokens then fit in its KV cache."""
 
+import math
 from collections import Counter
 from functools import cache
 
@@ -33,7 +34,12 @@ def weight_bytes(model: Architecture, size: int, item: int) -> int:
 
 @cache
 def token_bytes(model: Architecture, engine: str, size: int, item: int) -> int:
-    return item * sum(layer.attention.cached_per_token(model, engine, size) for layer in model.layers)
+    return max(1, item * sum(layer.attention.cached_per_token(model, engine, size) for layer in model.layers))
+
+
+def state_tokens(model: Architecture, engine: str, size: int, item: int) -> int:
+    """How many tokens' room a sequence's recurrent state takes."""
+    return sum(layer.attention.state_bytes(size) for layer in model.layers) // token_bytes(model, engine, size, item)
 
 
 @cache
@@ -41,8 +47,7 @@ def _parameter_counts(model: Architecture) -> Counter[str]:
     """Counts parameters by how they are split. KV heads count apart, as they are repeated if ranks outnumber them."""
     numbers = Counter[str]()
     for rule in rules(model):
-        heads = model.num_heads + 2 * model.num_kv_heads
-        keys = rule.size // heads * 2 * model.num_kv_heads if rule.split == "heads" else 0
+        keys = sum(map(math.prod, [*rule.parts.values()][1:])) if rule.split == "heads" else 0
         numbers["keys"] += keys
-        numbers["divided" if rule.split or rule.expert is not None else "whole"] += rule.size - keys
+        numbers["divided" if rule.split or rule.is_of_experts or rule.role == "linear" else "whole"] += rule.size - keys
     return numbers

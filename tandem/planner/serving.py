@@ -22,7 +22,8 @@ def takes_adapter(config: Config, model: Architecture, engine: str, size: int) -
     # SGLang fuses matrices, and fills in only a missing k_proj. Its adapters for experts and latents are untested.
     names = {*module_names(model, lora)}
     is_whole = (names >= QKV - {"k_proj"} or not names & QKV) and len(names & GATE_UP) != 1
-    is_dense = all(type(each.attention) is GroupedQueryAttention for each in model.layers)
+    is_dense = model.has_known_names and all(type(each.attention) is GroupedQueryAttention for each in model.layers)
+    is_dense &= "gate_up_proj" not in names
     return is_whole and is_dense and not (model.experts and names - QKV - {"o_proj"})
 
 

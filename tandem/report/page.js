@@ -154,19 +154,20 @@ function attempts() {
   return section("attempts", "Starts and restarts", listing);
 }
 
-function group({ prompt, label, responses }, place) {
+function group({ prompt, label, responses, images }, place) {
   const scored = responses.filter((each) => each.reward !== null);
   const mean = sum(scored.map((each) => each.reward)) / scored.length;
   const side = (reward) => (reward === null || Math.abs(reward - mean) < 1e-9 ? "" : reward > mean ? "above" : "below");
   const chip = ({ reward }) => html("span", { class: `reward ${side(reward)}` }, reward === null ? "failed" : number(reward));
   const ending = (each) => ({ length: " cut off", error: " error" })[each.ending] ?? "";
-  const rows = [["prompt", prompt], ...(label ? [["label", label]] : []), ...responses.map((each) => [[chip(each), ending(each)], each.text])];
+  const rows = [["prompt", prompt, images], ...(label ? [["label", label]] : []), ...responses.map((each) => [[chip(each), ending(each)], each.text, each.images])];
+  const pictures = (sources = []) => sources.map((src) => html("img", { src, alt: "An image that the model saw" }));
   const glimpse = prompt.replace(/<\|[^|]*\|>\w*/g, " ").trim().slice(-90);
   return html(
     "details",
     { class: "group card", ...(place ? {} : { open: "" }) },
     html("summary", {}, responses.map(chip), html("span", { class: "faint" }, ` ${glimpse}`)),
-    table([], rows.map(([head, text]) => [head, html("pre", {}, text)])),
+    table([], rows.map(([head, text, sources]) => [head, [...pictures(sources), html("pre", {}, text)]])),
   );
 }
 

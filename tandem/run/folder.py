@@ -17,7 +17,7 @@ from tandem.run.fence import Fence
 from tandem.system.errors import InputError
 from tandem.system.text import read_json
 
-FORMAT = 3
+FORMAT = 4
 """Each format only adds to the one before, so an older folder opens unchanged."""
 ANOTHER_RUN = "To start another run, give another --run.dir, or none and --run.tag NAME."
 
@@ -30,6 +30,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.report = path / "report.html"
         self.rollouts = path / "rollouts"
+        self.images = path / "images"
         self.checkpoints = path / "checkpoints"
         self.hf = path / "hf"
         self.adapter = path / "adapter"

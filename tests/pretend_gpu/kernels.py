@@ -51,7 +51,7 @@ def _sdpa(query, key, value, *arguments, **options):
     return Kernel.apply(f"{name}_attention", partial(_attend, **options), True, query, key, value)
 
 
-def _flex(query, key, value, *, block_mask, scale, enable_gqa, kernel_options):
+def _flex(query, key, value, *, block_mask, scale, enable_gqa, kernel_options, return_aux=None):
     """It goes by the lists of blocks, as the real one does, and asks `mask_mod` only in the partial ones."""
     lengths, (height, width) = (query.shape[2], key.shape[2]), block_mask.BLOCK_SIZE
     assert block_mask.seq_lengths == lengths and min(key.shape[-1], value.shape[-1]) >= 16
@@ -70,9 +70,17 @@ def _flex(query, key, value, *, block_mask, scale, enable_gqa, kernel_options):
         )
         visible = every | some & block_mask.mask_mod(0, 0, torch.arange(lengths[0])[:, None], torch.arange(lengths[1]))
     attend = partial(_attend, visible=visible, scale=scale, enable_gqa=enable_gqa)
-    return (
+    output = (
         Kernel.apply("flex_attention", attend, True, query, key, value) if on_gpu(query) else attend(query, key, value)
     )
+    if not return_aux:
+        return output
+
+    def lse(query, key):
+        logits = query.float() @ key.float().repeat_interleave(query.shape[1] // key.shape[1], 1).mT * scale
+        return logits.masked_fill(~visible, -torch.inf).logsumexp(-1)
+
+    return output, flex_attention.AuxOutput(lse=Kernel.apply("flex_attention_lse", lse, True, query, key))
 
 
 def _flash(query, key, value, query_starts, key_starts, max_q, max_k, dropout, is_causal, _, *, scale, seqused_k):
@@ -88,6 +96,28 @@ def _flash(query, key, value, query_starts, key_starts, max_q, max_k, dropout, i
         inputs = query[number, None], key[start : start + length], value[start : start + length]
         rows.append(_attend(*(each.transpose(0, 1)[None] for each in inputs), scale=scale, enable_gqa=True)[0, :, 0])
     return torch.stack(rows), *(torch.zeros(1) for _ in range(4))
+
+
+def chunk_gated_delta_rule(q, k, v, g, beta, *, initial_state, output_final_state, use_qk_l2norm_in_kernel):
+    """flash-linear-attention's, one token at a time."""
+    assert q.dtype == k.dtype == v.dtype != torch.float32 and use_qk_l2norm_in_kernel and on_gpu(q)
+    assert q.shape == k.shape and q.shape[:3] == v.shape[:3] == g.shape == beta.shape
+    assert initial_state is None or initial_state.dtype == torch.float32
+
+    def run(final, q, k, v, g, beta, state=None):
+        q, k = (x.float() * (x.float().square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+        state, outputs = g.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3]) if state is None else state, []
+        for query, key, value, decay, rate in zip(*(x.unbind(1) for x in (q, k, v, g, beta)), strict=True):
+            state = state * decay.exp()[..., None, None]
+            state = (
+                state + key[..., None] * ((value - (key[..., None] * state).sum(-2)) * rate[..., None])[..., None, :]
+            )
+            outputs.append((query[..., None] * state).sum(-2) * k.shape[3] ** -0.5)
+        return state + 0 * q.sum() if final else torch.stack(outputs, 1).to(v.dtype)
+
+    inputs = [q, k, v, g, beta, *[initial_state] * (initial_state is not None)]
+    last = Kernel.apply("delta_state", partial(run, True), False, *inputs) if output_final_state else None
+    return Kernel.apply("gated_delta_rule", partial(run, False), True, *inputs), last
 
 
 def _grouped_mm(left, right, ends, *rest):
@@ -111,6 +141,8 @@ def _addmm(total, left, right, out_dtype, *, out):
 def _rms_norm(hidden, shape, weight=None, eps=None):
     if not on_gpu(hidden):
         return rms_norm(hidden, shape, weight, eps)
+    if weight is None:
+        return Kernel.apply("rms_norm", lambda each: rms_norm(each, shape, None, eps), False, hidden)
     assert hidden.dtype == weight.dtype  # Or torch would not take its fused kernel.
     return Kernel.apply("rms_norm", lambda *inputs: rms_norm(inputs[0], shape, inputs[1], eps), False, hidden, weight)
 

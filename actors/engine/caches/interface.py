@@ -20,7 +20,9 @@ class Extent(NamedTuple):
     max_length: int
 
 
-class Cache(Protocol):
+class SlotCache(Protocol):
+    """A cache that attends by itself, in place of the model's attention."""
+
     max_tokens: int
     """The capacity. It is exceeded only for a single sequence that needs more."""
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +15,10 @@ from torch import Tensor
 from torch.nn.functional import grouped_mm
 
 from actors.compute.device import Compute
-from actors.compute.functions import SwiGLU
+from actors.compute.functions import ClampedSwiGLU, SwiGLU
 from actors.compute.fusion import already_added, fused, main_grad
 from actors.trainer.model.router import Balance, Router
-from tandem.models.layers.mlp import Experts
+from tandem.models.layers.mlp import ClampedExperts, Experts
 
 
 class MixtureOfExperts(torch.nn.Module):
@@ -30,9 +31,12 @@ class MixtureOfExperts(torch.nn.Module):
         self.numbers = range(self._group.rank() * num_local, (self._group.rank() + 1) * num_local)
         """The global numbers of this rank's experts."""
         self.router = Router(kind, hidden, compute)
-        self.linear_fc1 = GroupedLinear(num_local, hidden, 2 * kind.ffn_size, compute)
-        self.linear_fc2 = GroupedLinear(num_local, kind.ffn_size, hidden, compute)
+        self._kind, linear = kind, BiasedGroupedLinear if isinstance(kind, ClampedExperts) else GroupedLinear
+        self.linear_fc1 = linear(num_local, hidden, 2 * kind.ffn_size, compute)
+        self.linear_fc2 = linear(num_local, kind.ffn_size, hidden, compute)
         self.shared_experts = _shared_mlp(config, kind.shared_size) if kind.shared_size else None
+        if self.shared_experts and kind.shared_gate:
+            self.shared_experts.gate_weight = torch.nn.Parameter(self.router.weight.new_empty(1, hidden))
         self._all_numbers = torch.arange(kind.number, device=compute.device)
         self.routing: tuple[Tensor | None, Balance | None] = None, None
         """The router's further inputs. Megatron's layer passes none, so the model sets them before each call."""
@@ -45,12 +49,19 @@ class MixtureOfExperts(torch.nn.Module):
         exchange = self._begin_exchange(routes.ends) if self._group.size() > 1 else None
         rows, weights = routes.permute(tokens), weights.flatten().gather(0, routes.order)[:, None]
         shared = self.shared_experts(hidden)[0] if self.shared_experts else None
+        if self.shared_experts and self._kind.shared_gate:
+            shared = shared * (hidden @ self.shared_experts.gate_weight.T).sigmoid()
         rows = exchange(rows, weights) if exchange else self._experts(rows, weights, routes.ends)
         output = routes.unpermute(rows).view_as(hidden)
         return output if shared is None else output + shared, None
 
     def _experts(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         """Runs the local experts. Routing weights apply before the second GEMM, so its output need not be saved."""
+        if isinstance(kind := self._kind, ClampedExperts):
+            at = torch.arange(len(rows), device=rows.device)[:, None]
+            one_hot = ((torch.nn.functional.pad(ends[:-1], (1, 0)) <= at) & (at < ends)).to(rows.dtype)
+            inner = ClampedSwiGLU.apply(self.linear_fc1(rows, ends, one_hot), weights, kind.alpha, kind.limit)
+            return self.linear_fc2(inner, ends, (one_hot * weights).to(rows.dtype))
         return self.linear_fc2(SwiGLU.apply(self.linear_fc1(rows, ends), weights), ends)
 
     def _begin_exchange(self, ends: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
@@ -84,9 +95,22 @@ class GroupedLinear(torch.nn.Module):
         return grouped_product(rows, self.weight, ends)
 
 
+class BiasedGroupedLinear(torch.nn.Module):
+    """gpt-oss's form, in which each expert has a bias, and a row of its weight for each input."""
+
+    def __init__(self, number: int, inputs: int, outputs: int, compute: Compute) -> None:
+        super().__init__()
+        new = partial(torch.empty, dtype=compute.dtype, device=compute.device)
+        self.weight, self.bias = map(torch.nn.Parameter, (new(number, inputs, outputs), new(number, outputs)))
+
+    def forward(self, rows: Tensor, ends: Tensor, of_biases: Tensor) -> Tensor:
+        """`of_biases` has each row's factor for each expert's bias. Indexing would add their gradients by atomics."""
+        return torch.addmm(_GroupedProduct.apply(rows, self.weight, ends, True), of_biases, self.bias)
+
+
 def grouped_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """Expert n takes the rows from `ends[n - 1]` to `ends[n]`."""
-    return _GroupedProduct.apply(rows, weight, ends)
+    return _GroupedProduct.apply(rows, weight, ends, False)
 
 
 class _Routes:
@@ -124,22 +148,26 @@ def _sum_of(rows: Tensor, indices: Tensor) -> Tensor:
 
 
 class _GroupedProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-        ctx.weight = weight  # A saved tensor would come back without its main_grad.
-        ctx.save_for_backward(rows, ends)
-        return grouped_mm(rows, weight.mT, offs=ends) if len(rows) else rows.new_empty(0, weight.shape[1])
+    """`weight` is [experts, outputs, inputs], or if `transposed`, [experts, inputs, outputs]."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor, transposed: bool) -> Tensor:
+        ctx.weight, ctx.transposed = weight, transposed  # A saved tensor would come back without its main_grad.
+        ctx.save_for_backward(rows, ends)
+        right = weight if transposed else weight.mT
+        return grouped_mm(rows, right, offs=ends) if len(rows) else rows.new_empty(0, right.shape[2])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         (rows, ends), weight, gradient = ctx.saved_tensors, ctx.weight, gradient.contiguous()
-        of_rows = grouped_mm(gradient, weight, offs=ends) if len(rows) else torch.empty_like(rows)
+        right, factors = (weight.mT, (rows.T, gradient)) if ctx.transposed else (weight, (gradient.T, rows))
+        of_rows = grouped_mm(gradient, right, offs=ends) if len(rows) else torch.empty_like(rows)
         if not weight.requires_grad:
-            return of_rows, None, None
+            return of_rows, None, None, None
         total = main_grad(weight) if weight.is_leaf else torch.zeros_like(weight)  # An adapter's are computed.
         if len(rows):
-            _add_where_used(total, grouped_mm(gradient.T, rows, offs=ends), ends)
-        return of_rows, already_added(weight) if weight.is_leaf else total, None
+            _add_where_used(total, grouped_mm(*factors, offs=ends), ends)
+        return of_rows, already_added(weight) if weight.is_leaf else total, None, None
 
 
 @fused

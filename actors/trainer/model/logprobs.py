@@ -1,5 +1,6 @@
 """Computes log-probs from hidden states, with vocabulary-parallel logits that exist one chunk of rows at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,7 @@ class OutputHead:
     compute: Compute
 
     def __call__(
-        self, hidden: Tensor, predictors: Indices, targets: Indices, temperature: float, with_entropy: bool
+        self, hidden: Tensor, temperature: float, with_entropy: bool, predictors: Indices, targets: Indices
     ) -> Tensor:
         """Returns log-probs and maybe entropies, float32 [1 or 2, targets]. `predictors` index the rows of `hidden`."""
         upload, width = self.compute.upload, len(self.weight)
@@ -46,15 +47,19 @@ class OutputHead:
         scores = _Logprobs.apply(hidden.index_select(0, upload(used)), self.weight, plan)
         return scores.index_select(1, upload(pick_of_target))
 
-    def truncated(self, hidden: Tensor, batch: MicroBatch, temperature: float, with_entropy: bool) -> Tensor:
-        """The same, but each log-prob is normalized over the tokens that the sampler kept. The entropy is not."""
-        assert batch.sampling_mask is not None
-        (kept, lengths), size = flattened({SAMPLING_MASK: batch.sampling_mask}, SAMPLING_MASK), len(batch.targets)
-        owners, upload = np.repeat(np.arange(size), lengths), self.compute.upload
-        predictors, targets = np.append(batch.predictors, batch.predictors[owners]), np.append(batch.targets, kept)
-        scores = self(hidden, predictors, targets, temperature, with_entropy)
-        mass = upload((lengths == 0).astype(np.float32)).index_add(0, upload(owners), scores[0, size:].exp())
-        return torch.cat([scores[:1, :size] - mass.log(), scores[1:, :size]])
+
+def scores_of(score: Callable[[Indices, Indices], Tensor], batch: MicroBatch, compute: Compute) -> Tensor:
+    """Calls `score` for the batch's predictors and targets.
+
+    With a sampling mask, each log-prob is normalized over the tokens that the sampler kept. The entropy is not.
+    """
+    if batch.sampling_mask is None:
+        return score(batch.predictors, batch.targets)
+    (kept, lengths), size = flattened({SAMPLING_MASK: batch.sampling_mask}, SAMPLING_MASK), len(batch.targets)
+    owners, upload = np.repeat(np.arange(size), lengths), compute.upload
+    scores = score(np.append(batch.predictors, batch.predictors[owners]), np.append(batch.targets, kept))
+    mass = upload((lengths == 0).astype(np.float32)).index_add(0, upload(owners), scores[0, size:].exp())
+    return torch.cat([scores[:1, :size] - mass.log(), scores[1:, :size]])
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from megatron.core import tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
 from actors.compute.functions import FrugalLinear
 from actors.trainer.model.experts import GroupedLinear, grouped_product
@@ -35,16 +35,18 @@ class LowRank:
         self._module, self._scale, self._num_parts, self.enabled = module, lora.scale, len(adapted), True
         self._split = base.split if parallel.tp > 1 else None
         self._sequence_parallel = parallel.sequence_parallel
-        num_shards = 1 if base.split in (None, "columns") else parallel.tp
-        num_blocks = max(1, base.num_blocks // parallel.tp)
-        sizes = [shape[0] // num_shards // num_blocks for shape in base.parts.values()]
-        slots = np.tile(np.repeat([adapted.index(n) if n in adapted else -1 for n in base.parts], sizes), num_blocks)
+        slots = np.full(weight.shape[-2], -1)  # Which adapted part each of this rank's rows belongs to.
+        shard = parallel_state.get_tensor_model_parallel_rank()
+        held = HeldTensor(base, weight, shard, parallel.tp) if self._split else HeldTensor(base, weight)
+        for name, box in held.parts(torch.arange(len(slots))[:, None]):
+            slots[box.tensor[:, 0].numpy()] = adapted.index(name) if name in adapted else -1
         rows = np.flatnonzero(slots >= 0)
         self._places = torch.tensor(rows * len(adapted) + slots[rows], device=weight.device)
         *stack, _, num_inputs = weight.shape
         module.lora_A = torch.nn.Parameter(weight.new_empty(*stack, len(adapted) * lora.rank, num_inputs))
         module.lora_B = torch.nn.Parameter(weight.new_empty(*stack, len(rows), lora.rank))
-        module.register_forward_hook(self._add_to_experts if isinstance(module, GroupedLinear) else self._add)
+        add = self._add_to_plain if isinstance(module, torch.nn.Linear) else self._add
+        module.register_forward_hook(self._add_to_experts if isinstance(module, GroupedLinear) else add)
 
     def merged(self, base: HeldTensor) -> Tensor:
         """Returns this rank's shard of the matrix with B A added."""
@@ -63,6 +65,11 @@ class LowRank:
         narrow, (output, bias) = self._like_output(FrugalLinear.apply(inputs[0], module.lora_A)), outputs
         total = torch.addmm(output.flatten(0, 1), narrow.flatten(0, 1), self._spread(module.lora_B).T)
         return total.view_as(output), bias
+
+    def _add_to_plain(self, module: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        return (
+            output + linear(linear(inputs[0], module.lora_A), self._spread(module.lora_B)) if self.enabled else output
+        )
 
     def _like_output(self, narrow: Tensor) -> Tensor:
         """Does to A's small result what tensor parallelism does around the matrix itself."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from actors.compute.device import Compute
 from actors.compute.fusion import add_product, already_added, float32_product, fused, main_grad
-from tandem.models.layers.mlp import Experts
+from tandem.models.layers.mlp import ClampedExperts, Experts
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Balance:
 
 
 class Router(torch.nn.Module):
-    """The bias stays as it was loaded.
+    """`expert_bias` stays as it was loaded.
 
     Megatron's router rates a group by its best `topk // group_topk` experts instead of two, and always normalizes.
     """
@@ -36,6 +36,8 @@ class Router(torch.nn.Module):
         self.weight = torch.nn.Parameter(
             torch.empty(experts.number, hidden_size, dtype=compute.dtype, device=compute.device)
         )
+        has_bias = isinstance(experts, ClampedExperts)
+        self.bias = torch.nn.Parameter(self.weight.new_empty(experts.number)) if has_bias else None
         self.expert_bias: Tensor | None
         self.register_buffer("expert_bias", torch.zeros(experts.number) if experts.biased else None)
 
@@ -45,6 +47,7 @@ class Router(torch.nn.Module):
         `replayed` has the numbers plus 1. The weights are still our own, so that the router has a gradient.
         """
         experts, logits = self._experts, _Float32Linear.apply(tokens, self.weight)
+        logits = logits if self.bias is None else logits + self.bias
         scores = logits.softmax(-1) if experts.score == "softmax" else logits.sigmoid()
         chosen = self._choose(scores.detach())
         if replayed is not None:

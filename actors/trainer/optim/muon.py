@@ -44,6 +44,9 @@ class AdamAndMuon(Adam):
 
 
 def _update(held: HeldTensor, weights: Tensor, direction: Tensor, lr: float) -> None:
+    if held.rule.split == "experts":  # This rank has each of its experts whole.
+        muon(list(weights), list(direction), list(map(torch.zeros_like, direction)), lr=lr, **ORTHOGONALIZE)
+        return
     whole = direction.new_zeros(held.rule.shape)
     for box in held.boxes(direction):
         copy_overlap(box, Box.whole(whole))

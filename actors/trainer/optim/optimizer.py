@@ -14,7 +14,6 @@ from actors.trainer.optim.adam import Adam
 from actors.trainer.optim.muon import AdamAndMuon
 from actors.weights.mapping import HeldTensor
 from tandem.config.schema import OptimizerConfig
-from tandem.models.adapters.lora import is_linear
 from tandem.planner.parallelism import Parallelism
 
 MASTER = "fp32_param"
@@ -53,7 +52,7 @@ class Optimizer:
         matrices = defaultdict[Tensor, list[HeldTensor]](list)
         for held in model.module.held.values() if settings.name == "muon" else ():
             assert not (self.distributed or self._offloaded), "Muon needs whole matrices"
-            if is_linear(held.rule):
+            if held.rule.has_matrices:
                 matrices[getattr(held.parameter, "main_param", held.parameter)].append(held)
         for part in self._parts:  # One Adam everywhere. Megatron's choice, and so its state, follows what is installed.
             groups = [

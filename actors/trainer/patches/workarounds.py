@@ -18,10 +18,12 @@ from actors.compute.fusion import add_product
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    """megatron-core 0.16 to 0.21: without TransformerEngine, its norm ignores `params_dtype` and refuses SP."""
+    """megatron-core 0.16 to 0.21: without TransformerEngine, its norm ignores `params_dtype`, and refuses SP
+    and 1 + weight."""
 
     def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
+        self._is_centered = config.layernorm_zero_centered_gamma
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         # Saving a view would keep its whole base tensor alive.
@@ -29,7 +31,10 @@ class RMSNorm(torch.nn.RMSNorm):
 
     def _normalize(self, x: torch.Tensor) -> torch.Tensor:
         if x.is_cpu and x.dtype == torch.float32:
-            return functions.CpuRMSNorm.apply(x, self.weight, self.eps)
+            return functions.CpuRMSNorm.apply(x, self.weight + 1 if self._is_centered else self.weight, self.eps)
+        if self._is_centered:  # In bfloat16, 1 + weight would lose a small weight's digits.
+            normed = torch.nn.functional.rms_norm(x, self.normalized_shape, None, self.eps)
+            return normed.addcmul(normed, self.weight)
         return super().forward(x)
 
 

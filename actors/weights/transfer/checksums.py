@@ -8,7 +8,6 @@ from torch import Tensor
 
 from actors.weights.transfer.protocol import Sharding
 from tandem.models.architecture import Architecture
-from tandem.models.table import EMBEDDING, HEAD
 
 VOCABULARY_MULTIPLE = 64
 
@@ -26,11 +25,15 @@ def served_checksums(model: Architecture, parts: Mapping[str, Tensor], sharding:
 
 
 def _shard(model: Architecture, name: str, tensor: Tensor, rank: int, sharding: Sharding) -> Tensor:
-    kind, size = name.split(".")[-2], sharding.size
-    if name in (EMBEDDING, HEAD):
+    kind, size = name.rpartition(".")[0].rpartition(".")[2], sharding.size
+    if not model.has_known_names:  # Only the embedded engine is then asked, which holds tensors as they are.
+        return torch.atleast_1d(tensor)
+    if name in (model.embedding_name, model.head_name):
         return _padded(tensor, 0, VOCABULARY_MULTIPLE).chunk(size)[rank]
     if kind in ("k_proj", "v_proj") and size > model.num_kv_heads:  # Several ranks hold each head.
         return tensor.chunk(model.num_kv_heads)[rank * model.num_kv_heads // size]
+    if kind == "gate_up_proj":
+        return torch.cat([_shard(model, name.replace("gate_", ""), each, rank, sharding) for each in tensor.chunk(2)])
     if kind.endswith("_proj") and kind != "q_a_proj":
         dim = int(kind in ("o_proj", "down_proj"))
         return _padded(tensor, dim, size * sharding.mlp_multiple if ".mlp." in name else 1).chunk(size, dim)[rank]

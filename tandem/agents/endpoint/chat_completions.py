@@ -8,6 +8,7 @@ from pydantic import Field
 
 from tandem.agents.endpoint import protocol
 from tandem.agents.endpoint.protocol import ChatRequest, Completion, Json, RequestBody
+from tandem.data.conversation import AddImage
 from tandem.sample import Messages
 
 
@@ -19,12 +20,12 @@ class ChatCompletionsBody(RequestBody):
     n: Literal[1] | None = None
 
 
-def read(body: bytes, earlier: Mapping[str, Messages]) -> ChatRequest:
+def read(body: bytes, earlier: Mapping[str, Messages], add_image: AddImage) -> ChatRequest:
     given = ChatCompletionsBody.model_validate_json(body)
     tools = [protocol.tool_schema(tool.get("function", tool)) for tool in given.tools or ()]
     stop = tuple(filter(None, [given.stop] if isinstance(given.stop, str) else given.stop or ()))
     max_tokens = given.max_completion_tokens or given.max_tokens
-    return ChatRequest(given, protocol.conversation(given.messages), tools, max_tokens, stop)
+    return ChatRequest(given, protocol.conversation(given.messages, add_image), tools, max_tokens, stop)
 
 
 def write(completion: Completion, request: ChatRequest) -> Json:

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 
 from pydantic import Field
 
 from tandem.agents.endpoint import protocol
 from tandem.agents.endpoint.protocol import ChatRequest, Completion, Json, RequestBody
 from tandem.chat.messages import REASONING
+from tandem.data.conversation import AddImage
 from tandem.sample import Message, Messages
 
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -21,10 +23,12 @@ class MessagesBody(RequestBody):
     thinking: Json | None = None
 
 
-def read(body: bytes, earlier: Mapping[str, Messages]) -> ChatRequest:
+def read(body: bytes, earlier: Mapping[str, Messages], add_image: AddImage) -> ChatRequest:
     given = MessagesBody.model_validate_json(body)
     system = [{"role": "system", "content": _text(given.system)}] if given.system else []
-    messages = protocol.conversation([*system, *(each for message in given.messages for each in _split(message))])
+    messages = protocol.conversation(
+        [*system, *(each for message in given.messages for each in _split(message))], add_image
+    )
     tools = [protocol.tool_schema(tool, "input_schema") for tool in given.tools or ()]
     return ChatRequest(given, messages, tools, given.max_tokens, tuple(filter(None, given.stop_sequences or ())))
 
@@ -36,7 +40,11 @@ def _split(message: Json) -> Iterator[Message]:
     for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
         match block["type"]:
             case "tool_result":
-                yield {"role": "tool", "tool_call_id": block["tool_use_id"], "content": _text(block.get("content", ""))}
+                yield {
+                    "role": "tool",
+                    "tool_call_id": block["tool_use_id"],
+                    "content": _parts(block.get("content", "")),
+                }
             case "tool_use":
                 yield {"role": role, "tool_calls": [protocol.tool_call(block["id"], block["name"], block["input"])]}
             case "thinking" | "redacted_thinking":
@@ -44,7 +52,15 @@ def _split(message: Json) -> Iterator[Message]:
             case _:
                 texts.append(block)
     if texts or not content:
-        yield {"role": role, "content": _text(texts, "" if role == "assistant" else "\n\n")}
+        yield {"role": role, "content": _text(texts, "") if role == "assistant" else _parts(texts)}
+
+
+def _parts(content: str | list[Json]) -> str | list[Json]:
+    """Joins the texts that follow each other, and leaves the images between them."""
+    if isinstance(content, str):
+        return content
+    runs = ((is_image, list(run)) for is_image, run in groupby(content, lambda block: block["type"] == "image"))
+    return [part for is_image, run in runs for part in (run if is_image else [{"text": _text(run)}])]
 
 
 def _text(content: str | list[Json], separator: str = "\n\n") -> str:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tandem.chat.messages import REASONING
 from tandem.chat.tool_calls import ToolCall
-from tandem.data.conversation import as_message
+from tandem.data.conversation import AddImage, as_message
 from tandem.sample import Message, Messages
 
 Json = dict[str, Any]
@@ -63,7 +63,7 @@ class Completion:
 class Api(Protocol):
     """What the module of each API has."""
 
-    def read(self, body: bytes, earlier: Mapping[str, Messages]) -> ChatRequest:
+    def read(self, body: bytes, earlier: Mapping[str, Messages], add_image: AddImage) -> ChatRequest:
         """Raises ValueError for a bad request. `earlier` has the conversation up to each completion, by its id."""
 
     def write(self, completion: Completion, request: ChatRequest) -> Json: ...
@@ -88,12 +88,12 @@ def arguments_text(call: ToolCall) -> str:
     return json.dumps(call.arguments, ensure_ascii=False)
 
 
-def conversation(given: Iterable[Message]) -> Messages:
+def conversation(given: Iterable[Message], add_image: AddImage) -> Messages:
     """Standardizes messages, and joins the assistant's consecutive ones, which are the parts of one turn."""
     messages: Messages = []
     for each in given:
         try:
-            message = as_message(each | {"content": each.get("content") or ""})
+            message = as_message(each | {"content": each.get("content") or ""}, add_image)
         except ValueError as error:
             raise ValueError(f"The request {error}.") from None
         if messages and message["role"] == messages[-1]["role"] == "assistant":

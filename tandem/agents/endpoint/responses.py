@@ -9,6 +9,7 @@ from pydantic import Field
 from tandem.agents.endpoint import protocol
 from tandem.agents.endpoint.protocol import ChatRequest, Completion, Json, RequestBody
 from tandem.chat.messages import REASONING
+from tandem.data.conversation import AddImage
 from tandem.sample import Message, Messages
 
 
@@ -20,14 +21,14 @@ class ResponsesBody(RequestBody):
     conversation: None = None
 
 
-def read(body: bytes, earlier: Mapping[str, Messages]) -> ChatRequest:
+def read(body: bytes, earlier: Mapping[str, Messages], add_image: AddImage) -> ChatRequest:
     given = ResponsesBody.model_validate_json(body)
     items = [{"role": "user", "content": given.input}] if isinstance(given.input, str) else given.input
     system = [{"role": "system", "content": given.instructions}] if given.instructions else []
     before = earlier.get(given.previous_response_id.removeprefix("resp_")) if given.previous_response_id else []
     if before is None:
         raise ValueError(f"previous_response_id {given.previous_response_id!r:.80} is no response of this episode.")
-    messages = protocol.conversation([*system, *before, *map(_as_message, items)])
+    messages = protocol.conversation([*system, *before, *map(_as_message, items)], add_image)
     tools = list(map(protocol.tool_schema, given.tools or ()))
     return ChatRequest(given, messages, tools, given.max_output_tokens, num_instructions=len(system))
 

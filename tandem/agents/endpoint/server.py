@@ -59,7 +59,8 @@ class Endpoint:
         try:
             if (request.content_length or 0) > MAX_REQUEST_BYTES:
                 raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, 0)
-            chat = api.read(body := await request.read(), completer.conversations)
+            add_image = completer.episode.template.tokenizer.add_image  # With no folder, so it reads no path.
+            chat = api.read(body := await request.read(), completer.conversations, add_image)
             is_retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"
             reply = api.write(await completer.complete(chat, body, is_retry=is_retry), chat)
         except web.HTTPRequestEntityTooLarge:

@@ -1,13 +1,12 @@
 """LoRA's tensor table: which matrices get an adapter, and a Rule for each A and B, under PEFT's names."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
 
 from tandem.models.architecture import Architecture
-from tandem.models.rule import Rule, Shape
+from tandem.models.rule import Rule, Shape, Split
 from tandem.models.table import rules
 from tandem.system.errors import InputError, did_you_mean
 
@@ -32,7 +31,8 @@ class Lora:
         return {
             name: shape
             for name, shape in base.parts.items()
-            if is_linear(base) and (not self.targets or any(_is_named(name, each) for each in self.targets))
+            if base.role == "linear"
+            and (not self.targets or any(_is_named(_loaded(base, name), each) for each in self.targets))
         }
 
     def rules_of(self, base: Rule) -> Iterator[Rule]:
@@ -40,16 +40,12 @@ class Lora:
         if not (parts := self.parts_of(base)):
             return
         by_columns, module = base.split == "columns", base.name.removesuffix("weight")
-        a: dict[str, Shape] = {_peft_name(name, "A"): (self.rank, shape[1]) for name, shape in parts.items()}
-        b: dict[str, Shape] = {_peft_name(name, "B"): (shape[0], self.rank) for name, shape in parts.items()}
-        yield replace(base, name=f"{module}lora_A", parts=a, split="columns" if by_columns else None, num_blocks=1)
-        split = None if by_columns else "rows" if base.split and len(parts) == 1 else base.split
-        yield replace(base, name=f"{module}lora_B", parts=b, split=split)
-
-
-def is_linear(rule: Rule) -> bool:
-    """Whether this is a matrix of a layer's attention or MLP. The router is not one."""
-    return len(rule.shape) == 2 and ".linear_" in rule.name
+        a: dict[str, Shape] = {_peft_name(base, name, "A"): (self.rank, shape[1]) for name, shape in parts.items()}
+        b: dict[str, Shape] = {_peft_name(base, name, "B"): (shape[0], self.rank) for name, shape in parts.items()}
+        base = base if next(iter(base.parts)) in parts else replace(base, first_sections=())
+        split: Split | None = "columns" if by_columns else None
+        yield replace(base, name=f"{module}lora_A", parts=a, split=split, num_blocks=1, first_sections=())
+        yield replace(base, name=f"{module}lora_B", parts=b, split=None if by_columns else base.split)
 
 
 @cache
@@ -61,9 +57,10 @@ def adapter_shapes(model: Architecture, lora: Lora) -> dict[str, Shape]:
     return {name: shape for rule in adapter_rules(model, lora) for name, shape in rule.parts.items()}
 
 
-def adapted_matrix(peft_name: str) -> str:
-    """Returns the name of the model's tensor that one of an adapter's belongs to."""
-    return re.sub(r"lora_[AB]\.weight$", "weight", peft_name.removeprefix(PREFIX))
+@cache
+def adapted_matrices(model: Architecture) -> dict[str, str]:
+    """Maps the name of each A that an adapter can have to the model's tensor that it belongs to."""
+    return {_peft_name(rule, name, "A"): name for rule in rules(model) if rule.role == "linear" for name in rule.parts}
 
 
 def module_names(model: Architecture, lora: Lora) -> list[str]:
@@ -73,10 +70,12 @@ def module_names(model: Architecture, lora: Lora) -> list[str]:
 
 def check_targets(model: Architecture, lora: Lora) -> None:
     known = module_names(model, replace(lora, targets=()))
+    if not known:
+        raise InputError(f"LoRA can't train {model.class_name}, whose blocks have no linear layer of torch's.")
     if unknown := [each for each in lora.targets if each not in known]:
         hint = did_you_mean(unknown[0], known)
         raise InputError(f"lora.targets: the blocks have no {unknown[0]}.{hint} They have {', '.join(known)}.")
-    if model.experts and len({"gate_proj", "up_proj"} & {*lora.targets}) == 1:
+    if model.experts and "up_proj" in known and len({"gate_proj", "up_proj"} & {*lora.targets}) == 1:
         raise InputError("lora.targets: with experts, peft takes gate_proj and up_proj only together.")
 
 
@@ -84,5 +83,9 @@ def _is_named(tensor: str, target: str) -> bool:
     return tensor.endswith(f".{target}.weight")
 
 
-def _peft_name(matrix: str, which: str) -> str:
-    return f"{PREFIX}{matrix.removesuffix('weight')}lora_{which}.weight"
+def _loaded(base: Rule, matrix: str) -> str:
+    return dict(zip(base.parts, base.loaded_as, strict=False)).get(matrix, matrix)
+
+
+def _peft_name(base: Rule, matrix: str, which: str) -> str:
+    return f"{PREFIX}{_loaded(base, matrix).removesuffix('weight')}lora_{which}.weight"

@@ -1,7 +1,7 @@
 """Reads and describes an adapter as PEFT stores it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,8 @@ VARIANTS += ["alora_invocation_tokens", "layer_replication", "trainable_token_in
 
 
 def peft_config(model: Architecture, lora: Lora, base_name: str | None = None) -> dict[str, Any]:
-    return {
+    is_unknown_to_peft = model.experts is not None and model.experts.shared_gate
+    return _for_stacked_experts(lora.rank, lora.alpha, module_names(model, lora) * is_unknown_to_peft) | {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base_name,
@@ -27,18 +28,34 @@ def peft_config(model: Architecture, lora: Lora, base_name: str | None = None) -
         "target_modules": module_names(model, lora),
         "lora_dropout": 0.0,
         "bias": "none",
+        **({"exclude_modules": r".*(visual|vision|connector|projector).*"} if _has_tower(model) else {}),
     }
+
+
+def _has_tower(model: Architecture) -> bool:
+    return model.class_name.endswith("ForConditionalGeneration")
+
+
+def _for_stacked_experts(rank: int, alpha: float, modules: Collection[str]) -> dict[str, Any]:
+    """What peft needs to stack our experts' adapters as it loads them. Except for Qwen3.5, it adds that itself."""
+    stacks = {"gate_proj": "experts.gate_up_proj", "down_proj": "experts.down_proj"}
+    if not (targets := [stack for module, stack in stacks.items() if module in modules]):
+        return {}
+    both = "experts.gate_up_proj"
+    return {"target_parameters": targets, "rank_pattern": {both: 2 * rank}, "alpha_pattern": {both: 2 * alpha}}
 
 
 def scale_of(config: Mapping[str, Any]) -> Lora:
     """Reads the rank and alpha. rsLoRA only has another scale, which becomes a larger alpha."""
     if config.get("peft_type") != "LORA":
         raise InputError(f"its peft_type is {config.get('peft_type')}, and not LORA.")
-    if used := [name for name in VARIANTS if config.get(name)] + ["bias"] * (config.get("bias", "none") != "none"):
-        raise InputError(f"it uses {used[0]}, and Tandem trains plain LoRA. Merge it with peft, and train that model.")
     rank, alpha = config.get("r"), config.get("lora_alpha")
     if not (isinstance(rank, int) and isinstance(alpha, int | float) and rank > 0 and alpha > 0):
         raise InputError("its r and lora_alpha should be numbers above 0.")
+    ours = _for_stacked_experts(rank, alpha, config.get("target_modules") or ())
+    used = [name for name in VARIANTS if config.get(name) and config[name] != ours.get(name)]
+    if used := used + ["bias"] * (config.get("bias", "none") != "none"):
+        raise InputError(f"it uses {used[0]}, and Tandem trains plain LoRA. Merge it with peft, and train that model.")
     return Lora(rank, alpha * (math.sqrt(rank) if config.get("use_rslora") else 1))
 
 

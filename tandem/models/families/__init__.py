@@ -11,4 +11,4 @@ for module in (importlib.import_module(f"{__name__}.{each.name}") for each in pk
     types = getattr(getattr(module, "FAMILY", None), "model_types", None)
     if not isinstance(types, tuple | list) or FAMILIES.keys() & types:
         raise InputError(f"{module.__file__} needs a FAMILY, with a tuple of model_types that no other family has.")
-    FAMILIES |= dict.fromkeys(types, module.FAMILY)
+    FAMILIES |= dict.fromkeys([*types, *[each.model_type for each in [module.FAMILY.wrapper] if each]], module.FAMILY)

@@ -10,8 +10,26 @@ from tandem.models.rule import Rule
 
 
 @dataclass(frozen=True)
+class Norms:
+    """Where a layer has RMS norms, each by its Hugging Face name. One that comes after precedes the residual."""
+
+    before_attention: str | None = "input_layernorm"
+    after_attention: str | None = None
+    before_mlp: str | None = "post_attention_layernorm"
+    after_mlp: str | None = None
+    zero_centered: bool = False
+    """Whether these, the last norm and those of the heads multiply by 1 + weight."""
+
+    @property
+    def saved_per_token(self) -> int:
+        """How many more hidden states a layer keeps for the backward pass than one of Llama's."""
+        num_after = bool(self.after_attention) + bool(self.after_mlp)
+        return num_after + self.zero_centered * (2 + num_after) - 2 * (not self.before_attention)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Dimensions:
-    """The sizes that all layers of a model have in common."""
+    """What all layers of a model have in common."""
 
     hidden_size: int
     ffn_size: int
@@ -20,8 +38,12 @@ class Dimensions:
     head_size: int
     value_size: int
     rope_size: int
-    """RoPE rotates the last so many numbers of each query and key head."""
+    """RoPE rotates so many numbers of each query and key head: the first, or in latent attention the last."""
     rope: Rope
+    norms: Norms = Norms()
+
+    def norm_rules(self, megatron: str, hugging_face: str | None) -> list[Rule]:
+        return [Rule(megatron, {f"{hugging_face}.weight": (self.hidden_size,)})] if hugging_face else []
 
 
 class Kind(ABC):
@@ -29,8 +51,11 @@ class Kind(ABC):
 
     shares_prefix = True
     """Whether it can compute a prefix once for all the responses that continue it."""
-    needs_sequence_parallel = False
-    """Whether tensor parallelism works only together with sequence parallelism."""
+
+    @property
+    def needs_sequence_parallel(self) -> str | None:
+        """What about it makes tensor parallelism work only together with sequence parallelism, if anything."""
+        return None
 
     @abstractmethod
     def rules(self, model: Dimensions) -> Iterator[Rule]:
@@ -43,6 +68,10 @@ class Kind(ABC):
     @abstractmethod
     def sglang_fusions(self) -> dict[str, str]:
         """Regex substitutions, applied in order, that turn a Hugging Face name into that of SGLang's fused tensor."""
+
+    def flops_per_token(self, model: Dimensions) -> int:
+        """The forward cost of its matrices."""
+        return 2 * sum(rule.size for rule in self.rules(model) if len(rule.shape) == 2)
 
     def tp_sizes(self, model: Dimensions) -> dict[str, int]:
         """The sizes besides the heads that tensor parallelism must divide, each under its name in an error."""

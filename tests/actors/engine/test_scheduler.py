@@ -7,6 +7,7 @@ from actors.engine.decoder import Decoder
 from actors.engine.protocol import SamplingParams
 from actors.engine.sampling import sample
 from actors.engine.scheduler import Generation, Scheduler
+from tandem.models.table import tensor_shapes
 from tests import tiny
 
 
@@ -19,9 +20,11 @@ def drain(scheduler):
         scheduler.step()
 
 
-@pytest.mark.parametrize(("name", "cache_tokens"), [("qwen", 100_000), ("llama", 300), ("qwen", 1)])
-def test_logprobs_are_those_of_transformers_however_sequences_come_and_go(name, cache_tokens, compute, request):
-    folder, generator = request.getfixturevalue(name), random.Random(0)
+@pytest.mark.parametrize(
+    ("name", "cache_tokens"), [("qwen", 100_000), ("llama", 300), ("qwen", 1), ("qwen3_5", 100_000), ("gpt_oss", 900)]
+)
+def test_logprobs_are_those_of_transformers_however_sequences_come_and_go(name, cache_tokens, compute, models):
+    folder, generator = models(name), random.Random(0)
     scheduler, generations = Scheduler(Decoder(folder, compute, cache_tokens)), []
     for number in range(12):
         prompt = generator.choices(range(tiny.VOCABULARY), k=generator.randint(1, 10 * number + 1))
@@ -41,6 +44,25 @@ def test_logprobs_are_those_of_transformers_however_sequences_come_and_go(name, 
         assert min(each.tokens[:-1], default=20) >= 20
         assert each.finish_reason["type"] == ("stop" if each.tokens[-1] < 20 else "length")
     assert {each.finish_reason["type"] for each in generations} == {"stop", "length"}
+
+
+@pytest.mark.parametrize("name", [*tiny.NEWER, *tiny.WITHOUT_FAMILY])
+def test_each_architecture_samples_and_scores_as_transformers_does_with_the_tensors_of_its_files(name, compute, models):
+    scheduler = Scheduler(decoder := Decoder(folder := models(name), compute))
+    decoder.release(weights=True)
+    decoder.resume()
+    stored = tiny.stored(folder)
+    for key in tensor_shapes(decoder.architecture):
+        decoder.parameters[key].copy_(stored[key])
+    generations = wanted(range(5, 17), range(2), max_new_tokens=9) + wanted([7, 8], [0], max_new_tokens=4)
+    generations[0].score_from = 3
+    scheduler.add(generations)
+    drain(scheduler)
+    reference = tiny.load(folder)
+    for each in generations:
+        assert each.logprobs == pytest.approx(tiny.logprobs(reference, each.prompt, each.tokens).tolist(), abs=5e-5)
+    expected = tiny.logprobs(reference, range(5, 9), range(9, 17))
+    assert generations[0].prompt_logprobs == pytest.approx(expected.tolist(), abs=5e-5)
 
 
 def test_prompts_and_equal_beginnings_are_computed_once_and_a_finished_sequence_leaves_at_once(qwen, compute):

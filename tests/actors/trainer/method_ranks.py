@@ -13,13 +13,17 @@ from actors.compute import device
 from actors.trainer.patches.setup import start_megatron
 from actors.weights.files import read_tensor
 from actors.weights.mapping import join
+from tandem.images.processor import Images
+from tandem.images.store import ImageStore
 from tandem.models.adapters.peft_folder import read_adapter
+from tandem.models.config import read_architecture
 from tandem.models.weights import stored_tensors
 from tests.device import DEVICE
 from tests.training import gradients, make_trainer, weights
 
 
-def train(parallel, folder, batch, adapter=None, reference=None, head=None, steps=1, **options):
+def train(parallel, folder, batch, adapter=None, reference=None, head=None, steps=1, store=None, **options):
+    options["images"] = store and Images(folder, read_architecture(folder), ImageStore(store))
     trainer = make_trainer(folder, parallel, **{"budget": 48, "lr": 0, "clip_grad": 1e9} | options)
     if adapter:
         trainer.policy.adapter.load(read_adapter(adapter, trainer.policy.architecture)[1])

@@ -10,7 +10,6 @@ import transformers
 import trl
 from datasets import Dataset as TrlDataset
 
-from actors.engine.decoder import by_stored_name
 from actors.rollout import conversations
 from actors.weights.adapter import write_adapter
 from tandem.chat.tokenizer import Tokenizer
@@ -20,7 +19,7 @@ from tandem.data.prompts import Dataset, Prompts
 from tandem.models.adapters.lora import Lora, adapter_shapes
 from tandem.models.adapters.peft_folder import peft_config
 from tandem.models.config import read_architecture
-from tests import tiny
+from tests import pictures, tiny
 from tests.training import make_batch
 
 REWARDS = [[0, 1, 1, 0.5], [1, 1, 1], [0, None, 2], [0, 1, 2]]
@@ -39,10 +38,6 @@ class Expected:
     gradients: dict
     critic_gradients: dict = field(default_factory=dict)
     weights: dict = field(default_factory=dict)
-
-
-def gradients_of(model):
-    return by_stored_name({name: each.grad for name, each in model.named_parameters() if each.grad is not None})
 
 
 def scored(batch):
@@ -101,6 +96,35 @@ def peft_gradients(model, rank):
     return found
 
 
+def grpo(folder, _, budget=48):
+    batch = make_batch(model := tiny.load(folder), 0, REWARDS)
+    (loss := tiny.grpo_loss(model, batch)).backward()
+    job = {"folder": folder, "batch": batch, "budget": budget}
+    return Expected(job, {"loss": loss.item(), "logprob_gap": 0}, tiny.gradients(model))
+
+
+def grpo_unshared(folder, scratch):
+    """With so small a budget, few responses share a micro-batch."""
+    return grpo(folder, scratch, budget=1)
+
+
+def with_images(folder, scratch, train_vision=True):
+    batch = pictures.batch(model := tiny.load(folder), scratch)
+    for name, each in model.named_parameters():
+        each.requires_grad_(train_vision or "visual" not in name)
+    terms = [
+        -advantage(one, batch) * (pictures.logprobs(model, one) - torch.tensor(one.logprobs[one.trained])).exp()
+        for one in batch
+    ]
+    (loss := mean(term.mean() for term in terms)).backward()
+    job = {"folder": folder, "batch": batch, "store": scratch / "images", "train_vision": train_vision, "budget": 400}
+    return Expected(job, {"loss": loss.item(), "logprob_gap": 0}, tiny.gradients(model))
+
+
+def with_frozen_tower(folder, scratch):
+    return with_images(folder, scratch, train_vision=False)
+
+
 def lora(folder, scratch, targets=()):
     """GRPO with a KL term, whose reference is the model with its adapter off."""
     settings = Lora(3, 5.0, targets)
@@ -116,7 +140,7 @@ def lora(folder, scratch, targets=()):
     (loss := mean(terms)).backward()
     job = {"folder": folder, "batch": batch, "adapter": adapter, "lora": settings, "algorithm": {"kl": 0.1}}
     gradients = peft_gradients(model, settings.rank)
-    weights = by_stored_name(dict(model.merge_and_unload().named_parameters()))
+    weights = tiny.by_stored(model, dict(model.merge_and_unload().named_parameters()))
     return Expected(job, {"loss": loss.item(), "logprob_gap": 0}, gradients, weights=weights)
 
 
@@ -152,7 +176,7 @@ def dpo(folder, scratch):
     metrics = {"loss": loss.item(), "accuracy": logged["rewards/accuracies"][0], "margin": logged["rewards/margins"][0]}
     job = {"folder": policy, "reference": folder, "algorithm": {"name": "dpo", "beta": 0.2}}
     job["batch"] = pair_samples(folder, scratch, PAIRS, chat_template=False)
-    return Expected(job, metrics, gradients_of(trainer.model))
+    return Expected(job, metrics, tiny.gradients(trainer.model))
 
 
 def ppo(folder, scratch):
@@ -179,7 +203,7 @@ def ppo(folder, scratch):
     job |= {"algorithm": {"name": "ppo", "gamma": gamma, "lam": lam, "kl": 0.1}, "head": head.state_dict()}
     metrics = {"loss": loss.item(), "value_loss": value_loss.item(), "value": values.mean().item()}
     of_head = {f"score.{name}": each.grad for name, each in head.named_parameters()}
-    return Expected(job, metrics, gradients_of(policy), gradients_of(critic) | of_head)
+    return Expected(job, metrics, tiny.gradients(policy), tiny.gradients(critic) | of_head)
 
 
 def distillation_with_masks(folder, scratch):
@@ -202,7 +226,7 @@ def distillation_with_masks(folder, scratch):
     metrics["masked"] = torch.cat(masked).float().mean().item()
     assert 0.2 < metrics["masked"] < 0.6
     algorithm = {"distill": 0.5, "tis": 1.1, "token_mask": "0.55,1.2", "sequence_mask": "0.75,1.5"}
-    return Expected({"folder": folder, "batch": batch, "algorithm": algorithm}, metrics, gradients_of(model))
+    return Expected({"folder": folder, "batch": batch, "algorithm": algorithm}, metrics, tiny.gradients(model))
 
 
 def nucleus_logprobs(model, prompt, response, top_p, temperature=1.0):
@@ -226,7 +250,7 @@ def top_p(folder, _):
     pairs = [(one, new) for one, new in zip(batch, terms, strict=True) if one.reward is not None]
     (loss := mean((-advantage(one, batch) * (new - new.detach()).exp()).mean() for one, new in pairs)).backward()
     job = {"folder": folder, "batch": batch, "temperature": 0.7}
-    return Expected(job, {"loss": loss.item(), "logprob_gap": 0}, gradients_of(model))
+    return Expected(job, {"loss": loss.item(), "logprob_gap": 0}, tiny.gradients(model))
 
 
 def routers_of(model):
@@ -247,7 +271,7 @@ def replay(folder, _):
         def hook(_, __, output):
             chosen = torch.from_numpy(routes[:, number])
             weights = router_scores(model, output[0]).gather(1, chosen)
-            weights = weights / weights.sum(-1, keepdim=True) if config.norm_topk_prob else weights
+            weights = weights / weights.sum(-1, keepdim=True) if getattr(config, "norm_topk_prob", True) else weights
             return output[0], weights * getattr(config, "routed_scaling_factor", 1), chosen
 
         return hook
@@ -268,7 +292,7 @@ def replay(folder, _):
         if one.reward is not None:
             terms.append((-advantage(one, plain) * (new - new.detach()).exp())[one.mask].mean())
     (loss := mean(terms)).backward()
-    return Expected({"folder": folder, "batch": batch}, {"loss": loss.item(), "logprob_gap": 0}, gradients_of(model))
+    return Expected({"folder": folder, "batch": batch}, {"loss": loss.item(), "logprob_gap": 0}, tiny.gradients(model))
 
 
 def router_loss(folder, _):
@@ -286,13 +310,16 @@ def router_loss(folder, _):
         balance += number * (fractions * (scores / scores.sum(-1, keepdim=True)).mean(0)).sum() / len(scored(batch))
     (loss := loss + 0.5 * balance).backward()
     job = {"folder": folder, "batch": batch, "algorithm": {"router_loss": 0.5}}
-    return Expected(job, {"loss": loss.item(), "router_loss": balance.item()}, gradients_of(model))
+    return Expected(job, {"loss": loss.item(), "router_loss": balance.item()}, tiny.gradients(model))
 
 
 def muon(folder, _):
     """Two steps of torch's Muon on each of the layers' matrices, and of its AdamW on all else, with clipping."""
     model, settings = tiny.load(folder), {"lr": 1e-3, "weight_decay": 0.1}
-    batch, stored = make_batch(model, 0, REWARDS), by_stored_name({n: p.data for n, p in model.named_parameters()})
+    batch, stored = (
+        make_batch(model, 0, REWARDS),
+        tiny.by_stored(model, {n: p.data for n, p in model.named_parameters()}),
+    )
     matrices = {name for name in stored if "_proj" in name and name.endswith("weight")}
     others = [
         {"params": [stored[name]], "weight_decay": 0.1 * (stored[name].dim() > 1)} for name in stored.keys() - matrices
@@ -303,7 +330,7 @@ def muon(folder, _):
         model.zero_grad()
         tiny.grpo_loss(model, batch).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-        for name, gradient in gradients_of(model).items():
+        for name, gradient in tiny.gradients(model).items():
             stored[name].grad = gradient
         for each in optimizers:
             each.step()

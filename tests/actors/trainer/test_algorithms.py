@@ -11,7 +11,6 @@ import torch
 import trl
 from torch.nn.utils.rnn import pad_sequence
 
-from actors.engine.decoder import by_stored_name
 from tandem.algorithms.advantages import token_weights
 from tandem.algorithms.loss import TrainedTokens, token_losses
 from tandem.algorithms.presets import PRESETS
@@ -161,7 +160,7 @@ def test_two_updates_follow_the_papers_formula(formula, qwen):
     metrics = trainer.train(batch, 1)
     assert metrics["loss"] == pytest.approx(mean(losses).item(), rel=1e-3, abs=1e-5)
     assert metrics["clipped"] == 0 if formula is the_recipe else 0 < metrics["clipped"] < 0.5
-    expected = by_stored_name({key: parameter.grad for key, parameter in model.named_parameters()})
+    expected = tiny.gradients(model)
     ours = gradients(trainer)
     error = torch.stack([(ours[key] - gradient).norm() for key, gradient in expected.items()]).norm()
     assert error < 1e-3 * torch.stack([each.norm() for each in expected.values()]).norm()

@@ -6,7 +6,6 @@ import pickle
 import pytest
 import torch
 
-from actors.engine.decoder import by_stored_name
 from tandem.models.adapters.lora import Lora
 from tandem.models.config import read_architecture
 from tandem.planner.memory import Training, rank_memory
@@ -42,6 +41,12 @@ CASES = {
     "pp-uneven-latent": ("deepseek", Parallelism(pp=2, stage_layers=(1, 2), recompute=True)),
     "bf16-dp-offload": ("qwen", Parallelism(dp=2, offload_optimizer=True, **SHARED)),
     "bf16-ep": ("deepseek", Parallelism(dp=2, ep=2, **SHARED)),
+    "tp-sections": ("qwen3_5_moe", Parallelism(tp=2, ep=2, **SP)),
+    "ep-stacked": ("gpt_oss", Parallelism(dp=2, ep=2, **SHARED)),
+    "dp-generic": ("mixtral", Parallelism(dp=2, **SHARED)),
+    "tp-over-kv-heads": ("olmo3", Parallelism(tp=4, **SP)),
+    "bf16-tp-dp-delta": ("qwen3_5", Parallelism(tp=2, dp=2, **SP, **SHARED)),
+    "tp-cp-ep-sinks": ("gpt_oss", Parallelism(tp=2, cp=2, ep=4, **SP, **SHARED)),
     "tp-pp": ("qwen3", Parallelism(tp=2, pp=2, **SP)),
     "pp-dp-tied-offload": ("qwen", Parallelism(pp=2, dp=2, offload_optimizer=True, **SHARED)),
     "tp-cp-ep": ("deepseek", Parallelism(tp=2, cp=2, ep=4, **SP, **SHARED)),
@@ -150,7 +155,7 @@ def test_a_layout_has_one_ranks_kl_entropy_and_ratios(case, ranks, one_rank, mod
 def test_with_expert_parallelism_each_tensors_gradient_is_that_of_transformers(case, ranks, one_rank, models):
     reference = tiny.load(models(name := CASES[case][0]))
     tiny.grpo_loss(reference, one_rank(name, "float32")[0][-1]).backward()
-    expected = by_stored_name({key: parameter.grad for key, parameter in reference.named_parameters()})
+    expected = tiny.gradients(reference)
     for found in ranks(case)[1]:
         assert found["gradient"].keys() == expected.keys()
         for key, gradient in expected.items():

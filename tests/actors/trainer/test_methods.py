@@ -1,11 +1,13 @@
-"""LoRA, DPO, PPO, distillation, replay and Muon, at one rank and in each layout, against methods.py."""
+"""Each method and each family, at one rank and in each layout, against methods.py."""
 
 import functools
 import pickle
+from itertools import product
 
 import pytest
 import torch
 
+from tandem.models.config import read_architecture
 from tandem.planner.parallelism import Parallelism
 from tests import tiny
 from tests.actors.trainer import methods
@@ -25,12 +27,29 @@ LAYOUTS = {
     "dp": ("qwen", Parallelism(dp=2)),
     "dp-ep": ("qwen3_moe", Parallelism(dp=2, ep=2)),
 }
+METHODS = {name: methods.ON_ANY_MODEL + methods.ON_EXPERTS * (model != "qwen") for name, (model, _) in LAYOUTS.items()}
+KINDS = {"one-rank": Parallelism(), "tp": Parallelism(tp=2, **SP), "pp": Parallelism(pp=2), "cp": Parallelism(cp=2)}
+KINDS |= {"dp": Parallelism(dp=2), "ep": Parallelism(dp=2, ep=2), "tp-without-sp": Parallelism(tp=2)}
+REFUSED = {(model, "ep") for model in tiny.NEWER if not ("moe" in model or model == "gpt_oss")}
+REFUSED |= {(model, "cp") for model in ("qwen3_5", "qwen3_5_moe")}
+REFUSED |= {(model, "tp-without-sp") for model in tiny.NEWER if not model.startswith(("mistral", "gemma"))}
+REFUSED -= {("glm4", "tp-without-sp")}
+REFUSED |= {(model, kind) for model in tiny.WITHOUT_FAMILY for kind in KINDS.keys() - {"one-rank", "dp"}}
+for model, (kind, parallel) in product([*tiny.NEWER, *tiny.WITHOUT_FAMILY], KINDS.items()):
+    if (model, kind) not in REFUSED:
+        LAYOUTS[name := f"{model}-{kind}"] = model, parallel
+        METHODS[name] = (methods.grpo, methods.grpo_unshared) * (kind != "one-rank")  # test_trainer.py has those.
+        METHODS[name] += (methods.lora,) * (kind in ("one-rank", "tp") and model not in ("gpt2", "qwen3_next"))
+        METHODS[name] += (methods.with_images,) * (model in ("qwen3_5", "qwen2_5_vl"))
+        METHODS[name] += (methods.with_frozen_tower,) * (model in ("qwen3_5", "qwen2_5_vl") and kind == "one-rank")
+METHODS["gpt_neox-one-rank"] += (methods.top_p, methods.dpo)
+METHODS["qwen3_5_moe-tp"] += (methods.replay, methods.router_loss)
 CASES = [
     pytest.param(
         layout, method, marks=[pytest.mark.services] * (parallel.num_ranks > 1), id=f"{layout}-{method.__name__}"
     )
-    for layout, (model, parallel) in LAYOUTS.items()
-    for method in methods.ON_ANY_MODEL + methods.ON_EXPERTS * (model != "qwen")
+    for layout, (_, parallel) in LAYOUTS.items()
+    for method in METHODS[layout]
 ]
 
 
@@ -43,7 +62,7 @@ def expected(models, tmp_path_factory):
 @pytest.fixture(scope="module")
 def on_two_ranks(request, expected, tmp_path_factory):
     user, jobs = User(tmp_path_factory.mktemp("ranks"), PYTHONPATH=ROOT, OMP_NUM_THREADS=1), {}
-    for item in (each for each in request.session.items if each.module is request.module):
+    for item in (each for each in request.session.items if each.originalname.startswith("test_the_loss_and_each")):
         layout, method = (item.callspec.params[name] for name in ("layout", "method"))
         if (parallel := LAYOUTS[layout][1]).num_ranks > 1:
             jobs.setdefault(layout, (parallel, {}))[1][method.__name__] = expected(layout, method).job
@@ -83,3 +102,8 @@ def test_the_loss_and_each_gradient_are_the_independent_ones(layout, method, exp
                 assert (off.norm() < 0.05 * moved.norm(), (off <= 0.4 * moved).all()) == (True, True)
             else:
                 assert (off <= 1e-5 * moved).all()
+
+
+@pytest.mark.parametrize(("model", "kind"), sorted(REFUSED))
+def test_a_layout_that_a_model_lacks_is_refused_by_name(model, kind, models):
+    assert f"trainer.{kind[:2]}" in KINDS[kind].problem(read_architecture(models(model)))

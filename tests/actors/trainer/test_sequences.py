@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 
-from actors.engine.decoder import by_stored_name
 from tandem.agents.talk import Talk
 from tandem.sample import Reply
 from tests import tiny
@@ -89,7 +88,7 @@ def test_an_episode_counts_once_and_each_of_its_tokens_once(formula, algorithm, 
     formula(logprobs, rewards).backward()
 
     metrics = trainer.train(samples, 1)
-    expected, ours = by_stored_name({key: each.grad for key, each in model.named_parameters()}), gradients(trainer)
+    expected, ours = tiny.gradients(model), gradients(trainer)
     for key, gradient in expected.items():
         torch.testing.assert_close(ours[key], gradient, rtol=0, atol=1e-4 * gradient.abs().max())
     assert (metrics["trained_samples"], metrics["logprob_gap"] < 1e-5) == (4, True)

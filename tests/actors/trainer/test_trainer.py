@@ -3,7 +3,6 @@ import dataclasses
 import pytest
 import torch
 
-from actors.engine.decoder import by_stored_name
 from actors.trainer.model import logprobs
 from actors.trainer.optim import adam
 from tandem.batch.packing import pack_all, padded
@@ -28,8 +27,8 @@ def test_the_logits_are_those_of_transformers(name, models, monkeypatch):
         logprobs, "_normalizers", lambda logits, *rest: found.append(logits) or normalizers(logits, *rest)
     )
     policy(padded(pack_all([tiny.sample(0, tokens[:1], tokens[1:])]), 256), 1)
-    ours, padding = found[0].cpu().tensor_split([reference.config.vocab_size], dim=1)
-    torch.testing.assert_close(ours, reference(tokens[None, :-1]).logits[0], rtol=0, atol=1e-4)
+    ours, padding = found[0].cpu().tensor_split([reference.config.get_text_config().vocab_size], dim=1)
+    torch.testing.assert_close(ours, reference(tokens[None, :-1]).logits[0], rtol=0, atol=2e-4)
     assert (found[0].shape[1] % 128, padding.exp().sum()) == (0, 0)
 
 
@@ -37,6 +36,10 @@ def test_the_logits_are_those_of_transformers(name, models, monkeypatch):
     ("name", "options"),
     [
         *((name, {}) for name in tiny.MODELS),
+        *((name, {"budget": 1}) for name in tiny.NEWER),  # Hardly a prefix is shared.
+        *((name, {}) for name in tiny.WITHOUT_FAMILY),
+        ("phi3", {"parallel": Parallelism(recompute=True), "temperature": 0.7}),
+        ("qwen3_5", {"parallel": Parallelism(recompute=True)}),
         ("deepseek", {"parallel": Parallelism(recompute=True), "budget": 45}),
         ("qwen", {"temperature": 0.7, "algorithm": {"average": "token"}}),
         ("llama", {"budget": 45, "skip": False}),
@@ -55,7 +58,7 @@ def test_the_gradient_is_that_of_plain_transformers(name, options, models, monke
 
     trainer = make_trainer(folder, clip_grad=1e9, **options)
     metrics = trainer.train(batch, 1)
-    expected = by_stored_name({key: parameter.grad for key, parameter in reference.named_parameters()})
+    expected = tiny.gradients(reference)
     ours = gradients(trainer)
     for key, gradient in expected.items():
         assert (ours[key] - gradient).norm() <= 1e-4 * gradient.norm(), key

@@ -28,11 +28,14 @@ def assert_bit_for_bit(folder, source):
     torch.testing.assert_close(tiny.stored(folder), tiny.stored(source), rtol=0, atol=0)
 
 
+EVERY_MODEL = tiny.MODELS | tiny.WITHOUT_FAMILY
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", tiny.MODELS)
+@pytest.mark.parametrize("name", EVERY_MODEL)
 def test_every_tensor_comes_back_bit_for_bit(name, dtype, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "SHARD_ELEMENTS", 30_000)
-    source = tiny.save_model(tmp_path / "source", dtype=dtype, **tiny.MODELS[name])
+    source = tiny.save_model(tmp_path / "source", dtype=dtype, **EVERY_MODEL[name])
     to_torch_dist(source, tmp_path / "dist", [])
     to_hugging_face(tmp_path / "dist", back := tmp_path / "back", source)
     assert_bit_for_bit(back, source)
@@ -43,16 +46,18 @@ def test_every_tensor_comes_back_bit_for_bit(name, dtype, tmp_path, monkeypatch)
         assert (back / companion).read_bytes() == (source / companion).read_bytes()
 
 
-@pytest.mark.parametrize("name", tiny.MODELS)
+@pytest.mark.parametrize("name", EVERY_MODEL)
 def test_a_trainer_loads_a_converted_model_and_its_checkpoint_is_exported(name, models, tmp_path):
     to_torch_dist(models(name), tmp_path / "dist", [])
-    trainer = make_trainer(tiny.save_model(tmp_path / "other", seed=1, **tiny.MODELS[name]))
+    trainer = make_trainer(tiny.save_model(tmp_path / "other", seed=1, **EVERY_MODEL[name]))
     assert not trainer.load(tmp_path / "dist/release")
-    torch.testing.assert_close(weights(trainer), tiny.stored(models(name)), rtol=0, atol=0)
+    stored = tiny.stored(models(name))
+    copied = {key: each for key, each in stored.items() if key.startswith(("vision_tower", "multi_modal"))}
+    torch.testing.assert_close(weights(trainer) | copied, stored, rtol=0, atol=0)
     trainer.train(make_batch(tiny.load(models(name))), 1)
     save(trainer, tmp_path / "saved")
     to_hugging_face(tmp_path / "saved", tmp_path / "back", models(name))
-    torch.testing.assert_close(tiny.stored(tmp_path / "back"), weights(trainer), rtol=0, atol=0)
+    torch.testing.assert_close(tiny.stored(tmp_path / "back"), weights(trainer) | copied, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", ["qwen", "qwen3_moe", "patchy_moe"])

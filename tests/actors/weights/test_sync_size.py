@@ -28,6 +28,7 @@ def count_collectives():
 
     from actors.compute.device import Compute
     from actors.trainer.gather import Gather
+    from actors.trainer.model.base import ModelOptions
     from actors.trainer.model.gpt import PackedGPT
     from actors.trainer.patches.setup import start_megatron
     from actors.weights.transfer import sender
@@ -38,7 +39,7 @@ def count_collectives():
         parallel_state.initialize_model_parallel, create_gloo_process_groups=False
     )
     start_megatron(compute := Compute(torch.device("meta"), torch.bfloat16), parallel)
-    gather = Gather(PackedGPT(model, compute, parallel))
+    gather = Gather(PackedGPT(model, compute, parallel, ModelOptions()))
 
     class CountingGroup(sender.BroadcastGroup):
         def __init__(self, *_):

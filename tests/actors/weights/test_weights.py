@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from actors.weights.buckets import buckets_of, make_buckets
 from actors.weights.files import write_model
-from actors.weights.mapping import Box, HeldTensor, copy_overlap, join, split
+from actors.weights.mapping import Box, HeldTensor, as_matrix, copy_overlap, join, split
 from tandem.chat.tokenizer import Tokenizer
 from tandem.models.config import architecture_of, read_architecture
 from tandem.models.rule import Rule
@@ -23,7 +23,11 @@ small = st.integers(1, 3)
 def models_and_tp(draw):
     tp, kv_heads, queries, head, ffn = (draw(small) for _ in range(5))
     config = {"model_type": "qwen2", "num_hidden_layers": 1, "hidden_size": 6, "intermediate_size": tp * ffn}
-    config |= {"num_attention_heads": tp * kv_heads * queries, "num_key_value_heads": tp * kv_heads, "head_dim": head}
+    config |= {
+        "num_attention_heads": tp * kv_heads * queries,
+        "num_key_value_heads": tp * kv_heads,
+        "head_dim": 2 * head,
+    }
     config |= {"vocab_size": 7, "max_position_embeddings": 8, "tie_word_embeddings": draw(st.booleans())}
     return architecture_of(config, "config.json"), tp
 
@@ -56,6 +60,29 @@ def test_shards_and_any_slices_of_them_add_up_to_the_tensors_in_the_order_in_whi
         back |= split(rule, whole)
     assert list(back) == list(tensors)
     torch.testing.assert_close(back, tensors, rtol=0, atol=0)
+
+
+@given(
+    sizes=st.lists(small, min_size=1, max_size=4),
+    blocks=small,
+    sharing=small,
+    kind=st.sampled_from(["heads", "gated"]),
+    more=st.sampled_from([(), (2,), (1, 3)]),
+)
+def test_ranks_that_divide_one_block_or_a_parts_sections_hold_each_entry_once(sizes, blocks, sharing, kind, more):
+    tp = blocks * sharing
+    parts = {str(at): torch.randn(size * tp, *more) for at, size in enumerate(sizes)}
+    how = {"num_blocks": blocks} if kind == "heads" else {"first_sections": (tp,) * sizes[0]}
+    rule = Rule("", {name: tuple(each.shape) for name, each in parts.items()}, kind, **how)
+    whole, gathered = join(rule, list(parts.values())), {name: torch.zeros_like(x) for name, x in parts.items()}
+    for number in range(tp):
+        (held := HeldTensor(rule, torch.zeros(len(whole) // tp, *more), number, tp)).fill(whole)
+        if kind == "gated":
+            sections = [*parts["0"].split(tp), *list(parts.values())[1:]]
+            assert held.parameter.equal(torch.cat([each.chunk(tp)[number] for each in sections]))
+        for name, box in held.parts(held.tensor):
+            as_matrix(gathered[name]).narrow(0, min(box.corner[0], len(parts[name])), len(box.tensor)).add_(box.tensor)
+    torch.testing.assert_close(gathered, parts, rtol=0, atol=0)
 
 
 @given(number=st.integers(1, 4), cuts=st.tuples(st.floats(0, 1), st.floats(0, 1)))

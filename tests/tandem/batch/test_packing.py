@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask
 
 from actors.trainer.model.attention import flex, tiled
+from tandem.batch import tree
 from tandem.batch.balance import Balancer
 from tandem.batch.packing import context_parallel_part, pack, pack_all, padded
 from tandem.batch.shard import Shard
@@ -144,8 +145,11 @@ def forking(groups):
 forks = st.lists(st.tuples(st.integers(1, 9), st.lists(bits, min_size=1, max_size=6)), min_size=1, max_size=3)
 
 
-@given(groups=forks, max_masked=st.sampled_from([0, 5, 128]), num_ranks=st.integers(1, 3))
-def test_attention_and_its_gradient_are_those_of_each_sequence_alone(groups, max_masked, num_ranks):
+windows = st.sampled_from([None, 1, 3, 6])
+
+
+@given(groups=forks, max_masked=st.sampled_from([0, 5, 128]), num_ranks=st.integers(1, 3), window=windows)
+def test_attention_and_its_gradient_are_those_of_each_sequence_alone(groups, max_masked, num_ranks, window):
     samples = forking(groups)
     packed = padded(pack_all(samples), 2 * num_ranks if num_ranks > 1 else 1)
     torch.manual_seed(0)
@@ -155,17 +159,20 @@ def test_attention_and_its_gradient_are_those_of_each_sequence_alone(groups, max
     def alone(each):
         tokens = [*each.prompt_tokens, *each.response_tokens[:-1]]
         inputs = (table[tokens, range(len(tokens))] for table in tables)
-        return dense(*inputs, torch.ones(len(tokens), len(tokens)).tril().bool())[len(each.prompt_tokens) - 1 :]
+        return dense(*inputs, torch.ones(len(tokens), len(tokens)).tril().triu(1 - (window or 99)).bool())[
+            len(each.prompt_tokens) - 1 :
+        ]
 
     def on_rank(share):
         keys, values = (table[packed.tokens, packed.positions] for table in tables[1:])
-        attend = tiled.TiledKernel(share.mask, SCALE, torch.float32)
-        return attend(tables[0][share.tokens, share.positions], keys, values)[share.predictors]
+        attend = tiled.TiledKernel(share.mask, SCALE, torch.float32, window)
+        return attend(tables[0][share.tokens, share.positions], keys, values, None)[share.predictors]
 
     shares = [context_parallel_part(packed, rank, num_ranks) for rank in range(num_ranks)]
     assert len({len(share.tokens) for share in shares}) == 1
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiled, "MAX_MASKED", max_masked)
+        patch.setattr(tiled, "WINDOW_QUERIES", 1 + max_masked)
         ours = torch.cat(list(map(on_rank, shares)))[
             np.concatenate([share.column_indices for share in shares]).argsort()
         ]
@@ -187,10 +194,41 @@ def test_flex_attentions_lists_of_blocks_are_those_that_torch_finds_in_the_mask(
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(flex, "BLOCK", 4)
-        ours = iter(flex._block_lists(queries.numpy(), mask.ends))
+        ours = iter(flex._block_lists(queries.numpy(), mask, None))
     for name in ("kv", "full_kv", "q", "full_q"):
         lists = (getattr(theirs, f"{name}_{part}")[0, 0].numpy() for part in ("num_blocks", "indices"))
         found, wanted = (
             [set(row[:number]) for number, row in zip(*each, strict=True)] for each in (islice(ours, 2), lists)
         )
         assert found == wanted, name
+
+
+@given(groups=forks, window=windows.filter(bool))
+def test_with_a_window_full_blocks_are_wholly_visible_and_unlisted_ones_wholly_hidden(groups, window):
+    mask = padded(pack_all(forking(groups)), 4).mask
+    at, size = np.arange(len(mask.ends)), len(mask.ends) // 4
+    visible = (at <= at[:, None]) & (at[:, None] < mask.ends) & (mask.positions[:, None] - mask.positions < window)
+    counts = visible.reshape(size, 4, size, 4).sum(axis=(1, 3))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(flex, "BLOCK", 4)
+        num_partial, partial, num_full, full, *_ = flex._block_lists(at, mask, window)
+    for row in range(size):
+        assert (counts[row, full[row, : num_full[row]]] == 16).all()
+        assert {*np.flatnonzero(counts[row])} <= {*full[row, : num_full[row]], *partial[row, : num_partial[row]]}
+
+
+@given(groups=forks, longest=st.sampled_from([2, 5, 100]))
+def test_a_recurrence_and_a_convolution_over_the_tree_see_each_sequence_alone(groups, longest):
+    packed, states, seen = pack_all(samples := forking(groups)), {}, {}
+    for each in tree.segments(packed.positions, longest):
+        for at, (start, row) in enumerate(zip(each.starts, each.tokens, strict=True)):
+            state = states[each.parents[at]] if each.parents else ()
+            for index in row[row >= 0]:
+                assert index not in seen
+                seen[index] = state = (*state, packed.tokens[index])
+            states |= {start: state} if each.have_children else {}
+    wholes = [(len(each.prompt_tokens), (*each.prompt_tokens, *each.response_tokens)) for each in samples]
+    assert [seen[at] for at in packed.predictors] == [x[:end] for size, x in wholes for end in range(size, len(x))]
+    laid_out, starts = tree.with_history(packed.positions, 3)
+    history = np.append(packed.tokens, -1)[laid_out]
+    assert [tuple(history[at : at + 4]) for at in starts] == [(-1, -1, -1, *seen[at])[-4:] for at in sorted(seen)]

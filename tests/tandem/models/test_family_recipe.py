@@ -10,28 +10,29 @@ import torch.distributed as dist
 
 from tandem.models.config import read_architecture
 from tandem.models.families import FAMILIES
-from tandem.system.errors import InputError
 from tests import tiny
 from tests.commands import ROOT, succeeded
 
-MISTRAL = {"family": "mistral", "sliding_window": None, "head_dim": 32, "tie_word_embeddings": False}
+MINISTRAL = tiny.WINDOWS | {"family": "ministral"}
 
 
 def test_one_new_file_is_enough_to_convert_train_and_serve_a_family(user):
-    assert "mistral" not in FAMILIES
+    assert "ministral" not in FAMILIES
     for package in ("tandem", "actors"):
         shutil.copytree(ROOT / package, user.folder / package)
-    shutil.copy(ROOT / "examples/extending/family.py", user.folder / "tandem/models/families/mistral.py")
+    shutil.copy(ROOT / "examples/extending/family.py", user.folder / "tandem/models/families/ministral.py")
     succeeded(user.run(sys.executable, __file__, PYTHONPATH=f"{user.folder}:{ROOT}", TORCHDYNAMO_DISABLE=1))
 
 
-@pytest.mark.parametrize("mistake", [("FAMILY =", "family ="), ('("mistral",)', '"mistral"'), ('"mistral"', '"llama"')])
+@pytest.mark.parametrize(
+    "mistake", [("FAMILY =", "family ="), ('("ministral",)', '"ministral"'), ('"ministral"', '"llama"')]
+)
 def test_a_mistake_in_a_familys_file_is_named(user, mistake):
     shutil.copytree(ROOT / "tandem", user.folder / "tandem")
     text = (ROOT / "examples/extending/family.py").read_text().replace(*mistake)
-    (user.folder / "tandem/models/families/mistral.py").write_text(text)
+    (user.folder / "tandem/models/families/ministral.py").write_text(text)
     result = user.run(sys.executable, "-m", "driver", "models", PYTHONPATH=f"{user.folder}:{ROOT}")
-    assert (result.returncode, "mistral.py needs a FAMILY" in result.stderr) == (2, True)
+    assert (result.returncode, "ministral.py needs a FAMILY" in result.stderr) == (2, True)
 
 
 def compare_with_transformers(folder):
@@ -46,10 +47,10 @@ def compare_with_transformers(folder):
 
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     start_megatron(compute := device.choose("cpu", "float32"), Parallelism())
-    reference = tiny.load(model := tiny.save_model(folder / "model", **MISTRAL))
+    reference = tiny.load(model := tiny.save_model(folder / "model", **MINISTRAL))
 
     to_torch_dist(model, folder / "converted", [])
-    trainer = make_trainer(tiny.save_model(folder / "other", seed=1, **MISTRAL))
+    trainer = make_trainer(tiny.save_model(folder / "other", seed=1, **MINISTRAL))
     trainer.load(folder / "converted/release")
     assert trainer.train(make_batch(reference), 1)["logprob_gap"] < 1e-5
 
@@ -61,9 +62,7 @@ def compare_with_transformers(folder):
     assert len(reply.tokens) == 8
     assert reply.logprobs == pytest.approx(tiny.logprobs(reference, reply.prompt, reply.tokens).tolist(), abs=5e-5)
 
-    tiny.edit_json(model / "config.json", sliding_window=16)
-    with pytest.raises(InputError, match="sliding_window is 16"):
-        read_architecture(model)
+    assert not read_architecture(model).is_generic
 
 
 if __name__ == "__main__":

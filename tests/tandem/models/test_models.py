@@ -1,7 +1,9 @@
 import base64
 import json
+import re
 import shutil
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +13,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from tandem.chat.tokenizer import Tokenizer
-from tandem.models.config import architecture_of, read_architecture, with_overrides
+from tandem.models.config import architecture_of, family_architecture, read_architecture, with_overrides
+from tandem.models.fields import NoFamily
 from tandem.models.model_args import check_model_args
 from tandem.models.scripts import all_scripts, find_script
 from tandem.models.table import num_parameters, tensor_shapes
@@ -49,7 +52,9 @@ def architecture(folder, **changes):
 @pytest.mark.parametrize("name", tiny.MODELS)
 def test_the_tensors_are_those_that_transformers_saves(name, models):
     expected = {key: tuple(value.shape) for key, value in tiny.stored(models(name)).items()}
-    assert tensor_shapes(read_architecture(models(name))) == expected
+    model = read_architecture(models(name))
+    assert not model.is_generic
+    assert tensor_shapes(model) == {key: each for key, each in expected.items() if not key.startswith(model.copied)}
 
 
 def test_the_rope_base_is_read_from_either_place(tmp_path):
@@ -61,11 +66,11 @@ def test_the_rope_base_is_read_from_either_place(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported. Tandem trains deepseek_v3, kimi_k2, llama, .*qwen3_moe"),
+        ({"model_type": "qwen22"}, "has no model_type 'qwen22'"),
+        ({"model_type": "t5"}, "t5 is no causal language model"),
+        ({"model_type": "phi3", "architectures": ["Phi3ForTokenClassification"]}, "Tandem trains Phi3ForCausalLM"),
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "Qwen2ForCausalLM"),
-        ({"rope_scaling": {"type": "longrope", "factor": 4}}, "'longrope' is not supported"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 4, "low_freq_factor": 2}}, "high_freq_factor"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantized to FP8.* tools/fp8_cast_bf16.py"),
         ({"hidden_size": None}, "hidden_size"),
     ],
@@ -73,6 +78,22 @@ def test_the_rope_base_is_read_from_either_place(tmp_path):
 def test_a_model_that_would_be_computed_wrongly_is_refused(changes, message, tmp_path):
     with pytest.raises(InputError, match=message):
         architecture(tmp_path, **changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"model_type": "phi3"}, "Tandem has no family for phi3"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}, "its RoPE scaling is 'dynamic'"),
+        ({"use_sliding_window": True}, "its use_sliding_window is True"),
+        ({"use_transformers": True}, "its config has use_transformers"),
+    ],
+)
+def test_what_no_family_computes_goes_to_transformers_module(changes, reason, tmp_path):
+    model = architecture(tmp_path, num_hidden_layers=2, **changes)
+    with torch.device("meta"):
+        theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
+    assert (model.generic_because, num_parameters(model)) == (reason, theirs.num_parameters())
 
 
 JUNK = st.sampled_from([None, True, 0, -1, 3, 10**9, 0.5, "x", [], [1], {}, {"type": 1}])
@@ -84,9 +105,9 @@ def test_any_config_is_read_or_gets_a_message(name, data, models):
     assert num_parameters(architecture_of(config, "config.json")) > 0  # Refusing everything must not pass.
     config |= data.draw(st.dictionaries(st.sampled_from(sorted(config)), JUNK, min_size=1, max_size=3))
     try:
-        assert num_parameters(architecture_of(config, "config.json")) > 0
+        assert num_parameters(family_architecture(config, "config.json")) > 0
     except InputError as error:
-        assert str(error).startswith("config.json: ")
+        assert isinstance(error, NoFamily) or str(error).startswith("config.json: ")
 
 
 @pytest.mark.parametrize(
@@ -107,6 +128,18 @@ def test_transformers_reads_an_overridden_config_as_it_was_meant(name, overrides
     assert (rope.kind, rope.factor) == (expected["rope_type"], expected.get("factor", 1))
 
 
+@pytest.mark.parametrize("name", ["gemma3", "olmo3", "qwen3_5", "gpt_oss"])
+def test_an_override_keeps_the_windows_and_the_rest_of_rope(name, models, tmp_path):
+    overrides = {"num_hidden_layers": 4, "rope_theta": 7.0}
+    config = with_overrides(json.loads((models(name) / "config.json").read_text()), overrides, "config.json")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    before, after = (transformers.AutoConfig.from_pretrained(x).get_text_config() for x in (models(name), tmp_path))
+    before.rope_parameters.get("full_attention", before.rope_parameters)["rope_theta"] = 7.0
+    assert (after.layer_types, after.rope_parameters) == (before.layer_types * 2, before.rope_parameters)
+    model, changed = read_architecture(models(name)), read_architecture(tmp_path)
+    assert changed == replace(model, layers=model.layers * 2, rope=replace(model.rope, base=7.0))
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -124,10 +157,11 @@ def test_an_override_that_would_do_nothing_is_refused(overrides, message):
 def test_transformers_builds_a_model_of_a_scripts_size(script):
     config, ours = script.config(), shape_of(script.name)
     check_model_args(script.arguments, ours, "script")
-    config["num_hidden_layers"] = min(4, ours.num_layers)  # It takes seconds for each hundred layers.
+    config = with_overrides(config, {"num_hidden_layers": 4}, "")  # It takes seconds for each hundred layers.
     with torch.device("meta"):
-        theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
-    assert num_parameters(architecture_of(config, "")) == pytest.approx(theirs.num_parameters(), rel=1e-6)
+        theirs = tiny.auto_class(made := transformers.AutoConfig.for_model(**config)).from_config(made)
+    sizes = [each.numel() for name, each in theirs.named_parameters() if not re.search("tower|projector", name)]
+    assert num_parameters(architecture_of(config, "")) == pytest.approx(sum(sizes), rel=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -189,7 +189,10 @@ def test_in_what_is_picked_the_trainer_fits_and_a_server_holds_a_full_sequence(m
         heads = max(1, shape.num_kv_heads // size)
         kv_rank = getattr(shape.layers[0].attention, "kv_rank", 0)
         token = kv_rank + shape.rope_size if kv_rank else 2 * heads * shape.head_size
-        need = 2 * (num_parameters(shape) / size + length * shape.num_layers * token)
+        need = 2 * (
+            num_parameters(shape) / size
+            + length * sum(type(x.attention).__name__ != "GatedDeltaNet" for x in shape.layers) * token
+        )
         assert need <= (0.6 * (gpu - planned.memory.weights) if chosen.colocated else 0.8 * gpu)
 
 
@@ -216,7 +219,11 @@ def test_what_is_picked_can_always_work(model, num_nodes, per_node):
         assert "won't fit" in str(refusal) and 18 * num_parameters(shape_of(model)) > memory / 3
         return
     shape, parallel = shape_of(model), chosen.parallel
-    assert shape.num_kv_heads % parallel.tp == 0
+    assert (
+        max(shape.num_kv_heads, parallel.tp) % min(shape.num_kv_heads, parallel.tp)
+        == shape.num_heads % parallel.tp
+        == 0
+    )
     assert sum(chosen.trainer_bundles + chosen.server_bundles) <= num_nodes * per_node
 
 

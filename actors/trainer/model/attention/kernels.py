@@ -13,12 +13,17 @@ from torch.nn.functional import scaled_dot_product_attention
 from actors.compute.device import Compute
 from actors.trainer.model.attention import flex
 from actors.trainer.model.attention.flex import FlexKernel
+from actors.trainer.model.attention.recurrence import uses_fla
 from actors.trainer.model.attention.tiled import TiledKernel
 from tandem.batch.packing import Mask
 from tandem.models.architecture import Architecture
+from tandem.models.layers.attention import Attention
 
-Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""Query, key and value are contiguous [tokens, heads, head size]. The output has the query's heads and value's size."""
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+"""Query, key and value are contiguous [tokens, heads, head size], and any sinks follow, one for each head.
+
+The output has the query's heads and the value's size.
+"""
 
 CAUSAL = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
 FLEX = "FlexAttention"
@@ -32,16 +37,19 @@ class Kernels:
     """A model's attention kernels. On a GPU it times those for long sequences, which also compiles FlexAttention."""
 
     def __init__(self, model: Architecture, compute: Compute, tp: int = 1) -> None:
-        self._scale, self._compute, self._for_long = model.attention_scale, compute, FLEX
+        self._model, self._compute, self._for_long = model, compute, FLEX
         self.description = FLEX if compute.on_gpu else "tiled SDPA"
-        if compute.on_gpu and compute.dtype != torch.float32 and model.context_length >= LONG:
-            heads, kv_heads = model.num_heads // tp, model.num_kv_heads // tp
+        plain = list(filter(_is_plain, model.softmax_kinds))
+        if compute.on_gpu and compute.dtype != torch.float32 and model.context_length >= LONG and plain:
+            heads, kv_heads = model.num_heads // tp, max(1, model.num_kv_heads // tp)
             shapes = (heads, model.head_size), (kv_heads, model.head_size), (kv_heads, model.value_size)
             length = min(TIMED, model.context_length // LONG_MULTIPLE * LONG_MULTIPLE)
-            seconds = _timed(compute, shapes, self._scale, length)
+            seconds = _timed(compute, shapes, plain[0].scale_in(model), length)
             self._for_long = min(seconds, key=seconds.__getitem__)
             times = (f"{name} {1000 * s:.2f} ms" if s < math.inf else f"{name} unusable" for name, s in seconds.items())
             self.description += f", and {self._for_long} for one long sequence ({length:,} tokens: {', '.join(times)})"
+        if model.is_recurrent:
+            self.description += f", and Gated DeltaNet in {'flash-linear-attention' if uses_fla(compute) else 'torch'}"
 
     def multiple(self, mask: Mask, cp: int) -> int:
         """The multiple to pad a micro-batch to. It doesn't depend on the timing, since all ranks must pad alike."""
@@ -49,22 +57,28 @@ class Kernels:
             return 1
         return LONG_MULTIPLE if cp == 1 and _is_long_sequence(mask) else flex.MULTIPLE * cp
 
-    def for_mask(self, mask: Mask) -> Kernel:
-        if not self._compute.on_gpu:
-            return TiledKernel(mask, self._scale, self._compute.dtype)
-        return _on_gpu(self._for_long if _is_long_sequence(mask) else FLEX, mask, self._scale, self._compute)
+    def for_mask(self, mask: Mask, kind: Attention) -> Kernel:
+        scale, compute = kind.scale_in(self._model), self._compute
+        if not compute.on_gpu:
+            return TiledKernel(mask, scale, compute.dtype, kind.window)
+        name = self._for_long if _is_long_sequence(mask) and _is_plain(kind) else FLEX
+        return _on_gpu(name, mask, scale, compute, kind.window)
+
+
+def _is_plain(kind: Attention) -> bool:
+    return not (kind.window or kind.sinks)
 
 
 def _is_long_sequence(mask: Mask) -> bool:
     return len(mask.ends) >= LONG and mask.is_causal
 
 
-def _on_gpu(name: str, mask: Mask, scale: float, compute: Compute) -> Kernel:
-    return FlexKernel(mask, scale, compute) if name == FLEX else partial(_causal, CAUSAL[name], scale)
+def _on_gpu(name: str, mask: Mask, scale: float, compute: Compute, window: int | None = None) -> Kernel:
+    return FlexKernel(mask, scale, compute, window) if name == FLEX else partial(_causal, CAUSAL[name], scale)
 
 
-def _causal(backend: SDPBackend, scale: float, *inputs: Tensor) -> Tensor:
-    query, key, value = (each[None].transpose(1, 2) for each in inputs)
+def _causal(backend: SDPBackend, scale: float, query: Tensor, key: Tensor, value: Tensor, _sinks: object) -> Tensor:
+    query, key, value = (each[None].transpose(1, 2) for each in (query, key, value))
     with sdpa_kernel(backend):
         output = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
     return output.squeeze(0).transpose(0, 1)
@@ -79,7 +93,7 @@ def _timed(compute: Compute, shapes: tuple[tuple[int, int], ...], scale: float, 
     def once(kernel: Kernel) -> float:
         torch.cuda.synchronize()
         started = time.perf_counter()
-        output = kernel(*inputs)
+        output = kernel(*inputs, None)
         torch.autograd.grad(output, inputs, output.detach())
         torch.cuda.synchronize()
         return time.perf_counter() - started

@@ -1,0 +1,31 @@
+HF_MODEL=Qwen/Qwen3.5-0.8B
+MODEL_ARGS=(
+  --num-layers 24
+  --hidden-size 1024
+  --ffn-hidden-size 3584
+  --num-attention-heads 8
+  --group-query-attention
+  --num-query-groups 2
+  --kv-channels 256
+  --vocab-size 248320
+  --max-position-embeddings 262144
+  --qk-layernorm
+  --swiglu
+  --disable-bias-linear
+  --normalization RMSNorm
+  --norm-epsilon 1e-6
+  --apply-layernorm-1p
+  --attention-output-gate
+  --position-embedding-type rope
+  --rotary-percent 0.25
+  --rotary-base 10000000
+  --linear-num-key-heads 16
+  --linear-num-value-heads 16
+  --linear-key-head-dim 128
+  --linear-value-head-dim 128
+  --linear-conv-kernel-dim 4
+)
+MODEL_CONFIG='{
+  "model_type": "qwen3_5",
+  "vision_config": {"depth": 12, "hidden_size": 768, "intermediate_size": 3072, "num_heads": 12, "out_hidden_size": 1024}
+}'

@@ -1,0 +1,1 @@
+"""Models that have no family, and train through transformers' own module."""
