@@ -11,7 +11,7 @@ GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 GPU_TESTS := tests/gpu tests/actors/engine/test_scheduler.py tests/actors/servers/test_contract.py
 
 .PHONY: setup setup-gpu run test test-gpu test-pretend-gpu test-drills test-services test-environments test-newest test-full lint soak
-.PHONY: benchmark benchmark-gpu benchmark-learning benchmark-scale benchmark-memory benchmark-restart benchmark-sync benchmark-models benchmark-data benchmark-agents benchmark-lora benchmark-dpo
+.PHONY: benchmark benchmark-gpu benchmark-learning benchmark-scale benchmark-memory benchmark-restart benchmark-sync benchmark-models benchmark-data benchmark-agents benchmark-lora benchmark-dpo benchmark-state
 
 setup: $(VENV)/.installed
 
@@ -123,6 +123,9 @@ benchmark-lora: setup
 
 benchmark-dpo: setup
 	$(BIN)/python -m benchmarks.dpo_time $(ARGS)
+
+benchmark-state: setup
+	$(BIN)/python -m benchmarks.shared_state $(ARGS)
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)

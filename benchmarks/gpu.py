@@ -126,7 +126,7 @@ def our_training(shape: BatchShape, compute: Compute, rounds: int) -> Measured:
     setting = f"{parallel.flags()}, {budget:,} tokens, planned {gib(planned.memory.total)} GiB"
     metrics: dict[str, Any] = {}
     measured = measure(lambda: metrics.update(trainer.train(batch, 1)), rounds, setting)
-    return replace(measured, flops=metrics["flops"], setting=f"{setting}. {trainer.policy.kernels.description}")
+    return replace(measured, flops=metrics["flops"], setting=f"{setting}. {trainer.policy.description}")
 
 
 def their_training(shape: BatchShape, compute: Compute, rounds: int) -> Measured:

@@ -2,8 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
@@ -59,14 +58,6 @@ class Compute:
             return copy
 
         return wait
-
-    @contextmanager
-    def without_initialization(self) -> Iterator[None]:
-        """transformers builds a module in this block on the device, and draws no weights."""
-        from transformers.initialization import no_init_weights
-
-        with self.device, no_init_weights():
-            yield
 
     @cached_property
     def peak_flops(self) -> float:

@@ -3,7 +3,7 @@
 import base64
 import random
 import uuid
-from functools import cache, partial
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -106,13 +106,11 @@ class Wire:
         places: Any = request.image_positions or [None] * len(prompts)
         if not len(given) == len(places) == len(prompts):
             raise Refusal(f"There are {len(prompts)} prompts, and image_data needs a list for each.")
-        expand = cache(lambda *each: self._images.expand(*(None if x is None else list(x) for x in each)))
-        return [
-            expand(tuple(prompt), (own,) if isinstance(own, str) else tuple(own), at and tuple(at))
-            if own
-            else (prompt, {})
-            for prompt, own, at in zip(prompts, given, places, strict=True)
-        ]
+        found: list[tuple[list[int], dict[int, bytes]]] = []
+        for (prompt, own, at), same in groupby(zip(prompts, given, places, strict=True)):  # A group's are read once.
+            expanded = self._images.expand(prompt, [own] if isinstance(own, str) else own, at) if own else (prompt, {})
+            found += [expanded for _ in same]
+        return found
 
     def _check_tokens(self, prompt: list[int]) -> None:
         if not prompt:

@@ -14,6 +14,7 @@ from actors.servers.frozen import FrozenServer
 from tandem.agents.endpoint import chat_completions
 from tandem.agents.endpoint.protocol import Completion
 from tandem.agents.endpoint.server import MAX_REQUEST_BYTES, as_response, refusal
+from tandem.chat.messages import refuse_image
 from tandem.chat.template import ChatTemplate
 from tandem.chat.tokenizer import Tokenizer
 from tandem.models.config import read_architecture
@@ -44,7 +45,7 @@ class ServedJudge:
         if not hmac.compare_digest(offered, f"Bearer {self.key}".encode()):
             return refusal(401, "The API key is not the judge's.")
         try:
-            chat = chat_completions.read(await request.read(), {})
+            chat = chat_completions.read(await request.read(), {}, refuse_image)
             _, tokens = await asyncio.to_thread(self._template.prompt, self._template.escaped(chat.messages), ())
             if (room := self._context - 2 - len(tokens)) < 1:
                 raise TooLong(f"The question has {len(tokens)} tokens, and the judge's context is {self._context}.")

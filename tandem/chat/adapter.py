@@ -30,7 +30,7 @@ RESULT = {"role": "tool", "content": "a_result", "tool_call_id": PROBE_ID}
 SYSTEM = {"role": "system", "content": PROBE}
 
 
-class Adapter:
+class MessageAdapter:
     def __init__(self, tokenizer: Tokenizer, options: Mapping[str, Any]) -> None:
         self._tokenizer, self._options = tokenizer, options
 

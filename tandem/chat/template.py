@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from tandem.chat import harmony
-from tandem.chat.adapter import ANSWER, QUESTION, RESULT, TOOL_ROLES, Adapter
+from tandem.chat.adapter import ANSWER, QUESTION, RESULT, TOOL_ROLES, MessageAdapter
 from tandem.chat.adapter import Tools as Tools
 from tandem.chat.messages import REASONING
 from tandem.chat.tokenizer import Tokenizer
@@ -23,7 +23,7 @@ REPLYING = ANSWER | {"content": REPLY}
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, options: Mapping[str, Any]) -> None:
         self.tokenizer, self._options = tokenizer, options
-        self.adapter = Adapter(tokenizer, options)
+        self.adapter = MessageAdapter(tokenizer, options)
         self._variants: dict[str, ChatTemplate] = {}
         if unknown := [name for name in options if not tokenizer.template_uses(name)]:
             raise InputError(f"data.template_options: the chat template of {tokenizer.folder} has no {unknown[0]!r}.")

@@ -101,6 +101,9 @@ def config_of(arguments: Sequence[str], more: Mapping[str, Any], source: str) ->
     model_type = more.get("model_type") or next((x for flag, x in FAMILY_BY_FLAG.items() if flag in given), "llama")
     family = FAMILIES[model_type]
     config: dict[str, Any] = {field: numbers[flag] for flag, field in CONFIG_FIELDS.items() if flag in given}
+    config |= {name: float(config[name]) for name in ("routed_scaling_factor", "swiglu_limit") if name in config}
+    if "--multi-latent-attention" in given:  # There, transformers takes head_dim for the size of the rotated part.
+        config.pop("head_dim", None)
     config["tie_word_embeddings"] = "--untie-embeddings-and-output-weights" not in given
     factor = float(numbers.get("--rotary-scaling-factor") or 1)
     if "--use-rope-scaling" in given:

@@ -45,7 +45,8 @@ def with_fla(monkeypatch):
 def check_gradient(folder):
     batch = make_batch(reference := tiny.load(folder))
     tiny.grpo_loss(reference, batch).backward()
-    assert (trainer := make_trainer(folder, **BF16)).train(batch, 1)["logprob_gap"] < 0.02
+    trainer = make_trainer(folder, **BF16)
+    assert trainer.train(batch, 1)["logprob_gap"] < 0.02
     ours, expected = gradients(trainer), tiny.gradients(reference)
     off = torch.stack([(ours[name] - each).norm() for name, each in expected.items()])
     assert off.norm() < 0.1 * torch.stack([each.norm() for each in expected.values()]).norm()

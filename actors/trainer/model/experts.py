@@ -34,7 +34,7 @@ class MixtureOfExperts(torch.nn.Module):
         self._kind, linear = kind, BiasedGroupedLinear if isinstance(kind, ClampedExperts) else GroupedLinear
         self.linear_fc1 = linear(num_local, hidden, 2 * kind.ffn_size, compute)
         self.linear_fc2 = linear(num_local, kind.ffn_size, hidden, compute)
-        self.shared_experts = _shared_mlp(config, kind.shared_size) if kind.shared_size else None
+        self.shared_experts: Any = _shared_mlp(config, kind.shared_size) if kind.shared_size else None
         if self.shared_experts and kind.shared_gate:
             self.shared_experts.gate_weight = torch.nn.Parameter(self.router.weight.new_empty(1, hidden))
         self._all_numbers = torch.arange(kind.number, device=compute.device)
@@ -48,12 +48,14 @@ class MixtureOfExperts(torch.nn.Module):
         # The all-to-all needs its sizes on the host. Their copy starts now, and overlaps with the work below.
         exchange = self._begin_exchange(routes.ends) if self._group.size() > 1 else None
         rows, weights = routes.permute(tokens), weights.flatten().gather(0, routes.order)[:, None]
-        shared = self.shared_experts(hidden)[0] if self.shared_experts else None
-        if self.shared_experts and self._kind.shared_gate:
-            shared = shared * (hidden @ self.shared_experts.gate_weight.T).sigmoid()
+        shared = self._shared(hidden) if self.shared_experts else None
         rows = exchange(rows, weights) if exchange else self._experts(rows, weights, routes.ends)
         output = routes.unpermute(rows).view_as(hidden)
         return output if shared is None else output + shared, None
+
+    def _shared(self, hidden: Tensor) -> Tensor:
+        output = self.shared_experts(hidden)[0]
+        return output * (hidden @ self.shared_experts.gate_weight.T).sigmoid() if self._kind.shared_gate else output
 
     def _experts(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         """Runs the local experts. Routing weights apply before the second GEMM, so its output need not be saved."""

@@ -12,6 +12,7 @@ from megatron.core.enums import ModelType
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from torch.nn.functional import linear
+from transformers.initialization import no_init_weights
 
 from actors.compute.batched import BatchedModel, stacked
 from actors.compute.device import Compute
@@ -119,11 +120,11 @@ class GenericModel(RankModel):
         assert modules
         config, compute = transformers.AutoConfig.for_model(**modules.config), self._compute
         options = {} if compute.grouped_kernel else {"experts_implementation": "eager"}
-        with compute.without_initialization():
+        with no_init_weights():
             inner = getattr(transformers, self.architecture.class_name)._from_config(
                 config, dtype=compute.dtype, **options
             )
-        inner.tie_weights()
+        inner.to(compute.device).tie_weights()
         inner.eval().requires_grad_(False)  # That turns dropout off.
         for layer in inner.modules() if self.parallel.recompute else ():
             if isinstance(layer, transformers.GradientCheckpointingLayer):

@@ -34,6 +34,13 @@ from tandem.planner.parallelism import Parallelism
 
 
 class PackedGPT(RankModel, GPTModel):
+    # Megatron's attributes.
+    embedding: Any
+    decoder: Any
+    output_layer: Any
+    shared_embedding_or_output_weight: Any
+    pre_process: bool
+
     def __init__(self, model: Architecture, compute: Compute, parallel: Parallelism, options: ModelOptions) -> None:
         config, lora = specs.transformer_config(model, compute, parallel), options.lora
         own_layers = parallel.stages(model.num_layers)[parallel_state.get_pipeline_model_parallel_rank()]
@@ -139,7 +146,7 @@ class PackedGPT(RankModel, GPTModel):
         return own.get(ROUTES), Balance(own[SEQUENCE], own[BALANCE_WEIGHT], num_sequences, self.router_loss)
 
     def _adapt(self, lora: Lora) -> dict[Tensor, LowRank]:
-        adapted = {}
+        adapted: dict[Tensor, LowRank] = {}
         for name, weight in list(self.named_parameters()):
             if lora.parts_of(rule := self._by_address[next(iter(self._addresses(name).values()))]):
                 adapted[weight] = LowRank(self.get_submodule(name.removesuffix(".weight")), rule, lora, self.parallel)

@@ -15,9 +15,10 @@ from tandem.models.architecture import Architecture, Modules
 
 def tower(modules: Modules, compute: Compute) -> torch.nn.Module:
     import transformers
+    from transformers.initialization import no_init_weights
 
     config = transformers.AutoConfig.for_model(**modules.config).vision_config
-    with compute.without_initialization():
+    with no_init_weights():
         return transformers.AutoModel.from_config(config, dtype=compute.dtype)
 
 

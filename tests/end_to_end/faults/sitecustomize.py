@@ -62,7 +62,7 @@ def trainer(module):
             rows = {each.group: each.row for each in read_batch(journal, step)}
             note("trained.log", " ".join(map(str, [step, *map(rows.get, dict.fromkeys(shard.scores.groups))])))
 
-    @before(module.PackedGPT, "forward")
+    @before(sys.modules["actors.trainer.model.gpt"].PackedGPT, "forward")
     def _(self, micro_batch, *_):
         gate(f"forward-{step}")
         if (limit := FOLDER / f"memory-{step}").exists() and len(micro_batch.tokens) > int(limit.read_text()):

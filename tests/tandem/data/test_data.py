@@ -82,7 +82,7 @@ BROKEN = {
     "turn.jsonl": ('{"prompt": [{"role": "user"}], "label": 1}', "should be some text"),
     "role.jsonl": ('{"prompt": [{"role": "narrator", "content": "a"}], "label": 1}', "the roles are"),
     "total.csv": ("prompt,label\na,1\nTotal,1\n", "line 3: .* row of totals"),
-    "image.jsonl": ('{"prompt": [{"role": "user", "content": [{"image": "a"}]}], "label": 1}', "isn't text"),
+    "image.jsonl": ('{"prompt": [{"role": "user", "content": [{"video": "a"}]}], "label": 1}', "isn't text"),
     "half.jsonl": ('{"prompt": "\\ud83d", "label": 1}', "half of a character"),
     "half.json": ('[{"prompt": "\\ud83d", "label": 1}]', "half of a character"),
     "whole.jsonl": ('{"prompt": "\\ud83d\\ude00", "label": }', "line 1: not JSON"),

@@ -141,9 +141,10 @@ def test_tools_and_template_options_are_found_where_each_tool_has_them(tmp_path,
 @pytest.mark.parametrize(
     ("row", "keys", "named"),
     [
-        ({"prompt": [Q, A], "images": ["a.png"]}, {}, "'images' holds pictures.*--data.ignore images"),
-        ({"prompt": [Q, A], "image": {"path": "a"}}, {}, "'image' holds pictures"),
-        ({"prompt": [says("user", [{"type": "image"}]), A]}, {}, "isn't text, of type 'image'"),
+        ({"prompt": [Q, A], "images": ["a.png"]}, {}, "takes no images.*--data.ignore"),
+        ({"prompt": [Q, A], "image": {"path": "a"}}, {}, "takes no images"),
+        ({"prompt": [Q, A], "videos": ["a.mp4"]}, {}, "'videos' holds video or sound.*--data.ignore videos"),
+        ({"prompt": [says("user", [{"type": "audio"}]), A]}, {}, "isn't text or an image, of type 'audio'"),
         ({"prompt": [Q, A], "kto_tag": False}, {}, "'kto_tag' marks the reply as a bad one"),
         ({"prompt": [Q, A], "label": False}, {"label_key": "label"}, "'label' marks the reply as a bad one"),
         ({"prompt": "Q", "completion": "A", "label": True}, {"label_key": "label"}, "as for KTO"),

@@ -40,8 +40,7 @@ def test_a_script_is_its_published_config_and_has_the_published_parameters(name)
     check_model_args(find_script(name).arguments, model, name)
     assert (model, model.is_generic) == (shape_of(name), False)
     if published := PUBLISHED[name]["parameters"]:
-        shared = 2 * model.vocab_size * model.hidden_size * (name == "glm4.5-355B-A32B")
-        assert num_parameters(model) + num_copied(model, config) - shared == published
+        assert num_parameters(model) + num_copied(model, config) == published
     else:
         assert round(num_parameters(model) / 1e9) == int(name.rpartition("-")[2][:-1])
 

@@ -97,7 +97,9 @@ def test_a_cluster_that_is_too_small_is_refused_with_need_and_have(nodes, argume
     ("model", "arguments", "problem"),
     [
         ("qwen", "--trainer.tp 4", "trainer.tp is 4, which doesn't divide the model's 14 heads"),
-        ("qwen2.5-3B", "--trainer.tp 4", "doesn't divide the model's 2 key-value heads"),
+        ("qwen2.5-1.5B", "--trainer.tp 3", "doesn't divide the model's 2 key-value heads"),
+        ("qwen3.5-0.8B", "--trainer.cp 2", "trainer.cp can't split Gated DeltaNet"),
+        ("qwen2.5-3B", "--trainer.tp 4 --lora.rank 8 --lora.targets q_proj", "needs q_proj, k_proj and v_proj"),
         ("qwen", "--trainer.pp 25", "the model has 24 layers"),
         ("qwen", "--trainer.ep 2", "the model has no experts"),
         ("qwen", "--trainer.tp 2 --trainer.pp 4 --trainer.dp 4", "need 33 GPUs, but the run has 16"),

@@ -48,6 +48,7 @@ def _attend(
         output = flex_attention(query, key, value, **options)
     else:  # A sink takes its share of the softmax. Unlike `varlen_attn`'s, this log-sum-exp has a gradient.
         output, more = flex_attention(query, key, value, **options, return_aux=AuxRequest(lse=True))
+        assert more.lse is not None
         output = (output * (more.lse - sinks[:, None]).sigmoid()[..., None]).to(value.dtype)
     return output.squeeze(0).transpose(0, 1)[..., :size]
 

@@ -93,7 +93,7 @@ def _timed(compute: Compute, shapes: tuple[tuple[int, int], ...], scale: float, 
     def once(kernel: Kernel) -> float:
         torch.cuda.synchronize()
         started = time.perf_counter()
-        output = kernel(*inputs, None)
+        output = kernel(inputs[0], inputs[1], inputs[2], None)
         torch.autograd.grad(output, inputs, output.detach())
         torch.cuda.synchronize()
         return time.perf_counter() - started
