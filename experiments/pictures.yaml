@@ -1,10 +1,10 @@
-# GRPO on SmolVLM-256M, with a built-in task that needs the picture: say which corner has the shape.
+# GRPO on SmolVLM-256M, with a built-in task that needs the picture: count the shapes.
 # Hardware: a CPU, or one GPU.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 override:
   image_options.do_image_splitting: false # One tile of 64 tokens, in place of 17.
 run:
-  steps: 30
+  steps: 24
   mute: [cut_off] # The answer comes first, and what follows it is not needed.
 data:
   train: builtin:pictures
@@ -12,11 +12,11 @@ data:
 rollout:
   engine: embedded # SGLang has no SmolVLM.
   prompts: 4
-  samples: 8
+  samples: 16
   max_tokens: 2
 reward:
   name: first_number
 optimizer:
-  lr: 3.0e-5
+  lr: 1.0e-5
 checkpoint:
-  every: 15
+  every: 12

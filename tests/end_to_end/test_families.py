@@ -96,7 +96,7 @@ def test_images_of_rows_and_tools_are_stored_once_and_retrained_from_the_journal
     with drill.at("optimizer-4"):
         drill.send("rank")
     assert "Attempt 2" in drill.ends(0)
-    assert [line["logprob_gap"] < 1e-4 < line["grad_norm"] for line in steps_of(drill.dir)] == [True] * 4
+    assert [line["logprob_gap"] < 1e-4 < line["grad_norm"] for line in steps_of(drill.dir)] == [True] * 5
 
     reference, store = tiny.load(models(name)), drill.dir / "images"
     for each in read_batch(drill.dir / "rollouts", 1):
