@@ -70,7 +70,7 @@ IMAGE_IDS = dict(zip(("vision_start", "image", "vision_end", "video"), range(259
 QWEN_VISION = {f"{name}_token_id": token for name, token in IMAGE_IDS.items()}
 QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 40, "num_heads": 2, "patch_size": 4}
 SIGLIP = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
-SIGLIP |= {"image_size": 16, "patch_size": 4}
+SIGLIP |= {"image_size": 16, "patch_size": 4, "vision_use_head": False}
 MODELS |= {
     "mistral": ODD | {"family": "mistral", "sliding_window": 7, "num_key_value_heads": 1},
     "glm4": ODD | {"family": "glm4", "tie_word_embeddings": False},
@@ -124,8 +124,9 @@ def save_tokenizer(folder, *, adds_bos=False, template=CHATML, more=()):
         backend.post_processor = tokenizers.processors.TemplateProcessing(
             single="<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)]
         )
+    padding = {"pad_token": special[0]} if more else {}  # SGLang's processor of images pads.
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token=special[0], eos_token=special[END], chat_template=template
+        tokenizer_object=backend, bos_token=special[0], eos_token=special[END], chat_template=template, **padding
     ).save_pretrained(folder)
 
 

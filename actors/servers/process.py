@@ -19,9 +19,11 @@ import psutil
 from actors.servers.client import ServerInfo
 from tandem.config.sglang import as_arguments
 from tandem.models.config import read_architecture
+from tandem.models.served import config_overrides
 from tandem.planner.server_memory import COLOCATED_FRACTION
 from tandem.system.environment import LOOPBACK, SERVER_KEY
 from tandem.system.processes import kill
+from tandem.system.text import read_json
 
 EXIT_SECONDS = 120
 
@@ -121,10 +123,10 @@ def _sglang_command(spec: ServerSpec, address: str, port: int, rendezvous: str |
     if (model := read_architecture(spec.model)).image_options:
         options["mm_process_config"] = {"image": model.image_options}
     options |= spec.options
-    if correction := model.rope.sglang_correction:
+    if overrides := config_overrides(model, read_json(spec.model / "config.json")):
         given = options.get("json_model_override_args") or {}
         given = json.loads(given) if isinstance(given, str) else given
-        options["json_model_override_args"] = {"rope_scaling": correction} | given
+        options["json_model_override_args"] = overrides | given
     options |= {"model_path": spec.model, "device": spec.device, "dtype": spec.dtype, "tp_size": spec.size}
     options |= {"host": address, "port": port}
     if rendezvous:

@@ -3,6 +3,7 @@
 from tandem.config.schema import Config
 from tandem.models.architecture import Architecture
 from tandem.models.config import no_images
+from tandem.models.rope import Rope
 from tandem.planner.layout import Layout
 from tandem.system.errors import InputError
 
@@ -30,5 +31,9 @@ def check_sglang(config: Config, model: Architecture, layout: Layout, *, has_ima
                 f"SGLang ignores this model's sliding window of {window} tokens. Keep data.max_tokens plus "
                 "rollout.max_tokens within it, or train without it, by --override.sliding_window null."
             )
+    if model.family == "olmo3" and {each.attention.rope for each in model.layers} - {None, Rope(model.rope.base)}:
+        raise InputError(f"SGLang gives all layers one rope_theta, and this model's windows have another. {EMBEDDED}.")
+    if model.family.startswith("gemma3") and not model.tied_embeddings:
+        raise InputError(f"SGLang doesn't load a Gemma's output head, and this one is not tied. {EMBEDDED}.")
     if has_images and not model.family.startswith("qwen"):
         raise InputError(f"SGLang gets images only for Qwen's models, and this is {model.family}. {EMBEDDED}.")

@@ -40,7 +40,7 @@ class Rope:
     def sglang_correction(self) -> dict[str, float]:
         """An override for SGLang, which ignores YaRN's `attention_factor` and reads `attn_factor` instead."""
         factor = self.magnitude / _default_magnitude(self.factor, *self.mscales)
-        return {"attn_factor": factor} if self.kind == "yarn" else {}
+        return {"attn_factor": factor} if self.kind == "yarn" and not math.isclose(factor, 1) else {}
 
     def frequency_factors(self, size: int) -> list[float]:
         """The factor for each frequency of a head that has `size` rotated numbers."""

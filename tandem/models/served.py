@@ -1,10 +1,13 @@
-"""The names under which SGLang holds a model's tensors, many of which it fuses."""
+"""How SGLang holds a model: its tensors' names, many of which it fuses, and how it reads the config."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
+from typing import Any
 
 from tandem.models.architecture import Architecture
+from tandem.models.layers.attention import GroupedQueryAttention
+from tandem.models.rope import by_layer_type, rope_settings
 from tandem.models.table import rules_by_part
 
 
@@ -50,3 +53,17 @@ def name_mismatch(model: Architecture, held: Iterable[str]) -> str | None:
     if extra := sorted(theirs - ours):
         return f"has the tensor {extra[0]}, which this model lacks"
     return None
+
+
+def config_overrides(model: Architecture, config: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields with which SGLang builds the model that transformers does, however the config was saved."""
+    text, correction = config.get("text_config", config), model.rope.sglang_correction
+    fields: dict[str, Any] = {}
+    if model.is_generic or model.family.startswith("gemma"):
+        return fields
+    if correction or by_layer_type(text):  # Only for Gemma does it read RoPE by the type of layer.
+        fields["rope_scaling"] = rope_settings(text) | {"rope_theta": model.rope.base} | correction
+    if model.is_recurrent:  # It ignores `layer_types`, which is all that transformers saves.
+        is_full = [isinstance(each.attention, GroupedQueryAttention) for each in model.layers]
+        fields["full_attention_interval"] = [*is_full, True].index(True) + 1
+    return fields if text is config or not fields else {"text_config": fields}

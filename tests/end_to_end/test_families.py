@@ -18,7 +18,9 @@ async def solve(talk):
     talk.add("tool", "Here.", images=[Image.new("RGB", (16, 24), (len(first.text.encode()), 0, 0))])
     await talk.generate(3)
 """
-ON_A_CPU_SGLANG = ["mistral", "glm4", "glm4_moe", "gemma3_text", "olmo3", "phi3"]
+ON_A_CPU_SGLANG = {name: {} for name in ("glm4", "glm4_moe")} | {"gemma3_text": {"initializer_range": 0.03}}
+ON_A_CPU_SGLANG |= {name: {"sliding_window": None} for name in ("mistral", "phi3")}
+ON_A_CPU_SGLANG["olmo3"] = {"rope_scaling": tiny.YARN | {"rope_theta": 500000.0, "attention_factor": 1.4}}
 
 
 def check_three_steps(drill, folder):
@@ -45,11 +47,10 @@ def test_gpt_oss_trains_from_its_mxfp4_files(drill):
 
 
 @pytest.mark.slow
-@pytest.mark.services
 @pytest.mark.parametrize("name", ON_A_CPU_SGLANG)
 def test_each_family_that_sglang_runs_on_a_cpu_trains_three_steps_with_it(name, drill):
     changes = {"head_dim": 32, "hidden_size": 128, "intermediate_size": 96, "vocab_size": 320}
-    changes |= {"sliding_window": None} if name in ("mistral", "phi3") else {}
+    changes |= ON_A_CPU_SGLANG[name]
     drill.settings |= sglang.settings()
     check_three_steps(
         drill, tiny.save_model(drill.task / "model", **(tiny.MODELS | tiny.WITHOUT_FAMILY)[name] | changes)
@@ -118,3 +119,14 @@ def test_sft_on_images_trains_the_tower_if_asked_in_a_pipeline(drill, models):
     succeeded(drill.user.tandem("export", drill.dir, exported := drill.task / "exported"))
     before, after = tiny.stored(folder), tiny.stored(exported)
     assert [key for key in before if before[key].equal(after[key])] == []
+
+
+@pytest.mark.slow
+def test_sglang_sees_the_images_that_the_trainer_sees(drill, models):
+    with_pictures(drill, models("qwen2_5_vl"))
+    (drill.task / "agent.py").write_text(SHOWS_ITS_OWN)
+    drill.settings |= sglang.settings() | {"rollout.sglang.mm_attention_backend": "sdpa", "run.steps": 3}
+    drill.settings |= {"rollout.agent": f"{drill.task}/agent.py:solve", "rollout.max_tokens": 90}
+    drill.settings |= {"run.deterministic": False}
+    drill.run()
+    assert [line["logprob_gap"] < 1e-4 < line["grad_norm"] for line in steps_of(drill.dir)] == [True] * 3

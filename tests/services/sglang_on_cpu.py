@@ -57,6 +57,13 @@ def kernels():
     library = torch.library.Library("sgl_kernel", "FRAGMENT")
     library.define("murmur_hash32_cpu(Tensor seed, Tensor positions, Tensor cols) -> Tensor")
     library.impl("murmur_hash32_cpu", seeded_noise, "CPU")
+    for name in (
+        "sigmoid_mul",
+        "qk_gemma_rmsnorm",
+        "qk_gemma_rmsnorm_with_gate",
+        "qkvzba_split_reshape_cat_contiguous",
+    ):
+        library.define(f"fused_{name}_cpu(Tensor x) -> Tensor")  # The processor of Qwen's images imports these.
     return library
 
 

@@ -8,10 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import transformers
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from tandem.agents.endpoint import chat_completions, messages, responses
 from tandem.agents.talk import Talk
+from tandem.data.builtin.pictures import picture_rows
 from tandem.images import store as stores
 from tandem.images.store import ImageStore, decoded, read_image
 from tandem.system.errors import InputError
@@ -165,3 +166,15 @@ def test_each_api_takes_an_images_bytes_and_reads_no_path(prompts, tmp_path):
     body = {"messages": asking({"type": "image_url", "image_url": {"url": str(tmp_path / "wide.png")}})}
     with pytest.raises(ValueError, match="should be bytes or a data URL"):
         chat_completions.read(orjson.dumps(body), {}, add)
+
+
+def test_the_built_in_pictures_have_as_many_shapes_as_their_label_and_none_is_trained_on():
+    rows, trained = (picture_rows(held_out=each) for each in (True, False))
+    for row in rows[:12]:
+        image, found = decoded(read_image(row["images"][0], None)), 0
+        while len(coloured := np.argwhere(np.array(image).min(axis=2) < 255)):
+            ImageDraw.floodfill(image, tuple(coloured[0, ::-1].tolist()), (255, 255, 255))
+            found += 1
+        assert str(found) == row["label"]
+    assert not {row["images"][0] for row in rows} & {row["images"][0] for row in trained}
+    assert (len({str(row["prompt"]) for row in rows}), [row["label"] for row in rows].count("3")) == (1, 16)
