@@ -16,6 +16,8 @@ from torch import Tensor
 from actors.weights.buckets import Bucket, make_buckets
 from actors.weights.mxfp4 import from_mxfp4
 from tandem.chat.export import Chat
+from tandem.images.processor import Images
+from tandem.images.store import ImageStore
 from tandem.models.architecture import Architecture
 from tandem.models.table import tensor_shapes
 from tandem.models.weights import INDEX, StoredTensor, companions, copied_tensors, weight_files
@@ -62,7 +64,8 @@ def write_model(
     tensors = chain(tensors, ((name, read_tensor(each)) for name, each in copied.items()))
     config = read_json(origin / "config.json")
     config.pop("quantization_config", None)
-    write_folder(target, origin, config, tensors, [*(shards or ()), *make_buckets(shapes, SHARD_ELEMENTS)], chat)
+    shards = [*(shards or ()), *make_buckets(shapes, SHARD_ELEMENTS)]
+    write_folder(target, origin, config, tensors, shards, chat, Images(origin, model, ImageStore()))
 
 
 def write_folder(
@@ -72,6 +75,7 @@ def write_folder(
     tensors: Iterator[tuple[str, Tensor]],
     shards: Sequence[Bucket],
     chat: Chat | None = None,
+    images: Images | None = None,
 ) -> None:
     weight_map: dict[str, str] = {}
     sizes: dict[torch.dtype, int] = {}
@@ -98,6 +102,8 @@ def write_folder(
             shutil.copyfile(origin / path, draft / path)
         if chat:
             chat.write_into(draft)
+        if images:
+            images.write_settings(draft)
 
 
 def _unshared(tensor: Tensor) -> Tensor:

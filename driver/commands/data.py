@@ -19,6 +19,8 @@ from tandem.data.prompts import Prompt, Prompts
 from tandem.system.errors import InputError
 from tandem.system.messages import count, printable
 
+MAX_FAULTS = 20
+
 
 def show_data(
     arguments: Arguments,
@@ -40,14 +42,22 @@ def show_data(
 
 
 def _show(prompts: Prompts, num_shown: int, as_json: bool) -> None:
-    lengths = []
-    for number, prompt in enumerate(prompts):
+    lengths, faults = [], list[str]()
+    for number in range(len(prompts)):
+        try:
+            prompt = prompts[number]
+        except InputError as error:
+            if len(faults := [*faults, str(error)]) == MAX_FAULTS:
+                break
+            continue
         lengths.append(max(len(side.tokens) for side in prompt.sides))
         if as_json:
             print(json.dumps(_as_json(prompt, prompts)))
         elif number < num_shown:
             names = [", chosen", ", rejected"] if prompt.rejected else [""]
             print(printable("".join(map(partial(_as_text, prompts), prompt.sides, names))))
+    if faults:
+        raise InputError("\n".join(faults + [f"The check stopped at {MAX_FAULTS} rows."] * (len(faults) == MAX_FAULTS)))
     if not as_json:
         least, median, most = np.percentile(lengths, [0, 50, 100])
         print(f"{count(len(lengths), 'row')}, of {least:.0f} to {most:.0f} tokens, with a median of {median:.0f}.")

@@ -109,7 +109,8 @@ def check(
     _check_other_checkpoints(config, model)
     if description.folder:
         data.render(description.folder, description.architecture)
-    features.check_sglang(config, description.architecture, layout, has_images=data.has_images)
+    features.check_images(description.architecture, layout, data.first_with_images())
+    features.check_sglang(config, description.architecture, layout)
     advice += _data_advice(config, data, layout)
     learning = _learning(config, data, plugins) | {"checkpoint.load": origin}
     advice += data.notes

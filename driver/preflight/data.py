@@ -44,7 +44,7 @@ class DataCheck:
         self.blockers: list[str] = []
         """What was only noted, but would stop a real run."""
         self.chat = Chat(_read_template(config.data.template) if config.data.template else None)
-        self.longest, self.has_images = 0, False
+        self.longest = 0
         """The most tokens of any training row that was rendered and fits."""
 
     def read(self, *kinds: str) -> None:
@@ -62,8 +62,15 @@ class DataCheck:
                 check_rows(rows, rewards)
                 rows.spool.keep(checks)
 
+    def first_with_images(self) -> str | None:
+        """Names the first row that has an image, among the first of each source. It needs no file of the model's."""
+        first = ((rows, rows[at]) for rows in self.rows.values() for at in range(min(len(rows), ROWS_TO_RENDER)))
+        return next((rows.where(row) for rows, row in first if row.images), None)
+
     def prompts(self, model_folder: Path, model: Architecture) -> dict[str, Prompts]:
-        tokenizer = Tokenizer(model_folder, self.chat.template, Images(model_folder, model, ImageStore()))
+        tokenizer = Tokenizer(model_folder, self.chat.template, images := Images(model_folder, model, ImageStore()))
+        if model.image_options:
+            images.of_size((64, 64))  # So that a wrong option isn't blamed on a row.
         found = {name: Prompts(rows, self._datasets[name], tokenizer, model) for name, rows in self.rows.items()}
         if self.chat.template and any(each.template.token_after_reply is None for each in found.values()):
             raise InputError(
@@ -80,7 +87,6 @@ class DataCheck:
             num_rows = num_tokens = 0
             while num_rows < min(len(prompts), ROWS_TO_RENDER) and (num_tokens < TOKENS_TO_RENDER or not fitting):
                 prompt = prompts[num_rows]
-                self.has_images |= bool(prompt.tokens.min() < 0)
                 size = max(len(side.tokens) for side in prompt.sides)
                 num_rows, num_tokens = num_rows + 1, num_tokens + size
                 fitting += [size] * prompts.fits(prompt)
@@ -155,6 +161,12 @@ def _remarks(prompt: Prompt, prompts: Prompts, ignored: tuple[str, ...]) -> Iter
         yield f"the column {name!r} is a part of the conversation. --data.ignore {name} leaves it out"
     if prompt.rejected and prompt.text == prompt.rejected.text:
         yield "both replies are the same, so the pair teaches nothing"
+    if prompts.model.image_token is not None and prompt.tokens.min() >= 0:
+        for name, value in prompt.row.metadata.items():
+            if columns.MEDIA_FILE.search(str(value).strip("[]'")):
+                yield f"the model doesn't see the file in {name!r}. If it should, give --data.images_key {name}"
+        if "<image>" in str(prompt.row.prompt):
+            yield "the prompt has <image>, but the row has no image"
     texts = (message["content"] for message in prompt.messages if message["role"] not in TOOL_ROLES)
     if spelled := next((word for text in texts for word in prompts.template.tokenizer.control.spelled_in(text)), None):
         yield (

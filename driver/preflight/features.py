@@ -20,7 +20,7 @@ def check_settings(config: Config, model: Architecture) -> None:
         raise InputError("trainer.train_vision can't go with LoRA, which trains only the language model's adapter.")
 
 
-def check_sglang(config: Config, model: Architecture, layout: Layout, *, has_images: bool) -> None:
+def check_sglang(config: Config, model: Architecture, layout: Layout) -> None:
     """Refuses what SGLang would compute otherwise than the trainer."""
     if layout.engine != "sglang":
         return
@@ -35,5 +35,11 @@ def check_sglang(config: Config, model: Architecture, layout: Layout, *, has_ima
         raise InputError(f"SGLang gives all layers one rope_theta, and this model's windows have another. {EMBEDDED}.")
     if model.family.startswith("gemma3") and not model.tied_embeddings:
         raise InputError(f"SGLang doesn't load a Gemma's output head, and this one is not tied. {EMBEDDED}.")
-    if has_images and not model.family.startswith("qwen"):
+
+
+def check_images(model: Architecture, layout: Layout, row: str | None) -> None:
+    """`row` names a row that has an image, if any has."""
+    if row and model.image_token is None:
+        raise InputError(f"{row}: the row has an image, but {no_images(model)}.")
+    if row and layout.engine == "sglang" and not model.family.startswith("qwen"):
         raise InputError(f"SGLang gets images only for Qwen's models, and this is {model.family}. {EMBEDDED}.")

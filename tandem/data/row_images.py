@@ -33,14 +33,14 @@ class RowImages:
         prompt = _changed(prompt, lambda text: PLACEHOLDER.sub(lambda _: self._slot(self._next()), text))
         if self._unplaced:
             raise ValueError(
-                f"has no place for {len(self._unplaced)} of the row's {count(self._num_in_column, 'image')}"
+                f"has no <image> tag for {len(self._unplaced)} of the row's {count(self._num_in_column, 'image')}"
             )
         return prompt
 
     def _next(self) -> Any:
         if not self._unplaced:
             has = count(self._num_in_column, "image")
-            raise ValueError(f"has a place for one more than the row's {has}. data.images_key names their column")
+            raise ValueError(f"has more <image> tags or image parts than the row's {has} in data.images_key")
         return self._unplaced.pop(0)
 
     def _slot(self, source: Any) -> str:

@@ -3,6 +3,7 @@
 Loading it imports torch and takes seconds, so that waits for the first image.
 """
 
+import json
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ from tandem.models.config import IMAGE_OPTIONS, no_images
 from tandem.sample import Message
 from tandem.system.errors import InputError, did_you_mean
 from tandem.system.messages import count
+from tandem.system.text import read_json
 
 BY_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
@@ -99,6 +101,15 @@ class Images:
         """Returns the model's arguments for these images, as tensors."""
         images = [decoded(self.store.content(number)) for number in numbers]
         return {name: each for name, each in self._process(images).items() if name not in BY_TOKEN}
+
+    def write_settings(self, folder: Path) -> None:
+        """Makes transformers' processor for an exported model apply the run's `image_options`."""
+        if not self._model.image_options:
+            return
+        settings = json.loads(self._processor.image_processor.to_json_string())
+        (folder / "preprocessor_config.json").write_text(json.dumps(settings, indent=2))
+        if (whole := folder / "processor_config.json").exists() and "image_processor" in (found := read_json(whole)):
+            whole.write_text(json.dumps(found | {"image_processor": settings}, indent=2))
 
     def _expansion(self, number: int) -> Expansion:
         return self.of_size(decoded(self.store.content(number)).size)

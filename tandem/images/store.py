@@ -77,6 +77,7 @@ def read_image(given: Any, base: Path | None) -> bytes:
     content, name = _content(given, base)
     if len(content) > MAX_BYTES:
         raise ValueError(f"has an image{name} that is over the limit of {MAX_BYTES >> 20} MiB")
+    width = height = 0
     try:
         with warnings.catch_warnings(action="ignore"):  # Pillow warns of a size that is refused here.
             width, height = (image := decoded(content)).size
@@ -84,10 +85,13 @@ def read_image(given: Any, base: Path | None) -> bytes:
             raise Image.DecompressionBombError
         image.load()
     except Image.DecompressionBombError:
-        limits = f"{MAX_PIXELS // 10**6} million pixels, or of sides of {MAX_RATIO} to 1"
-        raise ValueError(f"has an image{name} that is over the limit of {limits}") from None
+        is_thin = 0 < width * height <= MAX_PIXELS
+        limit = f"{MAX_RATIO} for its aspect ratio" if is_thin else f"{MAX_PIXELS // 10**6} million pixels"
+        size = f", at {width} by {height}" * bool(width)
+        raise ValueError(f"has an image{name} that is over the limit of {limit}{size}") from None
     except (OSError, ValueError, SyntaxError):
-        raise ValueError(f"has an image{name} that is damaged, or is none of {', '.join(FORMATS)}") from None
+        fault = "damaged" if width else f"damaged, or is none of {', '.join(FORMATS)}"
+        raise ValueError(f"has an image{name} that is {fault}") from None
     if image.mode == "RGB" and image.getexif().get(Image.ExifTags.Base.Orientation, 1) == 1:
         return content
     # Libraries differ in how they turn a photo and fill transparency, so that is done once, here.

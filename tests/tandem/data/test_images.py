@@ -1,6 +1,9 @@
 """Rows and messages with images, against transformers' template and image processor."""
 
 import base64
+import json
+import shutil
+from dataclasses import replace
 
 import numpy as np
 import orjson
@@ -10,12 +13,16 @@ import pytest
 import transformers
 from PIL import Image, ImageDraw
 
+from actors.weights.files import write_model
 from tandem.agents.endpoint import chat_completions, messages, responses
 from tandem.agents.talk import Talk
 from tandem.data.builtin.pictures import picture_rows
 from tandem.images import store as stores
+from tandem.images.processor import Images
 from tandem.images.store import ImageStore, decoded, read_image
+from tandem.models.config import read_architecture
 from tandem.system.errors import InputError
+from tests import tiny
 from tests.episodes import scripted_model
 from tests.pictures import PAD, file_of, picture
 from tests.prompting import episode_of, prompts_of
@@ -94,11 +101,11 @@ def test_an_image_without_a_place_comes_first_and_sft_trains_only_the_reply(prom
         ({"images": ["gone.png"]}, r"has an image, .*gone.png, that doesn't exist"),
         ({"images": ["cut.png"]}, r"cut.png, that is damaged"),
         ({"images": ["rows.jsonl"]}, r"rows.jsonl, that is damaged, or is none of PNG"),
-        ({"images": ["huge.png"]}, r"huge.png, that is over the limit of 40 million pixels"),
+        ({"images": ["huge.png"]}, r"huge.png, that is over the limit of 40 million pixels, at \d+ by"),
         ({"images": ["https://example.invalid/a.png"]}, "downloads none"),
         ({"images": [7]}, "should be a path"),
-        ({"prompt": "<image><image>", "images": ["wide.png"]}, "one more than the row's 1 image"),
-        ({"prompt": "<image>", "images": ["wide.png"] * 2}, "no place for 1 of the row's 2 images"),
+        ({"prompt": "<image><image>", "images": ["wide.png"]}, "image parts than the row's 1 image"),
+        ({"prompt": "<image>", "images": ["wide.png"] * 2}, "no <image> tag for 1 of the row's 2 images"),
         ({"prompt": "<|image_pad|>", "images": ["wide.png"]}, "a message spells that token"),
         ({"prompt": [{"role": "assistant", "content": [{"image": "wide.png"}]}]}, "where only text can be"),
     ],
@@ -178,3 +185,14 @@ def test_the_built_in_pictures_have_as_many_shapes_as_their_label_and_none_is_tr
         assert str(found) == row["label"]
     assert not {row["images"][0] for row in rows} & {row["images"][0] for row in trained}
     assert (len({str(row["prompt"]) for row in rows}), [row["label"] for row in rows].count("3")) == (1, 16)
+
+
+def test_transformers_applies_the_runs_image_options_to_the_exported_model(models, tmp_path):
+    origin = shutil.copytree(models("qwen2_5_vl"), tmp_path / "origin")
+    older = {"size": None, "min_pixels": 64, "max_pixels": 4096}  # As Qwen2.5-VL is published.
+    (origin / "preprocessor_config.json").write_text(json.dumps(tiny.IMAGE_PROCESSOR | older))
+    model = replace(read_architecture(origin), image_options={"size": {"longest_edge": 256}})
+    write_model(tmp_path / "hf", origin, model, iter(tiny.stored(origin).items()))
+    theirs = transformers.Qwen2VLImageProcessorPil.from_pretrained(tmp_path / "hf")
+    assert theirs([picture(64, 64)])["image_grid_thw"].tolist() == [[1, 4, 4]]
+    assert Images(origin, model, ImageStore()).of_size((64, 64)).grid == (2, 2)
