@@ -320,11 +320,15 @@ def muon(folder, _):
         make_batch(model, 0, REWARDS),
         tiny.by_stored(model, {n: p.data for n, p in model.named_parameters()}),
     )
-    matrices = {name for name in stored if "_proj" in name and name.endswith("weight")}
+    matrices = {name for name in stored if "_proj" in name and name.endswith(("weight", "_proj"))}
+    apart = {name: list(stored[name].view(-1, *stored[name].shape[-2:])) for name in matrices}  # gpt-oss stacks them.
     others = [
-        {"params": [stored[name]], "weight_decay": 0.1 * (stored[name].dim() > 1)} for name in stored.keys() - matrices
+        {"params": [stored[name]], "weight_decay": 0.1 * (stored[name].dim() > 1 and "bias" not in name)}
+        for name in stored.keys() - matrices
     ]
-    optimizers = torch.optim.Muon([stored[name] for name in matrices], adjust_lr_fn="match_rms_adamw", **settings)
+    optimizers = torch.optim.Muon(
+        [x for each in apart.values() for x in each], adjust_lr_fn="match_rms_adamw", **settings
+    )
     optimizers = optimizers, torch.optim.AdamW(others, eps=1e-4, **settings)
     for _ in range(2):
         model.zero_grad()
@@ -332,6 +336,8 @@ def muon(folder, _):
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         for name, gradient in tiny.gradients(model).items():
             stored[name].grad = gradient
+            for at, matrix in enumerate(apart.get(name, ())):
+                matrix.grad = gradient.reshape(-1, *matrix.shape)[at]
         for each in optimizers:
             each.step()
     job = {"folder": folder, "batch": batch, "name": "muon", "eps": 1e-4, "clip_grad": 0.5, "steps": 2, **settings}

@@ -43,6 +43,9 @@ for model, (kind, parallel) in product([*tiny.NEWER, *tiny.WITHOUT_FAMILY], KIND
         METHODS[name] += (methods.with_images,) * (model in ("qwen3_5", "qwen2_5_vl"))
         METHODS[name] += (methods.with_frozen_tower,) * (model in ("qwen3_5", "qwen2_5_vl") and kind == "one-rank")
 METHODS["gpt_neox-one-rank"] += (methods.top_p, methods.dpo)
+METHODS["gemma2-one-rank"] += (methods.ppo,)
+for model in ("mixtral", "gpt_oss", "qwen3_5"):
+    METHODS[f"{model}-one-rank"] += (methods.muon,)
 METHODS["qwen3_5_moe-tp"] += (methods.replay, methods.router_loss)
 CASES = [
     pytest.param(
