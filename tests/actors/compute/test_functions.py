@@ -49,7 +49,7 @@ def test_logprobs_and_entropies_in_chunks_of_a_padded_vocabulary(with_entropy, m
     hidden, weight = torch.randn(7, 8, requires_grad=True), torch.randn(12, 8, requires_grad=True)
     rows, targets = np.array([4, 0, 0, 0, 2, 6, 5]), np.array([7, 1, 1, 3, 0, 8, 8])
     weight.main_grad = torch.zeros(12, 8)
-    ours = logprobs.OutputHead(weight, 9, True, cpu)(hidden, rows, targets, 0.7, with_entropy)
+    ours = logprobs.OutputHead(weight, 9, True, cpu)(hidden, 0.7, with_entropy, rows, targets)
     whole = (hidden @ weight[:9].T / 0.7).log_softmax(1)[rows]
     expected = torch.stack([whole[range(7), targets], -(whole.exp() * whole).sum(1)])[: 1 + with_entropy]
     upstream = torch.randn_like(expected)
@@ -60,7 +60,7 @@ def test_logprobs_and_entropies_in_chunks_of_a_padded_vocabulary(with_entropy, m
 def test_in_bfloat16_a_nearly_certain_token_keeps_its_small_gradient(megatron, cpu):
     hidden, weight = torch.ones(1, 1).bfloat16(), torch.tensor([[8.0], [0.0]]).bfloat16().requires_grad_()
     weight.main_grad = torch.zeros(2, 1)
-    logprobs.OutputHead(weight, 2, True, cpu)(hidden, np.array([0]), np.array([0]), 1, False).sum().backward()
+    logprobs.OutputHead(weight, 2, True, cpu)(hidden, 1, False, np.array([0]), np.array([0])).sum().backward()
     rest = 1 / (1 + math.exp(8))
     assert weight.main_grad[:, 0].tolist() == pytest.approx([rest, -rest], rel=0.01)
 

@@ -38,7 +38,7 @@ def refused(user, *arguments, **env):
         ({"run.dir": "broken.py/run"}, "broken.py is not a folder"),
         ({"extra-env-vars": "[1]"}, "'[1]'"),
         ({"cluster.gpus_per_node": 1}, "needs 1 GPU (1 node of 1), but the cluster has 0"),
-        ({"trainer.tp": 4}, "2 key-value heads. A layout that can work: --trainer.tp 2"),
+        ({"trainer.tp": 3}, "4 heads. A layout that can work: --trainer.tp 4"),
         ({"override.rope_thta": 5}, "Did you mean rope_theta"),
         ({"override.hidden_size": 128}, "but by config.json it is (320, 128)"),
         ({"rollout.engine": "sglang", "rollout.python": "./missing"}, "missing is no Python that runs here"),
