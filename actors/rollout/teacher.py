@@ -18,6 +18,7 @@ from tandem.rewards.pool import Scored
 from tandem.run import trace
 from tandem.sample import Reply, Sample
 from tandem.system.errors import RunError
+from tandem.system.messages import Recovery
 
 LONGEST_PAUSE = 10
 
@@ -48,7 +49,7 @@ class RemoteTeacher:
                 if time.monotonic() > deadline:
                     raise RunError(f"The teacher was away for rollout.timeout_seconds. {error}") from None
                 if not self._is_away:
-                    self._notify(f"The teacher: {error} Waiting for it.")
+                    self._notify(Recovery(f"The teacher: {error} Waiting for it."))
                 self._is_away = True
             await asyncio.sleep(pause := min(2 * pause, LONGEST_PAUSE))
 

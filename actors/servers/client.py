@@ -90,7 +90,11 @@ class TooLong(RunError):
     """The request doesn't fit the server's context or cache."""
 
 
-class ServerUnavailable(ServerError):
+class RequestFailed(ServerError):
+    """The connection broke, or the server answered with an error. That can happen to a healthy server."""
+
+
+class ServerUnavailable(RequestFailed):
     """The server answered with status 503."""
 
 
@@ -159,6 +163,10 @@ class ServerClient:
         if any(len(r.tokens) != len(each) - start for r, each, start in zip(replies, sequences, starts, strict=True)):
             raise self.failure("broke off a request to score")
         return replies
+
+    async def check_generation(self) -> None:
+        """Asks for one token, which tells a broken server from a request that no server can answer."""
+        await self.generate([np.zeros(1, np.int32)], [0], Sampling(max_tokens=1, temperature=0))
 
     async def check_health(self) -> None:
         await self._send_nudging("health", None, nudge="health")
@@ -328,8 +336,8 @@ class ServerClient:
         except TimeoutError:
             raise self.failure(f"gave no answer to /{endpoint} in {seconds:g} seconds") from None
         except aiohttp.ClientError as error:
-            raise self.failure(f"was lost during /{endpoint}: {error}") from None
+            raise self.failure(f"was lost during /{endpoint}: {error}", RequestFailed) from None
         if response.status != 200 and not (may_refuse and response.status == 400):
             what = f"answered /{endpoint} with {response.status}: {content[:500].decode(errors='replace')}"
-            raise self.failure(what, {400: RunError, 503: ServerUnavailable}.get(response.status, ServerError))
+            raise self.failure(what, {400: RunError, 503: ServerUnavailable}.get(response.status, RequestFailed))
         return content

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from actors.servers.client import ServerClient, ServerError
+from actors.servers.client import RequestFailed, ServerClient, ServerError
 from actors.servers.monitor import FleetServer, ServerLimits, ServerMonitor, ServerOwner, ServerState, WeightVersion
 from actors.weights.transfer.protocol import SyncInterrupted
 from tandem.run import trace
@@ -16,7 +16,7 @@ from tandem.sample import Reply
 from tandem.system.errors import RunError
 
 MAX_TRIES = 4
-"""A request that so many servers in a row have lost is probably what kills them."""
+"""A request that fails so many times in a row is probably at fault itself."""
 Request = Callable[[ServerClient], Awaitable[list[Reply]]]
 
 
@@ -90,9 +90,11 @@ class Fleet:
 
     async def generate(self, steps: range, request: Request, size: int, affinity: Affinity) -> list[Reply]:
         """Sends a request to the least busy server with the weights of one of `steps`. A failed one is sent again."""
+        tried = set[FleetServer]()
 
         def free() -> list[FleetServer]:
             serving = [each for each in self.servers if each.serves(steps)]
+            serving = [each for each in serving if each not in tried] or serving
             serving = [each for each in serving if each is affinity.server] or serving
             return [each for each in serving if each.load < self._limits.samples_per_server]
 
@@ -101,11 +103,12 @@ class Fleet:
             async with self._queues[affinity.server.index if affinity.server else None]:
                 await self.until(free)
             affinity.server = min(free(), key=lambda each: (each.load + size) / each.client.size)
+            tried.add(affinity.server)
             try:
                 return await self._ask(affinity.server, request, size)
             except ServerError as error:
                 last = error
-        raise RunError(f"One request was lost with {MAX_TRIES} servers in a row. {last}")
+        raise RunError(f"One request failed {MAX_TRIES} times in a row. {last}")
 
     async def update(self, action: Callable[..., Awaitable[Any]], arguments: Mapping[str, Sequence[Any]]) -> list[Any]:
         """Runs one stage of a weight sync: a ServerClient method, on each server whose id has arguments."""
@@ -173,6 +176,10 @@ class Fleet:
                 raise server.client.failure("aborted a request before its first token")
             if other := {reply.weight_version for reply in replies} - {version}:
                 raise server.client.failure(f"sampled from weights {other.pop()}, not {version}")
+        except RequestFailed as error:
+            if await self._is_broken(server, num_pauses):
+                server.fail(error)
+            raise
         except ServerError as error:
             server.fail(error)
             raise
@@ -187,6 +194,15 @@ class Fleet:
             self._changed()
         server.has_worked |= server.state is ServerState.SERVING
         return replies
+
+    async def _is_broken(self, server: FleetServer, num_pauses: int) -> bool:
+        """Tests a server after a failed request. One that has been paused since is left to its health check."""
+        try:
+            if server.num_pauses == num_pauses:
+                await server.client.check_generation()
+        except RunError:
+            return server.num_pauses == num_pauses
+        return False
 
     async def _put_to_sleep(self, server: FleetServer) -> None:
         server.version = None

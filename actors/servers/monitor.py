@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from actors.servers.client import ServerClient, ServerError, ServerInfo, ServerUnavailable
+from actors.servers.client import RequestFailed, ServerClient, ServerError, ServerInfo, ServerUnavailable
 from tandem.system.errors import RunError
+from tandem.system.messages import Recovery
 
 MAX_FAILURES = 4
 """After so many failures in a row, a server is given up: the cause is not bad luck."""
@@ -135,13 +136,13 @@ class ServerMonitor:
                 summary, _, log = str(problem).partition("\n")
                 remedy = "Waiting for it." if isinstance(self._owner, ExternalOwner) else "Replacing it."
                 show_log = server.state is ServerState.STARTING and failures == 1  # The log says why it didn't start.
-                self._notify(f"{summary} {remedy}" + f"\n{log}" * show_log)
+                self._notify(Recovery(f"{summary} {remedy}" + f"\n{log}" * show_log))
                 while not may_start.is_set():
                     await may_start.wait()
         except Exception as error:  # The owner is another process, and may raise anything.
             problem = RunError(f"Server {self._index} could not be started: {error}")
         self._stopped, self.first_start, self.given_up = True, False, problem
-        self._notify(f"Server {self._index} is given up. {str(problem).splitlines()[0]}")
+        self._notify(Recovery(f"Server {self._index} is given up. {str(problem).splitlines()[0]}"))
         self._changed()
 
     async def _serve(self) -> tuple[FleetServer, RunError]:
@@ -172,15 +173,17 @@ class ServerMonitor:
             server.fail(error if isinstance(error, RunError) else RunError(f"Server {self._index} was lost: {error}"))
 
     async def _check_health(self, server: FleetServer) -> None:
-        limit, last_answer = self._limits.hang_seconds, time.monotonic()
+        limit, last_answer, num_misses = self._limits.hang_seconds, time.monotonic(), 0
         while True:
             await asyncio.sleep(PROBE_SECONDS)
             # A paused SGLang fails /health, so one that isn't serving only has to answer.
             before = server.state is ServerState.SERVING, server.version
             try:
                 await (server.client.check_health() if before[0] else server.client.ping())
-                last_answer = time.monotonic()
+                last_answer, num_misses = time.monotonic(), 0
             except ServerError as error:
+                if (num_misses := num_misses + 1) == 1 and isinstance(error, RequestFailed):
+                    continue
                 was_paused = before[0] and before != (server.state is ServerState.SERVING, server.version)
                 allowed = 2 * limit if was_paused else limit if isinstance(error, ServerUnavailable) else 0
                 if time.monotonic() - last_answer > allowed:

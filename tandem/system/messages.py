@@ -16,6 +16,10 @@ _unsaved = logging.handlers.MemoryHandler(capacity=1, flushOnClose=False)  # It 
 _copy.addHandler(_unsaved)
 
 
+class Recovery(str):
+    """A message about a fault that the run gets past by itself. It is counted, and sent to `run.webhook`."""
+
+
 def printable(text: str) -> str:
     """Escapes control characters, so that a model's or a user's text can't drive the terminal."""
     return CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)

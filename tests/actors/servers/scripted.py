@@ -19,6 +19,8 @@ class ScriptedServer:
         self.endpoints, self.prompts = [], []
         self.statuses = {}
         """The status to answer an endpoint with, instead of 200."""
+        self.fails = lambda endpoint, body: None
+        """Gives a status for one request, or "reset" to break its connection."""
         self.holds = lambda prompt: False
         """Requests wait for as long as this is true of their first prompt."""
 
@@ -36,7 +38,10 @@ class ScriptedServer:
     async def _handle(self, request):
         self.endpoints.append(endpoint := request.path[1:])
         body = await request.json() if request.body_exists else {}
-        if status := self.statuses.get(endpoint, self.exits_with and 500):
+        if (status := self.fails(endpoint, body)) == "reset":
+            request.transport.abort()
+            return web.Response()
+        if status := status or self.statuses.get(endpoint, self.exits_with and 500):
             return web.Response(status=status)
         self.version = body.get("new_version", self.version)
         if endpoint != "generate":

@@ -129,14 +129,37 @@ async def test_the_others_go_on_when_one_server_is_given_up():
         assert fleet.messages[0].startswith("Server 0 is given up")
 
 
-async def test_a_request_that_four_servers_lose_is_given_up():
+async def test_a_request_that_fails_on_four_servers_is_given_up_and_none_is_restarted():
     async with fleet_of(*(servers := [ScriptedServer() for _ in range(5)])) as fleet:
         await give_weights(fleet, 0)
-        for server in servers:
-            server.statuses["generate"] = 500
-        with pytest.raises(RunError, match="lost with 4 servers in a row"):
-            await ask(fleet)
-        assert [server.endpoints.count("generate") for server in servers] == [1, 1, 1, 1, 0]
+        failed = []
+        for n, server in enumerate(servers):
+            server.fails = lambda _, body, n=n: body.get("input_ids") == [[5]] and (failed.append(n) or 500)
+        with pytest.raises(RunError, match="failed 4 times in a row"):
+            await ask(fleet, 5)
+        assert (failed, len(fleet.servers), fleet.messages) == ([0, 1, 2, 3], 5, [])
+
+
+@pytest.mark.parametrize("endpoint", ["generate", "health"])
+@pytest.mark.parametrize("fault", [500, 503, "reset"])
+async def test_one_error_restarts_no_server(endpoint, fault):
+    async with fleet_of(server := ScriptedServer()) as fleet:
+        await give_weights(fleet, 0)
+        faults = [fault]
+        server.fails = lambda asked, _: asked == endpoint and faults and faults.pop()
+        assert len(await ask(fleet)) == 1
+        checks = server.endpoints.count("health")
+        await until(lambda: server.endpoints.count("health") > checks + 3)
+        assert (faults, server.num_starts, fleet.messages) == ([], 1, [])
+
+
+async def test_a_server_that_seems_healthy_and_generates_nothing_is_replaced():
+    async with fleet_of(broken := ScriptedServer(), other := ScriptedServer()) as fleet:
+        await give_weights(fleet, 0)
+        broken.statuses["generate"] = 500
+        await ask(fleet)
+        await until(lambda: broken.num_starts == 2)
+        assert (other.prompts, other.num_starts) == ([[5]], 1)
 
 
 async def test_a_sync_is_interrupted_by_a_refusal_or_by_a_replaced_server_and_none_serves_after_it():
