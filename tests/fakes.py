@@ -1,4 +1,4 @@
-"""Stand-ins for what a test machine lacks: the Hub, and nvidia-smi."""
+"""Stand-ins for what a test machine lacks: the Hub, a chat service, and nvidia-smi."""
 
 import hashlib
 import json
@@ -26,6 +26,18 @@ def nvidia_smi(folder, name, num_gpus, link="NV18"):
     script.write_text(f'#!/bin/sh\nif [ "$1" = topo ]; then cat "{folder}/topo"; else cat "{folder}/names"; fi\n')
     script.chmod(0o755)
     return folder
+
+
+def webhook(status=200):
+    class Handler(BaseHTTPRequestHandler):
+        posts = []  # noqa: RUF012
+
+        def do_POST(self):
+            self.posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))) | {"path": self.path})
+            self.send_response(status)
+            self.end_headers()
+
+    return Handler
 
 
 def hub(repos, status=404):

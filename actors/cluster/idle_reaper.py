@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import ray
@@ -20,14 +21,15 @@ POLL_SECONDS = 1
 class IdleReaper:
     """A detached actor that frees an abandoned run. It starts before any GPU is reserved, so none can be leaked."""
 
-    def __init__(self, names: ActorNames, run: RunConfig) -> None:
+    def __init__(self, names: ActorNames, run: RunConfig, when_killed: Callable[[], None]) -> None:
         self._last_owned = time.monotonic()
         self._heartbeat: Heartbeat | None = None
-        self.follow(run)
+        self.follow(run, when_killed)
         threading.Thread(target=self._watch, args=(names,), daemon=True).start()
 
-    def follow(self, run: RunConfig) -> None:
-        """Takes on the settings of the run's newest job."""
+    def follow(self, run: RunConfig, when_killed: Callable[[], None]) -> None:
+        """Takes on the settings of the run's newest job. It calls `when_killed` if that job ends without a word."""
+        self._when_killed = [when_killed]
         self._folder = RunFolder(run.dir)
         self._idle_seconds = run.idle_minutes * 60 if run.on_failure == "keep" else 0
         with suppress(OSError):  # The reaper has to work on a full disk too.
@@ -47,6 +49,10 @@ class IdleReaper:
             with suppress(Exception):  # It keeps trying after any error, since nothing else frees the GPUs.
                 if find_group(names.owner):
                     self._last_owned = time.monotonic()
+                elif self._when_killed:
+                    when_killed = self._when_killed.pop()
+                    if self._folder.record().get("state") in ("starting", "running"):
+                        when_killed()
                 # The reaper owns the run while it frees it, so that a job that starts just now waits.
                 elif self._abandoned() and (claim := try_to_own(names)):
                     try:
@@ -58,15 +64,15 @@ class IdleReaper:
         return self._seconds_left() <= 0 or self._folder.stop_request.exists() or not self._folder.record_file.exists()
 
 
-def start_reaper(plan: Plan) -> None:
+def start_reaper(plan: Plan, when_killed: Callable[[], None]) -> None:
     names, run = ActorNames(plan), plan.config.run
     detached = {"name": names.reaper, "lifetime": "detached", "get_if_exists": True, "max_restarts": -1}
     options = detached | placement.options(plan)
     try:
-        Actor.start(options, IdleReaper, names, run).submit(IdleReaper.follow, run)
+        Actor.start(options, IdleReaper, names, run, when_killed).submit(IdleReaper.follow, run, when_killed)
     except TypeError:  # An older release left this reaper. Ray can't import its class here, and refuses any argument.
         end_actor(names.reaper)
-        Actor.start(options, IdleReaper, names, run)
+        Actor.start(options, IdleReaper, names, run, when_killed)
 
 
 def free_servers(names: ActorNames) -> None:

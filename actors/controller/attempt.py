@@ -8,10 +8,12 @@ from dataclasses import asdict
 
 from actors.cluster.remote import R
 from actors.controller import evaluation
+from actors.controller.recovery import SkippedSteps
 from actors.controller.rollout_client import Batch, RolloutClient
 from actors.controller.stopping import Stop, Stopper
-from actors.controller.trainer_group import TrainerGroup
+from actors.controller.trainer_group import TrainerGroup, TrainerLost
 from actors.controller.weight_pusher import WeightPusher
+from actors.monitor.alerts import Alerts
 from actors.monitor.step_logger import StepLogger
 from actors.monitor.step_timer import StepTimer, rates
 from actors.rollout.session import Session
@@ -24,8 +26,8 @@ from tandem.plan import Plan
 from tandem.run import batch_files, changes
 from tandem.run.folder import RunWriter
 from tandem.run.metrics import Metrics, Stopwatch
-from tandem.system.errors import Diverged, RunError, WrongWeights
-from tandem.system.messages import count, say
+from tandem.system.errors import BadBatch, Diverged, RunError, WrongWeights
+from tandem.system.messages import Recovery, count, say
 
 StartTrainer = Callable[[int], TrainerGroup]
 """Starts the ranks of the attempt with that number."""
@@ -35,10 +37,17 @@ class Attempt:
     """A context manager. On a stop or a RunError it saves a checkpoint if it can, and it always ends the ranks."""
 
     def __init__(
-        self, plan: Plan, writer: RunWriter, stopper: Stopper, rollout: RolloutClient, start_trainer: StartTrainer
+        self,
+        plan: Plan,
+        writer: RunWriter,
+        stopper: Stopper,
+        alerts: Alerts,
+        rollout: RolloutClient,
+        start_trainer: StartTrainer,
     ) -> None:
         self.config, self._plan = plan.config, plan
-        self._writer, self._stopper, self._rollout = writer, stopper, rollout
+        self._writer, self._stopper, self._alerts, self._rollout = writer, stopper, alerts, rollout
+        self._skipped = SkippedSteps(plan.config, writer)
         self._attempt = writer.begin_attempt()
         self._logger = StepLogger(plan.config, plan.max_logprob_gap)
         say(f"Attempt {self._attempt}: starting the trainer{' and the servers' * plan.config.generates}...")
@@ -74,6 +83,8 @@ class Attempt:
         step = self.trainer.step
         last_valid = changes.last_valid_batch(writer.record, plan.learning, step, self.config.public)
         self._rollout.start_session(last_valid, self._stopper.check)
+        if last_valid is not None:
+            self._skipped.forget_after(step)
         since = writer.record.get("learning_since", 0) if last_valid is None else step
         writer.save_config(plan.config)
         writer.update(learning=plan.learning, learning_since=since, setup=changes.setup_of(plan.config), step=step)
@@ -104,14 +115,19 @@ class Attempt:
 
     def train_on(self, batch: Batch) -> Metrics:
         self._check_stop()
-        started = time.monotonic()
+        step, started = self.trainer.step + 1, time.monotonic()
         if self._plan.layout.colocated:
             self._rollout.call(Session.sleep, poll=self.trainer.poll)
+        if step in self._skipped:
+            return self._skip(batch)
         try:
             metrics = self.trainer.train(batch.shards, batch.cursors)
-        except WrongWeights:
-            self._rollout.call(Session.discard, self.trainer.step + 1)
-            raise
+        except WrongWeights as error:
+            self._rollout.call(Session.discard, step)
+            advice = "The batch is set aside. If such a gap is expected, raise trainer.max_logprob_gap."
+            raise WrongWeights(f"Step {step}: {error} {advice}") from None
+        except BadBatch as error:
+            return self._skip_bad_batch(batch, step, error)
         self._longest_update = max(self._longest_update, time.monotonic() - started)
         return metrics
 
@@ -146,8 +162,23 @@ class Attempt:
         say("Writing the model...")
         self.trainer.export()
 
+    def _skip(self, batch: Batch) -> Metrics:
+        self.trainer.skip(batch.cursors)
+        return {"skipped": 1}
+
+    def _skip_bad_batch(self, batch: Batch, step: int, error: BadBatch) -> Metrics:
+        if error.untouched:  # The batch is not to blame if the weights were broken before it.
+            self.trainer.check_weights()
+        self._skipped.add(step, error)
+        problem = f"Step {step}: {error} The batch is skipped."
+        if not error.untouched:
+            raise TrainerLost(f"{problem} Its earlier updates are undone.") from None
+        self._alerts.notify(Recovery(problem))
+        return self._skip(batch)
+
     def _record_step(self, values: Metrics) -> None:
         step = self.trainer.step
+        values = values | self._alerts.on_step(step)
         self._writer.add_metrics({"step": step, **values})
         self._writer.update(step=step)
         say("\n".join(self._logger.on_step(step, values)))

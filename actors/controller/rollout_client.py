@@ -26,7 +26,7 @@ from tandem.run.journal import Journal
 from tandem.run.metrics import Metrics
 from tandem.sample import Cursors
 from tandem.system.errors import RunError
-from tandem.system.messages import count, say
+from tandem.system.messages import Recovery, count, say
 
 MAX_SESSIONS_PER_CALL = 4
 
@@ -45,8 +45,8 @@ class Batch:
 class RolloutClient:
     """All attempts of a job share one client. It replaces a session that dies or hangs, and repeats the call."""
 
-    def __init__(self, plan: Plan, owner: Fence) -> None:
-        self._plan, self._names, self._owner = plan, ActorNames(plan), owner
+    def __init__(self, plan: Plan, owner: Fence, notify: Callable[[str], None] = say) -> None:
+        self._plan, self._names, self._owner, self._notify = plan, ActorNames(plan), owner, notify
         self._timeout = plan.config.rollout.timeout_seconds
         self._has_session = False
 
@@ -116,7 +116,7 @@ class RolloutClient:
                 if not (sessions_left := sessions_left - 1):
                     raise RunError(f"{error}\nSee {self._plan.folder.logs / 'session.log'}.") from None
                 self._owner.check()
-                say(f"{error} Replacing the session.")
+                self._notify(Recovery(f"{error} Replacing the session."))
                 self._open_session()
 
     def _open_session(self, last_valid_batch: int | None = None) -> None:
@@ -128,7 +128,9 @@ class RolloutClient:
         options = placement.options(plan) | {"name": self._names.session, "lifetime": "detached"}
         self._heartbeat = HeartbeatMonitor([plan.folder.heartbeat("session")], plan.config.run.hang_seconds)
         self._session: Actor[SessionActor] = Actor.start(options, SessionActor)
-        self._opening = self._session.submit(SessionActor.start, plan, self._servers, fence)
+        self._opening = self._session.submit(
+            SessionActor.start, plan, self._servers, fence, self._owner.drafts / "rows"
+        )
         self._messages, self._has_session = self._session.submit(SessionActor.take_messages), True
 
     def _wait(self, call: Ref[R], what: str, poll: Poll | None) -> R:
@@ -145,7 +147,7 @@ class RolloutClient:
         if are_done([self._messages]):
             with suppress(ProcessDied):
                 for text in wait_all([self._messages], "fetching the session's messages", self._timeout)[0]:
-                    say(text)
+                    self._notify(text)
                 self._messages = self._session.submit(SessionActor.take_messages)
 
     def _check_alive(self, heartbeat: HeartbeatMonitor, poll: Poll | None) -> None:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 
 import ray
@@ -14,9 +14,11 @@ from actors.cluster.reservation import reserve
 from actors.controller.attempt import Attempt
 from actors.controller.evaluation import evaluate_alone
 from actors.controller.ownership import owning
+from actors.controller.recovery import RestartBudget
 from actors.controller.rollout_client import RolloutClient
 from actors.controller.stopping import Stop, Stopper
 from actors.controller.trainer_group import TrainerGroup, TrainerLost
+from actors.monitor.alerts import Alerts
 from actors.monitor.hub_uploads import Uploader
 from actors.monitor.step_logger import final_summary
 from actors.monitor.wandb_process import tracking
@@ -26,21 +28,22 @@ from tandem.run.fence import Fence
 from tandem.run.folder import RunWriter
 from tandem.system import paths
 from tandem.system.errors import RunError, full_disk
-from tandem.system.messages import count, how_to_resume, say
+from tandem.system.messages import Recovery, count, how_to_resume, say
 
 
 def supervise(plan: Plan, train: Callable[[Attempt], None], ranks: type[TrainerGroup] = TrainerGroup) -> None:
     """Owns the run, and calls `train` once for each attempt. A simulation passes its own trainer as `ranks`."""
-    with owning(plan) as writer:
+    with owning(plan) as writer, closing(Alerts(plan)) as alerts:
         stopper, uploader = Stopper(plan, writer.fence), Uploader(plan.config.checkpoint, plan.folder)
         with tracking(plan, writer), reporting(plan.folder, writer.fence):
             try:
                 placement.show_to_other_nodes(plan.folder.path, plan.model_folder, paths.home())
-                start_reaper(plan)
-                _run_attempts(plan, writer, stopper, train, ranks)
+                start_reaper(plan, alerts.when_killed)
+                _run_attempts(plan, writer, stopper, alerts, train, ranks)
             except Stop as stop:
                 say(_end_run(plan, writer, state="stopped", free=stop.frees_servers))
                 writer.note_end(f"Stopped, because {stop}.")
+                alerts.on_end("stopped", f"Stopped, because {stop}.")
                 uploader.finish(wait_long=False)
                 sys.exit(stop.exit_code)
             except Exception as error:
@@ -48,17 +51,24 @@ def supervise(plan: Plan, train: Callable[[Attempt], None], ranks: type[TrainerG
                 summary = str(full_disk(error) or error).partition("\n")[0]
                 error.add_note(_end_run(plan, writer, state="failed", error=summary))
                 writer.note_end(summary)
+                alerts.on_end("failed", summary)
                 raise
             _end_run(plan, writer, state="finished", free=True)
             writer.note_end("Finished.")
         uploader.finish(wait_long=True)
-        say(final_summary(plan))
+        say(summary := final_summary(plan))
+        alerts.on_end("finished", summary)
 
 
 def _run_attempts(
-    plan: Plan, writer: RunWriter, stopper: Stopper, train: Callable[[Attempt], None], ranks: type[TrainerGroup]
+    plan: Plan,
+    writer: RunWriter,
+    stopper: Stopper,
+    alerts: Alerts,
+    train: Callable[[Attempt], None],
+    ranks: type[TrainerGroup],
 ) -> None:
-    rollout, limit = RolloutClient(plan, writer.fence), plan.config.run.max_restarts
+    rollout, limit = RolloutClient(plan, writer.fence, alerts.notify), plan.config.run.max_restarts
     say(f"The job has started. Its logs are in {plan.folder.logs}.")
     rollout.free_outdated_servers(stopper.check)
     for_trainer, for_servers = reserve(plan, stopper.check)
@@ -66,18 +76,18 @@ def _run_attempts(
         rollout.start_servers(for_servers)
         if plan.config.eval.only:
             return evaluate_alone(plan, writer, rollout, stopper.check)
-        start_trainer = partial(ranks, plan, for_trainer, writer.fence)
-        for restarts in range(limit + 1):
+        start_trainer, restarts = partial(ranks, plan, for_trainer, writer.fence), RestartBudget(limit)
+        while True:
             try:
-                with Attempt(plan, writer, stopper, rollout, start_trainer) as attempt:
+                with Attempt(plan, writer, stopper, alerts, rollout, start_trainer) as attempt:
                     attempt.start()
                     return train(attempt)
             except TrainerLost as error:
                 writer.fence.check()
-                if restarts == limit:
+                if not restarts.spend(writer.record.get("step", 0)):
                     raise RunError(f"{error}\nIt is not replaced: run.max_restarts is {limit}.") from None
                 writer.note_end(str(error).partition("\n")[0])
-                say(f"{error}\nReplacing the trainer: {count(limit - restarts - 1, 'more restart')} left.")
+                alerts.notify(Recovery(f"{error}\nReplacing the trainer: {count(restarts.left, 'more restart')} left."))
     finally:
         if for_trainer is not for_servers:
             ray.util.remove_placement_group(for_trainer.group)

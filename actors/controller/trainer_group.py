@@ -108,6 +108,11 @@ class TrainerGroup:
         self.position, self.intact = Position(step, cursors), True
         return metrics
 
+    def skip(self, cursors: Cursors) -> None:
+        """Moves past a batch without training on it."""
+        self.wait()
+        self.position, self.intact = Position(self.step + 1, cursors), True
+
     def measure(self, samples: Sequence[Sample], variant: Variant = "on") -> list[float]:
         """Returns the log-prob gap of each sample."""
         self.wait()

@@ -25,7 +25,7 @@ class StepLogger:
         shown = [f"step {step}/{self._config.run.steps}"]
         shown += [f"loss {values['loss']:.3f}"] if "loss" in values and not self._config.generates else []
         shown += [form.format(values[key]) for key, form in SHOWN.items() if key in values]
-        shown += ["skipped (trainer.skip_steps)"] * ("skipped" in values)
+        shown += ["skipped"] * ("skipped" in values)
         shown += [f"{values['step_seconds']:.1f} s", f"{values['tokens_per_second']:,.0f} tokens/s"]
         if num_left := self._config.run.steps - step:
             shown.append(f"{duration(num_left * self._seconds_per_step(values['step_seconds']))} left")

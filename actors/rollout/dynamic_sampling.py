@@ -8,13 +8,9 @@ import asyncio
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
-from actors.rollout.sampler import describe
+from actors.rollout.failures import Group, has_a_reward, require_a_reward
 from tandem.algorithms.advantages import is_informative
 from tandem.algorithms.presets import Algorithm
-from tandem.rewards.pool import Scored
-from tandem.system.errors import RunError
-
-Group = list[Scored]
 
 
 class DynamicSampler:
@@ -59,14 +55,3 @@ class DynamicSampler:
 
     def _counts(self, group: Group) -> bool:
         return not self._filters or is_informative([each.sample for each in group])
-
-
-def has_a_reward(group: Group) -> bool:
-    return any(each.sample.reward is not None for each in group)
-
-
-def require_a_reward(groups: list[Group]) -> None:
-    if not any(map(has_a_reward, groups)):
-        culprit, first = "agent" if groups[0][0].sample.finish_reason == "error" else "reward", describe(groups[0][0])
-        culprit = "teacher" if (groups[0][0].failure or "").startswith("The teacher") else culprit
-        raise RunError(f"The {culprit} failed on all {sum(map(len, groups))} samples. The first was {first}")

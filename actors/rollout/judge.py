@@ -54,8 +54,8 @@ class ServedJudge:
             [reply] = await self._server.ask(lambda client: client.generate([context], [0], sampling))
         except (ValueError, InputError, TooLong) as error:
             return refusal(400, str(error))
-        except RunError as error:
-            return refusal(503, str(error))
+        except RunError as error:  # The fleet has tried again already, and a 5xx would be waited out as an outage.
+            return refusal(424, str(error))
         if reply.finish_reason == "abort":
             return refusal(503, "The judge's server broke the request off.")
         text, cut = self._text_of(reply.tokens.tolist()), reply.finish_reason == "length"

@@ -23,7 +23,6 @@ from tandem.plugins import users_traceback
 from tandem.rewards.pool import RewardPool, Scored
 from tandem.run import trace
 from tandem.sample import Reply, Sample, Tokens
-from tandem.system.errors import RunError
 from tandem.system.messages import count
 
 T = TypeVar("T")
@@ -99,7 +98,10 @@ class Sampler:
             verdict = self.group_filter(samples)
             kept = {KEPT: float(bool(await verdict if inspect.isawaitable(verdict) else verdict))}
         except Exception as error:
-            raise RunError(f"algorithm.filter failed on row {samples[0].row}:\n{users_traceback(error)}") from None
+            failure = f"The filter, algorithm.filter, failed on its group:\n{users_traceback(error)}"
+            group = [Scored(replace(each.sample, reward=None), failure) for each in group]
+            print(f"Left out {describe(group[0])}", file=sys.stderr)
+            return group
         return [each._replace(sample=replace(each.sample, parts=each.sample.parts | kept)) for each in group]
 
     def sample(self, task: PromptSet, request: GroupToSample, reply: Reply) -> Sample:

@@ -9,8 +9,9 @@ from functools import partial
 from itertools import starmap
 from typing import Any
 
-from actors.rollout.dynamic_sampling import DynamicSampler, has_a_reward, require_a_reward
+from actors.rollout.dynamic_sampling import DynamicSampler
 from actors.rollout.episodes import TurnJournal
+from actors.rollout.failures import FailureLimit, has_a_reward, require_a_reward
 from actors.rollout.sampler import GroupToSample, PromptSet, Sampler, gather
 from actors.servers.fleet import Fleet, NeedsWeights
 from actors.servers.monitor import WeightVersion
@@ -38,6 +39,7 @@ class SessionSpec:
     algorithm: Algorithm
     seed: int
     last_step: int
+    max_left_out: float = 1
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class Session:
     ) -> None:
         self._spec, self.fleet, self._sampler, self.journal, self._notify = spec, fleet, sampler, journal, notify
         self._dynamic_samplers = {name: DynamicSampler(spec.rollout.prompts, spec.algorithm) for name in spec.sources}
+        self._failure_limit = FailureLimit(spec.max_left_out)
         self._batches: dict[int, Rollout] = {}
         self._evaluation: Rollout | None = None
         self._last_written = -1
@@ -238,6 +241,7 @@ class Session:
         samples = [each.sample for group in groups for each in group]
         if earlier:  # Batches are written in order, so that the journal has no gaps.
             await asyncio.shield(earlier.task)
+        self._failure_limit.check(groups)
         with trace.span("journal"):
             await self._in_order(journal.write, step, samples)
         self._last_written = step

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from actors.agents.host_actor import other_hosts
@@ -19,9 +20,9 @@ class SessionActor:
         self._messages: list[str] = []
         self._worker: RolloutWorker | None = None
 
-    async def start(self, plan: Plan, servers: list[list[Actor[ServerActor]]], fence: Fence) -> None:
+    async def start(self, plan: Plan, servers: list[list[Actor[ServerActor]]], fence: Fence, row_copies: Path) -> None:
         enter_node(plan, "session")
-        self._worker = RolloutWorker(plan, self._notify)
+        self._worker = RolloutWorker(plan, row_copies, self._notify)
         Heartbeat(plan.folder.heartbeat("session"), self._worker.status)
         await self._worker.start([ActorOwner(actors, plan) for actors in servers], fence, partial(other_hosts, plan))
 

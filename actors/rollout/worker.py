@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from actors.agents.host import AgentHost, LocalHost, spread
@@ -47,7 +49,9 @@ OtherHosts = Callable[[AgentSetup], list[tuple[AgentHost, int]]]
 
 
 class RolloutWorker:
-    def __init__(self, plan: Plan, notify: Callable[[str], None]) -> None:
+    def __init__(self, plan: Plan, row_copies: Path, notify: Callable[[str], None]) -> None:
+        """`row_copies` is a folder that lasts as long as the job."""
+        self._row_copies = row_copies
         self._plan, self._notify, config = plan, notify, plan.config
         self._sharder, self._images = BatchSharder.of(plan), plan.images()
         self._algorithm = self._sharder.algorithm
@@ -81,7 +85,7 @@ class RolloutWorker:
             await self._judge.start()
             setup = replace(setup, judge=config.judge.model_copy(update={"url": self._judge.url}))
             env[JUDGE_KEY] = self._judge.key
-        rewards = RewardPool(setup, plan.user_code, env)
+        rewards = RewardPool(setup, plan.user_code, env, self._notify)
         agents = await self._start_agents(other_hosts) if config.agents else None
         await asyncio.gather(asyncio.to_thread(self._read_prompts), rewards.start())
         name = config.algorithm.filter
@@ -141,11 +145,13 @@ class RolloutWorker:
     def _read_prompts(self) -> None:
         plan, config = self._plan, self._plan.config
         tokenizer = Tokenizer(plan.model_folder, plan.chat.template, self._images)
-        self._prompts = open_prompts(config, plan.data_files, tokenizer, plan.architecture)
+        self._prompts = open_prompts(config, plan.data_files, tokenizer, plan.architecture, self._row_copies)
         for name, prompts in (sources := training_only(self._prompts)).items():
             identity = plan.learning["data.sources"][name]["data"] if name else plan.learning["data.train"]
             if prompts.rows.spool.identity != identity:
                 raise RunError(f"{config.sources[name].data} has changed since the job started.")
+        for prompts in self._prompts.values():
+            threading.Thread(target=prompts.rows.spool.save_copy, daemon=True).start()
         weights = {name: each.weight for name, each in config.sources.items()}
         self._mixture = Mixture(sources, weights, config.rollout.prompts, config.run.seed, config.data.shuffle)
 
@@ -185,8 +191,8 @@ class RolloutWorker:
             sources = {name: replace(each, ask_teacher=ask) for name, each in sources.items()}
         how = {"top_p": config.eval.top_p, "top_k": config.eval.top_k}
         held_out = {k: prompt_set(k, task, self._prompts[k], **how) for k, task in config.eval_sets.items()}
-        run = config.run
-        return SessionSpec(self._mixture, sources, held_out, rollout, self._algorithm, run.seed, run.steps)
+        limits = config.run.steps, config.reward.max_left_out
+        return SessionSpec(self._mixture, sources, held_out, rollout, self._algorithm, config.run.seed, *limits)
 
     def _dropped(self, name: str, samples: list[Sample]) -> Metrics:
         return {"dropped_prompts": len(self._prompts[name]) - len({sample.group for sample in samples})}

@@ -26,7 +26,7 @@ from tandem.run.metrics import Metrics
 from tandem.sample import Sample
 from tandem.system import storage
 from tandem.system.environment import LOOPBACK
-from tandem.system.errors import BadBatch, RunError, WrongWeights
+from tandem.system.errors import RunError
 from tandem.system.processes import wait_for_exit
 from tandem.system.publish import check_vacant
 
@@ -117,22 +117,13 @@ class Rank:
 
     def train(self, shard: TrainingShard, step: int) -> Metrics:
         plan = self.plan
-        if step in plan.config.trainer.skip_steps:
-            return {"skipped": 1}
         # The gap is checked only on-policy: older weights, or an earlier attempt's layout or code, rightly differ.
         on_policy = shard.versions == {f"{self._attempt}.{step - 1}"}
-        try:
-            remedy = f"Lower trainer.token_budget from {plan.layout.token_budget}, or add --trainer.recompute."
-            with self._phase(f"training step {step}", remedy), self._profiling(step):
-                started = time.monotonic()
-                metrics = self._trainer.train(shard, step, plan.max_logprob_gap if on_policy else None)
-                seconds = time.monotonic() - started
-        except BadBatch as error:
-            skipped = ",".join(map(str, [*plan.config.trainer.skip_steps, step]))
-            advice = f"To go on without this batch, add --trainer.skip_steps {skipped} --resume, or lower optimizer.lr."
-            if isinstance(error, WrongWeights):
-                advice = "The batch is set aside. If such a gap is expected, raise trainer.max_logprob_gap."
-            raise type(error)(f"Step {step}: {error} {advice}", error.untouched) from None
+        remedy = f"Lower trainer.token_budget from {plan.layout.token_budget}, or add --trainer.recompute."
+        with self._phase(f"training step {step}", remedy), self._profiling(step):
+            started = time.monotonic()
+            metrics = self._trainer.train(shard, step, plan.max_logprob_gap if on_policy else None)
+            seconds = time.monotonic() - started
         self.finish_saving(wait=False)
         mfu = metrics["flops"] / (seconds * plan.layout.num_ranks * self._compute.peak_flops)
         return metrics | {"update_seconds": seconds, "mfu": mfu}

@@ -126,6 +126,8 @@ def _describe(status: Status) -> str:
         lines.append(f"  {launch['service']:9}job {launch['id']}, {launch['name']}: {launch['state']}")
     if status.error:
         lines.append(f"  error    {status.error}")
+    if status.lost_fraction:
+        lines.append(f"  faults   cost {status.lost_fraction:.1%} of the run's time")
     if status.on_cluster and status.user:
         waiting = "" if status.idle_seconds_left is None else f", for {status.idle_seconds_left / 60:.0f} min more"
         lines.append(f"  holds    {count(status.gpus, 'GPU')}, started by {status.user}{waiting}")

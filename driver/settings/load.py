@@ -35,7 +35,7 @@ SGLANG, OVERRIDE = "rollout.sglang", "override"
 TASK_KEYS: dict[str, type[TaskSettings]] = {"data.sources.": TrainSource, "eval.sets.": EvalSet}
 OPEN_KEYS = (f"{SGLANG}.", f"{OVERRIDE}.", "data.template_options.", "reward.add.", "hook_args.", *TASK_KEYS)
 """These prefixes can be followed by any name."""
-URL_KEYS = ("reward.", "data.sources", "eval.sets", "judge.url")
+URL_KEYS = ("reward.", "data.sources", "eval.sets", "judge.url", "run.webhook")
 """These may hold a URL whose end is a secret."""
 COMMAND_FLAGS = ("resume", "extra-env-vars", "dry-run", "detach", "json", "on", "site")
 OWN_FLAGS = {*COMMAND_FLAGS, "profile", "wandb"}
@@ -312,6 +312,8 @@ def _validate(settings: Settings) -> Config:
     for key, variable in (("judge.url", environment.JUDGE_KEY), ("teacher.url", environment.TEACHER_KEY)):
         if environment.URL_WITH_LOGIN.search(str(settings.get(key))):
             raise InputError(f"{key} can't hold a login. Set {variable}, its API key.")
+    if environment.URL_WITH_LOGIN.search(str(settings.get("run.webhook"))):
+        raise InputError("run.webhook can't hold a login. Put its key in the URL's path or query, which is hidden.")
     with_rewards = [each for each in settings.items() if each[0].startswith(URL_KEYS)]
     if environment.URL_WITH_LOGIN.search(str(with_rewards)):
         raise InputError(f"A reward's URL can't hold a login. Set {environment.REWARD_KEY}, its bearer token.")

@@ -73,7 +73,7 @@ def _hidden_values(request: RunRequest) -> dict[str, str]:
     config = request.config
     arguments = {name: each for name, each in config.hook_args.items() if not MAY_BE_SECRET.search(name)}
     variables = {name: each for name, each in config.env.items() if not MAY_BE_SECRET.search(name)}
-    urls = {"": [*config.rewards, config.judge.url]}
+    urls = {"": [*config.rewards, config.judge.url, config.run.webhook]}
     return {name: request.secrets[name] for name in required_secrets(variables, arguments | urls)}
 
 

@@ -44,13 +44,15 @@ class RunConfig(Section):
     hours: float | None = Field(None, gt=0)
     """A time limit for each command. The run saves a checkpoint and exits within it; the same command resumes."""
     max_restarts: int = Field(3, ge=0)
-    """How many times a job restarts a trainer that died or hung."""
+    """How many times a job restarts a trainer that died or hung. Every five new steps earn one restart back."""
     hang_seconds: float = Field(60, ge=3)
     """A trainer rank, a server or the session is restarted after this long without a sign of life."""
     on_failure: Literal["keep", "free"] = "keep"
     """After a failure, Ctrl-C or a signal, `keep` leaves the servers up for the next start, and `free` stops them."""
     idle_minutes: float = Field(30, gt=0)
     """How long servers that were kept wait for the next start before they are freed."""
+    webhook: str | None = Field(None, pattern=r"^https?://[^\s/]+(/.*)?$")
+    """A URL that is [told](restarts.md#alerts) when the run ends, fails, stalls or recovers from a fault."""
     profile: Numbers = ()
     """Steps to trace into `profiles/`, such as `3,10`. `--profile` is short for it, and alone means step 2."""
     mute: Annotated[tuple[Literal["equal_rewards", "cut_off", "gap"], ...], BeforeValidator(kinds.listed)] = ()
@@ -194,7 +196,7 @@ class TrainerConfig(Section):
     skip_zero_advantage: bool = True
     """Skips samples whose loss is exactly zero. The gradient stays the same."""
     skip_steps: Annotated[Numbers, LEARNING] = ()
-    """Steps whose batches are not trained on, such as `7,12`. Use it to get past a batch with a NaN gradient."""
+    """Steps whose batches are not trained on, such as `7,12`. One with a NaN gradient is skipped anyway."""
     max_logprob_gap: float | None = Field(None, gt=0)
     """A larger `logprob_gap` means that a server has the wrong weights. Defaults to 0.01, or to 0.25 in bfloat16."""
     stall_seconds: float = Field(600, gt=0)
@@ -349,9 +351,10 @@ class Config(Section):
         return self.model_copy(update={section: getattr(self, section).model_copy(update=changes)})
 
     def with_functions(self, rename: Callable[[str], str]) -> "Config":
-        """Maps the name of each reward, agent and other function, and the judge's URL."""
+        """Maps the name of each reward, agent and other function, and the judge's and the webhook's URL."""
         settings = self.model_dump()
         places = [(settings["reward"], "name"), (settings["rollout"], "agent"), (settings["judge"], "url")]
+        places += [(settings["run"], "webhook")]
         places += [(settings["algorithm"], key) for key in ("filter", "advantage", "loss")]
         for each in (*settings["data"]["sources"].values(), *settings["eval"]["sets"].values()):
             places += [(each, "reward"), (each, "agent")]

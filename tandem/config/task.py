@@ -113,6 +113,10 @@ class RewardConfig(Section):
     """The number of processes that run rewards. Defaults to one a core, at least 2 and at most 16."""
     timeout_seconds: float | None = Field(None, gt=0)
     """A reward that takes longer has failed. Defaults to 60, to 600 for `code` and `judge`, and to 10 for the rest."""
+    outage_seconds: float = Field(1800, ge=0)
+    """The longest wait for a reward's or judge's server that is away or busy. After that, the run stops."""
+    max_left_out: float = Field(0.75, gt=0, le=1)
+    """The run stops if more than this fraction of the samples fail and are left out, in three batches in a row."""
     on_failure: Annotated[Annotated[float | None, BeforeValidator(_unless_skip)], LEARNING] = None
     """The number that a sample gets if its reward fails. With `skip`, the default, the sample is left out."""
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -83,8 +84,8 @@ class Dataset:
             return "pair" if self.pairs else "conversation"
         return "unlabelled" if self.reward == NO_REWARD else "prompt"
 
-    def read(self, files: Files) -> Rows:
-        return Rows(self.source, files[self.source], self.data, self.kind)
+    def read(self, files: Files, copies: Path | None = None) -> Rows:
+        return Rows(self.source, files[self.source], self.data, self.kind, copies)
 
 
 def datasets_of(config: Config) -> dict[str, Dataset]:
@@ -255,5 +256,9 @@ class Prompts:
         return Prompt(row, text + reply, tokens, [], np.arange(len(tokens)) >= len(given))
 
 
-def open_prompts(config: Config, files: Files, tokenizer: Tokenizer, model: Architecture) -> dict[str, Prompts]:
-    return {name: Prompts(each.read(files), each, tokenizer, model) for name, each in datasets_of(config).items()}
+def open_prompts(
+    config: Config, files: Files, tokenizer: Tokenizer, model: Architecture, copies: Path | None = None
+) -> dict[str, Prompts]:
+    return {
+        name: Prompts(each.read(files, copies), each, tokenizer, model) for name, each in datasets_of(config).items()
+    }

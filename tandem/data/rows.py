@@ -47,12 +47,14 @@ class Row:
 class Rows:
     """A data set's rows. Each is parsed and checked on demand."""
 
-    def __init__(self, source: str, files: Sequence[Path], data: DataConfig, kind: RowKind = "prompt") -> None:
+    def __init__(
+        self, source: str, files: Sequence[Path], data: DataConfig, kind: RowKind = "prompt", copies: Path | None = None
+    ) -> None:
         parsed = Source.parse(source)
         self._keys, self.kind = DataConfig() if parsed.kind in ("builtin", "environment") else data, kind
         self._supervised = kind == "conversation"
         wanted = (data.chosen_key, data.rejected_key) if kind == "pair" else (data.prompt_key, data.label_key)
-        self.spool = Spool(parsed, files, [key for key in wanted if key])
+        self.spool = Spool(parsed, files, [key for key in wanted if key], copies)
         self._is_csv = any(map(is_csv, files))
 
     def __len__(self) -> int:

@@ -2,6 +2,7 @@
 
 A large spool that has passed its checks is cached under TANDEM_HOME, so that the job, the session and each restart
 don't read and check it again. It holds the records, their offsets, their line numbers, a JSON note and its length.
+A job's first session leaves a copy in the same form, so that one which replaces it gets the same rows.
 """
 
 import bisect
@@ -9,7 +10,6 @@ import hashlib
 import json
 import os
 import re
-import shutil
 import tempfile
 import weakref
 from array import array
@@ -34,12 +34,16 @@ LONE_SURROGATE = re.compile(rb"(?i)\\ud[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..)\\
 
 
 class Spool:
-    def __init__(self, source: Source, files: Sequence[Path], columns: Sequence[str]) -> None:
+    def __init__(
+        self, source: Source, files: Sequence[Path], columns: Sequence[str], copies: Path | None = None
+    ) -> None:
+        """A copy in the folder `copies` is read in place of the files, whatever has become of those."""
         self.source, self._stamp = source, _stamp(files, columns)
-        self._cache = paths.home() / "data" / f"{hashlib.sha256(repr(source).encode()).hexdigest()[:16]}.rows"
+        self._cache = paths.home() / "data" / _file_name(source)
+        self._copy = copies and copies / _file_name((source, list(columns)))
         self.passed: str | None = None
         """Names the checks that these rows have passed, if they came from the cache."""
-        if not self._open_cache():
+        if not ((self._copy and self._open(self._copy)) or self._open(self._cache, self._stamp)):
             self._read(files, columns)
         weakref.finalize(self, self._file.close)
         self.indices = range(len(self._lines))[source.start : source.stop]
@@ -68,23 +72,31 @@ class Spool:
 
     def keep(self, passed: str) -> None:
         """Caches a large spool, replacing the source's earlier one. Failing to write it only costs time later."""
-        if len(self._lines) < MIN_CACHED_ROWS:
-            return
+        if len(self._lines) >= MIN_CACHED_ROWS:
+            self._write(self._cache, passed)
+
+    def save_copy(self) -> None:
+        """Another thread may read the rows meanwhile."""
+        if self._copy and not self._copy.exists():
+            self._write(self._copy, self.passed)
+
+    def _write(self, path: Path, passed: str | None) -> None:
         facts = {"stamp": self._stamp, "passed": passed, "digest": self._digest, "origins": self._origins}
         note = json.dumps(facts | {"rows": len(self._lines), "bytes": self._ends[-1]}).encode()
         with suppress(OSError):
-            self._cache.parent.mkdir(parents=True, exist_ok=True)
-            with writing(self._cache, mode=0o600) as file:
-                self._file.seek(0)
-                shutil.copyfileobj(self._file, file)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with writing(path, mode=0o600) as file:
+                for start in range(0, self._ends[-1], MAX_ROW_BYTES):
+                    file.write(os.pread(self._file.fileno(), MAX_ROW_BYTES, start))
                 file.seek(file.truncate(self._ends[-1]))
                 file.writelines([self._ends.tobytes(), self._lines.tobytes(), note, len(note).to_bytes(8)])
 
-    def _open_cache(self) -> bool:
-        with suppress(OSError, EOFError, ValueError, KeyError, OverflowError), self._cache.open("rb") as file:
+    def _open(self, path: Path, stamp: str | None = None) -> bool:
+        with suppress(OSError, EOFError, ValueError, KeyError, OverflowError), path.open("rb") as file:
             end = file.seek(-8, os.SEEK_END)
             file.seek(end - (size := int.from_bytes(file.read(8))))
-            if (note := json.loads(file.read(size)))["stamp"] == self._stamp:
+            note = json.loads(file.read(size))
+            if stamp in (None, note["stamp"]):
                 file.seek(note["bytes"])
                 self._ends, self._lines = array("q"), array("q")
                 self._ends.fromfile(file, note["rows"] + 1)
@@ -132,6 +144,10 @@ class Spool:
         if not isinstance(record, dict):
             raise InputError(f"{self.where(index)}: not a JSON object. {FORMATS}")
         return record
+
+
+def _file_name(key: object) -> str:
+    return f"{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.rows"
 
 
 def _stamp(files: Sequence[Path], columns: Sequence[str]) -> str:

@@ -6,7 +6,8 @@ import os
 import pickle
 import re
 import sys
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,12 +17,14 @@ from tandem.rewards.builtin import REWARDS
 from tandem.rewards.worker import RewardSetup, Score
 from tandem.sample import FAILED, Sample
 from tandem.system.environment import python_path
-from tandem.system.errors import InputError, MissingPackage
+from tandem.system.errors import InputError, MissingPackage, RunError
 from tandem.system.hardware import num_cores
+from tandem.system.messages import Recovery, duration
 
 IMPORT_SECONDS, STOP_SECONDS = 300, 60
 GRACE_SECONDS = 1
 """A worker gets this much extra time, so that an async function can time out without the worker being killed."""
+FIRST_PAUSE, LONGEST_PAUSE, NOTICE_SECONDS = 1, 30, 300
 
 
 class Scored(NamedTuple):
@@ -61,7 +64,10 @@ class Worker:
 
     async def score(self, name: str, samples: Sequence[Sample], seconds: float, key: str | None) -> list[Score]:
         if self._process is None:
-            await self.start()
+            try:
+                await self.start()
+            except InputError as error:  # It was imported when the run began, so the next try may work.
+                raise WorkerLost(str(error)) from None
         return await self._exchange((name, list(samples), seconds, key), seconds, GRACE_SECONDS)
 
     async def stop(self) -> None:
@@ -89,8 +95,17 @@ class Worker:
 
 
 class RewardPool:
-    def __init__(self, setup: RewardSetup, code: UserCode, env: Mapping[str, str] = os.environ) -> None:
-        self._reward = setup.reward
+    def __init__(
+        self,
+        setup: RewardSetup,
+        code: UserCode,
+        env: Mapping[str, str] = os.environ,
+        notify: Callable[[str], None] = lambda text: print(text, file=sys.stderr),
+    ) -> None:
+        self._reward, self._notify = setup.reward, notify
+        self._answered: dict[str, Sequence[Sample]] = {}
+        """What each reward last scored. Sending that again tells an outage from a sample that breaks the server."""
+        self._quiet_until = 0.0
         size = setup.reward.workers or min(max(num_cores(), 2), 16)
         self._workers = [Worker(setup, code, env) for _ in range(size)]
         self._idle: asyncio.Queue[Worker] = asyncio.Queue()
@@ -110,7 +125,7 @@ class RewardPool:
         async def score(term: int, name: str) -> Sequence[Score]:
             if name == "from_agent" and from_agent is not None:
                 return from_agent
-            return await self._score(name, group, None if term else self._reward.key)
+            return await self._score_through_outage(name, group, None if term else self._reward.key)
 
         by_term = await asyncio.gather(*(score(term, name) for term, (name, _) in enumerate(terms)))
         names, weights = _part_names([name for name, _ in terms]), [weight for _, weight in terms]
@@ -121,6 +136,34 @@ class RewardPool:
             task.cancel()
         await asyncio.gather(*self._in_flight, return_exceptions=True)
         await asyncio.gather(*(worker.stop() for worker in self._workers))
+
+    async def _score_through_outage(self, name: str, samples: Sequence[Sample], key: str | None) -> list[Score]:
+        """Waits, with back-off, while the reward's server is away or busy."""
+        scores = dict(enumerate(await self._score(name, samples, key)))
+        deadline, pause, is_outage = time.monotonic() + self._reward.outage_seconds, FIRST_PAUSE, True
+        while is_outage and (missing := {at: score for at, score in scores.items() if "retry_after" in score}):
+            asked = [score["retry_after"] for score in missing.values() if score["retry_after"] is not None]
+            if not (asked or name in self._answered):  # It has never answered, so its address may be wrong.
+                break
+            if is_outage := bool(asked) or await self._is_away(name, key):
+                await self._wait_for_server(missing[min(missing)]["error"], max([pause, *asked]), deadline)
+                pause = min(2 * pause, LONGEST_PAUSE)
+            scores |= zip(missing, await self._score(name, [samples[at] for at in missing], key), strict=True)
+        if scored := [samples[at] for at, score in scores.items() if "error" not in score]:
+            self._answered[name] = samples if self._kinds[name] == "group" else scored[:1]
+        return list(scores.values())
+
+    async def _is_away(self, name: str, key: str | None) -> bool:
+        return any("retry_after" in score for score in await self._score(name, self._answered[name], key))
+
+    async def _wait_for_server(self, problem: str, seconds: float, deadline: float) -> None:
+        limit = f"{duration(self._reward.outage_seconds)} (reward.outage_seconds)"
+        if (left := deadline - time.monotonic()) <= 0:
+            raise RunError(f"The reward's server was away for {limit}. {problem}")
+        if time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + NOTICE_SECONDS
+            self._notify(Recovery(f"Waiting up to {limit} for the reward's server. {problem}"))
+        await asyncio.sleep(min(seconds, left))
 
     async def _score(self, name: str, samples: Sequence[Sample], key: str | None) -> list[Score]:
         kind = self._kinds[name]

@@ -24,7 +24,7 @@ from tandem.system.errors import InputError, MissingPackage, did_you_mean
 
 Loop = asyncio.AbstractEventLoop
 Score = dict[str, Any]
-"""It holds `reward` and `parts`, or else `error`."""
+"""It holds `reward` and `parts`, or else `error`, and then also `retry_after` if a server may answer later."""
 
 
 @dataclass(frozen=True)
@@ -75,14 +75,25 @@ def score(
             async with deadline:
                 value = await outcome if inspect.isawaitable(outcome) else outcome
             if isinstance(value, Exception):
-                return [{"error": users_traceback(value)}] * size
+                return [_failure(value)] * size
             return _read_all(value, size, key) if per_group else [read_score(value, key)]
         except Exception as error:
-            late = f"It gave no answer in {seconds:g} seconds."
-            return [{"error": late if deadline.expired() else users_traceback(error)}] * size
+            late: Score = {"error": f"It gave no answer in {seconds:g} seconds."}
+            late |= {"retry_after": None} if _is_remote(function) else {}
+            return [late if deadline.expired() else _failure(error)] * size
 
     tasks = [loop.create_task(finish(outcome)) for outcome in outcomes]
     return [each for task in tasks for each in loop.run_until_complete(task)]
+
+
+def _failure(error: Exception) -> Score:
+    if isinstance(error, endpoint.Unanswered):
+        return {"error": str(error), "retry_after": error.retry_after}
+    return {"error": users_traceback(error)}
+
+
+def _is_remote(function: Callable[[Any], Any]) -> bool:
+    return getattr(function, "func", function) in (endpoint.ask, judge.score)
 
 
 def _call(function: Callable[[Any], Any], given: Any) -> Any:

@@ -19,6 +19,8 @@ from tandem.system.text import read_json
 
 FORMAT = 4
 """Each format only adds to the one before, so an older folder opens unchanged."""
+RESERVE_BYTES = 16 << 10
+"""Disk space that a job holds, beyond the record's own size, so that it can still record that the disk is full."""
 ANOTHER_RUN = "To start another run, give another --run.dir, or none and --run.tag NAME."
 
 
@@ -26,6 +28,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.record_file = path / "run.json"
+        self.record_backup = path / ".run.json"
         self.config_file = path / "config.yaml"
         self.metrics = path / "metrics.jsonl"
         self.report = path / "report.html"
@@ -63,7 +66,7 @@ class RunFolder:
         """Reads `run.json`, with the last attempt's number, state and settings. A new run has an empty record."""
         if not self.record_file.exists():
             return {}
-        record = read_json(self.record_file)
+        record = self._read_record()
         if record.get("format") not in range(1, FORMAT + 1):
             raise InputError(
                 f"{self.record_file} is in format {record.get('format')}, and this Tandem reads up to {FORMAT}. "
@@ -97,6 +100,15 @@ class RunFolder:
                 "Choose another folder."
             )
 
+    def _read_record(self) -> dict[str, Any]:
+        try:
+            return read_json(self.record_file)
+        except InputError as error:
+            with suppress(InputError, OSError):
+                return read_json(self.record_backup)
+            start = f" To train on from its newest checkpoint, start another run with --checkpoint.load {self.quoted}."
+            raise InputError(f"{error}{start * any(self.checkpoints.glob('iter_*'))}") from None
+
 
 class RunWriter:
     """Writes the record, config and metrics. Once another job has taken over the run, each call raises FenceLost."""
@@ -105,10 +117,18 @@ class RunWriter:
         self._folder, self.fence = folder, Fence.take(folder.path)
         self.record: dict[str, Any] = folder.record() | {"format": FORMAT}
         self._num_earlier = len(self.record.get("attempts", []))
+        self._reserve = self.fence.drafts / "reserve"
 
     def update(self, **changes: Any) -> None:
         self.record = self.record | changes
-        self.fence.write(self._folder.record_file, json.dumps(self.record, indent=2) + "\n")
+        text = json.dumps(self.record, indent=2) + "\n"
+        if self.record.get("state") == "failed":
+            self._reserve.unlink(missing_ok=True)
+        self.fence.write(self._folder.record_file, text)
+        if changes.keys() != {"step"}:
+            self.fence.write(self._folder.record_backup, text)
+        if changes.get("state") == "starting":  # Zeros would take no space on a compressing file system.
+            self.fence.write(self._reserve, os.urandom(RESERVE_BYTES + 2 * len(text)))
 
     def begin_attempt(self) -> int:
         number = self.record.get("attempt", 0) + 1

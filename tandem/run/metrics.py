@@ -1,8 +1,9 @@
 """Reads and writes `metrics.jsonl`, and times the phases of a step."""
 
 import json
+import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,26 @@ def read_from(path: Path, offset: int) -> tuple[list[dict[str, Any]], int]:
 def is_step(line: dict[str, Any]) -> bool:
     """Says whether the line is a training step's, and not an evaluation's."""
     return "step_seconds" in line
+
+
+def lost_fraction(lines: list[dict[str, Any]], stopped: Collection[int]) -> float | None:
+    """Returns the fraction of the time between new steps that faults cost. `stopped` attempts ended on purpose.
+
+    A fault costs the time from the last new step before it to the first one after it, less the usual time of a step.
+    """
+    usual, with_fault, newest, had_fault = list[float](), list[float](), None, False
+    for line in (each for each in lines if is_step(each) and "time" in each):
+        had_fault |= "recoveries" in line
+        if newest and line["step"] <= newest["step"]:
+            continue
+        is_restart = newest and line["attempt"] != newest["attempt"]
+        if newest and not (is_restart and newest["attempt"] in stopped):
+            (with_fault if is_restart or had_fault else usual).append(line["time"] - newest["time"])
+        newest, had_fault = line, False
+    if not sum(usual):
+        return None
+    step_seconds = statistics.median(usual)
+    return sum(max(0, each - step_seconds) for each in with_fault) / sum(usual + with_fault)
 
 
 def eval_key(set_name: str, key: str) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tandem.run import checkpoints, heartbeat
+from tandem.run import checkpoints, heartbeat, metrics
 from tandem.run.batch_files import last_step
 from tandem.run.folder import RunFolder
 from tandem.system import paths
@@ -22,6 +22,8 @@ class Status:
     checkpoint_step: int = 0
     journal_step: int = 0
     error: str | None = None
+    lost_fraction: float | None = None
+    """The fraction of the run's time that faults have cost."""
     user: str | None = None
     gpus: float = 0
     job_pid: int | None = None
@@ -47,6 +49,8 @@ def status_of(folder: RunFolder) -> Status:
         record = folder.record()  # The job may have finished between the two reads.
         if record["state"] in ("starting", "running"):
             record |= {"state": "failed", "error": "The job was killed, or its cluster is gone."}
+    attempts = record.get("attempts", [])
+    stopped = {each["number"] for each in attempts if each.get("end", "").startswith(("Stopped", "Finished"))}
     versions = session.get("versions", {})
     servers += [{"url": url, "pid": None, "gpus": 0} for url in session.get("attached", [])]
     return Status(
@@ -58,6 +62,7 @@ def status_of(folder: RunFolder) -> Status:
         checkpoint_step=checkpoints.latest_step(folder.checkpoints),
         journal_step=last_step(folder.rollouts),
         error=record.get("error"),
+        lost_fraction=metrics.lost_fraction(metrics.read(folder.metrics), stopped),
         user=record.get("user"),
         gpus=sum(each["gpus"] for each in ranks + servers),
         job_pid=job.get("pid"),

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests import fakes
 from tests.commands import User, finish, flags, serving, succeeded, write_lines
 from tests.end_to_end.drill import Drill
 
@@ -157,3 +158,11 @@ def drill(make_drill):
 def lone_drill(user, make_drill):
     """A drill on a separate Ray head, which it may kill."""
     return make_drill(user)
+
+
+@pytest.fixture
+def posts(drill):
+    """What the drill's webhook has been sent."""
+    with serving(hook := fakes.webhook()) as url:
+        drill.settings["run.webhook"] = f"{url}/made-up-hook"
+        yield hook.posts

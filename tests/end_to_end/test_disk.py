@@ -53,14 +53,33 @@ def test_a_damaged_batch_is_generated_again(drill, unbroken):
 
 
 @pytest.mark.drill("NaN gradient")
-def test_a_nan_gradient_stops_the_run_and_its_batch_can_be_skipped(drill):
-    drill.arm("nan-4")
+def test_a_nan_gradient_is_skipped_and_a_second_one_stops_the_run(drill, posts):
+    drill.arm("nan-2", "nan-4")
     assert "add --trainer.skip_steps 4 --resume" in drill.run(code=1)
     assert (drill.status.attempt, drill.status.checkpoint_step) == (1, 3)
     drill.run("--trainer.skip_steps", "4", "--resume")
-    assert ["grad_norm" in line for line in steps_of(drill.dir)] == [True, True, True, False, True, True]
+    assert ["grad_norm" in line for line in steps_of(drill.dir)] == [True, False, True, False, True, True]
     assert len(drill.log("generated")) == 48
     assert all(torch.isfinite(each).all() for each in tiny.load(drill.dir / "hf").parameters())
+
+    assert [(each["event"], each["path"]) for each in posts] == [
+        (event, "/made-up-hook") for event in ("recovery", "failed", "finished")
+    ]
+    assert posts[0]["message"] == "Step 2: the gradient's norm is nan, so it was not applied. The batch is skipped."
+    assert not [path for path in drill.dir.rglob("*") if path.is_file() and b"made-up-hook" in path.read_bytes()]
+
+
+def test_a_nan_in_a_steps_second_update_undoes_the_first(drill, make_drill):
+    reference, settings = make_drill(), {"optimizer.updates": 2, "checkpoint.every": 0}
+    reference.settings |= settings
+    reference.run("--trainer.skip_steps=4")
+    drill.settings |= settings
+    drill.arm("optimizer-4")
+    drill.start()
+    with drill.at("optimizer-4"):
+        drill.arm("nan-4")
+    assert "Its earlier updates are undone" in drill.ends(0)
+    assert drill.same_bits_as(reference.dir)
 
 
 @pytest.mark.drill("divergence")
@@ -100,6 +119,7 @@ def test_a_full_disk_stops_the_run_with_its_last_good_state(small_disk, drill, u
             (small_disk / "filler").write_bytes(bytes(space.f_bavail * space.f_frsize - bytes_left))
         output = drill.ends(1)
         assert ("error: The disk is full" in output, "Traceback" in output) == (True, False), output
+        assert drill.status.error.startswith("The disk is full")
         assert (drill.status.checkpoint_step, drill.status.journal_step >= journal_step) == (2, True)
         (small_disk / "filler").unlink()
     drill.run()

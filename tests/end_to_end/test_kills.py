@@ -32,7 +32,7 @@ def check_nothing_was_done_twice(drill):
 
 @pytest.mark.drill("job")
 @pytest.mark.slow
-def test_a_killed_trainer_and_a_killed_job_cost_no_sample_and_no_bit(drill, unbroken):
+def test_a_killed_trainer_and_a_killed_job_cost_no_sample_and_no_bit(drill, unbroken, posts):
     drill.arm("optimizer-3", "generation-5", "push-6")
     drill.start()
     with drill.at("optimizer-3"):
@@ -47,6 +47,7 @@ def test_a_killed_trainer_and_a_killed_job_cost_no_sample_and_no_bit(drill, unbr
         drill.send("job")
         assert all(text in drill.ends(1) for text in ("was killed by signal 9", "The servers stay up"))
     wait_for(lambda: drill.status.journal_step == 5)  # The session finishes its batch without a job.
+    wait_for(lambda: posts[-1]["event"] == "failed")
     drill.start()
     with drill.at("push-6"):
         assert drill.server_pids == [server["pid"] for server in status["servers"]]
@@ -54,6 +55,8 @@ def test_a_killed_trainer_and_a_killed_job_cost_no_sample_and_no_bit(drill, unbr
     check_nothing_was_done_twice(drill)
     assert drill.same_bits_as(unbroken)
     wait_for(lambda: not drill.status.on_cluster, 30)
+    assert [each["event"] for each in posts] == ["recovery", "failed", "finished"]
+    assert 0.2 < drill.status.lost_fraction < 1
 
 
 @slow
@@ -104,6 +107,7 @@ def test_a_run_finishes_by_itself_after_losing_its_driver_its_session_and_two_se
         drill.driver.kill()
         drill.ends(-signal.SIGKILL)
         drill.follow()
+        drill.settings["data.train"].write_text("half saved")  # The next session must not read it.
     seen += [strike("session", signal.SIGKILL, 2), strike("server", signal.SIGKILL, 3)]
     seen += [strike("server", signal.SIGSTOP, 5)]
     with drill.at("optimizer-6"):
@@ -114,6 +118,7 @@ def test_a_run_finishes_by_itself_after_losing_its_driver_its_session_and_two_se
     assert replaced == [[], ["session"], ["server"], ["server"]]
     assert all(text in output for text in ("gave no answer", "step 6/6")), output
     assert (drill.status.state, drill.status.attempt) == ("finished", 1)
+    assert [line["step"] for line in steps_of(drill.dir) if "recoveries" in line] == [2, 3, 5]
     assert [drill.log("generated").count(seed) for seed in scored] == [1] * 12
     assert drill.journal("weight_version") == {step: [f"1.{step - 1}"] for step in range(1, 7)}
     assert drill.same_bits_as(unbroken)

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actors.rollout.dynamic_sampling import DynamicSampler
+from actors.rollout.failures import FailureLimit
 from actors.rollout.review import Reviewer
 from actors.rollout.sampler import GroupToSample, PromptSet, Sampler
 from actors.servers.client import Sampling
@@ -135,3 +136,22 @@ def test_pass_at_k_is_the_mean_over_all_choices_of_k(groups):
     samples = [sample(n, reward=0, parts={"accuracy": right}) for n, group in enumerate(groups) for right in group]
     chosen = {k: [any(each) for group in groups for each in itertools.combinations(group, k)] for k in (1, 2, 4, 5)}
     assert pass_at_k(samples) == pytest.approx({f"pass@{k}": np.mean(each) for k, each in chosen.items()})
+
+
+def test_a_reward_that_keeps_failing_on_most_samples_stops_the_run():
+    def batch(num_failed):
+        failed = [Scored(sample(reward=None), "KeyError: 'x'")] * num_failed
+        return [[Scored(sample(reward=1))] * (64 - num_failed), failed]
+
+    limit = FailureLimit(0.75)
+    for num_failed in (63, 63, 48, 49, 63):
+        limit.check(batch(num_failed))
+    with pytest.raises(RunError, match=r"(?s)The reward failed on 63 of 64 samples.*KeyError: 'x'"):
+        limit.check(batch(63))
+
+
+def test_a_filter_that_raises_costs_its_group():
+    sampler = Sampler(None, None, group_filter=lambda group: 1 / group[0].reward)
+    lost, kept = (asyncio.run(sampler.filtered([Scored(sample(reward=each))] * 2)) for each in (0, 1))
+    assert [(each.sample.reward, "ZeroDivisionError" in each.failure) for each in lost] == [(None, True)] * 2
+    assert [(each.sample.reward, each.failure) for each in kept] == [(1, None)] * 2

@@ -39,14 +39,15 @@ def test_sources_and_evaluation_sets_have_settings_of_their_own(tmp_path):
     assert parse(request.arguments()).config == config
 
 
-def test_the_end_of_any_rewards_url_and_of_the_judges_is_hidden():
+def test_the_end_of_any_rewards_url_and_of_the_judges_and_the_webhooks_is_hidden():
     given = {
         "data.sources.a": "a.jsonl",
         "data.sources.a.reward": "http://a/made-up-1",
         "judge.url": "http://b/made-up-2",
+        "run.webhook": "https://d/services/made-up-4",
     }
     request = parse(["--model=qwen", *flags(given), "--eval.sets.b=b.jsonl", "--eval.sets.b.reward=http://c/made-up-3"])
-    assert ("made-up" in str(request.arguments()), str(request.secrets).count("made-up")) == (False, 3)
+    assert ("made-up" in str(request.arguments()), str(request.secrets).count("made-up")) == (False, 4)
 
 
 def test_the_built_in_tasks_settings_stay_out_of_a_run_on_other_data():

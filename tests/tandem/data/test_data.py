@@ -236,3 +236,15 @@ def test_order_and_seeds_differ_by_epoch_and_seed():
     orders = {tuple(row_at(first + n, 20, seed, True)[1] for n in range(20)) for first in (0, 20) for seed in (0, 1)}
     assert len(orders) == 4
     assert len({sample_seed(*[int(n == place) for n in range(5)]) for place in range(6)}) == 6
+
+
+def test_a_saved_copy_is_read_in_place_of_a_file_that_was_edited_or_deleted(tmp_path):
+    def read():
+        return Rows(str(file), [file], DataConfig(), copies=tmp_path / "copies")
+
+    (file := tmp_path / "rows.csv").write_text("prompt,label\na,1\nb,2\n")
+    (first := read()).spool.save_copy()
+    for change in (lambda: file.write_text("half saved"), file.unlink):
+        change()
+        assert (list(again := read()), again.spool.identity) == (list(first), first.spool.identity)
+        assert again.where(again[1]) == f"{file}, line 3"

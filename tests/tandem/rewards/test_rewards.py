@@ -204,3 +204,11 @@ def test_a_daemon_ends_even_if_the_sessions_children_are_killed_as_ray_kills_the
     name = f"{tmp_path}/daemon.py:start"
     pid = asyncio.run(start_and_kill())
     wait_for(lambda: not alive(pid), 10)
+
+
+def test_an_import_that_fails_once_in_a_new_worker_costs_one_sample(file):
+    once = "os.path.exists('armed') and (os.remove('armed'), 1 / 0)\n"
+    text = f"import os\nos.chdir({str(file.parent)!r})\n{once}"
+    file.write_text(text + "def reward(s): return s.response == 'crash' and (open('armed', 'w'), os._exit(1))")
+    crashed, lost, fine = scores(file.parent, ["crash", "a", "b"], name=f"{file}:reward")
+    assert (crashed, "ZeroDivisionError" in lost, fine) == ("Its process died.", True, 0)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tandem.run import changes, heartbeat
+from tandem.run import changes, heartbeat, metrics
 from tandem.run.folder import RunFolder, RunWriter
 from tandem.run.status import status_of
 from tandem.system.errors import InputError
@@ -83,3 +83,29 @@ def test_a_folder_that_is_no_run_is_named(verb, user):
 def test_a_setting_that_an_older_run_lacks_had_its_default(advantage, expected):
     now = {"optimizer.lr": 1, "data.ignore": [], "algorithm.advantage": advantage}
     assert changes.last_valid_batch({"learning": {"optimizer.lr": 1}}, now, 4) == expected
+
+
+@pytest.mark.parametrize("length", [0, 30])
+def test_a_cut_record_is_read_from_its_backup(length, tmp_path):
+    writer = RunWriter(folder := RunFolder(tmp_path))
+    writer.update(learning={"optimizer.lr": 1})
+    writer.begin_attempt()
+    folder.record_file.write_text(folder.record_file.read_text()[:length])
+    assert (folder.record()["learning"], RunWriter(folder).begin_attempt()) == ({"optimizer.lr": 1}, 2)
+
+    (folder.checkpoints / "iter_0000002").mkdir(parents=True)
+    for each in (folder.record_file, folder.record_backup):
+        each.write_text("")
+    with pytest.raises(InputError, match=r"run\.json, line 1: not JSON.* --checkpoint.load"):
+        folder.record()
+
+
+def test_the_time_that_faults_cost_counts_retraining_and_no_pause_on_purpose(tmp_path):
+    ends = [{"number": 1}, {"number": 2, "end": "Stopped, because you asked."}, {"number": 3, "end": "Finished."}]
+    RunWriter(folder := RunFolder(tmp_path)).update(state="finished", attempts=ends)
+    # A step takes 10 seconds. Attempt 1 is killed after step 3, and a server is replaced during step 7.
+    steps = [(1, 1, 0), (1, 2, 10), (1, 3, 20), (2, 3, 50), (2, 4, 60), (2, 5, 70), (3, 6, 9000), (3, 7, 9030)]
+    for attempt, step, time in steps:
+        line = {"step": step, "attempt": attempt, "time": time, "step_seconds": 10}
+        metrics.append(folder.metrics, line | ({"recoveries": 1} if step == 7 else {}))
+    assert status_of(folder).lost_fraction == (30 + 20) / 100
