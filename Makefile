@@ -53,8 +53,9 @@ test: setup
 test-gpu:
 	TESTS_DEVICE=cuda $(GPU_PYTHON) -m pytest -m 'not slow and not services' $(GPU_TESTS) $(ARGS)
 
-# The same on the CPU, and with its counts, the layouts and the GPU benchmark's rehearsal. `test-full` adds four ranks.
-PRETEND_CASES = not (test_layouts and slow)
+# The same on the CPU, and with its counts, the layouts and the GPU benchmark's rehearsal.
+# `test-full` adds four ranks, and the methods on every family.
+PRETEND_CASES = not (test_layouts and slow) and not (test_methods and -one-rank-)
 test-full: PRETEND_CASES =
 test-pretend-gpu: setup
 	TESTS_DEVICE=cuda $(BIN)/python -m tests.pretend_gpu $(BIN)/pytest -m 'not services' -k '$(PRETEND_CASES)' $(GPU_TESTS) \
