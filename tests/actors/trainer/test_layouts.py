@@ -159,7 +159,7 @@ def test_with_expert_parallelism_each_tensors_gradient_is_that_of_transformers(c
     for found in ranks(case)[1]:
         assert found["gradient"].keys() == expected.keys()
         for key, gradient in expected.items():
-            assert (found["gradient"][key] - gradient).norm() <= 2e-4 * gradient.norm(), key
+            assert (found["gradient"][key] - gradient).norm() <= tiny.tolerance(key) * gradient.norm(), key
 
 
 @pytest.mark.parametrize("case", EACH)

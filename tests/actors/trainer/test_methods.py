@@ -78,7 +78,7 @@ def assert_close(found, wanted):
     assert found.keys() == wanted.keys()
     typical = torch.stack([each.norm() for each in wanted.values()]).median()
     for name, each in wanted.items():
-        assert (found[name] - each).norm() <= 2e-4 * max(each.norm(), 0.01 * typical), name
+        assert (found[name] - each).norm() <= tiny.tolerance(name, 2e-4) * max(each.norm(), 0.01 * typical), name
 
 
 @pytest.mark.usefixtures("megatron")

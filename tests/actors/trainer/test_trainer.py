@@ -61,7 +61,7 @@ def test_the_gradient_is_that_of_plain_transformers(name, options, models, monke
     expected = tiny.gradients(reference)
     ours = gradients(trainer)
     for key, gradient in expected.items():
-        assert (ours[key] - gradient).norm() <= 1e-4 * gradient.norm(), key
+        assert (ours[key] - gradient).norm() <= tiny.tolerance(key) * gradient.norm(), key
     assert metrics["grad_norm"] == pytest.approx(clip(reference.parameters(), 1e9), rel=1e-4)
     assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-6)
     assert metrics["logprob_gap"] < 1e-5

@@ -1,6 +1,7 @@
 """`tandem data`, `score` and `experiments`, Hub datasets, `data.prepare` and `.env`."""
 
 import json
+import shutil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,7 +13,7 @@ from driver.prepare.hub_data import choose_files
 from driver.settings import dotenv_file
 from driver.settings.load import experiments
 from tandem.system.errors import InputError
-from tests import fakes
+from tests import fakes, tiny
 from tests.commands import serving, succeeded, write_lines
 
 
@@ -115,11 +116,15 @@ def test_a_datasets_card_says_which_files_a_subset_and_a_split_have():
 
 
 @pytest.mark.parametrize("name", experiments())
-def test_a_recipe_is_listed_and_passes_its_dry_run_on_its_hardware(name, user, tandem):
+def test_a_recipe_is_listed_and_passes_its_dry_run_on_its_hardware(name, user, tandem, models):
     hardware = experiments()[name].read_text().splitlines()[1].removeprefix("# ")
     assert (hardware.startswith("Hardware: "), hardware in tandem("experiments")[1]) == (True, True)
     one_gpu = ["--cluster.hardware=H100", "--cluster.gpus_per_node=1"] * ("one GPU" in hardware)
     one_gpu += ["--cluster.hardware=H100", "--cluster.gpus_per_node=3", "--teacher.model=smollm2"] * (name == "distill")
+    if name == "pictures":  # SmolVLM's files are only on the Hub, so a tiny model stands in.
+        model = shutil.copytree(models("qwen2_5_vl"), user.folder / "model")
+        tiny.edit_json(model / "preprocessor_config.json", do_image_splitting=True)
+        one_gpu += ["--model", model]
     result = succeeded(user.tandem("run", name, *one_gpu, "--run.tag=lr2", "--dry-run", "--json"))
     report = json.loads(result.stdout)
     assert (report["layout"]["device"], "WARNING" in result.stderr) == ("cuda", False)
