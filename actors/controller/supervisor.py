@@ -27,7 +27,7 @@ from tandem.report.page import reporting
 from tandem.run.fence import Fence
 from tandem.run.folder import RunWriter
 from tandem.system import paths
-from tandem.system.errors import RunError, full_disk
+from tandem.system.errors import RunError, summary_of
 from tandem.system.messages import Recovery, count, how_to_resume, say
 
 
@@ -48,7 +48,7 @@ def supervise(plan: Plan, train: Callable[[Attempt], None], ranks: type[TrainerG
                 sys.exit(stop.exit_code)
             except Exception as error:
                 writer.fence.check()  # If another job has the run now, nothing is ours to record or to free.
-                summary = str(full_disk(error) or error).partition("\n")[0]
+                summary = summary_of(error)
                 error.add_note(_end_run(plan, writer, state="failed", error=summary))
                 writer.note_end(summary)
                 alerts.on_end("failed", summary)

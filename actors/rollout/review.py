@@ -80,7 +80,8 @@ class Reviewer:
 
     def _warn_if_flat(self, groups: list[list[Sample]], fraction: float) -> None:
         flat = fraction == 1 and self._algorithm.compares_samples and not self._num_unrewarded
-        self._num_flat = (self._num_flat + 1) * flat
+        has_pair = any(sum(each.reward is not None for each in group) > 1 for group in groups)  # The rest failed.
+        self._num_flat = (self._num_flat + 1) * (flat and has_pair)
         if self._num_flat % FLAT_BATCHES or (self._num_flat // FLAT_BATCHES).bit_count() != 1:
             return
         if len({each.reward for group in groups for each in group} - {None}) == 1:

@@ -312,8 +312,8 @@ def _validate(settings: Settings) -> Config:
     for key, variable in (("judge.url", environment.JUDGE_KEY), ("teacher.url", environment.TEACHER_KEY)):
         if environment.URL_WITH_LOGIN.search(str(settings.get(key))):
             raise InputError(f"{key} can't hold a login. Set {variable}, its API key.")
-    if environment.URL_WITH_LOGIN.search(str(settings.get("run.webhook"))):
-        raise InputError("run.webhook can't hold a login. Put its key in the URL's path or query, which is hidden.")
+    if (webhook := settings.get("run.webhook")) and not hidden.is_url(str(webhook)):  # Pydantic would show the value.
+        raise InputError("run.webhook should look like https://HOST/PATH, with no spaces and no login.")
     with_rewards = [each for each in settings.items() if each[0].startswith(URL_KEYS)]
     if environment.URL_WITH_LOGIN.search(str(with_rewards)):
         raise InputError(f"A reward's URL can't hold a login. Set {environment.REWARD_KEY}, its bearer token.")

@@ -8,13 +8,24 @@ import hashlib
 import json
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 from tandem.config.slime_flags import DEFAULTS
 from tandem.system.errors import InputError
 from tandem.system.hidden_values import HIDDEN, MAY_BE_SECRET, is_harmless
 
 URL_START = re.compile(r"https?://[^/?#]*(/(api|v\d|score|rewards?|grade|judge|verify|predict|evaluate)(?=[/?]|$))*/?")
+
+
+def is_url(text: str) -> bool:
+    """Whether this is a valid URL without a login. Its end may be hidden already."""
+    with suppress(ValueError):
+        parts = urlsplit(shown := HIDDEN.sub("", text))
+        has_host = parts.hostname and parts.port != 0 and "@" not in parts.netloc
+        return bool(URL_START.match(shown) and has_host and re.fullmatch("[!-~]+", shown))
+    return False
 
 
 def placeholder_for(value: str) -> str:

@@ -51,7 +51,7 @@ class RunConfig(Section):
     """After a failure, Ctrl-C or a signal, `keep` leaves the servers up for the next start, and `free` stops them."""
     idle_minutes: float = Field(30, gt=0)
     """How long servers that were kept wait for the next start before they are freed."""
-    webhook: str | None = Field(None, pattern=r"^https?://[^\s/]+(/.*)?$")
+    webhook: str | None = None
     """A URL that is [told](restarts.md#alerts) when the run ends, fails, stalls or recovers from a fault."""
     profile: Numbers = ()
     """Steps to trace into `profiles/`, such as `3,10`. `--profile` is short for it, and alone means step 2."""

@@ -63,6 +63,12 @@ def reason_of(error: Exception) -> str:
     return next(iter(str(error.__cause__ or error).strip().splitlines()), type(error).__name__)[:300]
 
 
+def summary_of(error: Exception) -> str:
+    """Returns an error's first line, and its last too if the first only introduces a traceback."""
+    first, *rest = str(full_disk(error) or error).strip().split("\n")
+    return f"{first} {rest[-1].strip()[:300]}" if rest and first.endswith(":") else first
+
+
 def did_you_mean(word: str, known: Iterable[str], closeness: float = 0.6) -> str:
     """Returns a sentence that suggests the nearest known word, or "" if none is close."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=closeness)

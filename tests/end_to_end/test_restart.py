@@ -41,7 +41,7 @@ def servers_at(drill, moment, *words):
 
 @pytest.mark.slow
 def test_a_reward_that_always_fails_is_shown_with_the_users_line_and_idle_servers_go(drill, unbroken):
-    drill.settings |= {"run.idle_minutes": 0.05, "checkpoint.load": unbroken}
+    drill.settings |= {"run.idle_minutes": 0.05, "checkpoint.load": unbroken, "data.eval": "null"}
     drill.settings["reward.name"] = drill.settings["reward.name"].replace(":even", ":broken")
     drill.arm("generation-1")
     drill.start()
@@ -50,7 +50,7 @@ def test_a_reward_that_always_fails_is_shown_with_the_users_line_and_idle_server
     assert drill.ends(1).count('return {}["no such key"]') == 1
     left = drill.status
     assert "one/run/checkpoints/iter_0000006" in (drill.dir / "logs/trainer-0.log").read_text()
-    assert (left.state, left.attempt) == ("failed", 1)
+    assert (left.state, left.attempt, left.error.endswith("KeyError: 'no such key'")) == ("failed", 1, True)
     wait_for(lambda: not drill.status.on_cluster, 60)
     assert not alive(server)
 

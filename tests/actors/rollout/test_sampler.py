@@ -20,7 +20,7 @@ from tandem.batch.statistics import pass_at_k
 from tandem.rewards.pool import Scored
 from tandem.run.checkpoints import Position
 from tandem.sample import Reply
-from tandem.system.errors import RunError
+from tandem.system.errors import RunError, summary_of
 from tests.prompting import mixture_of, prompts_of
 from tests.tiny import sample
 
@@ -140,14 +140,23 @@ def test_pass_at_k_is_the_mean_over_all_choices_of_k(groups):
 
 def test_a_reward_that_keeps_failing_on_most_samples_stops_the_run():
     def batch(num_failed):
-        failed = [Scored(sample(reward=None), "KeyError: 'x'")] * num_failed
+        failed = [Scored(sample(reward=None), "Traceback:\n  here\nKeyError: 'x'")] * num_failed
         return [[Scored(sample(reward=1))] * (64 - num_failed), failed]
 
     limit = FailureLimit(0.75)
     for num_failed in (63, 63, 48, 49, 63):
         limit.check(batch(num_failed))
-    with pytest.raises(RunError, match=r"(?s)The reward failed on 63 of 64 samples.*KeyError: 'x'"):
+    with pytest.raises(RunError, match="The reward failed on 63 of 64 samples") as raised:
         limit.check(batch(63))
+    assert summary_of(raised.value).endswith("': KeyError: 'x'")
+
+
+def test_groups_with_one_scored_sample_are_not_taken_for_equal_rewards(prompts):
+    reviewer = Reviewer(Algorithm(), 1, (told := []).append)
+    for step in range(3):
+        batch = [sample(step, reward=each) for each in (1, None)]
+        reviewer.review(batch, Position(step, {"": step}), mixture_of(prompts))
+    assert told == []
 
 
 def test_a_filter_that_raises_costs_its_group():

@@ -50,6 +50,16 @@ def test_the_end_of_any_rewards_url_and_of_the_judges_and_the_webhooks_is_hidden
     assert ("made-up" in str(request.arguments()), str(request.secrets).count("made-up")) == (False, 4)
 
 
+@pytest.mark.parametrize(
+    "start", ["htp://a/", "a/", "http://a:91o1/", "http://a:99999/", "http://[::1/", "http://u@a/", "http://a/ "]
+)
+def test_a_mistyped_webhook_is_refused_and_not_shown(start):
+    with pytest.raises(
+        InputError, match=r"^run.webhook should look like https://HOST/PATH, with no spaces and no login.$"
+    ):
+        parse(["--model=qwen", "--run.webhook", f"{start}made-up"])
+
+
 def test_the_built_in_tasks_settings_stay_out_of_a_run_on_other_data():
     built_in, own = parse(["--model", "qwen"]).config, parse(["--model", "qwen", "--data.train", "x.jsonl"]).config
     assert (built_in.rollout.max_tokens, built_in.data.eval) == (8, "builtin:lookup-eval")
