@@ -31,7 +31,8 @@ def status(
         found = _status(RunFolder(absolute(run_dir)))
         print(json.dumps(asdict(found), indent=2) if as_json else printable(_describe(found)))
         return
-    ours, runs = head.running(), [each for each in map(status_of, registered()) if each.on_cluster]
+    ours, alive = head.running(), [folder for folder in registered() if status_of(folder).on_cluster]
+    runs = [status_of(folder, with_lost_fraction=True) for folder in alive]
     if as_json:
         print(json.dumps({"head": ours and ours.address, "runs": list(map(asdict, runs))}, indent=2))
     else:
@@ -91,11 +92,11 @@ def stop(
 def _status(folder: RunFolder) -> Status:
     """Combines what the run's folder says with what the launcher's service says."""
     if not (launch := LaunchRecord.of(folder.path)):
-        return status_of(folder)
+        return status_of(folder, with_lost_fraction=True)
     job, there = launch.job().status(), RunFolder(Path(launch.run_dir or ""))
     about = {"service": launch.service, "id": launch.id, "name": launch.name, "state": job.detail}
     if there.record():
-        found = status_of(there)
+        found = status_of(there, with_lost_fraction=True)
         # Between two jobs, as while it is requeued, the folder only knows how the last one ended.
         state = job.state if job.alive and not found.job_pid and found.state != "finished" else found.state
         state = "stopped" if job.state == "stopped" and state == "failed" and not found.job_pid else state

@@ -39,7 +39,8 @@ class Status:
     """The `service`, `id`, `name` and `state` of its job on Slurm, Modal or Lepton."""
 
 
-def status_of(folder: RunFolder) -> Status:
+def status_of(folder: RunFolder, *, with_lost_fraction: bool = False) -> Status:
+    """`with_lost_fraction` reads all of `metrics.jsonl`, which takes long in a long run."""
     if not (record := folder.record()):
         raise InputError(f"{folder.path} holds no Tandem run. `tandem status` lists the runs that are on a cluster.")
     # live/warden.json is the idle reaper's heartbeat.
@@ -49,8 +50,6 @@ def status_of(folder: RunFolder) -> Status:
         record = folder.record()  # The job may have finished between the two reads.
         if record["state"] in ("starting", "running"):
             record |= {"state": "failed", "error": "The job was killed, or its cluster is gone."}
-    attempts = record.get("attempts", [])
-    stopped = {each["number"] for each in attempts if each.get("end", "").startswith(("Stopped", "Finished"))}
     versions = session.get("versions", {})
     servers += [{"url": url, "pid": None, "gpus": 0} for url in session.get("attached", [])]
     return Status(
@@ -62,7 +61,7 @@ def status_of(folder: RunFolder) -> Status:
         checkpoint_step=checkpoints.latest_step(folder.checkpoints),
         journal_step=last_step(folder.rollouts),
         error=record.get("error"),
-        lost_fraction=metrics.lost_fraction(metrics.read(folder.metrics), stopped),
+        lost_fraction=_lost_fraction(folder, record.get("attempts", [])) if with_lost_fraction else None,
         user=record.get("user"),
         gpus=sum(each["gpus"] for each in ranks + servers),
         job_pid=job.get("pid"),
@@ -86,6 +85,11 @@ def registered() -> list[RunFolder]:
     entries = (paths.home() / "runs").glob("[!.]*")
     folders = [RunFolder(Path(entry.read_text(errors="surrogateescape"))) for entry in entries]
     return sorted((folder for folder in folders if folder.record_file.exists()), key=lambda folder: folder.path)
+
+
+def _lost_fraction(folder: RunFolder, attempts: list[dict[str, Any]]) -> float | None:
+    stopped = {each["number"] for each in attempts if each.get("end", "").startswith(("Stopped", "Finished"))}
+    return metrics.lost_fraction(metrics.read(folder.metrics), stopped)
 
 
 def _numbered(folder: RunFolder, kind: str) -> list[heartbeat.Facts]:

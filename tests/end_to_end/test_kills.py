@@ -56,7 +56,7 @@ def test_a_killed_trainer_and_a_killed_job_cost_no_sample_and_no_bit(drill, unbr
     assert drill.same_bits_as(unbroken)
     wait_for(lambda: not drill.status.on_cluster, 30)
     assert [each["event"] for each in posts] == ["recovery", "failed", "finished"]
-    assert 0.2 < drill.status.lost_fraction < 1
+    assert 0.2 < json.loads(succeeded(drill.user.tandem("status", drill.dir, "--json")).stdout)["lost_fraction"] < 1
 
 
 @slow

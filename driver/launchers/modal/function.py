@@ -81,7 +81,8 @@ def _monitor(process: subprocess.Popen[bytes], spec: JobSpec, volumes: "Volumes"
     while True:
         ended, status = process.poll() is not None, {"state": "starting"}
         with suppress(TandemError, OSError):
-            status = asdict(status_of(RunFolder(Path(spec.run_dir)))) if spec.run_dir else {"state": "running"}
+            found = spec.run_dir and status_of(RunFolder(Path(spec.run_dir)), with_lost_fraction=True)
+            status = asdict(found) if found else {"state": "running"}
         try:
             statuses.put(spec.name, status)
             if statuses.get(f"{spec.name}/stop"):

@@ -108,4 +108,4 @@ def test_the_time_that_faults_cost_counts_retraining_and_no_pause_on_purpose(tmp
     for attempt, step, time in steps:
         line = {"step": step, "attempt": attempt, "time": time, "step_seconds": 10}
         metrics.append(folder.metrics, line | ({"recoveries": 1} if step == 7 else {}))
-    assert status_of(folder).lost_fraction == (30 + 20) / 100
+    assert status_of(folder, with_lost_fraction=True).lost_fraction == (30 + 20) / 100
