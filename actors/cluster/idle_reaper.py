@@ -29,7 +29,7 @@ class IdleReaper:
 
     def follow(self, run: RunConfig, when_killed: Callable[[], None]) -> None:
         """Takes on the settings of the run's newest job. It calls `when_killed` if that job ends without a word."""
-        self._when_killed = [when_killed]
+        self._when_killed: Callable[[], None] | None = when_killed
         self._folder = RunFolder(run.dir)
         self._idle_seconds = run.idle_minutes * 60 if run.on_failure == "keep" else 0
         with suppress(OSError):  # The reaper has to work on a full disk too.
@@ -49,8 +49,8 @@ class IdleReaper:
             with suppress(Exception):  # It keeps trying after any error, since nothing else frees the GPUs.
                 if find_group(names.owner):
                     self._last_owned = time.monotonic()
-                elif self._when_killed:
-                    when_killed = self._when_killed.pop()
+                elif when_killed := self._when_killed:
+                    self._when_killed = None
                     if self._folder.record().get("state") in ("starting", "running"):
                         when_killed()
                 # The reaper owns the run while it frees it, so that a job that starts just now waits.

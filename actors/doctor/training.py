@@ -86,9 +86,8 @@ def _attention_errors(
     inputs = [torch.randn(len(packed.tokens), each, model.head_size, device=compute.device) for each in heads]
     ours = [each.to(compute.dtype, copy=True).requires_grad_() for each in inputs]
     exact = [each.requires_grad_() for each in inputs]
-    output = kernels.for_mask(packed.mask, kind := model.softmax_kinds[0])(ours[0], ours[1], ours[2], None)[
-        :size
-    ].float()
+    kernel = kernels.for_mask(packed.mask, kind := model.softmax_kinds[0])
+    output = kernel(ours[0], ours[1], ours[2], None)[:size].float()
     shared, *own = torch.arange(size, device=compute.device).split([prompt, *responses])
 
     def plain(tokens: Tensor) -> Tensor:

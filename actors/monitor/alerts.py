@@ -91,10 +91,9 @@ class Alerts:
             if self._unsent and time.monotonic() - posted_at > RECOVERY_SECONDS:
                 posted_at = time.monotonic()
                 self._post_recoveries()
-            since, longest = self._last_step_at, max(self._intervals.copy(), default=0)
-            if since != stalled_since and (idle := time.monotonic() - since) > max(
-                STALL_SECONDS, STALL_STEPS * longest
-            ):
+            since = self._last_step_at
+            limit = max(STALL_SECONDS, STALL_STEPS * max(self._intervals.copy(), default=0))
+            if since != stalled_since and (idle := time.monotonic() - since) > limit:
                 stalled_since, problem = since, f"No step has finished for {duration(idle)}."
                 say(f"WARNING: {problem}")
                 self._webhook.post("stalled", problem, self._step)

@@ -15,10 +15,8 @@ class FailureLimit:
         self._max_left_out, self._num_batches = max_left_out, 0
 
     def check(self, groups: list[Group]) -> None:
-        left_out, size = (
-            [each for group in groups for each in group if each.sample.reward is None],
-            sum(map(len, groups)),
-        )
+        left_out = [each for group in groups for each in group if each.sample.reward is None]
+        size = sum(map(len, groups))
         self._num_batches = (self._num_batches + 1) * (len(left_out) > self._max_left_out * size)
         if self._num_batches >= FAILED_BATCHES:
             first = next((each for each in left_out if each.failure), left_out[0])  # The journal keeps no reason.

@@ -191,8 +191,10 @@ class RolloutWorker:
             sources = {name: replace(each, ask_teacher=ask) for name, each in sources.items()}
         how = {"top_p": config.eval.top_p, "top_k": config.eval.top_k}
         held_out = {k: prompt_set(k, task, self._prompts[k], **how) for k, task in config.eval_sets.items()}
-        limits = config.run.steps, config.reward.max_left_out
-        return SessionSpec(self._mixture, sources, held_out, rollout, self._algorithm, config.run.seed, *limits)
+        run, max_left_out = config.run, config.reward.max_left_out
+        return SessionSpec(
+            self._mixture, sources, held_out, rollout, self._algorithm, run.seed, run.steps, max_left_out
+        )
 
     def _dropped(self, name: str, samples: list[Sample]) -> Metrics:
         return {"dropped_prompts": len(self._prompts[name]) - len({sample.group for sample in samples})}

@@ -47,7 +47,9 @@ def _show(prompts: Prompts, num_shown: int, as_json: bool) -> None:
         try:
             prompt = prompts[number]
         except InputError as error:
-            if len(faults := [*faults, str(error)]) == MAX_FAULTS:
+            faults.append(str(error))
+            if len(faults) == MAX_FAULTS:
+                faults.append(f"The check stopped at {MAX_FAULTS} rows.")
                 break
             continue
         lengths.append(max(len(side.tokens) for side in prompt.sides))
@@ -57,7 +59,7 @@ def _show(prompts: Prompts, num_shown: int, as_json: bool) -> None:
             names = [", chosen", ", rejected"] if prompt.rejected else [""]
             print(printable("".join(map(partial(_as_text, prompts), prompt.sides, names))))
     if faults:
-        raise InputError("\n".join(faults + [f"The check stopped at {MAX_FAULTS} rows."] * (len(faults) == MAX_FAULTS)))
+        raise InputError("\n".join(faults))
     if not as_json:
         least, median, most = np.percentile(lengths, [0, 50, 100])
         print(f"{count(len(lengths), 'row')}, of {least:.0f} to {most:.0f} tokens, with a median of {median:.0f}.")
