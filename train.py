@@ -9,10 +9,11 @@ from tandem.run.metrics import Stopwatch
 
 
 def train(attempt: Attempt) -> None:
-    """Trains from the newest checkpoint on. If the trainer dies, this is called again with a new attempt."""
+    """Trains from the newest saved step on. If the trainer dies, this is called again with a new attempt."""
     config, trainer = attempt.config, attempt.trainer
 
     attempt.sync_weights()
+    attempt.save()
     if trainer.step == 0 or attempt.due(config.eval.every):
         attempt.evaluate()
 
@@ -25,8 +26,7 @@ def train(attempt: Attempt) -> None:
         with attempt.recording(batch.metrics | metrics, timed), timed("sync"):
             attempt.sync_weights()
 
-        if attempt.due(config.checkpoint.every):
-            trainer.save(wait=trainer.step == config.run.steps)
+        attempt.save()
         if attempt.due(config.eval.every):
             attempt.evaluate()
 

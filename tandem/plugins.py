@@ -13,16 +13,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from tandem.config.hidden import revealed
 from tandem.system.errors import InputError, MissingPackage, did_you_mean
 from tandem.system.paths import CODE_ROOT
 
-OUR_FILES = ("actors/", "tandem/rewards/worker.py", "tandem/slime/", "tandem/algorithms/")
+OUR_FILES = ("actors/", "tandem/rewards/worker.py", "tandem/slime/", "tandem/algorithms/", "tandem/plugins.py")
 OUR_FRAMES = re.compile(
     "|".join(["/asyncio/|/threading.py|<frozen", *(re.escape(f"{CODE_ROOT}/{f}") for f in OUR_FILES)])
 )
+Given = TypeVar("Given")
+Found = TypeVar("Found")
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,15 @@ LOADERS: dict[str, Callable[[str, UserCode], Plugin]] = {
     "algorithm.advantage": partial(load_plugin, "advantage function", argument="group"),
     "algorithm.loss": partial(load_plugin, "loss", argument="tokens"),
 }
+
+
+def call_with_retry(function: Callable[[Given], Found], given: Given) -> Found:
+    """Calls a user's advantage or loss function, and once more if it raises, so a one-off failure costs nothing."""
+    try:
+        return function(given)
+    except Exception as error:
+        print(f"A function failed, and is called again:\n{users_traceback(error)}", file=sys.stderr, flush=True)
+    return function(given)
 
 
 def users_traceback(error: BaseException) -> str:

@@ -25,12 +25,12 @@ class GpuAssignment:
 
 
 def assign_ranks(slots: Sequence[Slot], layout: Layout) -> list[GpuAssignment]:
-    """Gives each rank one slot. Only on a CPU can ranks outnumber slots, and then they share them."""
+    """Gives each rank one slot. Colocated ranks on a CPU may outnumber the slots, and then share them."""
     return [_assign(slots, [rank % len(slots)]) for rank in range(layout.num_ranks)]
 
 
 def assign_servers(slots: Sequence[Slot], layout: Layout) -> list[list[GpuAssignment]]:
-    """Gives each server slots on each of its nodes. The largest go first, so that the small ones fill the gaps."""
+    """Gives each colocated server slots on each of its nodes. The largest go first, so that the small ones fill the gaps."""
     free: dict[str, list[int]] = {}
     for index, slot in enumerate(slots):
         free.setdefault(slot.node, []).append(index)

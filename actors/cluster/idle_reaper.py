@@ -78,11 +78,12 @@ def start_reaper(plan: Plan, when_killed: Callable[[], None]) -> None:
 def free_servers(names: ActorNames) -> None:
     """Ends the servers' actors, whose server processes exit with them, and releases their GPUs."""
     end_actors(names.server_actors)
-    if group := find_group(names.servers):
-        ray.util.remove_placement_group(group)
+    for name in placement.groups_named(names.servers):
+        placement.remove_group(name)
 
 
 def free_run(names: ActorNames) -> None:
     end_actor(names.session)
     free_servers(names)
+    end_actors(names.host_memory)
     end_actor(names.reaper)

@@ -12,9 +12,10 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from actors.cluster.gpu_assignment import GpuAssignment, Slot
+from actors.cluster.gpu_assignment import Slot
 from actors.cluster.remote import Actor, wait_all
 from tandem.plan import Plan
+from tandem.planner.layout import ServerKey
 from tandem.system import storage
 from tandem.system.environment import python_path, safe_for_ray
 from tandem.system.errors import RunError
@@ -30,6 +31,15 @@ class ActorNames:
         self.owner, self.trainer, self.servers = f"{run}-owner", f"{run}-trainer", f"{run}-servers"  # placement groups
         self.session, self.reaper = f"{run}-session", f"{run}-warden"  # actors
         self.server_actors, self.ranks = f"{run}-keeper-", f"{run}-rank-"  # prefixes of several actors' names
+        self.host_memory = f"{run}-memory-"
+
+    def server_group(self, key: ServerKey) -> str:
+        """A server that is not colocated has a placement group of its own, so that it can come and go alone."""
+        return f"{self.servers}-{key}"
+
+    def server_actor(self, key: ServerKey, node: int | str = "") -> str:
+        """Without `node`, it is the prefix of all the server's actors."""
+        return f"{self.server_actors}{key}-{node}"
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,26 @@ def find_group(name: str) -> PlacementGroup | None:
     with suppress(ValueError):
         return ray.util.get_placement_group(name)
     return None
+
+
+def groups_named(prefix: str) -> list[str]:
+    groups = ray.util.placement_group_table().values()
+    return [each["name"] for each in groups if each["name"].startswith(prefix) and each["state"] != "REMOVED"]
+
+
+def remove_group(name: str) -> None:
+    if group := find_group(name):
+        ray.util.remove_placement_group(group)
+
+
+def nodes_of(group: PlacementGroup) -> dict[int, str]:
+    """Returns the node of each bundle that has one. Ray places those of a lost node again as soon as it has room."""
+    table = ray.util.placement_group_table(group)
+    return {bundle: node for bundle, node in table["bundles_to_node_id"].items() if node}
+
+
+def is_placed(group: PlacementGroup) -> bool:
+    return ray.util.placement_group_table(group)["state"] == "CREATED"
 
 
 def find_actor(name: str) -> Actor[Any] | None:
@@ -77,11 +107,11 @@ def try_to_own(names: ActorNames) -> PlacementGroup | None:
     return None
 
 
-def options(plan: Plan, reservation: Reservation | None = None, gpus: GpuAssignment | None = None) -> dict[str, Any]:
+def options(plan: Plan, group: PlacementGroup | None = None, bundle: int = 0) -> dict[str, Any]:
     """Returns Ray's options for an actor. It asks for no GPU: the reservation holds them, and we assign them."""
     chosen: dict[str, Any] = {"runtime_env": {"env_vars": safe_for_ray(plan.env)}, "num_cpus": 0}
-    if reservation and gpus:
-        chosen["scheduling_strategy"] = PlacementGroupSchedulingStrategy(reservation.group, gpus.bundle)
+    if group:
+        chosen["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group, bundle)
     elif storage.needs_commits():  # Only on the job's node is the run folder current.
         chosen["scheduling_strategy"] = on_node(ray.get_runtime_context().get_node_id())
     return chosen

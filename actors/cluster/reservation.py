@@ -3,14 +3,15 @@
 import itertools
 import random
 import time
+from contextlib import suppress
 
 import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from actors.cluster.gpu_assignment import Slot
-from actors.cluster.placement import ActorNames, Reservation, find_group
-from actors.cluster.remote import Poll, wait_all
+from actors.cluster.placement import ActorNames, Reservation, find_group, nodes_of, remove_group
+from actors.cluster.remote import Poll, ProcessDied, wait_all
 from tandem.plan import Plan
 from tandem.system import storage
 from tandem.system.errors import RunError
@@ -19,26 +20,76 @@ from tandem.system.messages import say
 PROBE_SECONDS = 300
 
 
-def reserve(plan: Plan, poll: Poll) -> tuple[Reservation, Reservation | None]:
-    """Returns the trainer's reservation, which ends with the job, and the servers'. If colocated, they are the same."""
+def reserve(plan: Plan, poll: Poll) -> Reservation | None:
+    """Places the groups that the run lacks. Returns the trainer's GPUs, which a colocated run's servers use too."""
     layout, names = plan.layout, ActorNames(plan)
-    if (kept := find_group(names.servers)) and not kept.wait(1):  # A killed job's request that was never met.
-        ray.util.remove_placement_group(kept)
-        kept = None
-    if stale := find_group(names.trainer):
-        ray.util.remove_placement_group(stale)
+    remove_group(names.trainer)
+    if layout.colocated:
+        name, sizes = names.servers, {names.servers: layout.server_bundles}
+    else:
+        name, sizes = names.trainer, {names.trainer: layout.trainer_bundles}
+        largest_first = sorted(layout.started_servers.items(), key=lambda each: -each[1])
+        sizes |= {names.server_group(key): layout.parts(size) for key, size in largest_first}
+    _place_groups(plan, {name: each for name, each in sizes.items() if each and not find_group(name)}, poll)
+    if not (group := find_group(name)):
+        return None
+    slots, here = slots_of(plan, group, poll), ray.get_runtime_context().get_node_id()
+    addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+    slots.sort(key=lambda slot: (slot.node != here, natural(addresses[slot.node]), slot.node, natural(slot.gpu or "")))
+    return Reservation(group, slots)
 
-    sizes = {names.trainer: layout.trainer_bundles, names.servers: layout.server_bundles}
-    groups = {names.servers: kept} if kept else {}
-    groups |= _place_groups(plan, {name: each for name, each in sizes.items() if each and name not in groups}, poll)
-    reserved = {name: Reservation(group, _slots(group, sizes[name], poll)) for name, group in groups.items()}
-    return reserved.get(names.trainer) or reserved[names.servers], reserved.get(names.servers)
+
+def request_group(plan: Plan, name: str, sizes: list[int], beside: str | None = None) -> PlacementGroup:
+    """Asks for bundles of these sizes without waiting. A single one goes on the node `beside`, if that has room."""
+    layout, is_trainers = plan.layout, name == ActorNames(plan).trainer
+    bundles = list(map(layout.resources, sizes))
+    # A run that listens on loopback can't use a node that joins later. Rank 0 publishes, so it sits beside the job.
+    for bundle in bundles if plan.one_node else bundles[: is_trainers and storage.needs_commits()]:
+        bundle["node:__internal_head__"] = 0.001
+    lifetime = None if is_trainers else "detached"
+    if layout.device == "cpu" and layout.num_nodes > 1:  # GPUs spread by themselves.
+        return ray.util.placement_group(bundles, "SPREAD", name, lifetime)
+    if len(bundles) == 1:
+        return ray.util.placement_group(bundles, "STRICT_PACK", name, lifetime, _soft_target_node_id=beside)
+    return ray.util.placement_group(bundles, "PACK", name, lifetime)
 
 
-def _place_groups(plan: Plan, wanted: dict[str, list[int]], poll: Poll) -> dict[str, PlacementGroup]:
-    cluster, names = plan.config.cluster, ActorNames(plan)
+def slots_of(plan: Plan, group: PlacementGroup, poll: Poll) -> list[Slot]:
+    """Lists the GPUs of the trainer's group on nodes that answer. Ray takes a while to notice a lost node."""
+    deadline = time.monotonic() + PROBE_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(ProcessDied):
+            return _probe(plan, group, poll)
+        time.sleep(0.5)
+    raise RunError(f"Gave up after {PROBE_SECONDS} seconds of asking which GPUs the run has.")
+
+
+def _probe(plan: Plan, group: PlacementGroup, poll: Poll) -> list[Slot]:
+    """Ray fills bundles in any order, so a task asks each."""
+    layout, nodes = plan.layout, nodes_of(group)
+    sizes, on_gpus = layout.trainer_bundles or layout.server_bundles, layout.device == "cuda"
+
+    def check() -> None:
+        poll()
+        if nodes_of(group) != nodes:
+            raise ProcessDied("The nodes have changed.")
+
+    probe, calls = ray.remote(num_cpus=0, max_retries=0)(lambda: list(map(str, ray.get_gpu_ids()))), {}
+    for bundle in nodes if on_gpus or not plan.one_node else ():
+        strategy = PlacementGroupSchedulingStrategy(group, bundle)
+        calls[bundle] = probe.options(num_gpus=sizes[bundle] * on_gpus, scheduling_strategy=strategy).remote()
+    try:
+        found = wait_all(list(calls.values()), "asking which GPUs the run has", PROBE_SECONDS, check)
+    finally:
+        for call in calls.values():
+            ray.cancel(call)
+    gpus = dict(zip(calls, found, strict=True))
+    return [Slot(node, each, gpu) for each, node in nodes.items() for gpu in gpus.get(each) or [None] * sizes[each]]
+
+
+def _place_groups(plan: Plan, wanted: dict[str, list[int]], poll: Poll) -> None:
+    cluster = plan.config.cluster
     deadline = time.monotonic() + cluster.wait_minutes * 60
-    strategy = "SPREAD" if plan.layout.device == "cpu" and cluster.nodes > 1 else "PACK"  # GPUs spread by themselves.
 
     def placed(group: PlacementGroup, until: float) -> bool:
         while not (ready := group.wait(1)) and time.monotonic() < until:
@@ -48,24 +99,22 @@ def _place_groups(plan: Plan, wanted: dict[str, list[int]], poll: Poll) -> dict[
     for turn in itertools.count():
         # Two runs can deadlock with half their GPUs each, so each releases its half and retries, unless nodes may come.
         until = deadline if cluster.autoscale else min(deadline, time.monotonic() + random.uniform(2, 6))
-        groups = {}
+        groups, last_node = [], None
         for name, sizes in wanted.items():
-            bundles, lifetime = list(map(plan.layout.resources, sizes)), "detached" if name == names.servers else None
-            if name == names.trainer and storage.needs_commits():  # Rank 0 publishes, so it sits beside the job.
-                bundles[0]["node:__internal_head__"] = 0.001
-            groups[name] = ray.util.placement_group(bundles, strategy, name=name, lifetime=lifetime)
-            if not cluster.autoscale and not placed(groups[name], until):  # One by one: the trainer's come first.
-                break
-        if len(groups) == len(wanted) and all(placed(group, until) for group in groups.values()):
-            break
-        for group in groups.values():
+            groups.append(group := request_group(plan, name, sizes, beside=last_node))
+            if not cluster.autoscale:  # One by one: the trainer's come first, and a node is filled before the next.
+                if not placed(group, until):
+                    break
+                last_node = nodes_of(group).get(len(sizes) - 1)
+        if len(groups) == len(wanted) and all(placed(group, until) for group in groups):
+            return
+        for group in groups:
             ray.util.remove_placement_group(group)
         if time.monotonic() > deadline:
             raise RunError(f"Gave up after {cluster.wait_minutes:g} minutes (cluster.wait_minutes). {_shortage(plan)}")
         if turn == 0:
             say(f"Waiting up to {cluster.wait_minutes:g} minutes (cluster.wait_minutes). {_shortage(plan)}")
         time.sleep(random.uniform(0, 2))
-    return groups
 
 
 def _shortage(plan: Plan) -> str:
@@ -78,23 +127,6 @@ def _shortage(plan: Plan) -> str:
     )
 
 
-def _slots(group: PlacementGroup, sizes: list[int], poll: Poll) -> list[Slot]:
-    """Lists the GPUs by node (the job's first) and device. Ray fills bundles in any order, so a task asks each."""
-    gpus: list[list[str | None]] = [[None] * size for size in sizes]
-    if "GPU" in group.bundle_specs[0]:
-        probe = ray.remote(num_cpus=0)(lambda: list(map(str, ray.get_gpu_ids())))
-        calls = [
-            probe.options(num_gpus=size, scheduling_strategy=PlacementGroupSchedulingStrategy(group, index)).remote()
-            for index, size in enumerate(sizes)
-        ]
-        gpus = wait_all(calls, "asking which GPUs the run has", PROBE_SECONDS, poll)
-    addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
-    nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
-    slots = [Slot(nodes[bundle], bundle, gpu) for bundle, each in enumerate(gpus) for gpu in each]
-    here = ray.get_runtime_context().get_node_id()
-    return sorted(slots, key=lambda s: (s.node != here, _natural(addresses[s.node]), s.node, _natural(s.gpu or "")))
-
-
-def _natural(text: str) -> list[tuple[int, str]]:
+def natural(text: str) -> list[tuple[int, str]]:
     """Sorts 10 after 9, also within an address."""
     return [(len(part), part) for part in text.split(".")]

@@ -2,13 +2,15 @@
 
 import statistics
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from typing import NoReturn
 
 from actors.cluster.remote import R
 from actors.controller import evaluation
-from actors.controller.recovery import SkippedSteps
+from actors.controller.recovery import SkippedSteps, SpikeDetector
 from actors.controller.rollout_client import Batch, RolloutClient
 from actors.controller.stopping import Stop, Stopper
 from actors.controller.trainer_group import TrainerGroup, TrainerLost
@@ -31,6 +33,10 @@ from tandem.system.messages import Recovery, count, say
 
 StartTrainer = Callable[[int], TrainerGroup]
 """Starts the ranks of the attempt with that number."""
+
+
+class NodeReturned(Exception):
+    """Ends an attempt that has fewer replicas than the cluster has room for again. Its last step is saved."""
 
 
 class Attempt:
@@ -75,9 +81,12 @@ class Attempt:
             self.trainer.end()
 
     def start(self) -> None:
-        """Loads the newest checkpoint, and starts the session."""
+        """Loads the newest state, and starts the session."""
         plan, writer = self._plan, self._writer
-        self.trainer.choose_checkpoint(self._stopper.check)
+        # A start from the disk may take another course than the checkpoint in memory did, so it disowns that one.
+        lineage, last_step = writer.record.get("lineage", ""), writer.record.get("step", 0)
+        if not (in_memory := self.trainer.choose_checkpoint(lineage, last_step, self._stopper.check)):
+            writer.update(lineage=uuid.uuid4().hex)
         if not plan.layout.colocated:
             self.trainer.load()
         step = self.trainer.step
@@ -89,8 +98,11 @@ class Attempt:
         writer.save_config(plan.config)
         writer.update(learning=plan.learning, learning_since=since, setup=changes.setup_of(plan.config), step=step)
         ahead = min(batch_files.last_step(plan.folder.rollouts), self.config.run.steps) - step
-        if step or ahead > 0:
+        if in_memory:
+            say(f"Resuming after step {step}, from the checkpoint in memory.")
+        elif step or ahead > 0:
             say(f"Resuming after step {step}, with {count(max(0, ahead), 'step')} to retrain from the journal.")
+        self._first_step, self._spikes = step, SpikeDetector(plan, since)
         if plan.layout.colocated:  # The servers finish their batch first, and then free the GPUs.
             self._rollout.call(Session.sleep, poll=self._stopper.check)
             self.trainer.load()
@@ -110,8 +122,13 @@ class Attempt:
 
     def next_batch(self) -> Batch:
         self._check_stop()
+        if self.trainer.can_grow():
+            self.trainer.save(wait=True)
+            raise NodeReturned
+        if self.trainer.step > self._first_step:
+            self.trainer.start_standbys()
         self._timer.begin_step()
-        return self._with_weights(lambda: self._rollout.batch(self.trainer.position, self._poll))
+        return self._with_weights(lambda: self._rollout.batch(self.trainer.position, self._plan.layout, self._poll))
 
     def train_on(self, batch: Batch) -> Metrics:
         self._check_stop()
@@ -120,8 +137,13 @@ class Attempt:
             self._rollout.call(Session.sleep, poll=self.trainer.poll)
         if step in self._skipped:
             return self._skip(batch)
+        if spike := self._spikes.find(step, batch.metrics):
+            self._undo_sampling_weights(step, spike)
         try:
             metrics = self.trainer.train(batch.shards, batch.cursors)
+            if spike := self._spikes.find(step, metrics):
+                self.trainer.discard_after(step - 1)
+                raise BadBatch(spike)
         except WrongWeights as error:
             self._rollout.call(Session.discard, step)
             advice = "The batch is set aside. If such a gap is expected, raise trainer.max_logprob_gap."
@@ -134,6 +156,13 @@ class Attempt:
     def sync_weights(self) -> None:
         if self.config.generates and not self.replaying:
             self._push()
+
+    def save(self) -> None:
+        """Keeps a checkpoint of this step in memory, and begins one on disk if that is due."""
+        if not (is_last := self.trainer.step == self.config.run.steps):
+            self.trainer.save_in_memory(self._writer.record["lineage"])
+        if self.due(self.config.checkpoint.every):
+            self.trainer.save(wait=is_last)
 
     def evaluate(self) -> None:
         step = self.trainer.step
@@ -169,18 +198,28 @@ class Attempt:
     def _skip_bad_batch(self, batch: Batch, step: int, error: BadBatch) -> Metrics:
         if error.untouched:  # The batch is not to blame if the weights were broken before it.
             self.trainer.check_weights()
-        self._skipped.add(step, error)
+        self._skipped.add([step], f"Step {step}: {error}")
         problem = f"Step {step}: {error} The batch is skipped."
         if not error.untouched:
-            raise TrainerLost(f"{problem} Its earlier updates are undone.") from None
+            raise TrainerLost(f"{problem} Its updates are undone.") from None
         self._alerts.notify(Recovery(problem))
         return self._skip(batch)
+
+    def _undo_sampling_weights(self, step: int, spike: str) -> NoReturn:
+        """Goes back to before each step whose weights may have sampled this batch, and skips those steps."""
+        good, problem = max(0, step - 2 - self.config.rollout.max_staleness), f"Step {step}: {spike}"
+        self._writer.update(lineage="")
+        self.trainer.discard_after(good)
+        self._rollout.call(Session.discard, step)
+        self._skipped.add(range(good + 1, step), problem)
+        raise TrainerLost(f"{problem} The updates since step {good} are undone, and their batches are skipped.")
 
     def _record_step(self, values: Metrics) -> None:
         step = self.trainer.step
         values = values | self._alerts.on_step(step)
         self._writer.add_metrics({"step": step, **values})
         self._writer.update(step=step)
+        self._spikes.add(step, values)
         say("\n".join(self._logger.on_step(step, values)))
         evaluation.report_failures(self._plan, values)
 

@@ -31,9 +31,10 @@ def owning(plan: Plan) -> Iterator[RunWriter]:
         for each in (folder.logs, folder.live, folder.rollouts):
             each.mkdir(exist_ok=True)
         copy_to(folder.logs / "job.log")
-        for request in (folder.stop_request, folder.pause_request):
+        for request in (folder.stop_request, folder.pause_request, folder.scale_request):
             request.unlink(missing_ok=True)
-        held.callback(Heartbeat(folder.heartbeat("job")).close)
+        fixed = "the run only evaluates" if plan.config.eval.only else plan.layout.fixed_servers
+        held.callback(Heartbeat(folder.heartbeat("job"), lambda: {"fixed_servers": fixed}).close)
         Fence.take(folder.checkpoints).release()  # This fences off a replaced job's ranks, which may be saving.
         status.register(folder)
         yield writer

@@ -3,21 +3,20 @@
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from actors.cluster import placement
-from actors.cluster.gpu_assignment import assign_servers
 from actors.cluster.idle_reaper import free_servers
-from actors.cluster.placement import ActorNames, Reservation, actors_named, end_actor, find_actor
-from actors.cluster.remote import Actor, Args, Poll, ProcessDied, R, Ref, TimedOut, are_done, as_argument, wait_all
+from actors.cluster.placement import ActorNames, Reservation, end_actor, find_actor
+from actors.cluster.remote import Actor, Args, Poll, ProcessDied, R, Ref, TimedOut, are_done, wait_all
+from actors.controller.server_pool import ServerPool
 from actors.rollout.session import Session
 from actors.rollout.session_actor import SessionActor
 from actors.rollout.worker import RolloutWorker
-from actors.servers.client import ServerInfo
 from actors.servers.fleet import Fleet
-from actors.servers.server_actor import ServerActor, serving_settings
 from tandem.batch.shard import TrainingShard
 from tandem.plan import Plan
+from tandem.planner.layout import Layout
 from tandem.run import changes
 from tandem.run.checkpoints import Position
 from tandem.run.fence import Fence
@@ -48,39 +47,26 @@ class RolloutClient:
     def __init__(self, plan: Plan, owner: Fence, notify: Callable[[str], None] = say) -> None:
         self._plan, self._names, self._owner, self._notify = plan, ActorNames(plan), owner, notify
         self._timeout = plan.config.rollout.timeout_seconds
-        self._has_session = False
+        self.servers, self._has_session = ServerPool(plan), False
+        self._resizing: Ref[None] | None = None
 
     def free_outdated_servers(self, poll: Poll) -> None:
-        """Frees an earlier job's servers if their settings differ from this job's."""
-        if actor := next(map(find_actor, actors_named(self._names.server_actors)), None):
-            theirs: dict[str, Any] = {}
-            with suppress(ProcessDied, TimedOut):
-                [theirs] = wait_all([actor.submit(ServerActor.settings)], "reading the servers' settings", 60, poll)
-            if not (changed := [key for key, ours in serving_settings(self._plan).items() if theirs.get(key) != ours]):
-                say("Attaching to the servers that are still running.")
-                return
+        """Frees an earlier job's servers if their settings differ from this job's, and those that are too many."""
+        self.servers.free_unplaced()
+        if (changed := self.servers.changed_settings(poll)) == []:
+            say("Attaching to the servers that are still running.")
+            if unwanted := self.servers.unwanted():
+                say(f"Draining {count(len(unwanted), 'server')} that this job doesn't ask for.")
+                self._end_earlier_session(poll)
+                self.servers.free_unwanted()
+            return
+        if changed:
             say(f"Restarting the servers, for a change in their {' and '.join(changed)}.")
-            if not changes.differences(self._plan.folder.record().get("learning", {}), self._plan.learning):
-                self._drain(poll)
-            end_actor(self._names.session)
+            self._end_earlier_session(poll)
         free_servers(self._names)
 
     def start_servers(self, reservation: Reservation | None) -> None:
-        """Starts the servers that are not running yet, without waiting for them."""
-        plan, settings = self._plan, serving_settings(self._plan)
-        detached = {"lifetime": "detached", "get_if_exists": True, "max_restarts": -1, "max_task_retries": -1}
-        self.server_gpus = assign_servers(reservation.slots, plan.layout) if reservation else []
-        self._servers: list[list[Actor[ServerActor]]] = []
-        self._starting: list[Ref[ServerInfo]] = []
-        for index, parts in enumerate(self.server_gpus):
-            nodes, actors = [reservation.slots[gpus.slots[0]].node for gpus in parts] if reservation else [], []
-            for node, gpus in enumerate(parts):
-                options = placement.options(plan, reservation, gpus) | detached
-                options["name"] = f"{self._names.server_actors}{index}-{node}"
-                actors.append(Actor.start(options, ServerActor, index, node, gpus, nodes, settings))
-            self._servers.append(actors)
-            self._starting.append(leader := actors[0].submit(ServerActor.start, plan))
-            self._starting += [actor.submit(ServerActor.start, plan, as_argument(leader)) for actor in actors[1:]]
+        self._starting = self.servers.start(reservation if self._plan.layout.colocated else None)
 
     def start_session(self, last_valid_batch: int | None, poll: Poll) -> None:
         """Starts this job's session. An earlier job's runs that job's code, so it finishes its batch and is ended."""
@@ -91,11 +77,18 @@ class RolloutClient:
             self._drain(poll)
         self._open_session(last_valid_batch)
 
-    def batch(self, after: Position, poll: Poll) -> Batch:
+    def batch(self, after: Position, layout: Layout, poll: Poll) -> Batch:
+        """Waits for the next batch. Meanwhile no weight sync is under way, so servers may come and go."""
+
+        def scale_and_poll() -> None:
+            self._scale()
+            poll()
+
         def ask() -> Batch:
-            size = 1 + self._plan.layout.parallel.dp
-            summary, *shards = self._session.submit_split(size, SessionActor.call, RolloutWorker.batch, after)
-            return Batch(shards, *self._wait(summary, f"generating batch {after.step + 1}", poll))
+            self._scale()
+            size = 1 + layout.parallel.dp
+            summary, *shards = self._session.submit_split(size, SessionActor.call, RolloutWorker.batch, after, layout)
+            return Batch(shards, *self._wait(summary, f"generating batch {after.step + 1}", scale_and_poll))
 
         return self._retrying(ask, poll)
 
@@ -105,6 +98,17 @@ class RolloutClient:
         return self._retrying(
             lambda: self._wait(self._session.submit(SessionActor.call, method, *arguments), what, poll), poll
         )
+
+    def _scale(self) -> None:
+        """Follows `tandem scale`. A server is ended only once the session has drained it, or is gone."""
+        if self._resizing and are_done([self._resizing]):
+            self._resizing = None
+            self.servers.free_unwanted()
+        wanted, now = self._plan.folder.wanted_servers(), len(self.servers.of_policy)
+        if wanted and wanted != now and not (self._resizing or self._plan.layout.fixed_servers):
+            say(f"Scaling from {now} to {count(wanted, 'server')}.")
+            self.servers.resize(wanted)
+            self._resizing = self._session.submit(SessionActor.call, Fleet.resize, self.servers.of_policy)
 
     def _retrying(self, ask: Callable[[], R], poll: Poll | None) -> R:
         sessions_left = MAX_SESSIONS_PER_CALL
@@ -129,7 +133,7 @@ class RolloutClient:
         self._heartbeat = HeartbeatMonitor([plan.folder.heartbeat("session")], plan.config.run.hang_seconds)
         self._session: Actor[SessionActor] = Actor.start(options, SessionActor)
         self._opening = self._session.submit(
-            SessionActor.start, plan, self._servers, fence, self._owner.drafts / "rows"
+            SessionActor.start, plan, self.servers.owners, fence, self._owner.drafts / "rows", not self._has_session
         )
         self._messages, self._has_session = self._session.submit(SessionActor.take_messages), True
 
@@ -155,6 +159,11 @@ class RolloutClient:
             raise ProcessDied(f"The session gave no sign of life for {self._plan.config.run.hang_seconds:g} seconds.")
         if poll:
             poll()
+
+    def _end_earlier_session(self, poll: Poll) -> None:
+        if not changes.differences(self._plan.folder.record().get("learning", {}), self._plan.learning):
+            self._drain(poll)
+        end_actor(self._names.session)
 
     def _drain(self, poll: Poll) -> None:
         """Lets an earlier job's session finish the batch that it is generating."""

@@ -11,9 +11,10 @@ from actors.cluster import placement
 from actors.cluster.idle_reaper import free_run, start_reaper
 from actors.cluster.placement import ActorNames
 from actors.cluster.reservation import reserve
-from actors.controller.attempt import Attempt
+from actors.controller.attempt import Attempt, NodeReturned
 from actors.controller.evaluation import evaluate_alone
 from actors.controller.ownership import owning
+from actors.controller.rank_pool import RankPool
 from actors.controller.recovery import RestartBudget
 from actors.controller.rollout_client import RolloutClient
 from actors.controller.stopping import Stop, Stopper
@@ -71,26 +72,31 @@ def _run_attempts(
     rollout, limit = RolloutClient(plan, writer.fence, alerts.notify), plan.config.run.max_restarts
     say(f"The job has started. Its logs are in {plan.folder.logs}.")
     rollout.free_outdated_servers(stopper.check)
-    for_trainer, for_servers = reserve(plan, stopper.check)
+    reservation = reserve(plan, stopper.check)
     try:
-        rollout.start_servers(for_servers)
-        if plan.config.eval.only:
+        rollout.start_servers(reservation)
+        if not reservation:
             return evaluate_alone(plan, writer, rollout, stopper.check)
-        start_trainer, restarts = partial(ranks, plan, for_trainer, writer.fence), RestartBudget(limit)
+        pool, restarts = RankPool(plan, reservation), RestartBudget(limit)
+        start_trainer = partial(ranks, pool, writer.fence)
         while True:
             try:
-                with Attempt(plan, writer, stopper, alerts, rollout, start_trainer) as attempt:
+                with Attempt(pool.plan, writer, stopper, alerts, rollout, start_trainer) as attempt:
                     attempt.start()
                     return train(attempt)
+            except NodeReturned:
+                writer.note_end("A lost node came back.")
             except TrainerLost as error:
                 writer.fence.check()
                 if not restarts.spend(writer.record.get("step", 0)):
                     raise RunError(f"{error}\nIt is not replaced: run.max_restarts is {limit}.") from None
                 writer.note_end(str(error).partition("\n")[0])
                 alerts.notify(Recovery(f"{error}\nReplacing the trainer: {count(restarts.left, 'more restart')} left."))
+            if change := pool.follow_nodes(stopper.check):
+                alerts.notify(Recovery(change))
     finally:
-        if for_trainer is not for_servers:
-            ray.util.remove_placement_group(for_trainer.group)
+        if reservation and not plan.layout.colocated:
+            ray.util.remove_placement_group(reservation.group)
 
 
 def _end_run(plan: Plan, writer: RunWriter, *, state: str, error: str | None = None, free: bool = False) -> str:

@@ -1,6 +1,7 @@
 """The job's handle on the trainer's ranks. It is also the `TrainerSide` of a run's weight syncs."""
 
 import shutil
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,9 +10,8 @@ from typing import TYPE_CHECKING
 import ray
 
 from actors.cluster import placement
-from actors.cluster.gpu_assignment import assign_ranks
-from actors.cluster.placement import ActorNames, Reservation
 from actors.cluster.remote import Actor, Args, Poll, ProcessDied, R, Ref, TimedOut, are_done, as_argument, wait_all
+from actors.controller.rank_pool import RankPool
 from actors.servers.weight_sync import ServerGpus
 from actors.trainer.rank import DeviceFault, Rank
 from actors.trainer.rank_actor import RankActor
@@ -19,7 +19,6 @@ from actors.weights.buckets import buckets_of
 from actors.weights.transfer.protocol import Checksums, Sharding, SyncInterrupted, UpdateGroup
 from tandem.batch.shard import TrainingShard
 from tandem.models.adapters.lora import Variant
-from tandem.plan import Plan
 from tandem.run import checkpoints
 from tandem.run.checkpoints import Position
 from tandem.run.fence import Fence
@@ -40,26 +39,25 @@ class TrainerLost(RunError):
 class TrainerGroup:
     """Loading and saving run in the background. The next call waits for them, and raises their errors."""
 
-    def __init__(self, plan: Plan, reservation: Reservation, owner: Fence, attempt: int) -> None:
+    def __init__(self, pool: RankPool, owner: Fence, attempt: int) -> None:
+        plan, self._pool, self._started = pool.plan, pool, time.monotonic()
         self._plan, self._owner, self._timeout = plan, owner, plan.config.trainer.timeout_seconds
-        self._fence, layout, prefix = Fence.take(plan.folder.checkpoints), plan.layout, ActorNames(plan).ranks
+        self._fence, layout = Fence.take(plan.folder.checkpoints), plan.layout
         files = [plan.folder.heartbeat(f"trainer-{rank}") for rank in range(layout.num_ranks)]
         self._heartbeats = HeartbeatMonitor(files, plan.config.run.hang_seconds)
-        placement.end_actors(prefix)  # A job that hung and was replaced may have left its ranks.
         placement.show_to_other_nodes(plan.folder.checkpoints)
-        self._ranks: list[Actor[RankActor]] = []
-        entering = []
-        for rank, gpus in enumerate(assign_ranks(reservation.slots, layout)):
-            options = placement.options(plan, reservation, gpus) | {"name": f"{prefix}{attempt}-{rank}"}
-            self._ranks.append(Actor.start(options, RankActor, plan, rank, attempt))
-            entering.append(self._ranks[rank].submit(RankActor.enter, gpus))
+        started = pool.start_ranks(attempt)
+        self._ranks = [rank for rank, _ in started]
         self._senders = [self._ranks[rank] for rank in layout.parallel.one_copy]  # They alone send and export.
+        entering = [call for _, call in started]
         self._background: tuple[Sequence[Ref[float | None]], str] = entering, "starting"
+        self._copying: Ref[float] | None = None
+        self._source: Path | None = None
         self._sending: list[Ref[None]] = []
         self._saved_step, self.position = 0, Position()
         self.buckets, self.dtype = buckets_of(plan.architecture, layout.dtype, layout.bucket_bytes), layout.dtype
         self.intact = False
-        """Whether the ranks have trained, hold the weights of a whole step, and can save them."""
+        """Whether the ranks hold the weights of a whole step, which the disk may lack, and can save them."""
         self.save_seconds = 0.0
         """The longest time that a checkpoint has taken."""
 
@@ -68,26 +66,32 @@ class TrainerGroup:
         """How many batches the weights have been trained on."""
         return self.position.step
 
-    def choose_checkpoint(self, poll: Poll) -> None:
-        """Picks the newest undamaged checkpoint, or else the run's initial one, for `load`."""
+    def choose_checkpoint(self, lineage: str, last_step: int, poll: Poll) -> bool:
+        """Picks the newest whole state for `load`, and returns whether that is in memory.
+
+        A checkpoint in memory counts only if it is of this `lineage`, and not past the run's recorded `last_step`.
+        """
         self.wait(poll)
-        folder, resumed = self._plan.folder.checkpoints, None
-        while not resumed and (step := checkpoints.latest_step(folder)):
-            if damage := self._find_damage(path := checkpoints.path_of(folder, step), poll):
-                aside = checkpoints.set_aside(self._fence, step)
-                say(f"WARNING: {path} is damaged: {damage}. It is now {aside.name}. Going back to the one before.")
-            else:
-                resumed, self.position, self._saved_step = path, checkpoints.position_of(path), step
-        source = resumed or self._plan.initial_checkpoint
-        if source is None:
-            raise RunError(f"No checkpoint in {folder} is whole. The same command trains the run from its start.")
-        if not resumed and (source / checkpoints.MANIFEST).exists() and (damage := self._find_damage(source, poll)):
-            raise InputError(f"checkpoint.load: {source} is damaged: {damage}.")
-        with_optimizer = bool(resumed) or self._plan.config.checkpoint.load_optimizer
-        self._origin = as_argument(self._ranks[0].submit(Rank.host_rendezvous)), source, with_optimizer
+        importing, files = self._all(Rank.import_trainer), self._pool.memory_files(poll)
+        self._wait(importing, "starting", poll)
+        calls = [
+            rank.submit(Rank.find_in_memory, file, lineage)
+            for rank, file in zip(self._ranks, files or [], strict=False)
+        ]
+        first, *others = self._wait(calls, "looking for a checkpoint in memory", poll) or [None]
+        self._saved_step = checkpoints.latest_step(self._plan.folder.checkpoints)
+        if first and all(each == first for each in others) and self._saved_step < first.step <= last_step:
+            self.position, self._source = first, None
+        else:
+            self._source = self._choose_on_disk(poll)
+        self._copied_step = self.step
+        return self._source is None
 
     def load(self) -> None:
-        self._background = self._all(Rank.start, *self._origin), "loading"
+        with_optimizer = self.step > 0 or self._plan.config.checkpoint.load_optimizer
+        rendezvous = as_argument(self._ranks[0].submit(Rank.host_rendezvous))
+        self._background = self._all(Rank.start, rendezvous, self._source, with_optimizer), "loading"
+        self.intact = self._source is None
 
     def sleep(self) -> None:
         """Offloads the trainer from its GPUs until it next trains."""
@@ -106,7 +110,8 @@ class TrainerGroup:
             self.intact = error.untouched
             raise
         self.position, self.intact = Position(step, cursors), True
-        return metrics
+        copying, self._copying = self._copying, None
+        return metrics | ({"copy_seconds": self._wait([copying], "copying its state")[0]} if copying else {})
 
     def skip(self, cursors: Cursors) -> None:
         """Moves past a batch without training on it."""
@@ -140,6 +145,31 @@ class TrainerGroup:
             f"which is {self._plan.config.optimizer.lr:g}; `grad_norm` shows where it began. With a lower one and "
             f"--resume, the run goes on from {start}."
         )
+
+    def save_in_memory(self, lineage: str) -> None:
+        """Has the ranks copy their state while the next batch is generated."""
+        if self._plan.layout.checkpoints_in_memory and self._copied_step != self.step:
+            self.wait()
+            calls = self._all(Rank.save_in_memory, self.position, lineage)
+            self._background, self._copying, self._copied_step = (calls, "copying its state"), calls[0], self.step
+
+    def start_standbys(self) -> None:
+        """Short runs never pay for them, and their imports don't compete with a restart."""
+        seconds = self._plan.config.trainer.standby_seconds
+        if seconds is not None and time.monotonic() - self._started >= seconds:
+            self._pool.start_standbys()
+
+    def can_grow(self) -> bool:
+        return self._pool.can_grow()
+
+    def discard_after(self, step: int) -> None:
+        """Gives up the ranks' weights, and sets aside the checkpoints of later steps, unless no other is left."""
+        self.wait()
+        self.intact, saved = False, checkpoints.saved_steps(self._plan.folder.checkpoints)
+        if saved and saved[0] > step and len(saved) == self._plan.config.checkpoint.keep:
+            raise Diverged(f"The weights went wrong after step {step}, and checkpoint.keep has left none from before.")
+        for later in (each for each in saved if each > step):
+            checkpoints.set_aside(self._fence, later)
 
     def save(self, *, wait: bool = False) -> None:
         """Saves a checkpoint. Without `wait`, the ranks copy their state during generation, and a thread writes it."""
@@ -239,6 +269,22 @@ class TrainerGroup:
         self.wait()
         return [rank.submit(Rank.send, step) for rank in ranks]
 
+    def _choose_on_disk(self, poll: Poll) -> Path:
+        """Picks the newest undamaged checkpoint, or else the run's initial one."""
+        folder = self._plan.folder.checkpoints
+        while step := checkpoints.latest_step(folder):
+            if not (damage := self._find_damage(path := checkpoints.path_of(folder, step), poll)):
+                self.position, self._saved_step = checkpoints.position_of(path), step
+                return path
+            aside = checkpoints.set_aside(self._fence, step)
+            say(f"WARNING: {path} is damaged: {damage}. It is now {aside.name}. Going back to the one before.")
+        source, self._saved_step = self._plan.initial_checkpoint, 0
+        if source is None:
+            raise RunError(f"No checkpoint in {folder} is whole. The same command trains the run from its start.")
+        if (source / checkpoints.MANIFEST).exists() and (damage := self._find_damage(source, poll)):
+            raise InputError(f"checkpoint.load: {source} is damaged: {damage}.")
+        return source
+
     def _find_damage(self, path: Path, poll: Poll) -> str | None:
         return next(filter(None, self._wait(self._all(Rank.find_damage, path), f"checking {path.name}", poll)), None)
 
@@ -262,6 +308,9 @@ class TrainerGroup:
             raise
 
     def _check_heartbeats(self, what: str) -> None:
+        if self._pool.has_lost_a_node():
+            self.intact = False
+            raise TrainerLost(f"One of the trainer's nodes was lost while {what}.")
         if silent := self._heartbeats.silent():
             self.intact = False
             raise TrainerLost(

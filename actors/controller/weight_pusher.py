@@ -1,5 +1,6 @@
 """Syncs a run's weights: picks the servers that need them, tries again if one dies, and verifies them afterwards."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from actors.cluster.remote import Args, Poll, R
@@ -30,7 +31,8 @@ class RemoteServers(ServerGroup):
     """Servers that are reached through the session. A new session knows none of their ids, which interrupts a sync."""
 
     def __init__(self, plan: Plan, rollout: RolloutClient, targets: list[SyncTarget], poll: Poll) -> None:
-        assigned = [rollout.server_gpus[target.index] for target in targets if rollout.server_gpus]
+        shared = rollout.servers.colocated_gpus
+        assigned = [shared[target.index] for target in targets if shared]
         gpus = [[(slot, device) for node in nodes for device, slot in enumerate(node.slots)] for nodes in assigned]
         super().__init__([target.size for target in targets], gpus, plan.layout.colocated)
         self.ids, self._rollout, self._poll = [target.id for target in targets], rollout, poll
@@ -40,10 +42,12 @@ class RemoteServers(ServerGroup):
 
 
 class WeightPusher:
+    """Only a server's first pushes are verified, so one that joins costs the others no checks."""
+
     def __init__(self, plan: Plan, trainer: TrainerGroup, rollout: RolloutClient, poll: Poll) -> None:
         self._plan, self._trainer, self._rollout, self._poll = plan, trainer, rollout, poll
-        self._targets: list[SyncTarget] = []
-        self._num_pushes = 0
+        self._connected: list[SyncTarget] = []
+        self._num_pushes = Counter[str]()
 
     def push(self, version: WeightVersion) -> None:
         for _ in range(MAX_TRIES):
@@ -52,48 +56,59 @@ class WeightPusher:
                     self._push_to(targets, version)
                 return
             except SyncInterrupted as error:
-                self._targets, problem = [], str(error)
+                self._connected, problem = [], str(error)
             say(f"The weights did not arrive, and are sent again: {problem.splitlines()[0]}")
         hint = " If they can't reach the trainer, try --rollout.sync disk." * (self._plan.layout.sync == "broadcast")
         raise RunError(f"The weights did not reach the servers in {MAX_TRIES} tries.{hint}\n{problem}")
 
     def _push_to(self, targets: list[SyncTarget], version: WeightVersion) -> None:
-        mode, servers = self._plan.layout.sync, RemoteServers(self._plan, self._rollout, targets, self._trainer.poll)
-        if targets != self._targets:
-            self._targets, self._num_pushes = targets, 0
+        new = [target for target in targets if not self._num_pushes[target.id]]
+        if lora := self._plan.config.lora.adapter if self._plan.layout.sends_adapter else None:
+            config, serialize = peft_config(self._plan.architecture, lora), self._trainer.serialize_adapter
+            if new:  # The others have the base already.
+                self._push_model(new, version)
+                weight_sync.push_adapter(config, serialize("test"), self._servers(new), str(version))
+                self._compare_logprobs(new, version, "test")
+            weight_sync.push_adapter(config, serialize("on"), self._servers(targets), str(version))
+        else:
+            self._push_model(targets, version)
+        if new:
+            self._compare_logprobs(new, version)
+        self._rollout.call(Fleet.admit, ids := [target.id for target in targets], version)
+        self._num_pushes.update(ids)
+
+    def _push_model(self, targets: list[SyncTarget], version: WeightVersion) -> None:
+        mode, servers = self._plan.layout.sync, self._servers(targets)
+        if targets != self._connected:
+            self._connected = targets
             if mode == "broadcast":
                 weight_sync.connect(self._trainer, servers)
             else:
                 servers.call_all(ServerClient.leave_group)
-        lora = self._plan.config.lora.adapter if self._plan.layout.sends_adapter else None
-        if not (lora and self._num_pushes):  # Under an adapter, the base goes only to servers that are new to us.
-            weight_sync.push(self._trainer, servers, mode, str(version))
-            if self._num_pushes < CHECKED_PUSHES and self._plan.config.rollout.check_weights:
-                self._compare_tensors(servers)
-        if lora:
-            config = peft_config(self._plan.architecture, lora)
-            if not self._num_pushes:
-                weight_sync.push_adapter(config, self._trainer.serialize_adapter("test"), servers, str(version))
-                self._compare_logprobs(version, "test")
-            weight_sync.push_adapter(config, self._trainer.serialize_adapter("on"), servers, str(version))
-        verified = servers.ids if self._num_pushes else self._compare_logprobs(version)
-        self._rollout.call(Fleet.admit, verified, version)
-        self._num_pushes += 1
+        weight_sync.push(self._trainer, servers, mode, str(version))
+        unchecked = [target for target in targets if self._num_pushes[target.id] < CHECKED_PUSHES]
+        if unchecked and self._plan.config.rollout.check_weights:
+            self._compare_tensors(unchecked)
 
-    def _compare_tensors(self, servers: ServerGroup) -> None:
+    def _servers(self, targets: list[SyncTarget]) -> RemoteServers:
+        return RemoteServers(self._plan, self._rollout, targets, self._trainer.poll)
+
+    def _compare_tensors(self, targets: list[SyncTarget]) -> None:
         """Compares names and checksums, since SGLang reports success for a tensor that it has no place for."""
         model = self._plan.architecture
-        held = servers.call_all(ServerClient.inspect_weights, model)
+        held = self._servers(targets).call_all(ServerClient.inspect_weights, model)
         expected = self._trainer.checksums({each.sharding for each in held if each.checksums})
-        for target, each in zip(self._targets, held, strict=True):
+        for target, each in zip(targets, held, strict=True):
             if problem := name_mismatch(model, each.names) or each.differs_from(expected):
                 remedy = "If an SGLang option rearranges its tensors, add --rollout.check_weights false"
                 raise _wrong_weights(target.url, f"it {problem}. {remedy}")
 
-    def _compare_logprobs(self, version: WeightVersion, variant: Variant = "on") -> list[str]:
-        """Has each server sample a few tokens, and checks their log-probs. Returns the ids of those that answered."""
-        urls, limit = {target.id: target.url for target in self._targets}, self._plan.max_logprob_gap
+    def _compare_logprobs(self, targets: list[SyncTarget], version: WeightVersion, variant: Variant = "on") -> None:
+        """Has each server sample a few tokens, and checks their log-probs."""
+        urls, limit = {target.id: target.url for target in targets}, self._plan.max_logprob_gap
         probes = self._rollout.call(Session.probe, list(urls), version, poll=self._trainer.poll)
+        if silent := [url for server, url in urls.items() if server not in probes]:
+            raise SyncInterrupted(f"The server at {silent[0]} could not sample from them.")
         gaps = self._trainer.measure(samples := list(probes.values()), variant)
         to_base = self._trainer.measure(samples, "off") if variant == "test" else gaps
         for server, gap, other in zip(probes, gaps, to_base, strict=True):
@@ -102,7 +117,6 @@ class WeightPusher:
             if not gap <= limit:
                 problem = f"its log-probs are {gap:.3g} from the trainer's, and trainer.max_logprob_gap is {limit:g}"
                 raise _wrong_weights(urls[server], problem + " (with a test adapter)" * (variant == "test"))
-        return list(probes)
 
 
 def _wrong_weights(url: str, problem: str) -> RunError:

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from tandem.algorithms.advantages import is_informative
 from tandem.algorithms.presets import Algorithm
-from tandem.batch.statistics import by_source, count_tokens, summarize
+from tandem.batch.statistics import approx_entropy, by_source, count_tokens, summarize
 from tandem.data.order import Mixture
 from tandem.run.checkpoints import Position
 from tandem.run.metrics import Metrics
@@ -42,6 +42,7 @@ class Reviewer:
             return drawn, metrics | count_tokens(drawn) | by_source(drawn, drawn)
 
         scored = [sample for sample in drawn if sample.reward is not None]
+        metrics["approx_entropy"] = approx_entropy(drawn)
         if self._algorithm.name == "distill":
             metrics |= summarize(drawn) | by_source(drawn, scored)
             return scored, {k: v for k, v in metrics.items() if k.rpartition("/")[2] not in ("reward", "accuracy")}

@@ -7,10 +7,10 @@ from typing import Any
 
 from actors.agents.host_actor import other_hosts
 from actors.cluster.node import enter_node
-from actors.cluster.remote import Actor
 from actors.rollout.worker import RolloutWorker
-from actors.servers.server_actor import ActorOwner, ServerActor
+from actors.servers.server_actor import ActorOwner
 from tandem.plan import Plan
+from tandem.planner.layout import ServerKey
 from tandem.run.fence import Fence
 from tandem.run.heartbeat import Heartbeat
 
@@ -20,11 +20,14 @@ class SessionActor:
         self._messages: list[str] = []
         self._worker: RolloutWorker | None = None
 
-    async def start(self, plan: Plan, servers: list[list[Actor[ServerActor]]], fence: Fence, row_copies: Path) -> None:
+    async def start(
+        self, plan: Plan, servers: dict[ServerKey, ActorOwner], fence: Fence, row_copies: Path, is_first: bool
+    ) -> None:
+        """`is_first` is false if it replaces a session of the same job."""
         enter_node(plan, "session")
         self._worker = RolloutWorker(plan, row_copies, self._notify)
         Heartbeat(plan.folder.heartbeat("session"), self._worker.status)
-        await self._worker.start([ActorOwner(actors, plan) for actors in servers], fence, partial(other_hosts, plan))
+        await self._worker.start(servers, fence, partial(other_hosts, plan), is_first=is_first)
 
     async def call(self, method: Callable[..., Awaitable[Any]], *arguments: object) -> Any:
         """Calls a method of RolloutWorker, Session or Fleet on this process's object of that class."""

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,6 +30,7 @@ from tandem.data.order import Mixture
 from tandem.data.prompts import Prompts, open_prompts, training_only
 from tandem.models.config import read_architecture
 from tandem.plan import Plan
+from tandem.planner.layout import Layout, ServerKey
 from tandem.plugins import LOADERS
 from tandem.rewards.pool import RewardPool
 from tandem.rewards.worker import RewardSetup
@@ -63,7 +64,9 @@ class RolloutWorker:
         self._teacher: RemoteTeacher | None = None
         self._frozen: dict[str, FrozenServer] = {}
 
-    async def start(self, owners: Sequence[ServerOwner], fence: Fence, other_hosts: OtherHosts = lambda _: []) -> None:
+    async def start(
+        self, owners: Mapping[ServerKey, ServerOwner], fence: Fence, other_hosts: OtherHosts, *, is_first: bool
+    ) -> None:
         """Reads the prompts, and starts the rewards, agents and fleet. `owners` are those of the run's own servers."""
         plan, config, rollout = self._plan, self._plan.config, self._plan.config.rollout
         if config.run.profile:
@@ -75,9 +78,8 @@ class RolloutWorker:
         at_once = 1 if serial else rollout.concurrency * rollout.samples
         limits = ServerLimits(at_once, config.run.hang_seconds, rollout.timeout_seconds)
         setup, env = RewardSetup.of(config), dict(os.environ)
-        num_own = len(owners) - len(plan.layout.frozen_sizes)
-        for role, owner in zip(plan.layout.frozen_sizes, owners[num_own:], strict=True):
-            self._frozen[role] = FrozenServer(role, owner, limits, self._notify)
+        for role in plan.layout.frozen_sizes:
+            self._frozen[role] = FrozenServer(role, owners[role], limits, self._notify)
         if url := config.teacher.url:
             self._teacher = RemoteTeacher(ServerInfo(url, os.environ.get(TEACHER_KEY, "")), limits, self._notify)
         if "judge" in self._frozen:
@@ -91,7 +93,8 @@ class RolloutWorker:
         name = config.algorithm.filter
         group_filter = LOADERS["algorithm.filter"](name, plan.user_code).function if name else None
         external = [ExternalOwner(ServerInfo(url, os.environ.get(SERVER_KEY, ""))) for url in rollout.urls]
-        fleet = Fleet(external or owners[:num_own], limits, self._notify)
+        own = {key: owner for key, owner in owners.items() if isinstance(key, int)}
+        fleet = Fleet(own or dict(enumerate(external)), limits, self._notify, first_start=is_first)
         sampler = Sampler(
             fleet, rewards, agents, group_filter, self._frozen["judge"].ready if self._judge else None, self._notify
         )
@@ -102,7 +105,7 @@ class RolloutWorker:
         for part in filter(None, [self.session, self._judge, self._teacher, *self._frozen.values()]):
             await part.close()
 
-    async def batch(self, after: Position) -> tuple[Any, ...]:
+    async def batch(self, after: Position, layout: Layout) -> tuple[Any, ...]:
         """Returns (the cursors after this batch, its metrics), followed by one Shard for each replica."""
         config = self._plan.config
         if self.session:
@@ -116,7 +119,8 @@ class RolloutWorker:
         if config.rollout.max_staleness:
             metrics |= staleness(drawn, after.step)
         with trace.span("shard"):
-            shards = await asyncio.to_thread(self._sharder.shard, samples)
+            sharder = replace(self._sharder, parallel=layout.parallel, token_budget=layout.token_budget)
+            shards = await asyncio.to_thread(sharder.shard, samples)
         return (self._mixture.advanced(after.cursors, drawn), metrics), *shards
 
     async def evaluate(self, step: int) -> dict[str, Metrics]:

@@ -32,25 +32,38 @@ class Affinity:
 
 
 class Fleet:
-    def __init__(self, owners: Sequence[ServerOwner], limits: ServerLimits, notify: Callable[[str], None]) -> None:
-        self._limits = limits
+    def __init__(
+        self,
+        owners: Mapping[int, ServerOwner],
+        limits: ServerLimits,
+        notify: Callable[[str], None],
+        *,
+        first_start: bool = True,
+    ) -> None:
+        """With `first_start`, the first sync waits for all the servers. Otherwise each gets weights once it is up."""
+        self._limits, self._notify = limits, notify
         self._change = asyncio.Event()
         self._queues: dict[int | None, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._busy_seconds, self._busy_since = 0.0, dict[FleetServer, float]()
         self._may_use_gpus = asyncio.Event()
         self._may_use_gpus.set()
-        self._monitors = [
-            ServerMonitor(*each, limits, self._may_use_gpus, self._changed, notify) for each in enumerate(owners)
-        ]
+        self._monitors = {index: self._monitor(index, owner, first_start) for index, owner in owners.items()}
 
     @property
     def servers(self) -> list[FleetServer]:
-        return [server for monitor in self._monitors if (server := monitor.server)]
+        return [server for monitor in self._monitors.values() if (server := monitor.server)]
+
+    async def resize(self, owners: Mapping[int, ServerOwner]) -> None:
+        """Adds the servers that are new. Those that are left out get no more requests, and it waits for their last."""
+        leaving = [self._monitors.pop(index) for index in self._monitors.keys() - owners.keys()]
+        self._monitors |= {n: self._monitor(n, owner, False) for n, owner in owners.items() if n not in self._monitors}
+        self._changed()
+        await asyncio.gather(*(monitor.drain() for monitor in leaving))
 
     async def busy_seconds(self) -> float:
         """Returns for how long the average server has had a request so far."""
         now = time.monotonic()
-        return (self._busy_seconds + sum(now - since for since in self._busy_since.values())) / len(self._monitors)
+        return self._busy_seconds + sum(now - since for since in self._busy_since.values()) / len(self._monitors)
 
     def needs_weights(self, steps: range) -> bool:
         """Whether a sync is needed before every server holds the weights of one of these steps."""
@@ -60,8 +73,8 @@ class Fleet:
     async def until(self, condition: Callable[[], object]) -> None:
         """Waits for a condition, which is tested whenever a server changes. Raises if all servers are given up."""
         while True:
-            if all(monitor.given_up for monitor in self._monitors):
-                raise RunError(f"No server is left. {self._monitors[0].given_up}")
+            if all(monitor.given_up for monitor in self._monitors.values()):
+                raise RunError(f"No server is left. {self._monitors[min(self._monitors)].given_up}")
             if condition():
                 return
             await self._change.wait()
@@ -70,7 +83,7 @@ class Fleet:
         """Waits until at least one server can take weights, and returns all that can."""
 
         def ready() -> list[FleetServer]:
-            waiting = any(monitor.first_start for monitor in self._monitors)
+            waiting = any(monitor.first_start for monitor in self._monitors.values())
             if waiting or any(server.state is ServerState.UPDATING for server in self.servers):
                 return []
             return [server for server in self.servers if server.state is not ServerState.STARTING]
@@ -83,7 +96,7 @@ class Fleet:
         """Makes all servers release their GPU memory. A dead one is not replaced until `up` is called."""
         self._may_use_gpus.clear()
         while True:
-            await self.until(lambda: all(monitor.memory_is_stable for monitor in self._monitors))
+            await self.until(lambda: all(monitor.memory_is_stable for monitor in self._monitors.values()))
             if not (awake := [server for server in self.servers if server.state is not ServerState.ASLEEP]):
                 return
             await asyncio.gather(*map(self._put_to_sleep, awake))
@@ -159,9 +172,12 @@ class Fleet:
                 self._set(server, ServerState.EMPTY)
 
     async def close(self) -> None:
-        for monitor in self._monitors:
+        for monitor in self._monitors.values():
             monitor.task.cancel()
-        await asyncio.wait([monitor.task for monitor in self._monitors])
+        await asyncio.wait([monitor.task for monitor in self._monitors.values()])
+
+    def _monitor(self, index: int, owner: ServerOwner, first_start: bool) -> ServerMonitor:
+        return ServerMonitor(index, owner, self._limits, self._may_use_gpus, self._changed, self._notify, first_start)
 
     async def _ask(self, server: FleetServer, request: Request, size: int = 1) -> list[Reply]:
         version, num_pauses = str(server.version), server.num_pauses
@@ -190,7 +206,7 @@ class Fleet:
         finally:
             server.load -= size
             if not server.load:
-                self._busy_seconds += time.monotonic() - self._busy_since.pop(server)
+                self._busy_seconds += (time.monotonic() - self._busy_since.pop(server)) / len(self._monitors)
             self._changed()
         server.has_worked |= server.state is ServerState.SERVING
         return replies

@@ -16,7 +16,7 @@ VERSION, STEPS = WeightVersion(0, 0), range(1)
 
 class FrozenServer:
     def __init__(self, role: str, owner: ServerOwner, limits: ServerLimits, notify: Callable[[str], None]) -> None:
-        self._role, self.fleet = role, Fleet([owner], limits, lambda text: notify(type(text)(f"The {role}: {text}")))
+        self._role, self.fleet = role, Fleet({0: owner}, limits, lambda text: notify(type(text)(f"The {role}: {text}")))
         self._admitting = asyncio.create_task(self._admit_each_server())
 
     async def ready(self) -> None:

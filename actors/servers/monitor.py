@@ -105,12 +105,13 @@ class ServerMonitor:
         may_start: asyncio.Event,
         changed: Callable[[], None],
         notify: Callable[[str], None],
+        first_start: bool,
     ) -> None:
         self._index, self._owner, self._limits, self._changed, self._notify = index, owner, limits, changed, notify
         self._server: FleetServer | None = None
         self._stopped = False
-        self.first_start = True
-        """Whether the first start is still under way. A sync waits for that, but not for a replacement."""
+        self.first_start = first_start
+        """Whether the job's first start is still under way. A sync waits for that, but not for a later one."""
         self.given_up: RunError | None = None
         self.task = asyncio.create_task(self._supervise(may_start))
 
@@ -121,6 +122,13 @@ class ServerMonitor:
     @property
     def memory_is_stable(self) -> bool:
         return self._stopped or bool(self.server and not self.server.in_transition)
+
+    async def drain(self) -> None:
+        """Waits until the server has answered its requests, and stops watching it. Its owner ends it."""
+        while self.server and self.server.load:
+            await asyncio.sleep(PROBE_SECONDS / 10)
+        self.task.cancel()
+        await asyncio.wait([self.task])
 
     async def _supervise(self, may_start: asyncio.Event) -> None:
         failures = 0

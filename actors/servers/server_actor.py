@@ -3,18 +3,20 @@
 import asyncio
 import os
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
 
 from actors.cluster.gpu_assignment import GpuAssignment
 from actors.cluster.node import enter_node, share_cores
+from actors.cluster.placement import nodes_of
 from actors.cluster.remote import Actor
 from actors.servers.client import ServerInfo
 from actors.servers.process import ServerProcess, ServerSpec
 from tandem.models.adapters.lora import module_names
 from tandem.plan import Plan
+from tandem.planner.layout import ServerKey
 from tandem.run.heartbeat import Heartbeat
 from tandem.system.code_digest import code_digest
 from tandem.system.paths import CODE_ROOT
@@ -27,10 +29,12 @@ def serving_settings(plan: Plan) -> dict[str, Any]:
     layout, rollout = plan.layout, plan.config.rollout
     # A launcher stages Tandem in another folder after each edit.
     libraries = [entry for entry in plan.env.get("PYTHONPATH", "").split(os.pathsep) if entry != str(CODE_ROOT)]
+    sizes = (
+        (layout.server_sizes, layout.server_bundles) if layout.fixed_servers else layout.parts(layout.server_sizes[0])
+    )
     return {
         "model": (plan.model_folder, plan.learning["model"]),
-        "number": layout.num_servers,
-        "placement": (layout.device, layout.server_sizes, layout.server_bundles, layout.colocated, plan.one_node),
+        "placement": (layout.device, sizes, layout.frozen_sizes, layout.colocated, plan.one_node),
         "dtype": layout.dtype,
         "engine": (layout.engine, code_digest("server") if layout.engine == "embedded" else rollout.python),
         "options": _policy_options(plan) | rollout.sglang,
@@ -60,11 +64,12 @@ class ServerActor:
     """A server that spans nodes has one of these on each. The first node's is the leader, and has the server's URL."""
 
     def __init__(
-        self, index: int, node_rank: int, gpus: GpuAssignment, nodes: list[str], settings: dict[str, Any]
+        self, key: ServerKey, size: int, node_rank: int, parts: list[GpuAssignment], settings: dict[str, Any]
     ) -> None:
-        """`nodes` are Ray's ids of all the nodes that the server spans."""
-        self._index, self._node_rank, self._gpus, self._settings = index, node_rank, gpus, settings
-        self._nodes = nodes
+        """`parts` has the server's bundle on each of its nodes. Unless it names GPUs, the actor's own are used."""
+        self._key, self._size, self._node_rank, self._settings = key, size, node_rank, settings
+        self._gpus = replace(parts[node_rank], devices=parts[node_rank].devices or tuple(map(str, ray.get_gpu_ids())))
+        self._bundles = [part.bundle for part in parts]
         self._process: ServerProcess | None = None
         self._heartbeat: Heartbeat | None = None
 
@@ -78,8 +83,7 @@ class ServerActor:
         self._process = self._process or self._launch(plan, leader)
         if not leader:
             info, older = self._process.info, self._heartbeat
-            gpus = plan.layout.started_sizes[self._index] if self._gpus.devices else 0
-            path = plan.folder.heartbeat(f"server-{self._index}")
+            gpus, path = self._size if self._gpus.devices else 0, plan.folder.heartbeat(f"server-{self._key}")
             self._heartbeat = Heartbeat(path, lambda: {"url": info.url, "gpus": gpus}, info.pid)
             if older:
                 older.close()
@@ -94,9 +98,9 @@ class ServerActor:
         return self._process.exit_code() if self._process and self._process.info == info else -signal.SIGKILL
 
     def _launch(self, plan: Plan, leader: ServerInfo | None) -> ServerProcess:
-        layout, rollout, size = plan.layout, plan.config.rollout, plan.layout.started_sizes[self._index]
-        role = layout.frozen_role_of(self._index)
-        name = (role or f"server-{self._index}") + f"-node-{self._node_rank}" * bool(leader)
+        layout, rollout, size = plan.layout, plan.config.rollout, self._size
+        role = self._key if isinstance(self._key, str) else None
+        name = (role or f"server-{self._key}") + f"-node-{self._node_rank}" * bool(leader)
         address, log = enter_node(plan, name, self._gpus)
         share_cores(plan, sum(layout.started_sizes))
         spec = ServerSpec(
@@ -111,9 +115,16 @@ class ServerActor:
             python=rollout.python,
             options=({} if role else _policy_options(plan)) | rollout.sglang,
             hang_seconds=plan.config.run.hang_seconds,
-            peers=tuple(node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] in self._nodes),
+            peers=self._addresses(),
         )
         return ServerProcess(spec, address, log, os.environ, leader)
+
+    def _addresses(self) -> tuple[str, ...]:
+        """Returns the addresses of the server's nodes, which may be others after a node was lost."""
+        group = ray.util.get_current_placement_group()
+        assert group
+        nodes = {node for bundle, node in nodes_of(group).items() if bundle in self._bundles}
+        return tuple(node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] in nodes)
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,14 @@ The job imports this module too, and a rank sets its environment after importing
 """
 
 import faulthandler
+import hashlib
+import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -25,12 +28,14 @@ from tandem.run.fence import Fence
 from tandem.run.metrics import Metrics
 from tandem.sample import Sample
 from tandem.system import storage
+from tandem.system.code_digest import code_digest
 from tandem.system.environment import LOOPBACK
 from tandem.system.errors import RunError
 from tandem.system.processes import wait_for_exit
 from tandem.system.publish import check_vacant
 
 if TYPE_CHECKING:
+    from actors.trainer.memory_checkpoint import MemoryCheckpoint
     from actors.weights.transfer.sender import Sender
 
 R = TypeVar("R")
@@ -42,13 +47,24 @@ class DeviceFault(RunError):
 
 
 class Rank:
-    def __init__(self, plan: Plan, rank: int, attempt: int) -> None:
-        self.plan, self.rank, self._attempt, self.address = plan, rank, attempt, LOOPBACK
+    def __init__(self, plan: Plan, rank: int) -> None:
+        self.plan, self.rank, self.address = plan, rank, LOOPBACK
         self._timeout = timedelta(seconds=plan.config.trainer.timeout_seconds)
+        self._memory: MemoryCheckpoint | None = None
+        self._code = ""
 
-    def take_over(self, num_gpus: int) -> None:
+    def import_trainer(self) -> None:
+        """Imports all that a trainer needs, which takes most of the time of a start."""
+        self._code = self._code or code_digest("trainer")
+        with quick_imports(on_cpu=self.plan.layout.device == "cpu"):
+            for name in ("trainer.trainer", "trainer.patches.setup", "weights.transfer.sender"):
+                import_module(f"actors.{name}")
+            if self.plan.architecture.is_generic:
+                import_module("actors.trainer.model.generic")
+
+    def take_over(self, attempt: int, num_gpus: int) -> None:
         """Waits until the ranks of earlier attempts have left this machine's GPUs, and starts the heartbeat."""
-        plan = self.plan
+        plan, self._attempt = self.plan, attempt
         found = filter(None, map(heartbeat.local_process, plan.folder.live.glob("trainer-*")))
         earlier = [process for process, facts in found if facts["attempt"] < self._attempt]
         if left := wait_for_exit(earlier, EXIT_SECONDS):
@@ -60,26 +76,41 @@ class Rank:
         """Verifies this rank's part of a checkpoint's files, and describes the first damaged one."""
         return checkpoints.damage(path, slice(self.rank, None, self.plan.layout.num_ranks))
 
+    def find_in_memory(self, file: Path, lineage: str) -> Position | None:
+        """Opens the rank's in-memory checkpoint. Returns its position, if this trainer can go on from it."""
+        from actors.trainer.memory_checkpoint import MemoryCheckpoint
+
+        plan, layout = self.plan, self.plan.layout
+        origin = self._code, plan.learning, layout.parallel, layout.dtype, plan.config.trainer.transformer_engine
+        key = hashlib.sha256(json.dumps(origin, default=repr, sort_keys=True).encode()).hexdigest()
+        try:
+            self._memory = MemoryCheckpoint(file, key)
+        except OSError as error:
+            print(f"This rank keeps no checkpoint in memory: {error}", flush=True)
+            return None
+        return self._memory.position(lineage)
+
     def host_rendezvous(self) -> tuple[str, int]:
         """Opens the store at which the ranks meet. Called on rank 0, before `start`."""
-        with quick_imports(on_cpu=self.plan.layout.device == "cpu"):
-            from actors.cluster.rendezvous import host_store
+        from actors.cluster.rendezvous import host_store
 
         self._store = host_store(self.address, self.plan.layout.num_ranks, self._timeout)
         return self.address, self._store.port
 
-    def start(self, rendezvous: tuple[str, int], source: Path, with_optimizer: bool) -> float:
-        """Builds the trainer and loads `source`. Returns a first estimate of the seconds that a save takes."""
-        with quick_imports(on_cpu=self.plan.layout.device == "cpu"):
-            import torch.distributed as dist
+    def start(self, rendezvous: tuple[str, int], source: Path | None, with_optimizer: bool) -> float:
+        """Builds the trainer, and loads `source` or else the in-memory checkpoint.
 
-            from actors.cluster.rendezvous import join_store
-            from actors.compute import device
-            from actors.trainer.checkpoint import Saving
-            from actors.trainer.model.specs import suits_transformer_engine
-            from actors.trainer.patches.setup import start_megatron
-            from actors.trainer.trainer import StepSettings, Trainer
-            from actors.weights.transfer.sender import Sender
+        Returns a first estimate of the seconds that a save takes.
+        """
+        import torch.distributed as dist
+
+        from actors.cluster.rendezvous import join_store
+        from actors.compute import device
+        from actors.trainer.checkpoint import Saving
+        from actors.trainer.model.specs import suits_transformer_engine
+        from actors.trainer.patches.setup import start_megatron
+        from actors.trainer.trainer import StepSettings, Trainer
+        from actors.weights.transfer.sender import Sender
 
         plan, config, layout = self.plan, self.plan.config, self.plan.layout
         self._saving: tuple[Saving, Fence, Position] | None = None
@@ -109,7 +140,8 @@ class Rank:
             )
             started = time.monotonic()
             optimizer = "with its" if self._load(source, with_optimizer) else "with a fresh"
-        print(f"Loaded {source} {optimizer} optimizer: {compute}. {self._trainer.policy.description}", flush=True)
+        loaded = f"Loaded {source or 'the checkpoint in memory'} {optimizer} optimizer"
+        print(f"{loaded}: {compute}. {self._trainer.policy.description}", flush=True)
         self._compute, rest = compute, (compute.device, layout.dtype, layout.bucket_bytes, self.rank == 0)
         self._sender = Sender(plan.architecture, partial(self._trainer.gather, merged=not layout.sends_adapter), *rest)
         self._exporter = Sender(plan.architecture, self._trainer.gather, *rest)
@@ -127,6 +159,15 @@ class Rank:
         self.finish_saving(wait=False)
         mfu = metrics["flops"] / (seconds * plan.layout.num_ranks * self._compute.peak_flops)
         return metrics | {"update_seconds": seconds, "mfu": mfu}
+
+    def save_in_memory(self, position: Position, lineage: str) -> float:
+        """Returns the seconds that it took. It never passes a checkpoint that a kill could still keep from the disk."""
+        self.finish_saving(wait=False)
+        started = time.monotonic()
+        if self._memory and not self._saving:
+            with self._phase("copying its state to host memory", "Give --checkpoint.in_memory false."):
+                self._memory.save(self._trainer.trained.values(), position, lineage)
+        return time.monotonic() - started
 
     def measure(self, samples: Sequence[Sample], variant: Variant) -> list[float]:
         with self._phase("computing log-probs", "Lower trainer.token_budget or data.max_tokens."):
@@ -204,7 +245,7 @@ class Rank:
         with self._phase("sending weights", "Lower rollout.bucket_mib, or the servers' share of a GPU."):
             return step(self._sender)
 
-    def _load(self, source: Path, with_optimizer: bool) -> bool:
+    def _load(self, source: Path | None, with_optimizer: bool) -> bool:
         plan, trainer = self.plan, self._trainer
         for role, frozen in trainer.frozen.items():
             frozen.load(plan.frozen_checkpoints[role])
@@ -215,7 +256,11 @@ class Rank:
                     adapter.load(read_adapter(plan.config.lora.load, plan.architecture)[1])
                     trainer.optimizer.megatron.reload_model_params()
                 return False
-        return trainer.load(source, with_optimizer=with_optimizer)
+        if source:
+            return trainer.load(source, with_optimizer=with_optimizer)
+        assert self._memory
+        self._memory.load(trainer.trained.values())
+        return True
 
     def _expect_progress(self) -> None:
         """Unless this is called again in time, the process writes its stacks to the log and exits."""

@@ -11,11 +11,11 @@ from typing import cast
 import psutil
 import ray
 
+from actors.controller.rank_pool import RankPool
 from actors.controller.supervisor import supervise
 from actors.controller.trainer_group import TrainerGroup
 from driver.entry import enter_job
 from tandem.batch.packing import pack
-from tandem.plan import Plan
 from tandem.run import heartbeat
 from tandem.run.checkpoints import Position
 from tandem.run.metrics import Metrics
@@ -32,8 +32,8 @@ class SimulatedRanks:
 
     intact, save_seconds = False, 0.0
 
-    def __init__(self, plan: Plan, *_: object) -> None:
-        self._plan, self.position = plan, Position()
+    def __init__(self, pool: RankPool, *_: object) -> None:
+        self._plan, self.position = pool.plan, Position()
         self._before: Metrics = {}
 
     @property
@@ -60,7 +60,7 @@ class SimulatedRanks:
     def _nothing(self, *_: object, **__: object) -> None:
         pass
 
-    choose_checkpoint = load = wait = poll = save = export = end = _nothing
+    choose_checkpoint = load = wait = poll = save = save_in_memory = start_standbys = can_grow = export = end = _nothing
 
     def _session(self) -> psutil.Process:
         found = heartbeat.local_process(self._plan.folder.heartbeat("session"))

@@ -20,6 +20,7 @@ VERBS = {
     "status": ("runs:status", "Show how far a run is, and what it holds."),
     "report": ("report:report", "Write a page with a run's curves, times, restarts and samples."),
     "logs": ("runs:logs", "Show a run's log."),
+    "scale": ("runs:scale", "Add or drain servers while a run goes on."),
     "stop": ("runs:stop", "Checkpoint a run, stop it, and free its servers."),
     "doctor": ("doctor:doctor", "Show the hardware and software that Tandem finds."),
     "models": ("listings:list_models", "List the models that --model knows by name."),

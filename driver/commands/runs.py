@@ -1,4 +1,4 @@
-"""`tandem status`, `logs` and `stop`. They need only the run's folder, or the record of its launch."""
+"""`tandem status`, `logs`, `scale` and `stop`. They need only the run's folder, or the record of its launch."""
 
 import json
 import time
@@ -19,8 +19,10 @@ from tandem.run.status import Status, registered, status_of
 from tandem.system.errors import InputError, RunError
 from tandem.system.messages import count, printable
 from tandem.system.paths import absolute
+from tandem.system.publish import write_file
 
 FREE_SECONDS = 90
+MAX_SERVERS = 1024
 
 
 def status(
@@ -56,6 +58,37 @@ def logs(
     if (process := process or "job") not in (known := sorted(path.stem for path in folder.logs.glob("*.log"))):
         raise InputError(f"{folder.logs} has no log of {process!r}. It has: {', '.join(known) or 'none'}.")
     return tail_lines(folder.logs / f"{process}.log", 0, lambda: follow and _has_job(folder), _print)
+
+
+def scale(
+    run_dir: Path,
+    servers: Annotated[int, typer.Argument(min=1, max=MAX_SERVERS, help="How many servers the run should have.")],
+    wait_minutes: Annotated[float, typer.Option(min=0, help="How long to wait for them. 0 returns at once.")] = 30,
+) -> None:
+    """The number holds until the job ends. The next job starts rollout.servers."""
+    folder, deadline = RunFolder(absolute(run_dir)), time.monotonic() + wait_minutes * 60
+    if launch := LaunchRecord.of(folder.path):
+        folder = RunFolder(Path(launch.run_dir or ""))
+        if not folder.record():
+            raise InputError(f"This machine doesn't see {folder.path}. Run `tandem scale` on one that does.")
+    state = status_of(folder).state
+    if not (job := heartbeat.read(folder.heartbeat("job"))):
+        raise InputError(f"The run is {state}, and has no job. Start it with --rollout.servers {servers}.")
+    if reason := job.get("fixed_servers", "an older Tandem runs the job"):
+        raise InputError(f"The run's servers can't be scaled, because {reason}.")
+    write_file(folder.scale_request, str(servers))
+    print(f"Asked the job for {count(servers, 'server')}.", flush=True)
+    while wait_minutes:
+        versions = [each["weight_version"] for each in status_of(folder).servers]
+        of_policy = [each for each in versions if not (each or "").startswith("of the")]
+        if (serving := sum(map(bool, of_policy))) == len(of_policy) == servers:
+            return print(f"The run has {count(servers, 'server')}.")
+        if not _has_job(folder):
+            raise RunError(f"The run is {status_of(folder).state}.")
+        if time.monotonic() > deadline:
+            raise RunError(f"The run has {serving} serving. The request stands, and a server starts once it gets GPUs.")
+        time.sleep(POLL_SECONDS)
+    return None
 
 
 def stop(
@@ -136,6 +169,8 @@ def _describe(status: Status) -> str:
         lines.append(f"  job      process {status.job_pid} on {status.job_host}")
     if status.trainer_pids:
         lines.append(f"  trainer  {_processes(status.trainer_pids)}")
+    if status.standby_pids:
+        lines.append(f"  standby  {_processes(status.standby_pids)}")
     if status.session_pid:
         lines.append(f"  session  {_processes([status.session_pid])}")
     for server in status.servers:

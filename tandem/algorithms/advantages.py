@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tandem.algorithms.presets import Algorithm
-from tandem.plugins import users_traceback
+from tandem.plugins import call_with_retry, users_traceback
 from tandem.sample import Sample
 from tandem.system.errors import RunError
 
@@ -145,7 +145,7 @@ def _by_group(scores: Scores, algorithm: Algorithm, metrics: GroupMetrics | None
     for numbers in members.values():
         group = GroupRewards(scores.rewards[numbers], scores.lengths[numbers], algorithm)
         try:
-            found: Any = function(group)
+            found: Any = call_with_retry(function, group)
             if isinstance(found, tuple) and len(found) == 2 and isinstance(found[1], Mapping):
                 for key, value in found[1].items():
                     ({} if metrics is None else metrics).setdefault(f"advantage/{key}", []).append(

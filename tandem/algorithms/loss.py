@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tandem.algorithms.presets import Algorithm
 from tandem.columns import LOGPROBS, TEACHER_LOGPROBS
-from tandem.plugins import users_traceback
+from tandem.plugins import call_with_retry, users_traceback
 from tandem.system.errors import RunError
 
 if TYPE_CHECKING:
@@ -121,7 +121,7 @@ def _call(tokens: TrainedTokens) -> tuple["Tensor", TokenMetrics]:
     """Calls the loss function and checks its result. The metrics of a user's function get the prefix `loss/`."""
     name, plugins, shape = tokens.algorithm.loss, tokens.algorithm.plugins, tokens.logprobs.shape
     try:
-        found: Any = (plugins.get(name) or LOSSES[name])(tokens)
+        found: Any = call_with_retry(plugins[name], tokens) if name in plugins else LOSSES[name](tokens)
         losses, more = found if isinstance(found, tuple) and len(found) == 2 else (found, {})
         given = more if isinstance(more, Mapping) else {"clipped": more}
         metrics = {

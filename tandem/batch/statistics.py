@@ -45,6 +45,12 @@ def count_tokens(samples: Sequence[Sample]) -> Metrics:
     return {"prompt_tokens": total - trained, "response_tokens": trained}
 
 
+def approx_entropy(samples: Sequence[Sample]) -> float:
+    """Estimates the sampler's entropy, as the mean negative log-prob of the tokens that it drew."""
+    total = sum(float(each.logprobs[each.trained].sum()) for sample in samples for each in sample.sequences)
+    return -total / max(1, sum(sample.num_trained_in_episode for sample in samples))
+
+
 def preference_metrics(log_ratios: Sequence[float], beta: float) -> Metrics:
     """Returns DPO's metrics, from the log-ratios of each pair's chosen and rejected reply in turn."""
     margins = beta * np.subtract(log_ratios[::2], log_ratios[1::2])

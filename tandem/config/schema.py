@@ -92,7 +92,7 @@ class RolloutConfig(Section):
     """Whether an MoE model trains with the experts that the server chose. Defaults to true where servers tell."""
     engine: Annotated[Literal["auto", "embedded", "sglang"], SERVING] = "auto"
     """The inference engine. `auto` is SGLang on GPUs, and the embedded engine on a CPU."""
-    servers: Annotated[int | None, SERVING] = Field(None, ge=1)
+    servers: int | None = Field(None, ge=1)
     """The number of inference servers. Defaults to as many as fit on the GPUs left by the trainer, or 1 on a CPU."""
     tp: Annotated[Numbers, SERVING] = ()
     """Each SGLang server's tensor-parallel size, or one for each, such as `4,2,2`. Defaults to the least that fits."""
@@ -197,12 +197,16 @@ class TrainerConfig(Section):
     """Skips samples whose loss is exactly zero. The gradient stays the same."""
     skip_steps: Annotated[Numbers, LEARNING] = ()
     """Steps whose batches are not trained on, such as `7,12`. One with a NaN gradient is skipped anyway."""
+    skip_spikes: bool = True
+    """Undoes and skips a step in which the loss, gradient norm or entropy [blows up](restarts.md#spikes)."""
     max_logprob_gap: float | None = Field(None, gt=0)
     """A larger `logprob_gap` means that a server has the wrong weights. Defaults to 0.01, or to 0.25 in bfloat16."""
     stall_seconds: float = Field(600, gt=0)
     """A rank that spends longer than this on one micro-batch counts as hung: it logs its stack and is restarted."""
     timeout_seconds: float = Field(3600, gt=0)
     """The longest wait for the ranks to start, train a step or save."""
+    standby_seconds: float | None = Field(60, ge=0)
+    """After a trainer has run this long, each rank gets a standby process to replace it. `null` starts none."""
 
 
 class CheckpointConfig(Section):
@@ -210,6 +214,8 @@ class CheckpointConfig(Section):
     """The number of steps between checkpoints. The last step always saves one; with 0, no other step does."""
     keep: int | None = Field(2, ge=1)
     """How many of the newest checkpoints to keep; `null` keeps all."""
+    in_memory: bool | None = None
+    """Keeps a checkpoint of each step [in host memory](restarts.md#checkpoints). By default it is on if that fits."""
     load: Folder | None = None
     """Starts a new run from another run's folder, its `checkpoints/`, or one `iter_...` in there."""
     load_optimizer: bool = True

@@ -11,6 +11,8 @@ from tandem.system.hardware import HARDWARE, Node
 from tandem.system.messages import count
 
 DeviceKind = Literal["cpu", "cuda"]
+ServerKey = int | str
+"""The number of one of the policy's servers, or the role of a frozen model's."""
 
 
 @dataclass(frozen=True)
@@ -38,19 +40,32 @@ class Layout:
     sends_adapter: bool = False
     """Whether a sync sends only the LoRA adapter, once the servers have the base model."""
     replays_routes: bool = False
+    gpu_bytes: int | None = None
+    checkpoints_in_memory: bool = False
 
     @property
     def frozen_engine(self) -> str:
         return {"attached": "sglang" if self.device == "cuda" else "embedded"}.get(self.engine, self.engine)
 
-    def frozen_role_of(self, server: int) -> str | None:
-        """Returns the role of one of the servers that Tandem starts, unless it serves the policy."""
-        return [*[None] * len(self.started_sizes), *self.frozen_sizes][len(self.frozen_sizes) + server]
+    @property
+    def started_servers(self) -> dict[ServerKey, int]:
+        """The size of each server that Tandem starts."""
+        return dict([*enumerate(self.server_sizes * (self.engine != "attached")), *self.frozen_sizes.items()])
 
     @property
     def started_sizes(self) -> tuple[int, ...]:
-        """The sizes of all the servers that Tandem starts."""
-        return self.server_sizes * (self.engine != "attached") + tuple(self.frozen_sizes.values())
+        return tuple(self.started_servers.values())
+
+    @property
+    def fixed_servers(self) -> str | None:
+        """Says why the number of servers can't change while they run, or returns None if it can."""
+        reasons = {
+            "the run generates nothing": not self.server_sizes,
+            "they are those of rollout.urls": self.engine == "attached",
+            "they share the trainer's GPUs (rollout.colocate)": self.colocated,
+            "rollout.tp gives a size for each": len(set(self.server_sizes)) > 1,
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
 
     @property
     def num_ranks(self) -> int:

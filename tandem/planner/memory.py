@@ -37,13 +37,16 @@ class RankMemory:
     activations: int
     offloaded: int
     """Optimizer state in host memory, which the total doesn't include."""
+    checkpoint: int = 0
+    """The size of the rank's in-memory checkpoint."""
 
     @property
     def total(self) -> int:
         return self.weights + self.gradients + self.optimizer + self.activations
 
     def __str__(self) -> str:
-        parts = ", ".join(f"{name} {gib(size)}" for name, size in vars(self).items() if name != "offloaded")
+        names = ("weights", "gradients", "optimizer", "activations")
+        parts = ", ".join(f"{name} {gib(getattr(self, name))}" for name in names)
         return f"{gib(self.total)} GiB ({parts})" + f", and {gib(self.offloaded)} on the host" * bool(self.offloaded)
 
 
@@ -105,7 +108,8 @@ def rank_memory(
     activations = item * (tokens * saved * (parallel.pp - stage) + max(in_layer, at_ends))
     masters, moments = 4 * optimized * (dtype != "float32"), 8 * optimized - 4 * without_variance
     offloaded = moments * parallel.offload_optimizer
-    return RankMemory(item * held, 4 * trained, masters + moments - offloaded, int(activations), offloaded)
+    checkpoint = item * (optimized + (0 if lora else held - trained)) + masters + moments
+    return RankMemory(item * held, 4 * trained, masters + moments - offloaded, int(activations), offloaded, checkpoint)
 
 
 @cache

@@ -3,12 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tandem.config.schema import Config, RolloutConfig, TrainerConfig
 from tandem.models.architecture import Architecture
 from tandem.models.table import num_parameters
 from tandem.planner.fitting import TRAINER_FRACTION, MemoryFit
+from tandem.planner.host_memory import HostFit
 from tandem.planner.layout import Layout, check_cluster
 from tandem.planner.memory import ITEM_BYTES, RankMemory, gib
 from tandem.planner.parallelism import Parallelism, server_problem
@@ -54,7 +55,10 @@ def plan_layout(config: Config, nodes: Sequence[Node], model: Architecture) -> P
             "With rollout.max_staleness, servers generate while the trainer trains, but here they take turns on the "
             "same GPUs. Give each its own (--rollout.colocate false), or set it to 0."
         )
-    return Planned(layout, fitting.memory(layout.parallel, layout.token_budget), list(planner.advice(layout)))
+    memory = fitting.memory(layout.parallel, layout.token_budget)
+    host = HostFit(config, layout, memory, planner.host_bytes)
+    layout = replace(layout, checkpoints_in_memory=host.keeps_checkpoints())
+    return Planned(layout, memory, [*planner.advice(layout), *host.advice()])
 
 
 class _Planner:
@@ -71,7 +75,7 @@ class _Planner:
         self._num_gpus = self._per_node and cluster.nodes * self._per_node - num_frozen
         known = [size for node in self.gpu_nodes if (size := node.memory_per_gpu)]
         gpu_bytes = min(known, default=named.gpu_bytes if named else None) if self._num_gpus else None
-        self._host_bytes = min(filter(None, (node.host_bytes for node in self.gpu_nodes or nodes)), default=None)
+        self.host_bytes = min(filter(None, (node.host_bytes for node in self.gpu_nodes or nodes)), default=None)
         self._dtype = trainer.dtype if trainer.dtype != "auto" else "bfloat16" if self._num_gpus else "float32"
         self._engine = _engine(config.rollout, on_gpus=bool(self._num_gpus)) if config.generates else "none"
         self.fitting = MemoryFit(config, model, self._dtype, self._engine, gpu_bytes)
@@ -135,6 +139,7 @@ class _Planner:
             and not colocated
             and takes_adapter(self._config, self._model, self._engine, max(sizes)),
             replays_routes=syncs and replays_routes(self._config, self._model, servers_tell=tell),
+            gpu_bytes=self.fitting.gpu_bytes,
         )
 
     def problem(self, layout: Layout) -> str | None:
@@ -201,12 +206,6 @@ class _Planner:
             yield f"WARNING: {self._unfit_trainer()}"
         if not fitting.servers_fit(layout):
             yield f"WARNING: {self._unfit_server(layout)}"
-        ranks_per_node = min(layout.num_ranks, self._per_node or parallel.num_ranks)
-        # A checkpoint is written from a copy, and a colocated optimizer is offloaded during rollout.
-        on_host = 2 * memory.offloaded + memory.optimizer * (1 + layout.colocated) if self._num_gpus else memory.total
-        on_host += memory.weights * len(self._config.frozen_roles)
-        if self._host_bytes and (need := ranks_per_node * on_host) > self._host_bytes:
-            yield f"WARNING: The trainer won't fit: it needs {gib(need)} of a node's {gib(self._host_bytes)} GiB."
 
     def _unfit_trainer(self) -> str:
         if (other := self.nearest()) and self.fitting.fits(other):

@@ -42,6 +42,7 @@ class RunFolder:
         self.live = path / "live"
         self.stop_request = self.live / "stop"
         self.pause_request = self.live / "pause"  # Asks the job to exit and leave the servers running.
+        self.scale_request = self.live / "scale"  # Holds the number of servers that `tandem scale` asks for.
 
     @property
     def key(self) -> str:
@@ -73,6 +74,11 @@ class RunFolder:
                 "Upgrade Tandem, or choose another run.dir."
             )
         return record
+
+    def wanted_servers(self) -> int | None:
+        with suppress(OSError, ValueError):
+            return int(self.scale_request.read_text())
+        return None
 
     def check_no_job(self) -> None:
         if job := heartbeat.wait_for_beat(self.heartbeat("job")):

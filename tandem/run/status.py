@@ -30,6 +30,7 @@ class Status:
     job_host: str | None = None
     session_pid: int | None = None
     trainer_pids: list[int] = field(default_factory=list)
+    standby_pids: list[int] = field(default_factory=list)
     servers: list[dict[str, Any]] = field(default_factory=list)
     idle_seconds_left: int | None = None
     """The time until the servers are freed, while they wait for a job."""
@@ -68,6 +69,7 @@ def status_of(folder: RunFolder, *, with_lost_fraction: bool = False) -> Status:
         job_host=job.get("host"),
         session_pid=session.get("pid"),
         trainer_pids=[rank["pid"] for rank in ranks],
+        standby_pids=[standby["pid"] for standby in _numbered(folder, "standby")],
         servers=[{"url": s["url"], "pid": s["pid"], "weight_version": versions.get(s["url"])} for s in servers],
         idle_seconds_left=None if job else reaper.get("idle_seconds_left"),
         on_cluster=bool(job or session or reaper or ranks or servers),

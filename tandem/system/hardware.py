@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,7 +66,7 @@ class Node:
 
 def this_node(address: str = "127.0.0.1") -> Node:
     names = _visible(_nvidia_smi("--query-gpu=name", "--format=csv,noheader").splitlines())
-    host_bytes = psutil.virtual_memory().total
+    host_bytes = memory_limit()
     if not names:
         return Node(address, num_cpus(), nvlink=False, host_bytes=host_bytes)
     sizes = _nvidia_smi("--query-gpu=memory.total", "--format=csv,noheader,nounits").splitlines()
@@ -88,6 +89,18 @@ def num_cpus() -> int:
         return max(1, min(cpus, int(quota) // int(period)))
     except (OSError, ValueError):
         return cpus
+
+
+def memory_limit(cgroups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> int:
+    """Returns the machine's memory, or the lower limit that a container or Slurm has set for this process."""
+    limits = [psutil.virtual_memory().total]
+    for line in own.read_text().splitlines() if own.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        for each in (path := Path(group.lstrip("/")), *path.parents):
+            with suppress(OSError, ValueError):
+                limits.append(int((cgroups / controllers / each / name).read_text()))
+    return min(limits)
 
 
 def num_cores() -> int:

@@ -122,12 +122,15 @@ import sys, time
 from pathlib import Path
 from types import SimpleNamespace as Some
 import ray
+from actors.cluster.placement import groups_named, remove_group
 from actors.cluster.reservation import reserve
 from tandem.config.schema import ClusterConfig
 
 ray.init(sys.argv[1], namespace="test")
 layout = Some(device="cuda", resources=lambda size: {"GPU": size}, trainer_bundles=[1], server_bundles=[1])
-plan = Some(layout=layout, folder=Some(key=sys.argv[2]), config=Some(cluster=ClusterConfig(wait_minutes=1)))
+vars(layout).update(colocated=False, started_servers={0: 1}, parts=lambda size: [size])
+config = Some(cluster=ClusterConfig(wait_minutes=1))
+plan = Some(layout=layout, folder=Some(key=sys.argv[2]), config=config, one_node=True)
 create = ray.util.placement_group
 
 def in_step_with_the_other(*arguments, **options):
@@ -138,8 +141,9 @@ def in_step_with_the_other(*arguments, **options):
     return group
 
 ray.util.placement_group = in_step_with_the_other
-for reservation in reserve(plan, lambda: None):
-    ray.util.remove_placement_group(reservation.group)
+reserve(plan, lambda: None)
+for name in groups_named(sys.argv[2]):
+    remove_group(name)
 """
 
 

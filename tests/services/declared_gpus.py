@@ -27,6 +27,7 @@ def place(model, arguments, number):
     from actors.cluster.idle_reaper import free_servers
     from actors.cluster.placement import ActorNames
     from actors.cluster.reservation import reserve
+    from actors.controller.rank_pool import RankPool
     from actors.controller.rollout_client import RolloutClient
     from actors.controller.trainer_group import TrainerGroup
     from driver.cluster.nodes import probe_nodes
@@ -57,9 +58,9 @@ def place(model, arguments, number):
     logs.mkdir()
     plan.folder.live.mkdir()
 
-    for_trainer, for_servers = reserve(plan, lambda: None)
-    RolloutClient(plan, writer.fence).start_servers(for_servers)
-    ranks = TrainerGroup(plan, for_trainer, writer.fence, attempt=1)
+    for_trainer = reserve(plan, lambda: None)
+    RolloutClient(plan, writer.fence).start_servers(for_trainer)
+    ranks = TrainerGroup(RankPool(plan, for_trainer), writer.fence, attempt=1)
     ranks.wait()
 
     def rank(number):
@@ -67,11 +68,11 @@ def place(model, arguments, number):
         return {"node": where.split()[-1], "gpus": json.loads(variables)["CUDA_VISIBLE_DEVICES"]}
 
     def part(server, node):
-        log = logs / f"{layout.frozen_role_of(server) or f'server-{server}'}{f'-node-{node}' * bool(node)}.log"
+        log = logs / f"{server if isinstance(server, str) else f'server-{server}'}{f'-node-{node}' * bool(node)}.log"
         return json.loads(wait_for(lambda: log.exists() and log.read_text().partition("Started ")[2]))
 
     servers = [
-        [part(n, node) for node, _ in enumerate(layout.parts(size))] for n, size in enumerate(layout.started_sizes)
+        [part(n, node) for node, _ in enumerate(layout.parts(size))] for n, size in layout.started_servers.items()
     ]
     found = {"ranks": list(map(rank, range(layout.num_ranks))), "servers": servers, "colocated": layout.colocated}
     ranks.end()

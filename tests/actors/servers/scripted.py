@@ -57,7 +57,9 @@ class ScriptedServer:
 async def fleet_of(*servers, samples_per_server=100):
     """The fleet's `messages` are what it told the user."""
     messages = []
-    fleet = Fleet(servers, ServerLimits(samples_per_server, hang_seconds=5, timeout_seconds=5), messages.append)
+    fleet = Fleet(
+        dict(enumerate(servers)), ServerLimits(samples_per_server, hang_seconds=5, timeout_seconds=5), messages.append
+    )
     fleet.messages = messages
     try:
         async with asyncio.timeout(10):

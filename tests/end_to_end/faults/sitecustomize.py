@@ -73,6 +73,8 @@ def trainer(module):
         note("lr.log", f"{step} {lr!r}")
         if (FOLDER / f"nan-{step}").exists():
             self.megatron.get_parameters()[0].main_grad.view(-1)[0] = float("nan")
+        if (FOLDER / f"spike-{step}").exists():
+            self.megatron.get_parameters()[0].main_grad.view(-1)[0] = 1e6
         self.megatron.step_with_ready_grads = held(self.megatron, f"optimizer-{step}")
 
     @before(module.checkpoint.checkpoints, "checksums")
@@ -89,11 +91,21 @@ def trainer(module):
             gate(f"push-{step}")
 
 
+def memory_checkpoint(module):
+    @before(module.MemoryCheckpoint, "_write_header")
+    def _(self, header):
+        if header:  # The tensors are copied by now.
+            gate(f"copy-{step}")
+
+
 def held(optimizer, name):
     """The weights have moved when the gate is reached, and the step is not over."""
 
     def step_and_wait():
         result = type(optimizer).step_with_ready_grads(optimizer)
+        if (FOLDER / f"flatten-{step}").exists():  # Every token becomes about as likely as any other.
+            for parameter in optimizer.get_parameters():
+                parameter.data.mul_(0.01)
         gate(name)
         return result
 
@@ -131,6 +143,7 @@ def client(module):
 
     async def load_adapter(self, config, tensors, version):
         """`no-adapter` leaves the server without it, and `misnamed` renames a tensor in its pickle."""
+        gate(f"push-{version.partition('.')[2]}")
         if (FOLDER / "misnamed").exists():
             tensors = base64.b64encode(
                 base64.b64decode(tensors).replace(b"1.mlp.down_proj", b"1.mlp.dowm_proj")
@@ -143,7 +156,7 @@ def client(module):
 
 
 PATCHES = {"actors.trainer.trainer": trainer, "actors.engine.scheduler": scheduler, "actors.engine.updates": updates}
-PATCHES["actors.servers.client"] = client
+PATCHES |= {"actors.servers.client": client, "actors.trainer.memory_checkpoint": memory_checkpoint}
 
 
 class Patcher:

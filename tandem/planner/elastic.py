@@ -1,0 +1,27 @@
+"""Finds the layout for a trainer that has lost some of its GPUs."""
+
+from dataclasses import replace
+
+from tandem.config.schema import Config
+from tandem.models.architecture import Architecture
+from tandem.planner.fitting import MemoryFit
+from tandem.planner.layout import Layout
+
+
+def with_fewer_replicas(config: Config, model: Architecture, layout: Layout, num_gpus: int) -> Layout | None:
+    """Returns the layout with the most data-parallel replicas that fits these GPUs, or None if none does.
+
+    Fewer replicas each hold more of a distributed optimizer, so an automatic token budget may be smaller.
+    """
+    fitting, whole = MemoryFit(config, model, layout.dtype, layout.engine, layout.gpu_bytes), layout.parallel
+    for dp in range(whole.dp, 0, -1):
+        parallel = replace(whole, dp=dp)
+        if parallel.num_ranks > num_gpus or parallel.problem(model):
+            continue
+        is_distributed = whole.distributed_optimizer and parallel.has_replicas(model)
+        smaller = replace(layout, parallel=replace(parallel, distributed_optimizer=is_distributed))
+        if layout.gpu_bytes:
+            least = fitting.least_budget(parallel, on_gpus=True)
+            smaller = fitting.with_largest_budget(replace(smaller, token_budget=least))
+        return smaller if fitting.trainer_fits(smaller) else None
+    return None
