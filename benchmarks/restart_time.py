@@ -47,6 +47,7 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="such as rollout.engine=sglang")
     arguments, seconds = parser.parse_args(), {case: list[float]() for case in CASES}
     settings: dict[str, object] = {"model": "smollm2", "run.steps": 1000, "checkpoint.every": 3, "data.eval": "null"}
+    settings |= {"trainer.standby_seconds": "null"}  # crash_cost.py times a standby.
 
     with scratch_home() as scratch:
         run = Subject(scratch / "run", settings | dict(each.split("=", 1) for each in arguments.settings))

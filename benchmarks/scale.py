@@ -1,10 +1,13 @@
-"""The control plane at a cluster's scale: running ahead, a very large batch, and a very long run."""
+"""The control plane at a cluster's scale: running ahead, faults, a very large batch, and a very long run."""
 
 import argparse
 import os
 import statistics
+import sys
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.simulation.run import shrunk_model, simulate
@@ -14,7 +17,7 @@ from benchmarks.timed import Lines, print_table
 from driver.cluster import head
 from tandem.run.journal import read_batch
 
-LONGEST, NUM_SERVERS, STALENESS = 16_000, 64, 2
+LONGEST, NUM_SERVERS, STALENESS, FAULT_EVERY = 16_000, 64, 2, 10
 
 
 def ideal_ends(longest: list[float], trainer_seconds: float, staleness: int) -> list[float]:
@@ -54,6 +57,27 @@ class Scale:
             ]
         print_table(["Staleness", "Trained tokens/s", "Ratio", "Of the model's", "Trainer idle", "Oldest token"], rows)
 
+    def faults(self) -> None:
+        """The four runs go side by side. They mostly wait."""
+
+        def tokens_per_second(staleness: int, every: int) -> float:
+            first, trainer_seconds = 1 + staleness, LONGEST * self._workload.token_seconds / 2
+            last = first + 3 * FAULT_EVERY
+            settings = {"rollout.prompts": 128, "rollout.max_tokens": LONGEST, "rollout.max_staleness": staleness}
+            folder, settings["run.steps"] = self._scratch / f"faults-{staleness}-{every}", last + staleness
+            lines = simulate(
+                folder, self._model, NUM_SERVERS, self._workload, trainer_seconds, settings, self._env, every
+            )
+            print(folder.name, *(f"{b['time'] - a['time']:.0f}" for a, b in pairwise(lines)), file=sys.stderr)
+            tokens = sum(line["packed_tokens"] for line in lines[first:last])
+            return tokens / (lines[last - 1]["time"] - lines[first - 1]["time"])
+
+        with ThreadPoolExecutor(4) as pool:
+            runs = {n: [pool.submit(tokens_per_second, n, every) for every in (0, FAULT_EVERY)] for n in (0, STALENESS)}
+        rates = {staleness: [each.result() for each in pair] for staleness, pair in runs.items()}
+        rows = [[str(n), f"{clean:,.0f}", f"{hit:,.0f}", f"{hit / clean:.1%}"] for n, (clean, hit) in rates.items()]
+        print_table(["Staleness", "Trained tokens/s without faults", "With faults", "Ratio"], rows)
+
     def batch(self) -> None:
         workload, rows = replace(self._workload, token_seconds=0, median=4096, sigma=0), []
         for groups in (51, 512):
@@ -78,7 +102,7 @@ class Scale:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=(cases := ["ahead", "batch", "steps"]), default=cases)
+    parser.add_argument("--cases", nargs="+", choices=(cases := ["ahead", "faults", "batch", "steps"]), default=cases)
     parser.add_argument("--token-ms", type=float, default=2, help="a real server takes 10 or more, which is easier")
     arguments = parser.parse_args()
     with scratch_home() as scratch:

@@ -132,3 +132,11 @@ def writable_hub():
             return None
 
     return Handler
+
+
+class ModalDict(dict):
+    def put(self, key, value, *, skip_if_exists=False):
+        if skip_if_exists:
+            return self.setdefault(key, value) is value
+        self[key] = value
+        return True

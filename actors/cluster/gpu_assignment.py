@@ -30,7 +30,7 @@ def assign_ranks(slots: Sequence[Slot], layout: Layout) -> list[GpuAssignment]:
 
 
 def assign_servers(slots: Sequence[Slot], layout: Layout) -> list[list[GpuAssignment]]:
-    """Gives each colocated server slots on each of its nodes. The largest go first, so that the small ones fill the gaps."""
+    """Gives each colocated server its slots on each node. The largest go first, so that small ones fill the gaps."""
     free: dict[str, list[int]] = {}
     for index, slot in enumerate(slots):
         free.setdefault(slot.node, []).append(index)

@@ -1,4 +1,4 @@
-"""`train.py` with a trainer that packs its batch and then only waits: `SECONDS --dotted.key value ...`."""
+"""`train.py` with a trainer that packs its batch and then only waits: `SECONDS FAULT_EVERY --dotted.key value ...`."""
 
 import re
 import sys
@@ -6,14 +6,15 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import cast
+from typing import ClassVar, cast
 
 import psutil
 import ray
 
 from actors.controller.rank_pool import RankPool
 from actors.controller.supervisor import supervise
-from actors.controller.trainer_group import TrainerGroup
+from actors.controller.trainer_group import TrainerGroup, TrainerLost
+from benchmarks.simulation.faults import RESTART_STEPS, Faults
 from driver.entry import enter_job
 from tandem.batch.packing import pack
 from tandem.run import heartbeat
@@ -31,10 +32,13 @@ class SimulatedRanks:
     """Stands in for TrainerGroup. Its metrics are what session, reward workers and packing have used so far."""
 
     intact, save_seconds = False, 0.0
+    in_memory: ClassVar = Position()
+    faults: ClassVar[Faults]
 
     def __init__(self, pool: RankPool, *_: object) -> None:
-        self._plan, self.position = pool.plan, Position()
+        self._plan, self.position = pool.plan, self.in_memory
         self._before: Metrics = {}
+        self._loaded = time.monotonic() + bool(self.step) * RESTART_STEPS * float(sys.argv[1])
 
     @property
     def step(self) -> int:
@@ -44,13 +48,32 @@ class SimulatedRanks:
         end, num_packed = time.monotonic() + float(sys.argv[1]), 0
         for shard in ray.get(list(shards)):
             num_packed += sum(len(pack(shard, groups).targets) for each in shard.updates for groups in each.packing)
-        used = {key: value - self._before[key] for key, value in self._used().items()}
-        time.sleep(max(0, end - time.monotonic()))
+        used: Metrics = {}
+        if not self.faults.every:  # Or the session may be gone.
+            used = {key: value - self._before[key] for key, value in self._used().items()}
+            used["session_bytes"] = self._session().memory_info().rss
+        self.faults.trainer_is_dead.wait(max(0, end - time.monotonic()))
+        self.poll()
         self.position = Position(self.step + 1, cursors)
-        return used | {"packed_tokens": num_packed, "session_bytes": self._session().memory_info().rss}
+        return used | {"packed_tokens": num_packed}
+
+    def poll(self) -> None:
+        if self.faults.trainer_is_dead.is_set():
+            self.faults.trainer_is_dead.clear()
+            raise TrainerLost("A simulated rank died.")
+
+    def wait(self, *_: object) -> None:
+        time.sleep(max(0, self._loaded - time.monotonic()))
+
+    def save_in_memory(self, _: str) -> None:
+        SimulatedRanks.in_memory = self.position
+        self.faults.on_step(self.step)
+
+    def choose_checkpoint(self, *_: object) -> bool:
+        return self.step > 0
 
     def measure(self, samples: Sequence[Sample]) -> list[float]:
-        self._before = self._before or self._used()
+        self._before = self._before or ({} if self.faults.every else self._used())
         return [0.0] * len(samples)
 
     @contextmanager
@@ -60,7 +83,7 @@ class SimulatedRanks:
     def _nothing(self, *_: object, **__: object) -> None:
         pass
 
-    choose_checkpoint = load = wait = poll = save = save_in_memory = start_standbys = can_grow = export = end = _nothing
+    load = save = start_standbys = can_grow = export = end = _nothing
 
     def _session(self) -> psutil.Process:
         found = heartbeat.local_process(self._plan.folder.heartbeat("session"))
@@ -74,5 +97,6 @@ class SimulatedRanks:
 
 
 if __name__ == "__main__":
-    with enter_job(sys.argv[2:]) as plan:
+    with enter_job(sys.argv[3:]) as plan:
+        SimulatedRanks.faults = Faults(plan, int(sys.argv[2]))
         supervise(plan, train, cast(type[TrainerGroup], SimulatedRanks))

@@ -37,6 +37,7 @@ def simulate(
     trainer_seconds: float,
     settings: Mapping[str, object],
     env: Mapping[str, str],
+    fault_every: int = 0,
 ) -> list[dict[str, Any]]:
     """Returns the run's metrics. `env` has the head's address."""
     env, prompts = {**env, **python_path(os.environ), SERVER_KEY: "any"}, folder.with_suffix(".jsonl")
@@ -52,7 +53,14 @@ def simulate(
             own |= {"rollout.check_weights": False, "trainer.skip_zero_advantage": False, "cluster.gpus_per_node": 0}
             flags = [f"--{key}={value}" for key, value in {**own, **settings}.items()]
             with (log := folder.with_suffix(".log")).open("wb") as output:
-                job = [sys.executable, "-m", "benchmarks.simulation.job", str(trainer_seconds), *flags]
+                job = [
+                    sys.executable,
+                    "-m",
+                    "benchmarks.simulation.job",
+                    str(trainer_seconds),
+                    str(fault_every),
+                    *flags,
+                ]
                 if subprocess.run(job, env=env, stdout=output, stderr=output).returncode:
                     sys.exit(f"The simulated run failed:\n{tail(log)}")
         finally:

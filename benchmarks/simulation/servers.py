@@ -30,6 +30,7 @@ class Workload:
     token_seconds: float = 0.002
     median: int = 1000
     sigma: float = 1.0
+    start_seconds: float = 30
 
     def length(self, prompt: list[int], number: int) -> int:
         draw = random.Random(zlib.crc32(orjson.dumps([prompt, number]))).gauss(0, self.sigma)
@@ -57,11 +58,21 @@ class SimulatedServer:
         self._slots, self._version = asyncio.Semaphore(workload.slots), "none"
         self._paused, self._going = asyncio.Event(), asyncio.Event()
         self._going.set()
+        self._dead_until, self._requests = 0.0, set[asyncio.Task[Any] | None]()
 
     async def handle(self, request: web.BaseRequest) -> web.Response:
         body, reply = orjson.loads(await request.read() or b"{}"), self._facts | {"weight_version": self._version}
+        if time.monotonic() < self._dead_until:
+            return web.Response(status=503)
         match request.path:
+            case "/die":  # Its connections break, and it comes back without weights.
+                self._dead_until, self._version = time.monotonic() + self._workload.start_seconds, "none"
+                for task in filter(None, self._requests):
+                    task.cancel()
             case "/generate":
+                self._requests.add(task := asyncio.current_task())
+                assert task
+                task.add_done_callback(self._requests.discard)
                 await self._going.wait()
                 sequences = enumerate(zip(body["input_ids"], body["sampling_params"], strict=True))
                 replies = await asyncio.gather(*(self._generate(n, *each, self._paused) for n, each in sequences))

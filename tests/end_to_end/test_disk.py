@@ -43,6 +43,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_the_bounded_journa
 
 
 def test_a_damaged_batch_is_generated_again(drill, unbroken):
+    drill.settings["checkpoint.in_memory"] = False
     drill.arm("optimizer-4")
     drill.start()
     with drill.at("optimizer-4"):
@@ -78,7 +79,35 @@ def test_a_nan_in_a_steps_second_update_undoes_the_first(drill, make_drill):
     drill.start()
     with drill.at("optimizer-4"):
         drill.arm("nan-4")
-    assert "Its earlier updates are undone" in drill.ends(0)
+    assert "Its updates are undone" in drill.ends(0)
+    assert drill.same_bits_as(reference.dir)
+
+
+@pytest.mark.drill("spike")
+def test_a_gradient_that_blows_up_is_undone_and_a_second_one_stops_the_run(drill, make_drill):
+    reference, settings = make_drill(), {"run.steps": 8, "checkpoint.every": 4}
+    for each in (reference, drill):
+        each.settings |= settings
+    reference.start("--trainer.skip_steps=6,8")
+    drill.arm("spike-6", "spike-8")
+    output = drill.run(code=1)
+    assert "Step 6: the gradient's norm is 1e+06, and was at most" in output
+    assert "Resuming after step 5, from the checkpoint in memory" in output
+    assert "Step 6 was skipped already. To skip another, add --trainer.skip_steps 8 --resume" in output
+    drill.run("--trainer.skip_steps=8", "--resume")
+    reference.ends(0)
+    assert drill.same_bits_as(reference.dir)
+
+
+def test_an_update_that_blows_up_the_entropy_is_undone_with_the_batch_that_it_sampled(drill, make_drill):
+    reference, settings = make_drill(), {"run.steps": 8, "rollout.temperature": 0.02}
+    for each in (reference, drill):
+        each.settings |= settings
+    reference.start("--trainer.skip_steps=6")
+    drill.arm("flatten-6")
+    output = drill.run()
+    assert all(text in output for text in ("Step 7: the entropy is", "The updates since step 5 are undone")), output
+    reference.ends(0)
     assert drill.same_bits_as(reference.dir)
 
 

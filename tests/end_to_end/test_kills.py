@@ -53,6 +53,7 @@ def test_a_killed_trainer_and_a_killed_job_cost_no_sample_and_no_bit(drill, unbr
         assert drill.server_pids == [server["pid"] for server in status["servers"]]
     drill.ends(0)
     check_nothing_was_done_twice(drill)
+    assert [line["step"] for line in steps_of(drill.dir)] == [1, 2, 3, 4, 5, 6]
     assert drill.same_bits_as(unbroken)
     wait_for(lambda: not drill.status.on_cluster, 30)
     assert [each["event"] for each in posts] == ["recovery", "failed", "finished"]
@@ -121,6 +122,23 @@ def test_a_run_finishes_by_itself_after_losing_its_driver_its_session_and_two_se
     assert [line["step"] for line in steps_of(drill.dir) if "recoveries" in line] == [2, 3, 5]
     assert [drill.log("generated").count(seed) for seed in scored] == [1] * 12
     assert drill.journal("weight_version") == {step: [f"1.{step - 1}"] for step in range(1, 7)}
+    assert drill.same_bits_as(unbroken)
+
+
+@slow
+def test_a_standby_takes_over_from_memory_and_from_the_disk_if_the_copy_was_cut_short(drill, unbroken):
+    drill.settings |= {"trainer.standby_seconds": 0, "checkpoint.every": 0}
+    drill.arm("optimizer-3", "copy-5")
+    drill.start()
+    with drill.at("optimizer-3"):
+        drill.until(lambda: drill.status.standby_pids)
+        standbys = drill.status.standby_pids
+        drill.send("rank")
+    with drill.at("copy-5"):
+        assert drill.status.trainer_pids == standbys
+        drill.send("rank")
+    drill.ends(0)
+    assert [line["step"] for line in steps_of(drill.dir)] == [1, 2, 3, 4, 5, 1, 2, 3, 4, 5, 6]
     assert drill.same_bits_as(unbroken)
 
 

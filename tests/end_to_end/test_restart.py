@@ -88,7 +88,7 @@ def test_a_cosine_schedule_with_two_updates_a_batch_goes_on_where_it_was(drill):
 def test_the_batch_in_flight_comes_wholly_from_the_weights_of_the_step_before(drill, make_drill):
     seven = make_drill()
     seven.run("--run.steps=7")
-    drill.settings |= {"run.steps": 9, "checkpoint.every": 5}
+    drill.settings |= {"run.steps": 9, "checkpoint.every": 5, "checkpoint.in_memory": False}
     drill.arm("generation-8")
     drill.start()
     with drill.at("generation-8"):  # Held until the new trainer has retrained 6 and 7.

@@ -6,6 +6,7 @@ import pytest
 from tests import servers, sglang, tiny
 from tests.commands import alive, wait_for
 from tests.end_to_end.retrace import check_transformers_retraces
+from tests.end_to_end.test_scaling import scale_up_and_down
 
 pytestmark = pytest.mark.services
 
@@ -49,7 +50,7 @@ def test_a_colocated_trainer_is_killed_during_generation_and_hands_over_its_weig
     drill.until((drill.task / "reached-6").exists)
     [server] = drill.server_pids
     drill.send("rank")
-    drill.says("with 1 step to retrain")
+    drill.says("Resuming after step 3, from the checkpoint in memory")
     hold.unlink()
     with drill.at("optimizer-6"):
         assert drill.server_pids == [server]
@@ -68,6 +69,13 @@ def test_a_killed_server_is_replaced_and_reads_its_weights_from_the_disk(drill, 
     assert "Replacing it" in drill.ends(0)
     check_transformers_retraces(drill.dir, qwen)
     assert not any(alive(each.pid) for each in processes)
+
+
+@pytest.mark.slow
+def test_a_run_goes_from_one_server_to_three_and_back(drill, qwen):
+    drill.settings |= sglang.settings()
+    scale_up_and_down(drill)
+    check_transformers_retraces(drill.dir, qwen)
 
 
 def test_a_server_that_cannot_start_shows_the_end_of_its_log_at_the_first_try(drill):

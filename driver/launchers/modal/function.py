@@ -17,15 +17,16 @@ from pathlib import Path
 import modal
 
 from driver.launchers.job_spec import HOSTS_VARIABLE, NODE_ARGUMENTS, RANK_VARIABLE, UNFINISHED, JobSpec
+from driver.launchers.modal.lease import Lease
 from tandem.run.folder import RunFolder
 from tandem.run.status import status_of
 from tandem.system import storage
-from tandem.system.errors import TandemError
+from tandem.system.errors import InputError, TandemError
 
 VOLUMES = ("models", "data", "runs", "checkpoints")
 """Checkpoints have their own volume: publishing one needs a reload, which the run's open logs would block."""
 STATUS_DICT = "tandem-jobs"
-"""A modal.Dict with each job's status, and requests to stop."""
+"""A modal.Dict with each job's status, requests to stop, and the run folders' leases."""
 POST_SECONDS = 5
 BUSY_SECONDS = 180
 EXIT_SECONDS = 20
@@ -36,6 +37,9 @@ def run_node(spec_text: str, volume_names: Mapping[str, str]) -> int:
     """Raises only for an unfinished run, since Modal retries on any exception and a mistake would fail ten times."""
     try:
         rank, exit_code = _run(spec_text, volume_names)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
     except Exception:
         traceback.print_exc()
         return 1
@@ -51,12 +55,17 @@ def _run(spec_text: str, volume_names: Mapping[str, str]) -> tuple[int, int]:
         cluster = modal.Cluster.from_context()
         rank = cluster.container_rank()
         env |= {RANK_VARIABLE: str(rank), HOSTS_VARIABLE: " ".join(cluster.container_ips(family="ipv4"))}
+    lease = None
     if rank == 0 and spec.run_dir:
+        lease = Lease(modal.Dict.from_name(STATUS_DICT, create_if_missing=True), spec.run_dir, spec.name)
+        volumes.sync("reload", *volume_names)  # The last owner may have committed since this container started.
         _link_checkpoints(Path(spec.run_dir), Path(next(iter(volume_names))).parent)
 
     with volumes.serving() as socket:
         env |= {"PYTHONPATH": spec.code} | ({storage.SOCKET: socket} if spec.nodes > 1 else {})
         process = subprocess.Popen([sys.executable, *NODE_ARGUMENTS, spec_text], env=env)
+        if lease:
+            lease.keep(when_lost=process.kill)
         try:
             exit_code = _monitor(process, spec, volumes) if rank == 0 else process.wait()
         finally:  # Modal interrupts a function that it preempts or cancels.
@@ -64,6 +73,8 @@ def _run(spec_text: str, volume_names: Mapping[str, str]) -> tuple[int, int]:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(EXIT_SECONDS)
             volumes.sync("commit", *volume_names)
+            if lease:
+                lease.release()
     return rank, exit_code
 
 

@@ -189,3 +189,21 @@ async def test_sleeping_servers_release_their_memory_and_a_dead_one_is_replaced_
         await give_weights(fleet, 0)
         await request
         await until(lambda: servers[0].num_starts == 2)
+
+
+async def test_a_drained_server_finishes_its_requests_and_an_added_one_waits_for_weights():
+    async with fleet_of(leaving := ScriptedServer()) as fleet:
+        await give_weights(fleet, 0)
+        leaving.holds = lambda _: True
+        running = ask(fleet, 1)
+        await until(lambda: leaving.prompts)
+        resizing = asyncio.create_task(fleet.resize({1: (added := ScriptedServer())}))
+        await fleet.until(lambda: fleet.needs_weights(range(1)))
+        later = ask(fleet, 2)
+        assert (await is_waiting(later), resizing.done()) == (True, False)
+        await give_weights(fleet, 0)
+        await later
+        leaving.holds = lambda _: False
+        await asyncio.gather(running, resizing)
+        assert (leaving.prompts, added.prompts, fleet.messages) == ([[1]], [[2]], [])
+    await added.stop()

@@ -11,8 +11,10 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from actors.compute import device
+from actors.trainer.memory_checkpoint import HEADER_BYTES, MemoryCheckpoint
 from actors.trainer.patches.setup import start_megatron
 from tandem.models.adapters.lora import Lora
+from tandem.run.checkpoints import Position
 from tests.device import DEVICE
 from tests.training import gradients, make_trainer, save, weights
 
@@ -47,6 +49,18 @@ def resume(folder, batches, checkpoint, parallel=None, dtype="float32"):
     return train(trainer, batches, first=SAVED_AFTER + 1)
 
 
+def resumes_from_memory(first, second, batch, file):
+    """Returns the size of this rank's in-memory checkpoint, once `second` has gone on from it exactly as `first`."""
+    file.touch()
+    MemoryCheckpoint(file, "").save(first.trained.values(), Position(), "")
+    MemoryCheckpoint(file, "").load(second.trained.values())
+    for trainer in (first, second):
+        trainer.train(batch, 9)
+    held = [[each for role in one.trained.values() for each in role.model.parameters()] for one in (first, second)]
+    torch.testing.assert_close(*held, rtol=0, atol=0)
+    return file.stat().st_size - HEADER_BYTES
+
+
 def with_everything(folder, batch, parallel=None, dtype="float32"):
     return make_trainer(folder, parallel, dtype=dtype, **SETTINGS | {"algorithm": EVERYTHING}).train(batch, 1)
 
@@ -60,7 +74,11 @@ def adapted_ppo(folder, batches, parallel=None, checkpoint=None):
         dist.barrier()
         trainer = make_trainer(folder, parallel, **options)
         assert trainer.load(checkpoint)
-    return trainer.train(batches[-1], 2) | {"bytes": held_bytes(trainer)}
+    found = trainer.train(batches[-1], 2) | {"bytes": held_bytes(trainer)}
+    if checkpoint:
+        file = Path(f"{checkpoint}-{dist.get_rank()}.memory")
+        found["in_memory"] = resumes_from_memory(trainer, make_trainer(folder, parallel, **options), batches[0], file)
+    return found
 
 
 def gradient(folder, batch, parallel):
@@ -88,6 +106,8 @@ def main(jobs):
         assert parallel.replica_of(dist.get_rank()) == parallel_state.get_data_parallel_rank()
         trainer = make_trainer(folder, parallel, dtype=dtype, **SETTINGS)
         found = {"bytes": held_bytes(trainer), "unbroken": train(trainer, batches, jobs.parent / name)}
+        fresh, file = make_trainer(folder, parallel, dtype=dtype, **SETTINGS), jobs.parent / f"{name}-{dist.get_rank()}"
+        found["in_memory"] = resumes_from_memory(trainer, fresh, batches[0], file)
         dist.barrier()
         found["resumed"] = resume(folder, batches, other_checkpoint, parallel, dtype)
         found["everything"] = with_everything(folder, batches[0], parallel, dtype)

@@ -168,6 +168,7 @@ def test_the_estimate_is_what_a_rank_holds(case, ranks, models):
     for rank, found in enumerate(ranks(case)[1]):
         estimate = rank_memory(model, parallel, dtype_of(case), 1, rank // parallel.stage_size)
         assert found["bytes"] == pytest.approx(estimate.total - estimate.activations, rel=0.02)
+        assert found["in_memory"] == pytest.approx(estimate.checkpoint, rel=0.02)
 
 
 @pytest.mark.parametrize("case", [each for each in EACH if each.values[0] in WITH_ADAPTER])
@@ -181,3 +182,4 @@ def test_an_adapter_and_a_critic_resume_as_one_rank_goes_on_and_fit_their_estima
             read_architecture(models(name)), parallel, "float32", 1, rank // parallel.stage_size, training
         )
         assert found["adapted"]["bytes"] == pytest.approx(estimate.total - estimate.activations, rel=0.03)
+        assert found["adapted"]["in_memory"] == pytest.approx(estimate.checkpoint, rel=0.05)

@@ -23,6 +23,7 @@ from driver.launchers import submit
 from driver.launchers.job_spec import KEY_VARIABLE
 from driver.launchers.modal import launcher
 from driver.launchers.modal.function import VOLUMES
+from tests import fakes
 
 rank, size, folder, arguments = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]), sys.argv[4:]
 root = folder / "tandem"
@@ -79,12 +80,14 @@ class Volume:
             self.synced = listing(self.mount)
 
 
-class Board:
-    def put(self, key, value):
-        (folder / "board.json").write_text(json.dumps(value))
+class Board(fakes.ModalDict):
+    def put(self, key, value, **options):
+        if not key.startswith("lease:"):
+            (folder / "board.json").write_text(json.dumps(value))
+        return super().put(key, value, **options)
 
-    def get(self, key):
-        return (folder / "stop").exists()
+    def get(self, key, default=None):
+        return (folder / "stop").exists() if key.endswith("/stop") else super().get(key, default)
 
 
 def run_here(self, spec, snapshot, secrets):

@@ -1,7 +1,7 @@
 """Makes every Python process of a run obey the files in the folder $FAULTS, so that the product needs no test hooks.
 
 A gate, such as `push-3`, holds the first process that comes to it. That one renames it to `push-3.reached`, and waits
-until the file is gone. A fault, such as `nan-3`, acts for as long as its file exists.
+until the file is gone. `push` alone does so at any step. A fault, such as `nan-3`, acts for as long as its file exists.
 """
 
 import base64
@@ -10,6 +10,7 @@ import os
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 FOLDER = Path(os.environ.get("FAULTS", os.devnull))
@@ -22,13 +23,11 @@ def run_dir():
 
 
 def gate(name):
-    reached = FOLDER / f"{name}.reached"
-    try:
-        (FOLDER / name).rename(reached)
-    except OSError:
-        return
-    while reached.exists():
-        time.sleep(0.02)
+    for each in (name, name.rpartition("-")[0]):
+        with suppress(OSError):
+            (FOLDER / each).rename(reached := FOLDER / f"{each}.reached")
+            while reached.exists():
+                time.sleep(0.02)
 
 
 def note(log, text):

@@ -39,6 +39,12 @@ def test_a_wrong_advantage_function_is_named(function, message):
         advantages([0, 0], [1, 1], Algorithm(advantage="mine.py:f", plugins={"mine.py:f": function}))
 
 
+def test_a_function_that_fails_once_is_called_again():
+    divisors = iter([0, 1, 1])
+    plugins = {"mine.py:f": lambda group: group.rewards * (2 / next(divisors))}
+    assert advantages([0, 1], [1, 3], Algorithm(advantage="mine.py:f", plugins=plugins)) == [2, 6]
+
+
 def test_groups_are_known_by_id():
     assert advantages([7, 9, 7], [1, 5, 3], GRPO) == pytest.approx([-0.7071, 0, 0.7071], abs=1e-4)
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tandem.system.hardware import Node, has_nvlink, this_node
+from tandem.system.hardware import Node, has_nvlink, memory_limit, this_node
 from tests import fakes
 
 
@@ -33,3 +33,15 @@ def test_gpus_are_counted_as_cuda_would(visible, expected, tmp_path, monkeypatch
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     node = this_node()
     assert (node.gpus, node.nvlink) == (expected, expected > 0)
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [("0::/slurm/job/step", "slurm/job/memory.max"), ("4:memory:/docker/x", "memory/memory.limit_in_bytes")],
+)
+def test_the_memory_limit_of_any_enclosing_cgroup_counts(line, file, tmp_path):
+    (tmp_path / "own").write_text(line)
+    (tmp_path / "memory.max").write_text("max")
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text("12345\n")
+    assert memory_limit(tmp_path, tmp_path / "own") == 12345
