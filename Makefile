@@ -59,7 +59,7 @@ PRETEND_CASES = not (test_layouts and slow) and not (test_methods and -one-rank-
 test-full: PRETEND_CASES =
 test-pretend-gpu: setup
 	TESTS_DEVICE=cuda $(BIN)/python -m tests.pretend_gpu $(BIN)/pytest -m 'not services' -k '$(PRETEND_CASES)' $(GPU_TESTS) \
-	  $(addprefix tests/actors/trainer/test_,trainer.py checkpoint.py layouts.py methods.py) $(ARGS)
+	  $(addprefix tests/actors/trainer/test_,trainer.py checkpoint.py memory_checkpoint.py layouts.py methods.py) $(ARGS)
 
 # A drill for each failure in docs/restarts.md, and resuming a run of the released version. It needs root, to fill a disk.
 test-drills: setup

@@ -58,7 +58,7 @@ class SimulatedServer:
         self._slots, self._version = asyncio.Semaphore(workload.slots), "none"
         self._paused, self._going = asyncio.Event(), asyncio.Event()
         self._going.set()
-        self._dead_until, self._requests = 0.0, set[asyncio.Task[Any] | None]()
+        self._dead_until, self._requests = 0.0, set[asyncio.Task[Any]]()
 
     async def handle(self, request: web.BaseRequest) -> web.Response:
         body, reply = orjson.loads(await request.read() or b"{}"), self._facts | {"weight_version": self._version}
@@ -67,11 +67,12 @@ class SimulatedServer:
         match request.path:
             case "/die":  # Its connections break, and it comes back without weights.
                 self._dead_until, self._version = time.monotonic() + self._workload.start_seconds, "none"
-                for task in filter(None, self._requests):
-                    task.cancel()
+                for each in self._requests:
+                    each.cancel()
             case "/generate":
-                self._requests.add(task := asyncio.current_task())
+                task = asyncio.current_task()
                 assert task
+                self._requests.add(task)
                 task.add_done_callback(self._requests.discard)
                 await self._going.wait()
                 sequences = enumerate(zip(body["input_ids"], body["sampling_params"], strict=True))

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -132,8 +132,9 @@ class Injector:
         elif victim == "host memory":
             chosen = [each for each in everything if each.cmdline()[:1] == ["ray::HostMemory"]]
         else:
-            pids = {"job": [status.job_pid], "session": [status.session_pid], "rank": status.trainer_pids}
-            pids |= {"standby": status.standby_pids, "server": [server["pid"] for server in status.servers]}
+            pids: dict[str, Sequence[int | None]] = {"job": [status.job_pid], "session": [status.session_pid]}
+            pids |= {"rank": status.trainer_pids, "standby": status.standby_pids}
+            pids |= {"server": [server["pid"] for server in status.servers]}
             chosen = [psutil.Process(pid) for pid in pids[victim] if pid]
         chosen = [each for each in chosen if each.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)]
         return self._random.sample(chosen, min(1, len(chosen)))

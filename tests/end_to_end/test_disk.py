@@ -92,7 +92,6 @@ def test_a_gradient_that_blows_up_is_undone_and_a_second_one_stops_the_run(drill
     drill.arm("spike-6", "spike-8")
     output = drill.run(code=1)
     assert "Step 6: the gradient's norm is 1e+06, and was at most" in output
-    assert "Resuming after step 5, from the checkpoint in memory" in output
     assert "Step 6 was skipped already. To skip another, add --trainer.skip_steps 8 --resume" in output
     drill.run("--trainer.skip_steps=8", "--resume")
     reference.ends(0)

@@ -42,6 +42,7 @@ def test_a_colocated_trainer_is_killed_during_generation_and_hands_over_its_weig
     drill.settings |= sglang.settings() | {
         "rollout.colocate": True,
         "rollout.sync": "handles",
+        "checkpoint.every": 0,
         "rollout.bucket_mib": 0.1,
     }
     (hold := drill.task / "hold-6").touch()  # the first group of step 4

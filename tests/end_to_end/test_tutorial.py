@@ -91,21 +91,17 @@ def test_the_tutorial_leads_from_a_file_to_a_trained_model_and_to_slurm(reader, 
 
 
 def check_the_kill(reader, run):
-    """The next trainer retrains steps 13 to 15 on the same samples, and the server is never restarted."""
+    """The next trainer retrains nothing, and the server is never restarted."""
     servers = [each["pid"] for each in reader.user.status(run)["servers"]]
     journal = {path: path.stat().st_mtime_ns for path in run.glob("rollouts/*.parquet")}
     assert len(journal) == 15
 
     reader.run_next("kill -9")
-    wait_for(lambda: len(steps_of(run)) == 18)
+    wait_for(lambda: "from the checkpoint in memory" in (run / "logs/job.log").read_text())
     assert [each["pid"] for each in reader.user.status(run)["servers"]] == servers != []
     reader.hold.unlink()
     assert "Attempt 3" in reader.run_next("tandem logs -f")
 
-    steps = steps_of(run)
-    assert [line["step"] for line in steps] == [*range(1, 16), *range(13, 25)]
-    first, again = ([line["grad_norm"] for line in steps[at : at + 3]] for at in (12, 15))
-    assert again == pytest.approx(first)
-    assert max(first) > 0
+    assert [line["step"] for line in steps_of(run)] == list(range(1, 25))
     assert {path: path.stat().st_mtime_ns for path in journal} == journal
     assert len(pd.read_parquet(run / "rollouts")) == 24 * 4 * 8
