@@ -6,7 +6,6 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple, Protocol
 
 from actors.servers.client import RequestFailed, ServerClient, ServerError, ServerInfo, ServerUnavailable
@@ -24,6 +23,9 @@ class ServerOwner(Protocol):
     async def start(self) -> ServerInfo: ...
     async def stop(self, info: ServerInfo) -> None: ...
     async def exit_code(self, info: ServerInfo) -> int | None: ...
+    async def note_up(self, info: ServerInfo) -> None: ...
+    async def is_loading(self, info: ServerInfo) -> bool:
+        """Whether the server may have good reason to be silent: it has never been up, and its process runs."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,12 @@ class ExternalOwner:
 
     async def exit_code(self, info: ServerInfo) -> None:
         return None
+
+    async def note_up(self, info: ServerInfo) -> None:
+        pass
+
+    async def is_loading(self, info: ServerInfo) -> bool:
+        return True
 
 
 class WeightVersion(NamedTuple):
@@ -171,14 +179,28 @@ class ServerMonitor:
 
     async def _watch(self, server: FleetServer) -> None:
         try:
-            exit_code = partial(self._owner.exit_code, server.client.server)
-            await wait_for_start(server.client, exit_code, self._limits.timeout_seconds, self.first_start)
+            await self._wait_until_up(server.client)
             await server.client.leave_group()
             self.first_start, server.state = False, ServerState.EMPTY
             self._changed()
             await self._check_health(server)
         except Exception as error:  # The owner is another process, and may raise anything.
             server.fail(error if isinstance(error, RunError) else RunError(f"Server {self._index} was lost: {error}"))
+
+    async def _wait_until_up(self, client: ServerClient) -> None:
+        """Loading may take long, but a server that an earlier session saw up must answer as promptly as ever."""
+        info, limit, excused_at = client.server, self._limits.hang_seconds, time.monotonic()
+
+        async def exit_code() -> int | None:
+            nonlocal excused_at
+            if (code := await self._owner.exit_code(info)) is not None or await self._owner.is_loading(info):
+                excused_at = time.monotonic()
+            elif time.monotonic() - excused_at > limit:
+                raise client.failure(f"gave no answer for {limit:g} seconds")
+            return code
+
+        await wait_for_start(client, exit_code, self._limits.timeout_seconds, self.first_start)
+        await self._owner.note_up(info)
 
     async def _check_health(self, server: FleetServer) -> None:
         limit, last_answer, num_misses = self._limits.hang_seconds, time.monotonic(), 0

@@ -83,6 +83,11 @@ class ServerProcess:
                 self._children.update(psutil.Process(self.pid).children(recursive=True))
         return code
 
+    def is_frozen(self) -> bool:
+        with suppress(psutil.Error):
+            return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        return False
+
     def end(self) -> None:
         """Kills the server and its children, and waits until their GPU memory is free."""
         self.exit_code()

@@ -72,6 +72,7 @@ class ServerActor:
         self._bundles = [part.bundle for part in parts]
         self._process: ServerProcess | None = None
         self._heartbeat: Heartbeat | None = None
+        self._last_up: ServerInfo | None = None
 
     def settings(self) -> dict[str, Any]:
         return self._settings
@@ -96,6 +97,12 @@ class ServerActor:
 
     def exit_code(self, info: ServerInfo) -> int | None:
         return self._process.exit_code() if self._process and self._process.info == info else -signal.SIGKILL
+
+    def note_up(self, info: ServerInfo) -> None:
+        self._last_up = info
+
+    def is_loading(self, info: ServerInfo) -> bool:
+        return info != self._last_up and not (self._process and self._process.is_frozen())
 
     def _launch(self, plan: Plan, leader: ServerInfo | None) -> ServerProcess:
         layout, rollout, size = plan.layout, plan.config.rollout, self._size
@@ -145,3 +152,9 @@ class ActorOwner:
     async def exit_code(self, info: ServerInfo) -> int | None:
         codes = await asyncio.gather(*(actor.submit(ServerActor.exit_code, info) for actor in self.actors))
         return next((code for code in codes if code is not None), None)
+
+    async def note_up(self, info: ServerInfo) -> None:
+        await self.actors[0].submit(ServerActor.note_up, info)
+
+    async def is_loading(self, info: ServerInfo) -> bool:
+        return all(await asyncio.gather(*(actor.submit(ServerActor.is_loading, info) for actor in self.actors)))

@@ -16,7 +16,7 @@ import psutil
 from benchmarks.subject import Subject
 from driver.cluster import head
 
-HANG_SECONDS = 8
+HANG_SECONDS, BURST_SECONDS = 8, 90
 VICTIMS = {
     "rank": 8,
     "session": 8,
@@ -24,11 +24,18 @@ VICTIMS = {
     "agent worker": 12,
     "standby": 3,
     "host memory": 3,
-    "job": 2,
-    "head": 0.6,
+    "job": 0.5,
+    "head": 0.15,
 }
 """How likely each is."""
-MOST_PER_BURST = dict.fromkeys(VICTIMS, 2) | {"rank": 4, "agent worker": 1, "job": 1, "head": 1}
+MOST_PER_BURST = dict.fromkeys(VICTIMS, 2) | {
+    "rank": 6,
+    "host memory": 3,
+    "standby": 3,
+    "agent worker": 1,
+    "job": 1,
+    "head": 1,
+}
 """More deaths without a new step between them would end the run, or fail an episode, as they are meant to."""
 GATES_FOLDER = Path(__file__).parents[2] / "tests/end_to_end/faults"
 GATES = {"sync": "push", "copy": "copy", "checkpoint": "checkpoint", "update": "optimizer"}
@@ -55,15 +62,18 @@ class Injector:
         run.settings |= {"public": "FAULTS", "run.hang_seconds": HANG_SECONDS, "run.max_restarts": 100}
 
     def burst(self) -> None:
-        """Deals out a few faults at one moment, a few more during the recovery, and waits for a new step."""
+        """Deals out some faults at one moment, more during the recovery, and then waits for a new step."""
         self._hit.clear()
-        with self._at(moment := self._random.choice(["any", "any", *GATES])):
-            for _ in range(self._random.randint(2, 6)):
+        with self._at(moment := self._random.choice(["any", *GATES])):
+            for _ in range(self._random.randint(1, 6)):
                 self._strike(moment)
-        step = self._newest_step()
-        for _ in range(self._random.randint(0, 12)):
-            time.sleep(self._random.uniform(0, 2))
-            self._strike("recovery" if self._newest_step() == step else "any")
+        step, target = self._newest_step(), len(self.faults) + self._random.randint(0, 20)
+        deadline = time.monotonic() + BURST_SECONDS
+        while len(self.faults) < target and time.monotonic() < deadline and self._newest_step() <= step + 1:
+            time.sleep(self._random.uniform(0, 1))
+            if not self._run.running:
+                self._start_again()
+            self._strike("recovery")
         self.wait_for_new_step()
         while self._frozen_jobs:  # It wakes up to find that another job has the run.
             _send([self._frozen_jobs.pop()], signal.SIGCONT)
@@ -95,24 +105,24 @@ class Injector:
         gate.with_suffix(".reached").unlink()
 
     def _strike(self, moment: str) -> None:
-        """Draws victims until one is there to be hit, but only a few times, so that the rare ones stay rare."""
-        for victim in self._random.choices(list(VICTIMS), list(VICTIMS.values()), k=2):
-            with suppress(psutil.Error):
-                if self._hit[victim] < MOST_PER_BURST[victim] and (processes := self._find(victim)):
-                    return self._hit_with_signal(victim, processes, moment)
-        return None
-
-    def _hit_with_signal(self, victim: str, processes: list[psutil.Process], moment: str) -> None:
+        """Draws a fault, and deals it if its victim is there."""
+        [victim] = self._random.choices(list(VICTIMS), list(VICTIMS.values()))
         # An episode that pauses for longer than rollout.agent_seconds is left out, so a worker is never paused.
         [how] = self._random.choices(["kill", "freeze", "pause"], [4, victim != "head", 2 * (victim != "agent worker")])
+        seconds, processes = self._random.uniform(0.2, 1.5 * HANG_SECONDS), []
+        may_be_fatal = how != "pause" or seconds > HANG_SECONDS / 2
+        if self._hit[victim] + may_be_fatal > MOST_PER_BURST[victim]:
+            return
+        with suppress(psutil.Error):
+            processes = self._find(victim)
         if not _send(processes, signal.SIGKILL if how == "kill" else signal.SIGSTOP):
             return
-        self._hit[victim] += 1
+        self._hit[victim] += may_be_fatal
         self._may_end |= victim in ("job", "head")
         self.faults.append(Fault(victim, how, moment))
         print(time.strftime("%X"), self._gates.parent.name, *self.faults[-1], processes[0].pid, file=sys.stderr)
         if how == "pause":
-            threading.Timer(self._random.uniform(1, 2 * HANG_SECONDS), _send, [processes, signal.SIGCONT]).start()
+            threading.Timer(seconds, _send, [processes, signal.SIGCONT]).start()
         elif (victim, how) == ("job", "freeze"):
             self._frozen_jobs += processes
             time.sleep(1)

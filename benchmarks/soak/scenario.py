@@ -26,9 +26,9 @@ from tandem.sample import step_of
 STALENESS = 2
 OF_A_RUN = re.compile(r"-m actors\.|from tandem\.|^ray::(?!IDLE|\w+Agent)")
 SCENARIOS: dict[str, dict[str, object]] = {
-    "plain": {},
+    "plain": {"trainer.standby_seconds": 5},
     "dp2": {"trainer.dp": 2},
-    "lora": {"lora.rank": 4},
+    "lora": {"lora.rank": 4, "trainer.standby_seconds": 5},
     "agent": {
         "rollout.agent": f"{tiny_task.__file__}:three_turns",
         "rollout.max_tokens": 200,
@@ -41,7 +41,7 @@ SCENARIOS: dict[str, dict[str, object]] = {
 def soak(scenario: str, num_faults: int, seed: int) -> list[Fault]:
     with scratch_home() as scratch:
         settings = tiny_task.prepare(scratch) | SCENARIOS[scenario] | {"run.steps": 1_000_000, "checkpoint.every": 3}
-        run = Subject(scratch / "broken", settings | {"trainer.standby_seconds": 5})
+        run = Subject(scratch / "broken", settings)
         injector = Injector(run, scratch / "gates", seed)
         run.start()
         _adopt_orphans(but=lambda: run.pid)

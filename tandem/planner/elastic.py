@@ -11,7 +11,7 @@ from tandem.planner.layout import Layout
 def with_fewer_replicas(config: Config, model: Architecture, layout: Layout, num_gpus: int) -> Layout | None:
     """Returns the layout with the most data-parallel replicas that fits these GPUs, or None if none does.
 
-    Fewer replicas each hold more of a distributed optimizer, so an automatic token budget may be smaller.
+    Fewer replicas each hold more of a distributed optimizer, so they may recompute, or get a smaller token budget.
     """
     fitting, whole = MemoryFit(config, model, layout.dtype, layout.engine, layout.gpu_bytes), layout.parallel
     for dp in range(whole.dp, 0, -1):
@@ -19,9 +19,11 @@ def with_fewer_replicas(config: Config, model: Architecture, layout: Layout, num
         if parallel.num_ranks > num_gpus or parallel.problem(model):
             continue
         is_distributed = whole.distributed_optimizer and parallel.has_replicas(model)
-        smaller = replace(layout, parallel=replace(parallel, distributed_optimizer=is_distributed))
-        if layout.gpu_bytes:
-            least = fitting.least_budget(parallel, on_gpus=True)
-            smaller = fitting.with_largest_budget(replace(smaller, token_budget=least))
-        return smaller if fitting.trainer_fits(smaller) else None
+        budget = fitting.least_budget(parallel, on_gpus=True) if layout.gpu_bytes else layout.token_budget
+        for recompute in (whole.recompute, config.trainer.recompute is not False):
+            parallel = replace(parallel, distributed_optimizer=is_distributed, recompute=recompute)
+            smaller = replace(layout, parallel=parallel, token_budget=budget)
+            if fitting.trainer_fits(smaller) and not parallel.problem(model):
+                return fitting.with_largest_budget(smaller)
+        break
     return None

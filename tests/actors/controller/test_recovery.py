@@ -37,9 +37,9 @@ def test_a_skipped_step_is_known_to_the_next_job_and_a_second_one_soon_after_sto
 
 
 def detector_after(folder, history, since=0, skip_spikes=True):
-    writer = RunWriter(RunFolder(folder))
+    (writer := RunWriter(RunFolder(folder))).begin_attempt()
     for step, values in enumerate(history, start=1):
-        writer.add_metrics({"step": step, "train_seconds": 1, "seconds": 1, **values})
+        writer.add_metrics({"step": step, "step_seconds": 1, **values})
     trainer, optimizer = SimpleNamespace(skip_spikes=skip_spikes), SimpleNamespace(clip_grad=1)
     config = SimpleNamespace(trainer=trainer, optimizer=optimizer)
     return SpikeDetector(SimpleNamespace(config=config, folder=RunFolder(folder)), since)

@@ -16,7 +16,7 @@ class ScriptedServer:
 
     def __init__(self, exits_with=None):
         self.exits_with, self.num_starts, self.version, self._http = exits_with, 0, "none", None
-        self.endpoints, self.prompts = [], []
+        self.endpoints, self.prompts, self.last_up = [], [], None
         self.statuses = {}
         """The status to answer an endpoint with, instead of 200."""
         self.fails = lambda endpoint, body: None
@@ -34,6 +34,12 @@ class ScriptedServer:
 
     async def exit_code(self, info):
         return self.exits_with
+
+    async def note_up(self, info):
+        self.last_up = self.num_starts
+
+    async def is_loading(self, info):
+        return self.last_up != self.num_starts
 
     async def _handle(self, request):
         self.endpoints.append(endpoint := request.path[1:])
@@ -54,11 +60,11 @@ class ScriptedServer:
 
 
 @asynccontextmanager
-async def fleet_of(*servers, samples_per_server=100):
+async def fleet_of(*servers, samples_per_server=100, hang_seconds=5):
     """The fleet's `messages` are what it told the user."""
     messages = []
     fleet = Fleet(
-        dict(enumerate(servers)), ServerLimits(samples_per_server, hang_seconds=5, timeout_seconds=5), messages.append
+        dict(enumerate(servers)), ServerLimits(samples_per_server, hang_seconds, timeout_seconds=5), messages.append
     )
     fleet.messages = messages
     try:

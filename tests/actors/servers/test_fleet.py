@@ -1,6 +1,7 @@
 """The fleet, without Ray, on servers that follow a script."""
 
 import asyncio
+import time
 
 import numpy as np
 import pytest
@@ -119,6 +120,17 @@ async def test_a_crash_at_the_start_is_final_and_a_kill_is_tried_four_times(code
         with pytest.raises(RunError, match=r"No server is left.*as it started"):
             await fleet.up()
         assert server.num_starts == num_starts
+
+
+@pytest.mark.parametrize("was_up", [False, True])
+async def test_a_silent_server_is_waited_for_only_if_no_session_has_seen_it_up(was_up):
+    server = ScriptedServer()
+    server.last_up = int(was_up)
+    server.fails = lambda *_: server.num_starts == 1 and time.monotonic() < loaded and 503
+    loaded = time.monotonic() + 1
+    async with fleet_of(server, hang_seconds=0.3) as fleet:
+        await fleet.up()
+        assert server.num_starts == 1 + was_up
 
 
 async def test_the_others_go_on_when_one_server_is_given_up():

@@ -25,6 +25,7 @@ def planned(model, arguments, nodes):
         ("qwen3-0.6B", "--trainer.dp 4 --trainer.tp 4", 7, 1),
         ("qwen3-0.6B", "--trainer.dp 4 --trainer.tp 4", 3, None),
         ("qwen3-8B", "--trainer.dp 16 --trainer.tp 1 --trainer.pp 1", 8, 8),
+        ("qwen3-8B", "--trainer.dp 16 --trainer.tp 1 --trainer.pp 1 --trainer.recompute false", 8, None),
         ("qwen3-8B", "--trainer.dp 16 --trainer.tp 1 --trainer.pp 1", 1, None),  # 18 bytes a parameter are 137 GiB.
     ],
 )
