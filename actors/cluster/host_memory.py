@@ -9,7 +9,7 @@ from actors.cluster.placement import ActorNames
 from actors.cluster.remote import Actor, Poll, ProcessDied, TimedOut, wait_all
 from tandem.plan import Plan
 
-OPEN_SECONDS = 60
+OPEN_SECONDS = 20
 
 
 class HostMemory:
@@ -26,8 +26,8 @@ class HostMemory:
         return {rank: Path(f"/proc/{os.getpid()}/fd/{file}") for rank, file in self._files.items()}
 
 
-def memory_files(plan: Plan, nodes: Sequence[str], poll: Poll) -> list[Path] | None:
-    """Returns a file for each rank, given each rank's node, or None if the run goes without."""
+def memory_files(plan: Plan, nodes: Sequence[str], poll: Poll) -> list[Path]:
+    """Returns a file for each rank, given each rank's node, or none if the run goes without."""
     prefix = ActorNames(plan).host_memory
     used = {f"{prefix}{node}": node for node in nodes if plan.layout.checkpoints_in_memory}
     for name in set(placement.actors_named(prefix)) - set(used):
@@ -43,4 +43,4 @@ def memory_files(plan: Plan, nodes: Sequence[str], poll: Poll) -> list[Path] | N
             return [file for _, file in sorted(each for files in by_node for each in files.items())]
         except (ProcessDied, TimedOut):
             placement.end_actors(prefix)
-    return None
+    return []

@@ -78,11 +78,8 @@ def _probe(plan: Plan, group: PlacementGroup, poll: Poll) -> list[Slot]:
     for bundle in nodes if on_gpus or not plan.one_node else ():
         strategy = PlacementGroupSchedulingStrategy(group, bundle)
         calls[bundle] = probe.options(num_gpus=sizes[bundle] * on_gpus, scheduling_strategy=strategy).remote()
-    try:
-        found = wait_all(list(calls.values()), "asking which GPUs the run has", PROBE_SECONDS, check)
-    finally:
-        for call in calls.values():
-            ray.cancel(call)
+    # None is ever cancelled: Ray 2.61 aborts the job if a task finishes at that moment.
+    found = wait_all(list(calls.values()), "asking which GPUs the run has", PROBE_SECONDS, check)
     gpus = dict(zip(calls, found, strict=True))
     return [Slot(node, each, gpu) for each, node in nodes.items() for gpu in gpus.get(each) or [None] * sizes[each]]
 

@@ -46,7 +46,7 @@ class RankPool:
         for rank, gpus in enumerate([] if self._standbys else self._gpus):
             self._standbys.append((actor := self._start(rank, gpus), actor.submit(RankActor.stand_by, gpus)))
 
-    def memory_files(self, poll: Poll) -> list[Path] | None:
+    def memory_files(self, poll: Poll) -> list[Path]:
         return memory_files(self.plan, [self._slots[gpus.slots[0]].node for gpus in self._gpus], poll)
 
     def has_lost_a_node(self) -> bool:

@@ -49,7 +49,7 @@ class SkippedSteps:
         if earlier := [each for each in self._recorded if 0 <= steps[-1] - each <= STEPS_BETWEEN_SKIPS]:
             raise BadBatch(
                 f"{problem} Step {earlier[-1]} was skipped already. To skip another, add --trainer.skip_steps "
-                f"{','.join(map(str, [*self._given, *steps]))} --resume, or lower optimizer.lr."
+                f"{','.join(map(str, sorted({*self._given, *self._recorded, *steps})))} --resume, or lower optimizer.lr."
             ) from None
         self._writer.update(skipped_steps=sorted({*self._recorded, *steps}))
 

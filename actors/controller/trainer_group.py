@@ -31,6 +31,9 @@ from tandem.system.messages import say
 if TYPE_CHECKING:
     from actors.weights.transfer.sender import Sender
 
+REOPEN_STEPS = 10
+"""So often, the actors that hold the in-memory checkpoints are checked, and replaced if they have died."""
+
 
 class TrainerLost(RunError):
     """A rank died or hung. Unlike an exception in its code, this may not happen again, so the trainer is restarted."""
@@ -74,11 +77,7 @@ class TrainerGroup:
         self.wait(poll)
         importing, files = self._all(Rank.import_trainer), self._pool.memory_files(poll)
         self._wait(importing, "starting", poll)
-        calls = [
-            rank.submit(Rank.find_in_memory, file, lineage)
-            for rank, file in zip(self._ranks, files or [], strict=False)
-        ]
-        first, *others = self._wait(calls, "looking for a checkpoint in memory", poll) or [None]
+        first, *others = self._find_in_memory(files, lineage, poll) or [None]
         self._saved_step = checkpoints.latest_step(self._plan.folder.checkpoints)
         if first and all(each == first for each in others) and self._saved_step < first.step <= last_step:
             self.position, self._source = first, None
@@ -150,6 +149,8 @@ class TrainerGroup:
         """Has the ranks copy their state while the next batch is generated."""
         if self._plan.layout.checkpoints_in_memory and self._copied_step != self.step:
             self.wait()
+            if self.step % REOPEN_STEPS == 0:
+                self._find_in_memory(self._pool.memory_files(self.poll), lineage)
             calls = self._all(Rank.save_in_memory, self.position, lineage)
             self._background, self._copying, self._copied_step = (calls, "copying its state"), calls[0], self.step
 
@@ -268,6 +269,12 @@ class TrainerGroup:
         """Runs `step` on these ranks' Senders. It is pickled, so it must not refer to `self`."""
         self.wait()
         return [rank.submit(Rank.send, step) for rank in ranks]
+
+    def _find_in_memory(self, files: list[Path], lineage: str, poll: Poll | None = None) -> list[Position | None]:
+        calls = [
+            rank.submit(Rank.find_in_memory, file, lineage) for rank, file in zip(self._ranks, files, strict=False)
+        ]
+        return self._wait(calls, "looking for a checkpoint in memory", poll)
 
     def _choose_on_disk(self, poll: Poll) -> Path:
         """Picks the newest undamaged checkpoint, or else the run's initial one."""

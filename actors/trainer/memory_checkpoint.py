@@ -23,13 +23,13 @@ HEADER_BYTES, ALIGNMENT = 1 << 20, 64
 class MemoryCheckpoint:
     def __init__(self, file: Path, key: str) -> None:
         """`file` lies in memory that outlives this process. Only a checkpoint that was saved with `key` is found."""
-        self._file, self.key = file.open("r+b", buffering=0), key
+        self.path, self._file, self._key = file, file.open("r+b", buffering=0), key
         self._mapped = torch.empty(0, dtype=torch.uint8)
 
     def position(self, lineage: str) -> Position | None:
         """Returns the position of the checkpoint, if there is a whole one of this lineage."""
         header = self._header()
-        return Position(**header["position"]) if header.get("origin") == [self.key, lineage] else None
+        return Position(**header["position"]) if header.get("origin") == [self._key, lineage] else None
 
     @torch.no_grad()
     def save(self, models: Collection[TrainedModel], position: Position, lineage: str) -> None:
@@ -42,7 +42,7 @@ class MemoryCheckpoint:
         for tensor, place in self._with_places(tensors):
             place.copy_(tensor)
         num_updates = [each.optimizer.num_updates for each in models]
-        self._write_header({"origin": [self.key, lineage], "position": asdict(position), "num_updates": num_updates})
+        self._write_header({"origin": [self._key, lineage], "position": asdict(position), "num_updates": num_updates})
 
     @torch.no_grad()
     def load(self, models: Collection[TrainedModel]) -> None:

@@ -84,7 +84,8 @@ class Rank:
         origin = self._code, plan.learning, layout.parallel, layout.dtype, plan.config.trainer.transformer_engine
         key = hashlib.sha256(json.dumps(origin, default=repr, sort_keys=True).encode()).hexdigest()
         try:
-            self._memory = MemoryCheckpoint(file, key)
+            if not self._memory or self._memory.path != file:
+                self._memory = MemoryCheckpoint(file, key)
         except OSError as error:
             print(f"This rank keeps no checkpoint in memory: {error}", flush=True)
             return None

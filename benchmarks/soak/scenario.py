@@ -40,7 +40,7 @@ SCENARIOS: dict[str, dict[str, object]] = {
 
 def soak(scenario: str, num_faults: int, seed: int) -> list[Fault]:
     with scratch_home() as scratch:
-        settings = tiny_task.prepare(scratch) | SCENARIOS[scenario] | {"run.steps": 1_000_000, "checkpoint.every": 3}
+        settings = tiny_task.prepare(scratch) | SCENARIOS[scenario] | {"run.steps": 1_000_000, "checkpoint.every": 5}
         run = Subject(scratch / "broken", settings)
         injector = Injector(run, scratch / "gates", seed)
         run.start()

@@ -56,9 +56,9 @@ def test_a_damaged_batch_is_generated_again(drill, unbroken):
 @pytest.mark.drill("NaN gradient")
 def test_a_nan_gradient_is_skipped_and_a_second_one_stops_the_run(drill, posts):
     drill.arm("nan-2", "nan-4")
-    assert "add --trainer.skip_steps 4 --resume" in drill.run(code=1)
+    assert "add --trainer.skip_steps 2,4 --resume" in drill.run(code=1)
     assert (drill.status.attempt, drill.status.checkpoint_step) == (1, 3)
-    drill.run("--trainer.skip_steps", "4", "--resume")
+    drill.run("--trainer.skip_steps", "2,4", "--resume")
     assert ["grad_norm" in line for line in steps_of(drill.dir)] == [True, False, True, False, True, True]
     assert len(drill.log("generated")) == 48
     assert all(torch.isfinite(each).all() for each in tiny.load(drill.dir / "hf").parameters())
@@ -92,8 +92,8 @@ def test_a_gradient_that_blows_up_is_undone_and_a_second_one_stops_the_run(drill
     drill.arm("spike-6", "spike-8")
     output = drill.run(code=1)
     assert "Step 6: the gradient's norm is 1e+06, and was at most" in output
-    assert "Step 6 was skipped already. To skip another, add --trainer.skip_steps 8 --resume" in output
-    drill.run("--trainer.skip_steps=8", "--resume")
+    assert "Step 6 was skipped already. To skip another, add --trainer.skip_steps 6,8 --resume" in output
+    drill.run("--trainer.skip_steps=6,8", "--resume")
     reference.ends(0)
     assert drill.same_bits_as(reference.dir)
 

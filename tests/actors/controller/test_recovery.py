@@ -27,7 +27,7 @@ def test_a_skipped_step_is_known_to_the_next_job_and_a_second_one_soon_after_sto
         return SkippedSteps(SimpleNamespace(trainer=SimpleNamespace(skip_steps=(2,))), RunWriter(RunFolder(tmp_path)))
 
     next_job().add([4], "It is nan.")
-    with pytest.raises(BadBatch, match=r"Step 4 was skipped .* --trainer.skip_steps 2,24 --resume"):
+    with pytest.raises(BadBatch, match=r"Step 4 was skipped .* --trainer.skip_steps 2,4,24 --resume"):
         next_job().add([24], "It is nan.")
     next_job().add([25], "It is nan.")
     skipped = next_job()
