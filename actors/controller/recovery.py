@@ -47,9 +47,10 @@ class SkippedSteps:
     def add(self, steps: Sequence[int], problem: str) -> None:
         """Records the steps that are to blame for a problem. Raises if one was skipped shortly before too."""
         if earlier := [each for each in self._recorded if 0 <= steps[-1] - each <= STEPS_BETWEEN_SKIPS]:
+            every = sorted({*self._given, *self._recorded, *steps})
             raise BadBatch(
                 f"{problem} Step {earlier[-1]} was skipped already. To skip another, add --trainer.skip_steps "
-                f"{','.join(map(str, sorted({*self._given, *self._recorded, *steps})))} --resume, or lower optimizer.lr."
+                f"{','.join(map(str, every))} --resume, or lower optimizer.lr."
             ) from None
         self._writer.update(skipped_steps=sorted({*self._recorded, *steps}))
 

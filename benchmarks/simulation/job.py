@@ -72,7 +72,7 @@ class SimulatedRanks:
     def choose_checkpoint(self, *_: object) -> bool:
         return self.step > 0
 
-    def measure(self, samples: Sequence[Sample]) -> list[float]:
+    def measure(self, samples: Sequence[Sample], *_: object) -> list[float]:
         self._before = self._before or ({} if self.faults.every else self._used())
         return [0.0] * len(samples)
 
