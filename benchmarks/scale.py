@@ -29,8 +29,8 @@ def ideal_ends(longest: list[float], trainer_seconds: float, staleness: int) -> 
 
 
 class Scale:
-    def __init__(self, scratch: Path, workload: Workload) -> None:
-        self._scratch, self._workload = scratch, workload
+    def __init__(self, scratch: Path, workload: Workload, staleness: list[int]) -> None:
+        self._scratch, self._workload, self._staleness = scratch, workload, staleness
         self._model = shrunk_model()
         self._env = os.environ | head.ensure().client_env()
 
@@ -58,7 +58,7 @@ class Scale:
         print_table(["Staleness", "Trained tokens/s", "Ratio", "Of the model's", "Trainer idle", "Oldest token"], rows)
 
     def faults(self) -> None:
-        """The four runs go side by side. They mostly wait."""
+        """The runs go side by side. They mostly wait."""
 
         def tokens_per_second(staleness: int, every: int) -> float:
             first, trainer_seconds = 1 + staleness, LONGEST * self._workload.token_seconds / 2
@@ -73,7 +73,9 @@ class Scale:
             return tokens / (lines[last - 1]["time"] - lines[first - 1]["time"])
 
         with ThreadPoolExecutor(4) as pool:
-            runs = {n: [pool.submit(tokens_per_second, n, every) for every in (0, FAULT_EVERY)] for n in (0, STALENESS)}
+            runs = {
+                n: [pool.submit(tokens_per_second, n, every) for every in (0, FAULT_EVERY)] for n in self._staleness
+            }
         rates = {staleness: [each.result() for each in pair] for staleness, pair in runs.items()}
         rows = [[str(n), f"{clean:,.0f}", f"{hit:,.0f}", f"{hit / clean:.1%}"] for n, (clean, hit) in rates.items()]
         print_table(["Staleness", "Trained tokens/s without faults", "With faults", "Ratio"], rows)
@@ -104,9 +106,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=(cases := ["ahead", "faults", "batch", "steps"]), default=cases)
     parser.add_argument("--token-ms", type=float, default=2, help="a real server takes 10 or more, which is easier")
+    parser.add_argument("--staleness", type=int, nargs="+", default=[0, STALENESS], help="for the case of faults")
     arguments = parser.parse_args()
     with scratch_home() as scratch:
-        scale = Scale(scratch, Workload(token_seconds=arguments.token_ms / 1000))
+        scale = Scale(scratch, Workload(token_seconds=arguments.token_ms / 1000), arguments.staleness)
         for case in arguments.cases:
             getattr(scale, case)()
 

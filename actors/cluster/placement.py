@@ -110,6 +110,7 @@ def try_to_own(names: ActorNames) -> PlacementGroup | None:
 def options(plan: Plan, group: PlacementGroup | None = None, bundle: int = 0) -> dict[str, Any]:
     """Returns Ray's options for an actor. It asks for no GPU: the reservation holds them, and we assign them."""
     chosen: dict[str, Any] = {"runtime_env": {"env_vars": safe_for_ray(plan.env)}, "num_cpus": 0}
+    chosen["enable_task_events"] = False  # Ray's head would keep a record of every call, about 70 MiB in 1,000 steps.
     if group:
         chosen["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group, bundle)
     elif storage.needs_commits():  # Only on the job's node is the run folder current.

@@ -22,6 +22,7 @@ from tandem.data.prompts import Prompt, Prompts
 from tandem.plugins import users_traceback
 from tandem.rewards.pool import RewardPool, Scored
 from tandem.run import trace
+from tandem.run.turns import EpisodeId
 from tandem.sample import Reply, Sample, Tokens
 from tandem.system.messages import count
 
@@ -63,6 +64,30 @@ class GroupToSample:
         return sample_seed(*self.seeds, self.prompt.row.index, sample, turn) if self.seeds else 0
 
 
+@dataclass(frozen=True, eq=False)
+class Continuation:
+    """A context for a server to continue, and where its reply is journalled if a weight sync interrupts its group."""
+
+    context: Tokens
+    seed: int
+    journal: TurnJournal = field(default_factory=TurnJournal)
+    place: EpisodeId = (0, 0)
+    is_resumed: bool = False
+
+    def take_recorded(self) -> Reply | None:
+        recorded = self.journal.earlier.get(self.place, {}).pop(self._key, None)
+        return recorded if isinstance(recorded, Reply) else None
+
+    async def record(self, reply: Reply) -> Reply:
+        if len(reply.tokens):
+            await self.journal.append(self.place, self._key, reply)
+        return reply
+
+    @property
+    def _key(self) -> str:
+        return f"after {len(self.context)} tokens"
+
+
 @dataclass
 class Sampler:
     fleet: Fleet
@@ -78,9 +103,12 @@ class Sampler:
         if task.agent:
             scored = await gather(self._with_agent(steps, task, request) for request in requests)
         else:
-            contexts = [request.prompt.tokens for request in requests for _ in range(task.samples)]
-            seeds = [request.seed(number) for request in requests for number in range(task.samples)]
-            replies = iter(await self._generate(steps, task, contexts, seeds, task.sampling, Affinity()))
+            wanted = [
+                Continuation(each.prompt.tokens, each.seed(number), each.turns, (each.group, number))
+                for each in requests
+                for number in range(task.samples)
+            ]
+            replies = iter(await self._generate(steps, task, wanted, task.sampling, Affinity()))
             groups = [[self.sample(task, each, next(replies)) for _ in range(task.samples)] for each in requests]
             scored = await gather(self._score(task, group) for group in groups)
         if task.ask_teacher:
@@ -117,36 +145,38 @@ class Sampler:
             return await self.rewards.score(group, task.reward, *returned)
 
     async def _generate(
-        self,
-        steps: range,
-        task: PromptSet,
-        contexts: list[Tokens],
-        seeds: list[int],
-        sampling: Sampling,
-        affinity: Affinity,
+        self, steps: range, task: PromptSet, wanted: list[Continuation], sampling: Sampling, affinity: Affinity
     ) -> list[Reply]:
-        """Continues each reply that a server aborts, as it does for a weight sync, so no token is sampled twice."""
+        """Continues each reply that a server aborts, as it does for a weight sync, so no token is sampled twice.
+
+        What has come back by then is journalled, so a new session goes on from the last sync.
+        """
 
         def has_stopped(tokens: list[int]) -> bool:
             return any(each in task.prompts.text_of(tokens) for each in sampling.stop)
 
-        async def finish(reply: Reply, context: Tokens, seed: int) -> Reply:
-            if not (left := sampling.max_tokens - len(reply.tokens)):
+        async def finish(reply: Reply, begun: Continuation) -> Reply:
+            if reply.finish_reason != "abort":
+                return reply
+            if not (left := sampling.max_tokens - (size := len(reply.tokens))):
                 return replace(reply, finish_reason="length")
-            so_far, fresh_seed = np.concatenate([context, reply.tokens]), seed and seed ^ len(reply.tokens)
-            num_fed = len(so_far) - 1 if len(reply.tokens) else sampling.num_fed
-            limited = replace(sampling, max_tokens=left, num_fed=num_fed)
-            [rest] = await self._generate(steps, task, [so_far], [fresh_seed], limited, affinity)
+            so_far = np.concatenate([begun.context, reply.tokens])
+            further = replace(begun, context=so_far, seed=begun.seed and begun.seed ^ size, is_resumed=True)
+            limited = replace(sampling, max_tokens=left, num_fed=len(so_far) - 1 if size else sampling.num_fed)
+            [rest] = await self._generate(steps, task, [further], limited, affinity)
             return reply.continued(rest).until(has_stopped)  # No server sees a stop string that spans the two.
 
-        replies = await self.fleet.generate(
-            steps, lambda client: client.generate(contexts, seeds, sampling), len(contexts), affinity
-        )
-        aborted = [at for at, reply in enumerate(replies) if reply.finish_reason == "abort"]
-        finished = await gather(finish(replies[at], contexts[at], seeds[at]) for at in aborted)
-        for at, reply in zip(aborted, finished, strict=True):
-            replies[at] = reply
-        return replies
+        replies = {each: reply for each in wanted if (reply := each.take_recorded())}
+        if new := [each for each in wanted if each not in replies]:
+            contexts, seeds = [each.context for each in new], [each.seed for each in new]
+            sampled = await self.fleet.generate(
+                steps, lambda client: client.generate(contexts, seeds, sampling), len(new), affinity
+            )
+            replies |= zip(new, sampled, strict=True)
+        if not any(each.is_resumed or reply.finish_reason == "abort" for each, reply in replies.items()):
+            return [replies[each] for each in wanted]
+        recording = [each.record(replies[each]) for each in new]
+        return (await gather([*(finish(replies[each], each) for each in wanted), *recording]))[: len(wanted)]
 
     async def _with_agent(self, steps: range, task: PromptSet, request: GroupToSample) -> list[Scored]:
         affinity, row = Affinity(), request.prompt.row
@@ -173,8 +203,8 @@ class Sampler:
         async def generate(turn: TurnRequest) -> Reply:
             stop = task.sampling.stop + turn.stop
             sampling = replace(task.sampling, max_tokens=turn.max_tokens, stop=stop, num_fed=turn.num_fed)
-            seed = request.seed(number, turn.key)
-            return (await self._generate(steps, task, [turn.context], [seed], sampling, affinity))[0]
+            wanted = Continuation(turn.context, request.seed(number, turn.key))
+            return (await self._generate(steps, task, [wanted], sampling, affinity))[0]
 
         place, prompt = (request.group, number), request.prompt
         spec = EpisodeSpec(task.agent, prompt, place, task.limits(prompt), task.sampling.stop_tokens)

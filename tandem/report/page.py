@@ -4,9 +4,11 @@ import base64
 import hashlib
 import json
 import os
+import subprocess
+import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from string import Template
@@ -14,7 +16,8 @@ from string import Template
 from tandem.report.summary import summarize
 from tandem.run.fence import Fence, FenceLost
 from tandem.run.folder import RunFolder
-from tandem.system.errors import reason_of
+from tandem.system.environment import python_path
+from tandem.system.errors import RunError, reason_of
 from tandem.system.messages import say
 
 REFRESH_SECONDS = 30
@@ -37,10 +40,17 @@ def reporting(folder: RunFolder, fence: Fence) -> Iterator[None]:
     """Rewrites the run's report periodically while the block runs, and once more after it."""
     ended = threading.Event()
 
-    def write() -> None:
+    def render_elsewhere() -> bytes:
+        """Reading a long run's metrics takes much memory, which the job would never give back."""
+        command, env = [sys.executable, "-P", "-m", __name__, str(folder.path)], os.environ | python_path(os.environ)
+        if (done := subprocess.run(command, capture_output=True, env=env)).returncode:
+            raise RunError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+        return done.stdout
+
+    def write(page: Callable[[], str | bytes]) -> None:
         try:
             with suppress(FenceLost):
-                fence.write(folder.report, render([folder]), durable=False)
+                fence.write(folder.report, page(), durable=False)
         except Exception as error:  # A broken report must not stop the run.
             say(f"WARNING: {folder.report} could not be written: {reason_of(error)}")
 
@@ -48,7 +58,7 @@ def reporting(folder: RunFolder, fence: Fence) -> Iterator[None]:
         seconds = 0.0
         while not ended.wait(max(REFRESH_SECONDS, seconds / MAX_TIME_FRACTION)):
             started = time.monotonic()
-            write()
+            write(render_elsewhere)
             seconds = time.monotonic() - started
 
     (thread := threading.Thread(target=refresh, daemon=True)).start()
@@ -57,4 +67,8 @@ def reporting(folder: RunFolder, fence: Fence) -> Iterator[None]:
     finally:
         ended.set()
         thread.join()
-        write()
+        write(lambda: render([folder]))
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(render([RunFolder(Path(sys.argv[1]))]).encode())

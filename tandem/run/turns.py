@@ -1,4 +1,7 @@
-"""Journals each turn and tool result of a batch's episodes as it finishes, until the batch itself is journalled."""
+"""Journals each turn and tool result of a batch's episodes as it finishes, until the batch itself is journalled.
+
+The parts of a response that weight syncs have interrupted are kept as turns too.
+"""
 
 import os
 from collections import defaultdict

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actors.rollout.dynamic_sampling import DynamicSampler
+from actors.rollout.episodes import TurnJournal
 from actors.rollout.failures import FailureLimit
 from actors.rollout.review import Reviewer
 from actors.rollout.sampler import GroupToSample, PromptSet, Sampler
@@ -19,6 +20,8 @@ from tandem.algorithms.presets import Algorithm
 from tandem.batch.statistics import pass_at_k
 from tandem.rewards.pool import Scored
 from tandem.run.checkpoints import Position
+from tandem.run.fence import Fence
+from tandem.run.turns import TurnFiles
 from tandem.sample import Reply
 from tandem.system.errors import RunError, summary_of
 from tests.prompting import mixture_of, prompts_of
@@ -30,7 +33,7 @@ def prompts(tmp_path, qwen):
     return prompts_of([{"prompt": "q"}], tmp_path, qwen)
 
 
-def group_from(prompts, answer, stop=()):
+def group_from(prompts, answer, stop=(), samples=1, turns=None):
     """`answer` gets a context and its limit, and gives tokens and why they ended."""
 
     async def generate(contexts, seeds, sampling):
@@ -44,8 +47,11 @@ def group_from(prompts, answer, stop=()):
         return list(map(Scored, group))
 
     fleet = SimpleNamespace(generate=lambda step, request, *_: request(SimpleNamespace(generate=generate)))
-    sampler, task = Sampler(fleet, SimpleNamespace(score=score)), PromptSet(prompts, 1, Sampling(10, 1, stop=stop))
-    return asyncio.run(sampler.groups(range(1), task, [GroupToSample(0, prompts[0], (0, 0))]))
+    sampler, task = (
+        Sampler(fleet, SimpleNamespace(score=score)),
+        PromptSet(prompts, samples, Sampling(10, 1, stop=stop)),
+    )
+    return asyncio.run(sampler.groups(range(1), task, [GroupToSample(0, prompts[0], (0, 0), turns or TurnJournal())]))
 
 
 def test_a_request_that_was_aborted_after_6_of_10_tokens_asks_for_4(prompts):
@@ -59,6 +65,25 @@ def test_a_request_that_was_aborted_after_6_of_10_tokens_asks_for_4(prompts):
     assert asked == [([], 10), ([7] * 6, 4)]
     assert found.response_tokens.tolist() == (-found.logprobs).tolist() == [7] * 6 + [8] * 4
     assert found.finish_reason == "length"
+
+
+def test_a_new_session_goes_on_from_what_came_back_at_the_last_sync(prompts, tmp_path):
+    files, asked = TurnFiles(Fence.take(tmp_path)), []
+    script = iter([([5], "stop"), ([7] * 3, "abort"), ([8] * 3, "abort"), None, ([9] * 4, "length")])
+
+    async def answer(context, limit):
+        asked.append(limit)
+        await asyncio.sleep(0.01)
+        return next(script) or 1 / 0
+
+    async def append(*arguments):
+        files.append(1, *arguments)
+
+    with pytest.raises(ZeroDivisionError):
+        group_from(prompts, answer, samples=2, turns=TurnJournal({}, append))
+    group = group_from(prompts, answer, samples=2, turns=TurnJournal(files.read(1), append))
+    assert asked == [10, 10, 7, 4, 4]
+    assert [(-each.logprobs).tolist() for each, _ in group] == [[5], [7] * 3 + [8] * 3 + [9] * 4]
 
 
 def test_a_stop_string_that_spans_an_abort_still_ends_the_response(prompts):
