@@ -140,7 +140,7 @@ class Attempt:
         if spike := self._spikes.find(step, batch.metrics):
             self._undo_sampling_weights(step, spike)
         try:
-            metrics = self.trainer.train(batch.shards, batch.cursors)
+            metrics = self.trainer.train(batch.shards, batch.cursors, self._rollout.poll)
             if spike := self._spikes.find(step, metrics):
                 self.trainer.discard_after(step - 1)
                 raise BadBatch(spike)

@@ -99,6 +99,18 @@ class RolloutClient:
             lambda: self._wait(self._session.submit(SessionActor.call, method, *arguments), what, poll), poll
         )
 
+    def poll(self) -> None:
+        """Begins to replace a session that dies while the trainer works, so the new one is ready for the sync."""
+        # On shared GPUs, a new session might start a server before the trainer has made room.
+        if are_done([self._opening, self._messages]) and not self._plan.layout.colocated:
+            with suppress(RunError):  # A session that never started is left to `_retrying`, which has a limit.
+                wait_all([self._opening], "reading the prompts", self._timeout)
+                try:
+                    wait_all([self._messages], "the trainer was working", self._timeout, who="The session")
+                except ProcessDied as error:
+                    self._replace_session(error)
+            self._print_messages()
+
     def _scale(self) -> None:
         """Follows `tandem scale`. A server is ended only once the session has drained it, or is gone."""
         if self._resizing and are_done([self._resizing]):
@@ -119,9 +131,12 @@ class RolloutClient:
             except ProcessDied as error:
                 if not (sessions_left := sessions_left - 1):
                     raise RunError(f"{error}\nSee {self._plan.folder.logs / 'session.log'}.") from None
-                self._owner.check()
-                self._notify(Recovery(f"{error} Replacing the session."))
-                self._open_session()
+                self._replace_session(error)
+
+    def _replace_session(self, error: ProcessDied) -> None:
+        self._owner.check()
+        self._notify(Recovery(f"{error} Replacing the session."))
+        self._open_session()
 
     def _open_session(self, last_valid_batch: int | None = None) -> None:
         self._owner.check()

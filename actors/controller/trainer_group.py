@@ -97,14 +97,14 @@ class TrainerGroup:
         self.wait()
         self._wait(self._all(Rank.sleep), "making room for the servers")
 
-    def train(self, shards: Sequence[Ref[TrainingShard]], cursors: Cursors) -> Metrics:
+    def train(self, shards: Sequence[Ref[TrainingShard]], cursors: Cursors, poll: Poll) -> Metrics:
         """Trains one step, on one shard for each replica."""
         self.wait()
         step, self.intact = self.step + 1, False
         by_rank = [as_argument(shards[self._plan.layout.parallel.replica_of(n)]) for n in range(len(self._ranks))]
         calls = [rank.submit(Rank.train, shard, step) for rank, shard in zip(self._ranks, by_rank, strict=True)]
         try:
-            metrics = self._wait(calls, f"training step {step}")[0]
+            metrics = self._wait(calls, f"training step {step}", poll)[0]
         except BadBatch as error:
             self.intact = error.untouched
             raise

@@ -11,6 +11,7 @@ from typing import ClassVar, cast
 import psutil
 import ray
 
+from actors.cluster.remote import POLL_SECONDS, Poll
 from actors.controller.rank_pool import RankPool
 from actors.controller.supervisor import supervise
 from actors.controller.trainer_group import TrainerGroup, TrainerLost
@@ -44,7 +45,7 @@ class SimulatedRanks:
     def step(self) -> int:
         return self.position.step
 
-    def train(self, shards: Sequence[ray.ObjectRef], cursors: Cursors) -> Metrics:
+    def train(self, shards: Sequence[ray.ObjectRef], cursors: Cursors, poll: Poll) -> Metrics:
         end, num_packed = time.monotonic() + float(sys.argv[1]), 0
         for shard in ray.get(list(shards)):
             num_packed += sum(len(pack(shard, groups).targets) for each in shard.updates for groups in each.packing)
@@ -52,8 +53,10 @@ class SimulatedRanks:
         if not self.faults.every:  # Or the session may be gone.
             used = {key: value - self._before[key] for key, value in self._used().items()}
             used["session_bytes"] = self._session().memory_info().rss
-        self.faults.trainer_is_dead.wait(max(0, end - time.monotonic()))
-        self.poll()
+        while (left := end - time.monotonic()) > 0:
+            time.sleep(min(left, POLL_SECONDS))
+            self.poll()
+            poll()
         self.position = Position(self.step + 1, cursors)
         return used | {"packed_tokens": num_packed}
 
