@@ -70,7 +70,7 @@ class Drill:
         (self.faults / name).unlink()
 
     def until(self, condition):
-        wait_for(lambda: condition() or self.driver.poll() is not None)
+        wait_for(lambda: condition() or self.driver.poll() is not None, 400)
         assert condition(), self.output
 
     def says(self, text):

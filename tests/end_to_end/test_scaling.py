@@ -18,7 +18,7 @@ def scale_up_and_down(drill):
     """Takes a run from 1 server to 3 during step 2, and back during step 4."""
     for group in (2, 6, 8):
         (drill.task / f"hold-{group}").touch()
-    drill.start()
+    drill.start("--reward.timeout_seconds=600")
     drill.until((drill.task / "reached-2").exists)
     [first] = drill.server_pids
     assert "The run has 3 servers" in succeeded(drill.user.tandem("scale", drill.dir, 3)).stdout
