@@ -40,7 +40,7 @@ class MemoryCheckpoint:
             print(f"The node has too little free memory for a checkpoint of step {position.step}.", flush=True)
             return
         for tensor, place in self._with_places(tensors):
-            place.copy_(tensor)
+            _copy(tensor, place)
         num_updates = [each.optimizer.num_updates for each in models]
         self._write_header({"origin": [self._key, lineage], "position": asdict(position), "num_updates": num_updates})
 
@@ -87,6 +87,14 @@ def _state_of(models: Collection[TrainedModel]) -> list[Tensor]:
             elif not parameter.requires_grad:
                 tensors.append(parameter.detach())
     return tensors
+
+
+def _copy(source: Tensor, target: Tensor) -> None:
+    """On a CPU it takes one thread. Torch's would wait for each other while the servers have the cores."""
+    if source.is_cpu:
+        target.view(-1).view(torch.uint8).numpy()[:] = source.reshape(-1).view(torch.uint8).numpy()
+    else:
+        target.copy_(source)
 
 
 def _size_of(tensors: list[Tensor]) -> int:

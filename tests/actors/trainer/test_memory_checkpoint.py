@@ -41,7 +41,7 @@ def test_a_copy_of_other_settings_or_another_lineage_or_one_that_was_cut_short_i
     assert memory.position("lineage") is None
     memory.save(models, POSITION, "lineage")
     assert (memory.position("other"), MemoryCheckpoint(file, "other").position("lineage")) == (None, None)
-    monkeypatch.setattr(torch.Tensor, "copy_", lambda *_: 1 / 0)
+    monkeypatch.setattr("actors.trainer.memory_checkpoint._copy", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         memory.save(models, Position(2, {"": 8}), "lineage")
     assert memory.position("lineage") is None
