@@ -1,4 +1,4 @@
-"""The control plane at a cluster's scale: running ahead, faults, a very large batch, and a very long run."""
+"""The control plane at a cluster's scale: running ahead, faults, and a very large batch."""
 
 import argparse
 import os
@@ -89,22 +89,13 @@ class Scale:
             rows.append([f"{groups * 8:,}", f"{seconds:.2f}", f"{tokens / seconds:,.0f}", f"{peak / tokens:.1f}"])
         print_table(["Samples of 4,096 tokens", "CPU seconds", "Tokens a CPU second", "Peak bytes a token"], rows)
 
-    def steps(self) -> None:
-        settings = {"rollout.prompts": 2, "rollout.max_tokens": 64, "run.steps": 1000, "rollout.max_staleness": 1}
-        lines = self._run("steps", replace(self._workload, token_seconds=0, median=16), 0, settings, num_servers=2)
-        shown = [lines[step - 1] for step in (10, 100, 500, 1000)]
-        rows = [[f"{line['step']:,}", f"{line['session_bytes'] / 2**20:.1f}"] for line in shown]
-        print_table(["Step", "The session's MiB"], rows)
-
-    def _run(
-        self, name: str, workload: Workload, seconds: float, settings: Mapping[str, int], num_servers: int = NUM_SERVERS
-    ) -> Lines:
-        return simulate(self._scratch / name, self._model, num_servers, workload, seconds, settings, self._env)
+    def _run(self, name: str, workload: Workload, seconds: float, settings: Mapping[str, int]) -> Lines:
+        return simulate(self._scratch / name, self._model, NUM_SERVERS, workload, seconds, settings, self._env)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=(cases := ["ahead", "faults", "batch", "steps"]), default=cases)
+    parser.add_argument("--cases", nargs="+", choices=(cases := ["ahead", "faults", "batch"]), default=cases)
     parser.add_argument("--token-ms", type=float, default=2, help="a real server takes 10 or more, which is easier")
     parser.add_argument("--staleness", type=int, nargs="+", default=[0, STALENESS], help="for the case of faults")
     arguments = parser.parse_args()

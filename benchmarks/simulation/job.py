@@ -52,7 +52,6 @@ class SimulatedRanks:
         used: Metrics = {}
         if not self.faults.every:  # Or the session may be gone.
             used = {key: value - self._before[key] for key, value in self._used().items()}
-            used["session_bytes"] = self._session().memory_info().rss
         while (left := end - time.monotonic()) > 0:
             time.sleep(min(left, POLL_SECONDS))
             self.poll()
