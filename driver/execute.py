@@ -29,7 +29,7 @@ from tandem.run.folder import RunFolder
 from tandem.run.status import status_of
 from tandem.system import paths
 from tandem.system.environment import STARTED_AT, forwarded
-from tandem.system.errors import STOPPED, InputError
+from tandem.system.errors import STOPPED, InputError, RunError
 from tandem.system.hardware import Node, this_node
 from tandem.system.messages import how_to_resume
 
@@ -153,6 +153,7 @@ def _homes(*, foreign: bool) -> dict[str, str]:
 
 def _follow(target: connection.Cluster, name: str, run: RunConfig) -> int:
     folder, signals = RunFolder(run.dir), []
+    earlier = folder.record()
 
     def stop_job(number: int, _: object) -> None:
         signals.append(number)
@@ -169,6 +170,10 @@ def _follow(target: connection.Cluster, name: str, run: RunConfig) -> int:
     except KeyboardInterrupt:
         show(f"The job is still stopping. `tandem status {folder.quoted}` shows what is running.")
         return STOPPED
+    except RunError:
+        if (record := folder.record()) == earlier or record.get("state") != "stopped":
+            raise
+        return STOPPED  # `tandem stop && tandem down` ends the cluster before Ray reports the job's end.
     finally:
         for each, handler in before.items():  # A launch script may continue after this.
             signal.signal(each, handler)

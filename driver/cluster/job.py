@@ -56,9 +56,8 @@ def follow(
                 break
             time.sleep(1)
         log.read(cluster.client.get_job_logs(job).removesuffix("\n").split("\n"))
-    except (RuntimeError, OSError) as error:
-        kind = type(error).__name__
-        raise RunError(f"The Ray cluster was lost while job {job} ran ({kind}). The same command resumes it.") from None
+    except (RuntimeError, OSError):
+        raise RunError(f"The Ray cluster was lost while job {job} ran. The same command resumes it.") from None
 
     code = info.driver_exit_code
     if info.status == "SUCCEEDED":

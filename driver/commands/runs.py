@@ -73,7 +73,7 @@ def scale(
             raise InputError(f"This machine doesn't see {folder.path}. Run `tandem scale` on one that does.")
     state = status_of(folder).state
     if not (job := heartbeat.read(folder.heartbeat("job"))):
-        raise InputError(f"The run is {state}, and has no job. Start it with --rollout.servers {servers}.")
+        raise InputError(f"The run is {state}, and has no job. Repeat its command with --rollout.servers {servers}.")
     if reason := job.get("fixed_servers", "an older Tandem runs the job"):
         raise InputError(f"The run's servers can't be scaled, because {reason}.")
     write_file(folder.scale_request, str(servers))

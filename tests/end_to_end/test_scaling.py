@@ -41,7 +41,7 @@ def test_a_run_goes_from_one_server_to_three_and_back(drill, qwen):
     assert sorted(Counter(seed for [seed] in drill.log("generated")).values()) == [1] * 48
     check_transformers_retraces(drill.dir, qwen)
     refused = drill.user.tandem("scale", drill.dir, 2)
-    assert (refused.returncode, "Start it with --rollout.servers 2" in refused.stderr) == (2, True)
+    assert (refused.returncode, "its command with --rollout.servers 2" in refused.stderr) == (2, True)
 
 
 def test_a_changed_number_of_servers_restarts_none_of_the_others(drill, qwen):

@@ -77,3 +77,14 @@ def test_a_time_budget_is_a_success_with_a_checkpoint(drill, unbroken):
     assert status.step > 0
     assert (drill.dir / "checkpoints/latest_checkpointed_iteration.txt").stat().st_mtime < started + 45
     wait_for(lambda: not drill.status.on_cluster, 30)
+
+
+@pytest.mark.slow
+def test_a_run_that_is_stopped_just_before_its_head_ends_as_stopped(lone_drill):
+    lone_drill.start("--run.steps=100000")
+    lone_drill.says("step 1/")
+    lone_drill.driver.send_signal(signal.SIGSTOP)
+    succeeded(lone_drill.user.tandem("stop", lone_drill.dir))
+    succeeded(lone_drill.user.tandem("down"))
+    lone_drill.driver.send_signal(signal.SIGCONT)
+    assert "was lost" not in lone_drill.ends(130)
