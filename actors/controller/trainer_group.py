@@ -148,9 +148,9 @@ class TrainerGroup:
     def save_in_memory(self, lineage: str) -> None:
         """Has the ranks copy their state while the next batch is generated."""
         if self._plan.layout.checkpoints_in_memory and self._copied_step != self.step:
-            self.wait()
             if self.step % REOPEN_STEPS == 0:
                 self._find_in_memory(self._pool.memory_files(self.poll), lineage)
+            self.wait()  # Last, since `poll` starts calls in the background too.
             calls = self._all(Rank.save_in_memory, self.position, lineage)
             self._background, self._copying, self._copied_step = (calls, "copying its state"), calls[0], self.step
 
