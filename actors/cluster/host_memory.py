@@ -1,4 +1,4 @@
-"""Host memory that outlives the ranks and the job. It has no name in any file system, so it can't be left behind."""
+"""Host memory that outlives the ranks and the job. It has no name in any file system, and ends with its actor."""
 
 import os
 from collections.abc import Sequence

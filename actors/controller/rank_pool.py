@@ -43,7 +43,9 @@ class RankPool:
         return ranks
 
     def start_standbys(self) -> None:
-        for rank, gpus in enumerate([] if self._standbys else self._gpus):
+        if self._standbys:
+            return
+        for rank, gpus in enumerate(self._gpus):
             self._standbys.append((actor := self._start(rank, gpus), actor.submit(RankActor.stand_by, gpus)))
 
     def memory_files(self, poll: Poll) -> list[Path]:

@@ -1,6 +1,5 @@
 """The limits of what a job mends by itself: how often it replaces a trainer, and which batches it skips."""
 
-import math
 import statistics
 from collections.abc import Sequence
 
@@ -78,6 +77,8 @@ class SpikeDetector:
 
     def find(self, step: int, values: Metrics) -> str | None:
         """Describes a value that has blown up, if there is one."""
+        if not self._config.trainer.skip_spikes:
+            return None
         before = [self._steps.get(each, {}) for each in range(step - RECENT_STEPS, step)]
         for key, name in {"grad_norm": "gradient's norm", "loss": "loss", "approx_entropy": "entropy"}.items():
             recent = [abs(each[key]) for each in before if each.get(key) and "skipped" not in each]
@@ -86,8 +87,6 @@ class SpikeDetector:
         return None
 
     def _limit(self, key: str, recent: list[float]) -> float:
-        if not self._config.trainer.skip_spikes:
-            return math.inf
         if key == "approx_entropy":  # It can't pass the log of the vocabulary's size, and may climb there in steps.
             return max(4 * (usual := statistics.median(recent)), usual + 2)
         return 100 * max(*recent, self._config.optimizer.clip_grad if key == "grad_norm" else 1)
