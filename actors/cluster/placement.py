@@ -1,7 +1,6 @@
 """Names, finds, places and ends a run's Ray actors and placement groups."""
 
 import os
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,12 +12,12 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from actors.cluster.gpu_assignment import Slot
+from actors.cluster.killing import kill_actors
 from actors.cluster.remote import Actor, wait_all
 from tandem.plan import Plan
 from tandem.planner.layout import ServerKey
 from tandem.system import storage
 from tandem.system.environment import python_path, safe_for_ray
-from tandem.system.errors import RunError
 
 on_node = partial(NodeAffinitySchedulingStrategy, soft=False)
 
@@ -83,12 +82,7 @@ def find_actor(name: str) -> Actor[Any] | None:
 def end_actor(name: str) -> None:
     """Kills the actor if there is one, and returns once its name is free."""
     if actor := find_actor(name):
-        ray.kill(actor.handle)
-    deadline = time.monotonic() + 60
-    while find_actor(name):
-        if time.monotonic() > deadline:
-            raise RunError(f"Ray's actor {name} is still there a minute after it was killed.")
-        time.sleep(0.05)
+        kill_actors(actor)
 
 
 def actors_named(prefix: str) -> list[str]:
@@ -96,8 +90,7 @@ def actors_named(prefix: str) -> list[str]:
 
 
 def end_actors(prefix: str) -> None:
-    for name in actors_named(prefix):
-        end_actor(name)
+    kill_actors(*filter(None, map(find_actor, actors_named(prefix))))
 
 
 def try_to_own(names: ActorNames) -> PlacementGroup | None:

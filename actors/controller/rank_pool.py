@@ -6,11 +6,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import ray
-
 from actors.cluster import placement
 from actors.cluster.gpu_assignment import GpuAssignment, Slot, assign_ranks
 from actors.cluster.host_memory import memory_files
+from actors.cluster.killing import kill_actors
 from actors.cluster.placement import ActorNames, Reservation, nodes_of
 from actors.cluster.remote import Actor, Poll, ProcessDied, Ref, TimedOut, are_done, wait_all
 from actors.cluster.reservation import natural, slots_of
@@ -48,6 +47,10 @@ class RankPool:
         for rank, gpus in enumerate(self._gpus):
             self._standbys.append((actor := self._start(rank, gpus), actor.submit(RankActor.stand_by, gpus)))
 
+    def end_standbys(self) -> None:
+        standbys, self._standbys = self._standbys, []
+        kill_actors(*(actor for actor, _ in standbys))
+
     def memory_files(self, poll: Poll) -> list[Path]:
         return memory_files(self.plan, [self._slots[gpus.slots[0]].node for gpus in self._gpus], poll)
 
@@ -81,9 +84,8 @@ class RankPool:
         if layout.colocated and [slot.gpu for slot in slots] != [slot.gpu for slot in self._slots]:
             raise RunError("A lost node was replaced by one on which the run has other GPUs.")
         if slots != self._slots:
-            for actor, _ in self._standbys:
-                ray.kill(actor.handle)
-            self.plan, self._slots, self._standbys = replace(self._whole, layout=layout), slots, []
+            self.end_standbys()
+            self.plan, self._slots = replace(self._whole, layout=layout), slots
         now, most = layout.parallel.dp, self._whole.layout.parallel.dp
         return None if now == before else f"The trainer goes on with {now} of its {most} data-parallel replicas."
 
@@ -118,5 +120,5 @@ def _if_ready(standby: Actor[RankActor], importing: Ref[None]) -> Actor[RankActo
         if are_done([importing]):
             wait_all([importing, standby.handle.__ray_ready__.remote()], "waking a standby", PING_SECONDS)
             return standby
-    ray.kill(standby.handle)
+    kill_actors(standby)
     return None

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 import ray
@@ -73,11 +73,14 @@ def _run_attempts(
     say(f"The job has started. Its logs are in {plan.folder.logs}.")
     rollout.free_outdated_servers(stopper.check)
     reservation = reserve(plan, stopper.check)
-    try:
+    with ExitStack() as held:
+        if reservation and not plan.layout.colocated:
+            held.callback(ray.util.remove_placement_group, reservation.group)
         rollout.start_servers(reservation)
         if not reservation:
             return evaluate_alone(plan, writer, rollout, stopper.check)
         pool, restarts = RankPool(plan, reservation), RestartBudget(limit)
+        held.callback(pool.end_standbys)
         start_trainer = partial(ranks, pool, writer.fence)
         while True:
             try:
@@ -94,9 +97,6 @@ def _run_attempts(
                 alerts.notify(Recovery(f"{error}\nReplacing the trainer: {count(restarts.left, 'more restart')} left."))
             if change := pool.follow_nodes(stopper.check):
                 alerts.notify(Recovery(change))
-    finally:
-        if reservation and not plan.layout.colocated:
-            ray.util.remove_placement_group(reservation.group)
 
 
 def _end_run(plan: Plan, writer: RunWriter, *, state: str, error: str | None = None, free: bool = False) -> str:

@@ -7,9 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import ray
-
 from actors.cluster import placement
+from actors.cluster.killing import kill_actors
 from actors.cluster.remote import Actor, Args, Poll, ProcessDied, R, Ref, TimedOut, are_done, as_argument, wait_all
 from actors.controller.rank_pool import RankPool
 from actors.servers.weight_sync import ServerGpus
@@ -255,8 +254,7 @@ class TrainerGroup:
         self._background = [], ""
 
     def end(self) -> None:
-        for rank in self._ranks:
-            ray.kill(rank.handle)
+        kill_actors(*self._ranks)
         self._fence.release()
 
     def _all(self, method: Callable[[Rank, *Args], R], *arguments: *Args) -> list[Ref[R]]:
