@@ -18,7 +18,7 @@ from actors.controller.weight_pusher import WeightPusher
 from actors.monitor.alerts import Alerts
 from actors.monitor.step_logger import StepLogger
 from actors.monitor.step_timer import StepTimer, rates
-from actors.rollout.session import Session
+from actors.rollout.session import Handover, Session
 from actors.rollout.worker import RolloutWorker
 from actors.servers.fleet import Fleet, NeedsWeights
 from actors.servers.monitor import WeightVersion
@@ -139,8 +139,10 @@ class Attempt:
             return self._skip(batch)
         if spike := self._spikes.find(step, batch.metrics):
             self._undo_sampling_weights(step, spike)
+        is_ahead = self.config.rollout.max_staleness and self._pusher.admitted
+        handover = Handover(self.trainer.position, self._pusher.admitted) if is_ahead else None
         try:
-            metrics = self.trainer.train(batch.shards, batch.cursors, self._rollout.poll)
+            metrics = self.trainer.train(batch.shards, batch.cursors, lambda: self._rollout.poll(handover))
             if spike := self._spikes.find(step, metrics):
                 self.trainer.discard_after(step - 1)
                 raise BadBatch(spike)

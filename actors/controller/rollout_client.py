@@ -10,7 +10,7 @@ from actors.cluster.idle_reaper import free_servers
 from actors.cluster.placement import ActorNames, Reservation, end_actor, find_actor
 from actors.cluster.remote import Actor, Args, Poll, ProcessDied, R, Ref, TimedOut, are_done, wait_all
 from actors.controller.server_pool import ServerPool
-from actors.rollout.session import Session
+from actors.rollout.session import Handover, Session
 from actors.rollout.session_actor import SessionActor
 from actors.rollout.worker import RolloutWorker
 from actors.servers.fleet import Fleet
@@ -99,8 +99,8 @@ class RolloutClient:
             lambda: self._wait(self._session.submit(SessionActor.call, method, *arguments), what, poll), poll
         )
 
-    def poll(self) -> None:
-        """Begins to replace a session that dies while the trainer works, so the new one is ready for the sync."""
+    def poll(self, handover: Handover | None) -> None:
+        """Begins to replace a session that dies while the trainer works, so that the new one has a head start."""
         # On shared GPUs, a new session might start a server before the trainer has made room.
         if are_done([self._opening, self._messages]) and not self._plan.layout.colocated:
             with suppress(RunError):  # A session that never started is left to `_retrying`, which has a limit.
@@ -108,7 +108,7 @@ class RolloutClient:
                 try:
                     wait_all([self._messages], "the trainer was working", self._timeout, who="The session")
                 except ProcessDied as error:
-                    self._replace_session(error)
+                    self._replace_session(error, handover)
             self._print_messages()
 
     def _scale(self) -> None:
@@ -133,12 +133,12 @@ class RolloutClient:
                     raise RunError(f"{error}\nSee {self._plan.folder.logs / 'session.log'}.") from None
                 self._replace_session(error)
 
-    def _replace_session(self, error: ProcessDied) -> None:
+    def _replace_session(self, error: ProcessDied, handover: Handover | None = None) -> None:
         self._owner.check()
         self._notify(Recovery(f"{error} Replacing the session."))
-        self._open_session()
+        self._open_session(handover=handover)
 
-    def _open_session(self, last_valid_batch: int | None = None) -> None:
+    def _open_session(self, last_valid_batch: int | None = None, handover: Handover | None = None) -> None:
         self._owner.check()
         end_actor(self._names.session)
         plan, fence = self._plan, Fence.take(self._plan.folder.rollouts)
@@ -147,9 +147,8 @@ class RolloutClient:
         options = placement.options(plan) | {"name": self._names.session, "lifetime": "detached"}
         self._heartbeat = HeartbeatMonitor([plan.folder.heartbeat("session")], plan.config.run.hang_seconds)
         self._session: Actor[SessionActor] = Actor.start(options, SessionActor)
-        self._opening = self._session.submit(
-            SessionActor.start, plan, self.servers.owners, fence, self._owner.drafts / "rows", not self._has_session
-        )
+        owners, rows, is_first = self.servers.owners, self._owner.drafts / "rows", not self._has_session
+        self._opening = self._session.submit(SessionActor.start, plan, owners, fence, rows, is_first, handover)
         self._messages, self._has_session = self._session.submit(SessionActor.take_messages), True
 
     def _wait(self, call: Ref[R], what: str, poll: Poll | None) -> R:

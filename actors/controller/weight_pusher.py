@@ -48,6 +48,8 @@ class WeightPusher:
         self._plan, self._trainer, self._rollout, self._poll = plan, trainer, rollout, poll
         self._connected: list[SyncTarget] = []
         self._num_pushes = Counter[str]()
+        self.admitted: dict[str, WeightVersion] = {}
+        """The weights that this attempt has left each server with, by its URL."""
 
     def push(self, version: WeightVersion) -> None:
         for _ in range(MAX_TRIES):
@@ -62,6 +64,8 @@ class WeightPusher:
         raise RunError(f"The weights did not reach the servers in {MAX_TRIES} tries.{hint}\n{problem}")
 
     def _push_to(self, targets: list[SyncTarget], version: WeightVersion) -> None:
+        urls = [target.url for target in targets]
+        self.admitted = {url: held for url, held in self.admitted.items() if url not in urls}
         new = [target for target in targets if not self._num_pushes[target.id]]
         if lora := self._plan.config.lora.adapter if self._plan.layout.sends_adapter else None:
             config, serialize = peft_config(self._plan.architecture, lora), self._trainer.serialize_adapter
@@ -76,6 +80,7 @@ class WeightPusher:
             self._compare_logprobs(new, version)
         self._rollout.call(Fleet.admit, ids := [target.id for target in targets], version)
         self._num_pushes.update(ids)
+        self.admitted |= dict.fromkeys(urls, version)
 
     def _push_model(self, targets: list[SyncTarget], version: WeightVersion) -> None:
         mode, servers = self._plan.layout.sync, self._servers(targets)

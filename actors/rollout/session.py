@@ -43,6 +43,15 @@ class SessionSpec:
 
 
 @dataclass(frozen=True)
+class Handover:
+    """What lets a session that is replaced during a training step generate ahead before the next weight sync."""
+
+    trained: Position
+    versions: Mapping[str, WeightVersion]
+    """The verified weights of each server, by its URL."""
+
+
+@dataclass(frozen=True)
 class SyncTarget:
     """A server that needs new weights."""
 
@@ -82,6 +91,10 @@ class Session:
         """The last step that this session journalled. Knowing it saves listing the journal at each step."""
         self._in_order = partial(asyncio.get_running_loop().run_in_executor, ThreadPoolExecutor(1))
         """One thread does the journal's work. A cancelled write goes on, and must not land after a `set_aside`."""
+
+    async def take_over(self, handover: Handover) -> None:
+        await self.fleet.readmit(handover.versions)
+        await self._run_ahead(handover.trained.step, handover.trained.cursors, handover.trained.step)
 
     async def has_begun(self, step: int) -> bool:
         return step in self.journal or (step in self._batches and self._batches[step].running)

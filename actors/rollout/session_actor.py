@@ -7,6 +7,7 @@ from typing import Any
 
 from actors.agents.host_actor import other_hosts
 from actors.cluster.node import enter_node
+from actors.rollout.session import Handover
 from actors.rollout.worker import RolloutWorker
 from actors.servers.server_actor import ActorOwner
 from tandem.plan import Plan
@@ -21,13 +22,21 @@ class SessionActor:
         self._worker: RolloutWorker | None = None
 
     async def start(
-        self, plan: Plan, servers: dict[ServerKey, ActorOwner], fence: Fence, row_copies: Path, is_first: bool
+        self,
+        plan: Plan,
+        servers: dict[ServerKey, ActorOwner],
+        fence: Fence,
+        row_copies: Path,
+        is_first: bool,
+        handover: Handover | None,
     ) -> None:
         """`is_first` is false if it replaces a session of the same job."""
         enter_node(plan, "session")
         self._worker = RolloutWorker(plan, row_copies, self._notify)
         Heartbeat(plan.folder.heartbeat("session"), self._worker.status)
         await self._worker.start(servers, fence, partial(other_hosts, plan), is_first=is_first)
+        if handover and self._worker.session:
+            await self._worker.session.take_over(handover)
 
     async def call(self, method: Callable[..., Awaitable[Any]], *arguments: object) -> Any:
         """Calls a method of RolloutWorker, Session or Fleet on this process's object of that class."""

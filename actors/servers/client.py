@@ -174,6 +174,9 @@ class ServerClient:
     async def ping(self) -> None:
         await self._send("model_info", None, self._hang_seconds)
 
+    async def weight_version(self) -> str | None:
+        return orjson.loads(await self._send("model_info", None, self._hang_seconds)).get("weight_version")
+
     async def leave_group(self) -> None:
         """Ends any update, and leaves any broadcast group, that a dead trainer or a broken sync left open."""
         await self._post("end_weight_update", may_refuse=True)

@@ -17,6 +17,7 @@ from tandem.system.errors import RunError
 
 MAX_TRIES = 4
 """A request that fails so many times in a row is probably at fault itself."""
+READMIT_SECONDS = 2
 Request = Callable[[ServerClient], Awaitable[list[Reply]]]
 
 
@@ -165,6 +166,20 @@ class Fleet:
         for server in self._with_ids(ids):
             server.version = version
             self._set(server, ServerState.SERVING)
+
+    async def readmit(self, versions: Mapping[str, WeightVersion]) -> None:
+        """Admits the servers that still hold what an earlier session admitted them with, by their URLs."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(READMIT_SECONDS):
+                await self.until(lambda: sum(not each.in_transition for each in self.servers) == len(self._monitors))
+
+        async def check(server: FleetServer, version: WeightVersion) -> None:
+            with suppress(RunError, TimeoutError):
+                if await asyncio.wait_for(server.client.weight_version(), READMIT_SECONDS) == str(version):
+                    await self.admit([server.id], version)
+
+        known = {each: versions.get(each.client.server.url) for each in self.servers if not each.in_transition}
+        await asyncio.gather(*(check(server, version) for server, version in known.items() if version))
 
     def invalidate_weights(self) -> None:
         for server in self.servers:

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from actors.rollout.sampler import PromptSet, Sampler
-from actors.rollout.session import Session, SessionSpec
+from actors.rollout.session import Handover, Session, SessionSpec
 from actors.servers.client import Sampling
 from actors.servers.fleet import NeedsWeights
 from actors.servers.monitor import WeightVersion
@@ -87,6 +87,23 @@ async def test_a_new_session_generates_only_the_groups_that_the_last_one_had_not
         request.cancel()
     async with session_with() as (session, server):
         assert (origins(await batch(session, 1)), server.rows()) == ([(0, "1.0"), (1, "1.0")], [0])
+
+
+@pytest.mark.parametrize(("held", "goes_on"), [("1.0", True), ("default", False)])
+async def test_a_new_session_generates_ahead_at_once_if_the_server_holds_what_it_did(held, goes_on, session_with):
+    async with session_with() as (session, _):
+        await batch(session, 1)
+    async with session_with(weights=None, staleness=1) as (session, server):
+        [known] = await session.fleet.up()
+        await known.client.set_version(held)
+        await session.take_over(Handover(Position(), {known.client.server.url: WeightVersion(1, 0)}))
+        if goes_on:
+            await until(lambda: 2 in session.journal)
+            assert origins(session.journal.read(2)) == [(2, "1.0"), (3, "1.0")]
+        else:
+            with pytest.raises(NeedsWeights):
+                await batch(session, 2)
+        assert server.rows() == [2, 3] * goes_on
 
 
 async def test_a_batch_goes_on_when_the_job_that_asked_for_it_dies(session_with):

@@ -51,7 +51,7 @@ class ScriptedServer:
             return web.Response(status=status)
         self.version = body.get("new_version", self.version)
         if endpoint != "generate":
-            return web.json_response({})
+            return web.json_response({"weight_version": self.version})
         self.prompts.append(prompt := body["input_ids"][0])
         await until(lambda: not self.holds(prompt))
         tokens = [[[-1.0, 40 + each["sampling_seed"] % 50, None]] for each in body["sampling_params"]]
