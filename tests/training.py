@@ -66,6 +66,14 @@ def make_batch(reference, seed=0, rewards=REWARDS, temperature=1.0, longest=20, 
     return samples
 
 
+def train_in_parts(trainer, batch, *parts):
+    """Trains one step. Each of `parts` lists the groups that come together, and the other groups come last."""
+    shard = lambda samples, more: trainer._sharder.shard(samples, continues=more)[trainer._replica]  # noqa: E731
+    for number, groups in enumerate(parts):
+        trainer.accumulate(shard([each for each in batch if each.group in groups], number > 0))
+    return trainer.train(shard([each for each in batch if not any(each.group in own for own in parts)], True), 1)
+
+
 def save(trainer, path):
     trainer.begin_save(path, copy=False).finish()
 

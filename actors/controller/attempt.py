@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from typing import NoReturn
 
 from actors.cluster.remote import R
@@ -25,7 +26,7 @@ from actors.servers.monitor import WeightVersion
 from tandem.algorithms.presets import Algorithm
 from tandem.batch.statistics import preference_metrics
 from tandem.plan import Plan
-from tandem.run import batch_files, changes
+from tandem.run import batch_files, changes, trace
 from tandem.run.folder import RunWriter
 from tandem.run.metrics import Metrics, Stopwatch
 from tandem.system.errors import BadBatch, Diverged, RunError, WrongWeights
@@ -128,7 +129,7 @@ class Attempt:
         if self.trainer.step > self._first_step:
             self.trainer.start_standbys()
         self._timer.begin_step()
-        return self._with_weights(lambda: self._rollout.batch(self.trainer.position, self._plan.layout, self._poll))
+        return self._with_weights(partial(self._wait_for_batch, {}))
 
     def train_on(self, batch: Batch) -> Metrics:
         self._check_stop()
@@ -192,6 +193,18 @@ class Attempt:
     def export(self) -> None:
         say("Writing the model...")
         self.trainer.export()
+
+    def _wait_for_batch(self, taken: dict[int, int]) -> Batch:
+        """Meanwhile the trainer computes the gradient of the groups that have finished, if the run overlaps."""
+        asking = self.trainer.position, self._plan.layout, taken, self._poll
+        while self._plan.layout.overlaps and self.trainer.step + 1 not in self._skipped:
+            groups, shards = self._rollout.early_part(*asking)
+            if not groups:
+                break
+            with trace.span("train early"):
+                self.trainer.accumulate(shards)
+            taken |= groups
+        return self._rollout.batch(*asking)
 
     def _skip(self, batch: Batch) -> Metrics:
         self.trainer.skip(batch.cursors)

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from actors.cluster import placement
 from actors.cluster.idle_reaper import free_servers
@@ -14,6 +14,7 @@ from actors.rollout.session import Handover, Session
 from actors.rollout.session_actor import SessionActor
 from actors.rollout.worker import RolloutWorker
 from actors.servers.fleet import Fleet
+from tandem.batch.early import Taken
 from tandem.batch.shard import TrainingShard
 from tandem.plan import Plan
 from tandem.planner.layout import Layout
@@ -31,12 +32,13 @@ MAX_SESSIONS_PER_CALL = 4
 
 Hosted = TypeVar("Hosted", RolloutWorker, Session, Fleet)
 """The classes in the session's process whose methods the job may call."""
+Shards = list[Ref[TrainingShard]]
+"""One shard for each replica. They go from the session to the ranks without passing through the job."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    shards: list[Ref[TrainingShard]]
-    """One shard for each replica. They go from the session to the ranks without passing through the job."""
+    shards: Shards
     cursors: Cursors
     metrics: Metrics
 
@@ -77,20 +79,14 @@ class RolloutClient:
             self._drain(poll)
         self._open_session(last_valid_batch)
 
-    def batch(self, after: Position, layout: Layout, poll: Poll) -> Batch:
-        """Waits for the next batch. Meanwhile no weight sync is under way, so servers may come and go."""
+    def early_part(self, after: Position, layout: Layout, taken: Taken, poll: Poll) -> tuple[Taken | None, Shards]:
+        """Waits for more finished groups of the next batch. Once that is whole, it returns None for them."""
+        return self._shards(RolloutWorker.early_part, after, layout, taken, poll)
 
-        def scale_and_poll() -> None:
-            self._scale()
-            poll()
-
-        def ask() -> Batch:
-            self._scale()
-            size = 1 + layout.parallel.dp
-            summary, *shards = self._session.submit_split(size, SessionActor.call, RolloutWorker.batch, after, layout)
-            return Batch(shards, *self._wait(summary, f"generating batch {after.step + 1}", scale_and_poll))
-
-        return self._retrying(ask, poll)
+    def batch(self, after: Position, layout: Layout, taken: Taken, poll: Poll) -> Batch:
+        """Waits for the next batch, and returns it without the groups that are `taken`."""
+        summary, shards = self._shards(RolloutWorker.batch, after, layout, taken, poll)
+        return Batch(shards, *summary)
 
     def call(self, method: Callable[[Hosted, *Args], Awaitable[R]], *arguments: *Args, poll: Poll | None = None) -> R:
         """Calls a method in the session's process, and waits for its result."""
@@ -110,6 +106,23 @@ class RolloutClient:
                 except ProcessDied as error:
                     self._replace_session(error, handover)
             self._print_messages()
+
+    def _shards(
+        self, method: Callable[..., Awaitable[Any]], after: Position, layout: Layout, taken: Taken, poll: Poll
+    ) -> tuple[Any, Shards]:
+        """Meanwhile no weight sync is under way, so servers may come and go."""
+
+        def scale_and_poll() -> None:
+            self._scale()
+            poll()
+
+        def ask() -> tuple[Any, Shards]:
+            self._scale()
+            size = 1 + layout.parallel.dp
+            summary, *shards = self._session.submit_split(size, SessionActor.call, method, after, layout, taken)
+            return self._wait(summary, f"generating batch {after.step + 1}", scale_and_poll), shards
+
+        return self._retrying(ask, poll)
 
     def _scale(self) -> None:
         """Follows `tandem scale`. A server is ended only once the session has drained it, or is gone."""

@@ -96,14 +96,17 @@ class TrainerGroup:
         self.wait()
         self._wait(self._all(Rank.sleep), "making room for the servers")
 
+    def accumulate(self, shards: Sequence[Ref[TrainingShard]]) -> None:
+        """Adds the gradient of a part of the next batch. The weights stay as they are."""
+        self.wait()
+        self._wait(self._on_shards(Rank.accumulate, shards), f"training step {self.step + 1}")
+
     def train(self, shards: Sequence[Ref[TrainingShard]], cursors: Cursors, poll: Poll) -> Metrics:
         """Trains one step, on one shard for each replica."""
         self.wait()
         step, self.intact = self.step + 1, False
-        by_rank = [as_argument(shards[self._plan.layout.parallel.replica_of(n)]) for n in range(len(self._ranks))]
-        calls = [rank.submit(Rank.train, shard, step) for rank, shard in zip(self._ranks, by_rank, strict=True)]
         try:
-            metrics = self._wait(calls, f"training step {step}", poll)[0]
+            metrics = self._wait(self._on_shards(Rank.train, shards), f"training step {step}", poll)[0]
         except BadBatch as error:
             self.intact = error.untouched
             raise
@@ -259,6 +262,12 @@ class TrainerGroup:
 
     def _all(self, method: Callable[[Rank, *Args], R], *arguments: *Args) -> list[Ref[R]]:
         return [rank.submit(method, *arguments) for rank in self._ranks]
+
+    def _on_shards(
+        self, method: Callable[[Rank, TrainingShard, int], R], shards: Sequence[Ref[TrainingShard]]
+    ) -> list[Ref[R]]:
+        own = (as_argument(shards[self._plan.layout.parallel.replica_of(n)]) for n in range(len(self._ranks)))
+        return [rank.submit(method, shard, self.step + 1) for rank, shard in zip(self._ranks, own, strict=True)]
 
     def _export(self, target: Path) -> list[Ref[None]]:
         return [rank.submit(Rank.export, self._owner, target) for rank in self._senders]

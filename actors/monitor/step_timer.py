@@ -43,5 +43,5 @@ class StepTimer:
 
 def rates(values: Metrics) -> Metrics:
     seconds = values["step_seconds"]
-    idle = 1 - values.get("train_seconds", 0) / seconds
+    idle = 1 - (values.get("train_seconds", 0) + values.get("overlap_seconds", 0)) / seconds
     return {"tokens_per_second": values["response_tokens"] / seconds, "trainer_idle": idle}

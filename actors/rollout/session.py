@@ -1,24 +1,24 @@
 """Turns prompts into scored, journalled batches. It holds nothing that the journal can't rebuild."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import starmap
+from itertools import chain, starmap
 from typing import Any
 
 from actors.rollout.dynamic_sampling import DynamicSampler
-from actors.rollout.episodes import TurnJournal
-from actors.rollout.failures import FailureLimit, has_a_reward, require_a_reward
+from actors.rollout.failures import FailureLimit, Group, require_a_reward
+from actors.rollout.groups import GroupTasks
 from actors.rollout.sampler import GroupToSample, PromptSet, Sampler, gather
 from actors.servers.fleet import Fleet, NeedsWeights
 from actors.servers.monitor import WeightVersion
 from tandem.algorithms.presets import Algorithm
 from tandem.config.schema import RolloutConfig
-from tandem.data.order import Draw, Mixture, interleave
-from tandem.rewards.pool import Scored
+from tandem.data.order import Mixture, interleave
 from tandem.run import trace
 from tandem.run.checkpoints import Position
 from tandem.run.journal import Journal
@@ -28,6 +28,9 @@ from tandem.system.errors import RunError
 EVAL_SAMPLES_PER_REQUEST = 32
 EVAL_EPOCH = -1
 PROBE_TOKENS = 16
+LOOK_SECONDS = 0.1
+Drawn = dict[str, list[asyncio.Task[Group]]]
+"""The groups that a batch has asked for so far, by source and in order."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class Rollout:
     task: asyncio.Task[Any]
     cursors: Cursors | None = None
     """Where the next batch begins, if that is known beforehand."""
+    drawn: Drawn = field(default_factory=dict)
 
     @property
     def running(self) -> bool:
@@ -91,6 +95,8 @@ class Session:
         """The last step that this session journalled. Knowing it saves listing the journal at each step."""
         self._in_order = partial(asyncio.get_running_loop().run_in_executor, ThreadPoolExecutor(1))
         """One thread does the journal's work. A cancelled write goes on, and must not land after a `set_aside`."""
+        reach = spec.rollout.max_staleness * spec.algorithm.dynamic_sampling
+        self._groups = GroupTasks(sampler, journal, self._in_order, reach)
 
     async def take_over(self, handover: Handover) -> None:
         await self.fleet.readmit(handover.versions)
@@ -110,16 +116,22 @@ class Session:
             except RunError as error:
                 self._notify(f"{error} That batch and the later ones are generated again.")
                 await self.discard(step)
-        await self._cancel(lambda rollout: rollout is self._evaluation)
-        if step not in self._batches:
-            await self._cancel(lambda _: True)
-            if step - 1 != self._last_written and self.journal.last_step > step:  # They have no predecessor.
-                await self._in_order(self.journal.set_aside, step)
-        await self._run_ahead(after.step, after.cursors, after.step)
-        rollout = self._batches[step]
+        rollout = await self._rollout_after(after)
         samples, _ = await self._finish(rollout, lambda: self.fleet.needs_weights(rollout.steps))
         self._batches.pop(step, None)
         return samples
+
+    async def early_groups(self, after: Position, are_enough: Callable[[list[Group]], bool]) -> list[Group]:
+        """Waits for enough finished groups that the next batch is sure to have. Returns none if `batch` is due."""
+        if (step := after.step + 1) not in self._batches and step in self.journal:
+            return []
+        rollout, quotas = await self._rollout_after(after), self._spec.mixture.quotas(step).items()
+        while rollout.running and not self.fleet.needs_weights(rollout.steps):
+            by_source = (self._dynamic_samplers[name].certain(quota, rollout.drawn[name]) for name, quota in quotas)
+            if are_enough(groups := list(chain(*by_source))):
+                return groups
+            await asyncio.wait([rollout.task], timeout=LOOK_SECONDS)
+        return []
 
     async def evaluate(self, step: int) -> dict[str, list[Sample]]:
         async def all_sets() -> dict[str, list[Sample]]:
@@ -179,6 +191,16 @@ class Session:
     def _rollouts(self) -> list[Rollout]:
         return [*self._batches.values(), *filter(None, [self._evaluation])]
 
+    async def _rollout_after(self, after: Position) -> Rollout:
+        """Returns the next batch's rollout, and begins it and the later ones if need be."""
+        await self._cancel(lambda rollout: rollout is self._evaluation)
+        if (step := after.step + 1) not in self._batches:
+            await self._cancel(lambda _: True)
+            if step - 1 != self._last_written and self.journal.last_step > step:  # They have no predecessor.
+                await self._in_order(self.journal.set_aside, step)
+        await self._run_ahead(after.step, after.cursors, after.step)
+        return self._batches[step]
+
     async def _run_ahead(self, known: int, cursors: Cursors | None, trained: int) -> None:
         """Begins each batch after `known` for which the weights of step `trained` are new enough."""
         last = min(trained + 1 + self._spec.rollout.max_staleness, self._spec.last_step)
@@ -202,7 +224,8 @@ class Session:
         earlier = self._batches.get(step - 1)
         if cursors is not None and spec.rollout.max_staleness and not spec.algorithm.dynamic_sampling:
             after = spec.mixture.advanced(cursors, spec.mixture.batch(step, cursors))
-        return Rollout(steps, asyncio.create_task(self._generate(step, steps, cursors, earlier)), after)
+        drawn: Drawn = defaultdict(list)
+        return Rollout(steps, asyncio.create_task(self._generate(step, steps, cursors, earlier, drawn)), after, drawn)
 
     async def _finish(self, rollout: Rollout, stuck: Callable[[], bool]) -> Any:
         watching = asyncio.create_task(self.fleet.until(stuck))
@@ -218,6 +241,8 @@ class Session:
 
     async def _cancel(self, chosen: Callable[[Rollout], bool]) -> None:
         dropped = list(filter(chosen, self._rollouts()))
+        if self._groups.reach and any(each.running and each is not self._evaluation for each in dropped):
+            dropped += [each for each in self._batches.values() if each.running]  # They may be using its groups.
         self._batches = {step: rollout for step, rollout in self._batches.items() if rollout not in dropped}
         self._evaluation = None if self._evaluation in dropped else self._evaluation
         for rollout in dropped:
@@ -225,32 +250,31 @@ class Session:
         await asyncio.gather(*(rollout.task for rollout in dropped), return_exceptions=True)
 
     async def _generate(
-        self, step: int, steps: range, cursors: Cursors | None, earlier: Rollout | None
+        self, step: int, steps: range, cursors: Cursors | None, earlier: Rollout | None, drawn: Drawn
     ) -> tuple[list[Sample], Cursors]:
         """Returns the batch, and the cursors after it."""
         mixture, journal = self._spec.mixture, self.journal
-        if cursors is None:  # With dynamic sampling, the first groups are known only once the previous batch is done.
-            assert earlier
-            _, cursors = await asyncio.shield(earlier.task)
-        saved, recorded = await self._in_order(lambda: (journal.read_groups(step), journal.turns.read(step)))
-        turns = TurnJournal(recorded, partial(self._in_order, journal.turns.append, step))
 
-        async def make(source: PromptSet, draw: Draw) -> list[Scored]:
-            if draw.group in saved:
-                return list(map(Scored, saved[draw.group]))
-            request = GroupToSample(draw.group, draw.prompt, (draw.seed, draw.epoch), turns)
-            group = await self._sampler.filtered(await self._sampler.groups(steps, source, [request]))
-            if has_a_reward(group):
-                with trace.span("journal"):
-                    await self._in_order(journal.write_group, step, [each.sample for each in group])
-            return group
+        async def fill(name: str, quota: int) -> list[Group]:
+            def wanted_later() -> int:
+                return sum(mixture.quotas(each)[name] for each in self._groups.open_after(step))
 
-        async def fill(name: str, quota: int) -> list[list[Scored]]:
-            upcoming = (partial(make, self._spec.sources[name], draw) for draw in mixture.draws(name, cursors))
-            return await self._dynamic_samplers[name].fill(quota, upcoming)
+            assert cursors is not None
+            get = partial(self._groups.get, step, self._spec.sources[name])
+            upcoming = (partial(get, draw) for draw in mixture.draws(name, cursors))
+            return await self._dynamic_samplers[name].fill(quota, upcoming, drawn[name], wanted_later)
 
-        with trace.span("batch", step=step):
-            require_a_reward(groups := interleave(await gather(starmap(fill, mixture.quotas(step).items()))))
+        try:
+            await self._groups.open(step, steps)
+            if cursors is None:  # With dynamic sampling, the batch before this one begins its groups for it.
+                assert earlier
+                for sampler in self._dynamic_samplers.values():
+                    sampler.look_again()
+                _, cursors = await asyncio.shield(earlier.task)
+            with trace.span("batch", step=step):
+                require_a_reward(groups := interleave(await gather(starmap(fill, mixture.quotas(step).items()))))
+        finally:
+            await self._groups.close(step)
         samples = [each.sample for group in groups for each in group]
         if earlier:  # Batches are written in order, so that the journal has no gaps.
             await asyncio.shield(earlier.task)

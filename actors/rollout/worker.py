@@ -13,6 +13,7 @@ from actors.agents.host import AgentHost, LocalHost, spread
 from actors.agents.pool import AgentPool
 from actors.agents.protocol import AgentSetup
 from actors.rollout import conversations
+from actors.rollout.failures import Group
 from actors.rollout.judge import ServedJudge
 from actors.rollout.review import Reviewer
 from actors.rollout.sampler import PromptSet, Sampler
@@ -22,6 +23,8 @@ from actors.servers.client import Sampling, ServerInfo
 from actors.servers.fleet import Fleet
 from actors.servers.frozen import FrozenServer
 from actors.servers.monitor import ExternalOwner, ServerLimits, ServerOwner, ServerState
+from tandem.batch import early
+from tandem.batch.shard import TrainingShard
 from tandem.batch.sharder import BatchSharder
 from tandem.batch.statistics import pass_at_k, staleness, summarize
 from tandem.chat.tokenizer import Tokenizer
@@ -105,8 +108,21 @@ class RolloutWorker:
         for part in filter(None, [self.session, self._judge, self._teacher, *self._frozen.values()]):
             await part.close()
 
-    async def batch(self, after: Position, layout: Layout) -> tuple[Any, ...]:
-        """Returns (the cursors after this batch, its metrics), followed by one Shard for each replica."""
+    async def early_part(self, after: Position, layout: Layout, taken: early.Taken) -> tuple[Any, ...]:
+        """Returns the groups of the batch's next part, and a Shard for each replica. At its end, all are None."""
+        assert self.session
+        parallel = layout.parallel
+
+        def part(groups: list[Group]) -> list[Sample]:
+            scored = ([each.sample for each in group if each.sample.reward is not None] for group in groups)
+            return early.next_part(scored, taken, layout.token_budget * parallel.cp * parallel.pp * parallel.dp)
+
+        if not (samples := part(await self.session.early_groups(after, lambda groups: bool(part(groups))))):
+            return (None,) * (1 + parallel.dp)
+        return early.checksums(samples), *await self._shard(samples, layout, continues=bool(taken))
+
+    async def batch(self, after: Position, layout: Layout, taken: early.Taken) -> tuple[Any, ...]:
+        """Returns (the cursors after this batch, its metrics), and a Shard of what isn't `taken` for each replica."""
         config = self._plan.config
         if self.session:
             drawn = await self.session.batch(after)
@@ -118,9 +134,8 @@ class RolloutWorker:
         samples, metrics = self._reviewer.review(drawn, after, self._mixture)
         if config.rollout.max_staleness:
             metrics |= staleness(drawn, after.step)
-        with trace.span("shard"):
-            sharder = replace(self._sharder, parallel=layout.parallel, token_budget=layout.token_budget)
-            shards = await asyncio.to_thread(sharder.shard, samples)
+        rest = early.last_part(samples, taken)
+        shards = await self._shard(rest, layout, continues=len(rest) < len(samples))
         return (self._mixture.advanced(after.cursors, drawn), metrics), *shards
 
     async def evaluate(self, step: int) -> dict[str, Metrics]:
@@ -145,6 +160,11 @@ class RolloutWorker:
         for role, frozen in self._frozen.items():
             versions |= {each.client.server.url: f"of the {role}" for each in frozen.fleet.servers}
         return {"versions": versions, "attached": self._plan.config.rollout.urls}
+
+    async def _shard(self, samples: list[Sample], layout: Layout, *, continues: bool) -> list[TrainingShard]:
+        sharder = replace(self._sharder, parallel=layout.parallel, token_budget=layout.token_budget)
+        with trace.span("shard"):
+            return await asyncio.to_thread(sharder.shard, samples, continues=continues)
 
     def _read_prompts(self) -> None:
         plan, config = self._plan, self._plan.config

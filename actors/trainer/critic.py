@@ -45,5 +45,6 @@ class Critic:
             sums.add_(torch.stack([loss.detach(), (weight * old).sum()]))
             return loss
 
+        self.role.zero_gradient()
         self._passes.gradient(self.role, without_routes(batches), loss_of, learns=True)
         return dict(zip(("value_loss", "value"), sum_over_ranks(sums), strict=True))

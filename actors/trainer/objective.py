@@ -55,6 +55,12 @@ class Objective:
                 self._weighted[name] = self._weighted.get(name, zero) + (weights * values).sum()
         return loss
 
+    def include(self, earlier: "Objective", factor: float) -> None:
+        """Starts from the sums of the update's earlier parts, whose weights were too small by `factor`."""
+        self._sums = earlier._sums.clone()
+        self._sums[len(BY_TOKEN)] *= factor
+        self._weighted = {name: factor * each for name, each in earlier._weighted.items()}
+
     def metrics(self) -> Metrics:
         """Returns the update's metrics. All ranks must call it."""
         *sums, loss, num_tokens = sum_over_ranks(self._sums)

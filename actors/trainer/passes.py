@@ -48,9 +48,7 @@ class Passes:
     def gradient(
         self, role: TrainedModel, batches: list[MicroBatch], loss_of: LossOf, *, learns: bool, entropy: bool = False
     ) -> None:
-        """Computes one update's gradient. Without `learns`, that is 0 and only the loss is computed."""
-        role.ddp.zero_grad_buffer()
-        role.optimizer.megatron.zero_grad()
+        """Adds to the model's gradient. Without `learns`, only the loss is computed."""
         self._run(role.model, role.ddp, batches, loss_of, forward_only=not learns, entropy=entropy)
 
     def sum_over_replicas(self, values: np.ndarray) -> np.ndarray:

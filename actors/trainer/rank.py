@@ -8,7 +8,7 @@ import hashlib
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
@@ -51,7 +51,7 @@ class Rank:
         self.plan, self.rank, self.address = plan, rank, LOOPBACK
         self._timeout = timedelta(seconds=plan.config.trainer.timeout_seconds)
         self._memory: MemoryCheckpoint | None = None
-        self._code = ""
+        self._code, self._early_seconds = "", 0.0
 
     def import_trainer(self) -> None:
         """Imports all that a trainer needs, which takes most of the time of a start."""
@@ -148,18 +148,23 @@ class Rank:
         self._exporter = Sender(plan.architecture, self._trainer.gather, *rest)
         return 3 * (time.monotonic() - started)
 
+    def accumulate(self, shard: TrainingShard, step: int) -> None:
+        with self._training(step):
+            started = time.monotonic()
+            self._trainer.accumulate(shard)
+            self._early_seconds = self._early_seconds * shard.continues + time.monotonic() - started
+
     def train(self, shard: TrainingShard, step: int) -> Metrics:
         plan = self.plan
         # The gap is checked only on-policy: older weights, or an earlier attempt's layout or code, rightly differ.
         on_policy = shard.versions == {f"{self._attempt}.{step - 1}"}
-        remedy = f"Lower trainer.token_budget from {plan.layout.token_budget}, or add --trainer.recompute."
-        with self._phase(f"training step {step}", remedy), self._profiling(step):
+        with self._training(step), self._profiling(step):
             started = time.monotonic()
             metrics = self._trainer.train(shard, step, plan.max_logprob_gap if on_policy else None)
-            seconds = time.monotonic() - started
+            seconds = time.monotonic() - started + (early := self._early_seconds * shard.continues)
         self.finish_saving(wait=False)
         mfu = metrics["flops"] / (seconds * plan.layout.num_ranks * self._compute.peak_flops)
-        return metrics | {"update_seconds": seconds, "mfu": mfu}
+        return metrics | {"update_seconds": seconds, "mfu": mfu} | ({"overlap_seconds": early} if early else {})
 
     def save_in_memory(self, position: Position, lineage: str) -> float:
         """Returns the seconds that it took. It never passes a checkpoint that a kill could still keep from the disk."""
@@ -262,6 +267,10 @@ class Rank:
         assert self._memory
         self._memory.load(trainer.trained.values())
         return True
+
+    def _training(self, step: int) -> AbstractContextManager[None]:
+        remedy = f"Lower trainer.token_budget from {self.plan.layout.token_budget}, or add --trainer.recompute."
+        return self._phase(f"training step {step}", remedy)
 
     def _expect_progress(self) -> None:
         """Unless this is called again in time, the process writes its stacks to the log and exits."""

@@ -41,6 +41,21 @@ class TrainedModel:
         config.finalize_model_grads_func, config.no_sync_func = finalize_model_grads, self.ddp.no_sync
         self.optimizer = Optimizer(self.ddp, settings, compute, parallel)
 
+    def zero_gradient(self) -> None:
+        self.ddp.zero_grad_buffer()
+        self.optimizer.megatron.zero_grad()
+
+    @contextmanager
+    def without_reduction(self) -> Iterator[None]:
+        """Keeps each rank's gradient to itself in the block, so that later passes can add to it."""
+        config = self.model.config
+        config.finalize_model_grads_func = config.no_sync_func = None
+        try:
+            with self.ddp.no_sync():
+                yield
+        finally:
+            config.finalize_model_grads_func, config.no_sync_func = finalize_model_grads, self.ddp.no_sync
+
 
 class FrozenModel:
     """A model that only computes log-probs, which reach the loss as the column `ROLE_logprobs`.

@@ -17,6 +17,7 @@ from torch import Tensor
 from actors.compute.device import Compute
 from actors.compute.fusion import main_grad
 from actors.trainer import checkpoint
+from actors.trainer.accumulation import Accumulation
 from actors.trainer.critic import Critic
 from actors.trainer.gather import Gather
 from actors.trainer.model.base import ModelOptions
@@ -91,10 +92,26 @@ class Trainer:
             self._critic = Critic(self.trained["critic"], step.critic, algorithm, self._passes)
         self.optimizer, self.offload = self.trained["policy"].optimizer, Offload(self.trained.values(), compute.device)
         self._gather, self._dtype = Gather(self.policy), str(compute.dtype).removeprefix("torch.")
-        self._replica = parallel_state.get_data_parallel_rank()
+        self._replica, self._with_entropy = parallel_state.get_data_parallel_rank(), bool(algorithm.entropy)
         self._sharder = BatchSharder(
             algorithm, model, parallel, step.token_budget, optimizer.updates, step.skip_zero_advantage
         )
+
+    def accumulate(self, part: TrainingShard) -> None:
+        """Computes the gradient of some whole groups, for the step that `train` ends with a shard that `continues`."""
+        if not part.continues:
+            self._early, self._passes.flops = Accumulation(part.denominator), 0
+            self.trained["policy"].zero_gradient()
+        shard, [update] = self._early.add(part, is_last=False), part.updates
+        if update.num_samples:
+            batches = [pack(shard, groups, self._model) for groups in update.packing]
+            columns, _ = self._columns(shard, [batches], policy_moves=True)
+            objective = Objective(self._settings.algorithm, self._compute, shard, columns)
+            if self._early.objective:
+                objective.include(self._early.objective, 1)
+            with (policy := self.trained["policy"]).without_reduction():
+                self._passes.gradient(policy, batches, objective, learns=True, entropy=self._with_entropy)
+            self._early.objective = objective
 
     def train(self, batch: TrainingShard | Sequence[Sample], step: int, max_gap: float | None = None) -> Metrics:
         """Runs one step. A run passes the shard that its session made; checks and benchmarks may pass the samples.
@@ -102,7 +119,11 @@ class Trainer:
         If the log-prob gap is over `max_gap`, it raises WrongWeights and learns nothing.
         """
         shard = batch if isinstance(batch, TrainingShard) else self._sharder.shard(batch)[self._replica]
-        algorithm, critic, self._passes.flops = self._settings.algorithm, self._critic, 0
+        algorithm, critic = self._settings.algorithm, self._critic
+        if shard.continues:
+            shard = self._early.add(shard, is_last=True)
+        else:
+            self._passes.flops = 0
         is_warming_up = critic is not None and step <= critic.settings.warmup_steps
         micro_batches = [[pack(shard, groups, self._model) for groups in update.packing] for update in shard.updates]
         columns, old = self._columns(shard, micro_batches, policy_moves=not is_warming_up)
@@ -227,10 +248,13 @@ class Trainer:
                 replace(each, routing=each.routing | balance_inputs(each.positions, weight)) if groups else each
                 for each, groups in zip(batches, update.packing, strict=True)
             ]
-        objective = Objective(algorithm, self._compute, shard, columns)
-        self._passes.gradient(
-            self.trained["policy"], batches, objective, learns=learns, entropy=bool(algorithm.entropy)
-        )
+        objective, policy = Objective(algorithm, self._compute, shard, columns), self.trained["policy"]
+        if shard.continues and self._early.objective:
+            objective.include(self._early.objective, self._early.correction)
+            policy.ddp.scale_gradients(self._early.correction)
+        else:
+            policy.zero_gradient()
+        self._passes.gradient(policy, batches, objective, learns=learns, entropy=self._with_entropy)
         metrics = objective.metrics()
         if algorithm.router_loss:
             dist.all_reduce(router_loss)

@@ -124,16 +124,23 @@ def advantages_with_kl(
 
 def token_weights(samples: Sequence[Sample], algorithm: Algorithm) -> list[float]:
     """Returns the weight of each sample's tokens in an update's loss. It includes the denominator of the mean."""
-    lengths = [each.num_trained_in_episode * (algorithm.supervised or each.reward is not None) for each in samples]
-    num_samples, num_tokens = sum(map(bool, lengths)), sum(lengths)
-    if algorithm.average == "group":
-        sizes = Counter[int]()
-        for sample, length in zip(samples, lengths, strict=True):
-            sizes[sample.group] += length
-        num_groups = len(+sizes)
-        return [length and 1 / (num_groups * sizes[each.group]) for each, length in zip(samples, lengths, strict=True)]
-    fixed = {"token": num_tokens, "fixed": num_samples * algorithm.max_tokens}.get(algorithm.average)
-    return [1 / (fixed or num_samples * length) if length else 0.0 for length in lengths]
+    lengths, total, sizes = _counted(samples, algorithm), denominator(samples, algorithm), Counter[int]()
+    for sample, length in zip(samples, lengths, strict=True):
+        sizes[sample.group] += length
+    within = {"sample": lengths, "group": [sizes[each.group] for each in samples]}.get(algorithm.average)
+    return [1 / (total * (within[at] if within else 1)) if length else 0.0 for at, length in enumerate(lengths)]
+
+
+def denominator(samples: Sequence[Sample], algorithm: Algorithm) -> int:
+    """Returns how many things the loss is a mean of. Those of whole groups add up."""
+    lengths = _counted(samples, algorithm)
+    groups = [each.group for each, length in zip(samples, lengths, strict=True) if length]
+    counts = {"sample": len(groups), "group": len(set(groups)), "token": sum(lengths)}
+    return counts.get(algorithm.average, len(groups) * algorithm.max_tokens)
+
+
+def _counted(samples: Sequence[Sample], algorithm: Algorithm) -> list[int]:
+    return [each.num_trained_in_episode * (algorithm.supervised or each.reward is not None) for each in samples]
 
 
 def _by_group(scores: Scores, algorithm: Algorithm, metrics: GroupMetrics | None) -> NDArray[np.float64]:

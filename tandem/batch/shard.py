@@ -109,6 +109,9 @@ class TrainingShard(Shard):
     owners: Indices  # [samples]: the index in `scores` of each one's episode, which may have several sequences
     versions: frozenset[str]  # of all weights that sampled the batch
     metrics: GroupMetrics
+    denominator: int  # of the whole batch's mean loss, which `weights` are already divided by
+    continues: bool
+    """Whether its batch is only a further part of a step's, whose earlier parts the ranks have accumulated."""
 
 
 def num_shared(one: Tokens, other: Tokens) -> int:

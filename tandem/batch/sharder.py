@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from tandem.algorithms.advantages import GroupMetrics, Scores, sample_advantages, token_weights
+from tandem.algorithms.advantages import GroupMetrics, Scores, denominator, sample_advantages, token_weights
 from tandem.algorithms.presets import Algorithm
 from tandem.batch.balance import Balancer
 from tandem.batch.sequences import sequences_of
@@ -38,7 +39,7 @@ class BatchSharder:
         updates, skips = config.optimizer.updates, config.trainer.skip_zero_advantage
         return cls(algorithm, plan.architecture, layout.parallel, layout.token_budget, updates, skips)
 
-    def shard(self, samples: Sequence[Sample]) -> list[TrainingShard]:
+    def shard(self, samples: Sequence[Sample], *, continues: bool = False) -> list[TrainingShard]:
         """Returns a shard for each replica. A sample whose loss is exactly 0 goes to none."""
         algorithm, (sequences, owners) = self.algorithm, sequences_of(samples)
         scores, weights = Scores.of(samples, algorithm), np.zeros(len(sequences), np.float32)
@@ -64,10 +65,11 @@ class BatchSharder:
             weights *= scores.lengths[owners] / np.maximum(1, [each.num_trained for each in sequences])
 
         shards, versions = [], frozenset(version for each in sequences for _, version in each.versions)
+        shared: dict[str, Any] = {"scores": scores, "versions": versions, "metrics": metrics, "continues": continues}
+        shared["denominator"] = denominator(samples, algorithm)
         for own in map(list, zip(*updates, strict=True)):
             numbers = sorted(n for update in own for groups in update.packing for each in groups for n in each.numbers)
             more = {"weights": weights[numbers], "advantages": None if advantages is None else advantages[numbers]}
-            shared = {"scores": scores, "versions": versions, "metrics": metrics}
             shards.append(TrainingShard.of(sequences, numbers, updates=own, owners=owners[numbers], **shared, **more))
         return shards
 

@@ -195,6 +195,8 @@ class TrainerConfig(Section):
     """The most tokens in a rank's micro-batch. Defaults to the most that fit on a GPU, and to 1024 on a CPU."""
     skip_zero_advantage: bool = True
     """Skips samples whose loss is exactly zero. The gradient stays the same."""
+    overlap: bool | None = None
+    """Trains on finished groups [while the rest generate](training.md#overlap). By default it is on where it helps."""
     skip_steps: Annotated[Numbers, LEARNING] = ()
     """Steps whose batches are not trained on, such as `7,12`. One with a NaN gradient is skipped anyway."""
     skip_spikes: bool = True

@@ -42,6 +42,8 @@ class Layout:
     replays_routes: bool = False
     gpu_bytes: int | None = None
     checkpoints_in_memory: bool = False
+    overlaps: bool = False
+    """Whether the trainer works on a batch's finished groups while the servers generate the rest."""
 
     @property
     def frozen_engine(self) -> str:
@@ -119,6 +121,7 @@ class Layout:
         parts = f"{' and '.join(count(*side) for side in sides if side[0])} in {self.dtype}"
         parts += f"{', taking turns' * self.colocated}. Weights go by {self.sync}." if all(n for n, _ in sides) else "."
         parts += " After the first sync, only the adapter is sent." * self.sends_adapter
+        parts += " The trainer starts on finished groups." * self.overlaps
         parts += " The trainer replays the servers' routes." * self.replays_routes
         parts += "".join(f" The {role} has a server of its own." for role in self.frozen_sizes)
         if self.device == "cpu":

@@ -12,6 +12,7 @@ from tandem.planner.fitting import TRAINER_FRACTION, MemoryFit
 from tandem.planner.host_memory import HostFit
 from tandem.planner.layout import Layout, check_cluster
 from tandem.planner.memory import ITEM_BYTES, RankMemory, gib
+from tandem.planner.overlap import overlaps
 from tandem.planner.parallelism import Parallelism, server_problem
 from tandem.planner.server_memory import weight_bytes
 from tandem.planner.serving import replays_routes, takes_adapter
@@ -57,7 +58,7 @@ def plan_layout(config: Config, nodes: Sequence[Node], model: Architecture) -> P
         )
     memory = fitting.memory(layout.parallel, layout.token_budget)
     host = HostFit(config, layout, memory, planner.host_bytes)
-    layout = replace(layout, checkpoints_in_memory=host.keeps_checkpoints())
+    layout = replace(layout, checkpoints_in_memory=host.keeps_checkpoints(), overlaps=overlaps(config, layout))
     return Planned(layout, memory, [*planner.advice(layout), *host.advice()])
 
 

@@ -63,3 +63,12 @@ def test_among_many_simulated_servers_no_long_response_is_lost_or_too_old(regula
     assert numbers == dict.fromkeys(range(64), 8)
     assert (max(line["max_staleness"] for line in lines), any(each.later_versions for each in samples)) == (2, True)
     assert [line["packed_tokens"] for line in lines] == [line["response_tokens"] for line in lines]
+
+
+def test_a_trainer_that_starts_on_finished_groups_has_the_gradient_of_whole_batches(drill, qwen):
+    drill.settings |= {"run.deterministic": False, "trainer.overlap": True, "trainer.token_budget": 1}
+    drill.settings |= {"rollout.prompts": 4, "rollout.samples": 2, "rollout.concurrency": 1, "run.steps": 4}
+    drill.arm("slow-decode")
+    drill.run()
+    check_transformers_retraces(drill.dir, qwen, 4)
+    assert any("overlap_seconds" in line for line in steps_of(drill.dir))

@@ -111,7 +111,7 @@ def batches(kinds, delays, wanted, algorithm, count=1):
         filler, found = DynamicSampler(wanted, algorithm), []
         for _ in range(count):
             first = found[-1][-1].group + 1 if found else 0
-            groups = await filler.fill(wanted, (partial(make, group) for group in itertools.count(first)))
+            groups = await filler.fill(wanted, (partial(make, group) for group in itertools.count(first)), [])
             found.append([each.sample for group in groups for each in group])
         return found
 

@@ -21,6 +21,7 @@ from tandem.run.batch_files import path_of
 from tandem.run.checkpoints import Position
 from tandem.run.fence import Fence
 from tandem.run.journal import Journal, read_batch
+from tandem.sample import step_of
 from tests.actors.servers.scripted import ScriptedServer, fleet_of, give_weights, is_waiting, until
 from tests.prompting import mixture_of, prompts_of
 
@@ -36,14 +37,18 @@ def prompts(tmp_path_factory, qwen):
 def session_with(prompts, tmp_path):
     """Opens a session on the journal in `tmp_path`, with a new server. A batch is two prompts in the file's order."""
 
-    async def score(group, name):
-        return [Scored(replace(sample, reward=float(sample.row))) for sample in group]
-
     @asynccontextmanager
-    async def open_session(weights=0, staleness=0, last_step=5):
+    async def open_session(weights=0, staleness=0, last_step=5, differing=None):
+        """With `differing`, sampling is dynamic and keeps those rows."""
+
+        async def score(group, name):
+            spread = group[0].row in (differing or ())
+            return [Scored(replace(each, reward=float(each.row + at * spread))) for at, each in enumerate(group)]
+
+        algorithm = Algorithm(dynamic_sampling=differing is not None)
         async with fleet_of(server := ScriptedServer()) as fleet:
             rollout, data = RolloutConfig(prompts=2, max_staleness=staleness), PromptSet(prompts, 3, Sampling(1, 1.0))
-            spec = SessionSpec(mixture_of(prompts), {"": data}, {"test": data}, rollout, Algorithm(), 0, last_step)
+            spec = SessionSpec(mixture_of(prompts), {"": data}, {"test": data}, rollout, algorithm, 0, last_step)
             sampler = Sampler(fleet, SimpleNamespace(score=score))
             session = Session(spec, fleet, sampler, Journal(Fence.take(tmp_path)), fleet.messages.append)
             if weights is not None:
@@ -223,3 +228,43 @@ async def test_an_evaluation_samples_every_prompt_from_exactly_its_steps_weights
         assert (origins(samples), len(samples)) == ([(row, "1.1") for row in range(10)], 30)
         assert pd.read_parquet(tmp_path / "_eval/test").row.tolist() == [each.row for each in samples]
         assert 1 not in session.journal
+
+
+@pytest.mark.parametrize(("differing", "expected"), [(None, [1]), ({0, 2, 3}, [2])])
+async def test_a_finished_group_is_given_early_only_if_the_batch_is_sure_to_keep_it(differing, expected, session_with):
+    async with session_with(differing=differing) as (session, server):
+        server.hold_rows(0)
+        early = await session.early_groups(Position(), bool)
+        assert [group[0].sample.row for group in early] == expected
+        server.hold_rows()
+        assert await session.early_groups(Position(), lambda _: False) == []
+        assert {each.row for each in await batch(session, 1)} == set(range(expected[0] + 1))
+
+
+async def test_dynamic_sampling_generates_later_batches_while_an_earlier_one_waits(session_with):
+    options = {"staleness": 1, "differing": {0, 2, 3, 5, 6, 8}}
+    async with session_with(**options) as (session, server):
+        server.hold_rows(0)
+        request = batch(session, 1)
+        await until(lambda: session.journal.read_groups(2).keys() >= {2, 3, 4, 5})
+        request.cancel()
+        await session._cancel(lambda _: True)  # It dies.
+    async with session_with(**options) as (session, server):
+        first = await batch(session, 1)
+        second = await session.batch(Position(1, {"": 3}))
+        assert [sorted({each.row for each in own}) for own in (first, second)] == [[0, 1, 2], [3, 4, 5]]
+        assert not {1, 2, 3, 4, 5} & set(server.rows())
+
+
+@pytest.mark.parametrize("differing", [{0, 1, 2, 3, 4, 5, 6, 7, 8, 9}, {4, 5, 6, 7, 8, 9}, {1, 8}])
+async def test_dynamic_sampling_ahead_keeps_the_order_of_the_prompts_and_the_bound(differing, session_with):
+    async with session_with(staleness=2, last_step=9, differing=differing) as (session, _):
+        position, groups = Position(), []
+        for step in range(1, 10):
+            samples = await session.batch(position)
+            assert sum(each.row in differing for each in samples) == 2 * 3
+            assert min(step_of(each.weight_version) for each in samples) >= step - 3
+            groups += [each.group for each in samples[::3]]
+            position = Position(step, {"": groups[-1] + 1})
+            await give_weights(session.fleet, step)
+        assert groups == list(range(len(groups)))

@@ -16,7 +16,7 @@ from actors.trainer.patches.setup import start_megatron
 from tandem.models.adapters.lora import Lora
 from tandem.run.checkpoints import Position
 from tests.device import DEVICE
-from tests.training import gradients, make_trainer, save, weights
+from tests.training import gradients, make_trainer, save, train_in_parts, weights
 
 SETTINGS = {"updates": 2, "budget": 48, "weight_decay": 0.1, "clip_grad": 0.5, "lr": 3e-4}
 SETTINGS["eps"] = 1e-5  # Or Adam makes a whole step of the rounding error in a gradient of nearly 0.
@@ -65,6 +65,12 @@ def with_everything(folder, batch, parallel=None, dtype="float32"):
     return make_trainer(folder, parallel, dtype=dtype, **SETTINGS | {"algorithm": EVERYTHING}).train(batch, 1)
 
 
+def in_parts(folder, batch, parallel, dtype):
+    """Twice, since Megatron overlaps the reduction only from the second step on."""
+    trainer = make_trainer(folder, parallel, dtype=dtype, budget=48, lr=0)
+    return [train_in_parts(trainer, batch, [2], [1, 0]) for _ in range(2)]
+
+
 def adapted_ppo(folder, batches, parallel=None, checkpoint=None):
     """Trains an adapter and a critic for two steps. With a checkpoint, another trainer takes over after the first."""
     options = SETTINGS | {"algorithm": {"name": "ppo"}, "critic": {"warmup_steps": 0, "lr": 1e-3}, "lora": Lora(4, 8)}
@@ -111,6 +117,7 @@ def main(jobs):
         dist.barrier()
         found["resumed"] = resume(folder, batches, other_checkpoint, parallel, dtype)
         found["everything"] = with_everything(folder, batches[0], parallel, dtype)
+        found["in_parts"] = in_parts(folder, batches[-1], parallel, dtype)
         if name in WITH_ADAPTER:
             found["adapted"] = adapted_ppo(folder, batches, parallel, jobs.parent / f"{name}-adapted")
         if parallel.ep > 1 and dtype == "float32":

@@ -163,6 +163,16 @@ def test_with_expert_parallelism_each_tensors_gradient_is_that_of_transformers(c
 
 
 @pytest.mark.parametrize("case", EACH)
+def test_a_layout_accumulates_a_batchs_parts_to_the_gradient_of_transformers(case, ranks, one_rank, models):
+    reference, dtype = tiny.load(models(name := CASES[case][0])), dtype_of(case)
+    tiny.grpo_loss(reference, one_rank(name, dtype)[0][-1]).backward()
+    norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 1e9).item()
+    for found in ranks(case)[1]:
+        norms = [each["grad_norm"] for each in found["in_parts"]]
+        assert norms == pytest.approx([norm] * 2, rel=1e-3 if dtype == "float32" else 0.1)
+
+
+@pytest.mark.parametrize("case", EACH)
 def test_the_estimate_is_what_a_rank_holds(case, ranks, models):
     model, parallel = read_architecture(models(CASES[case][0])), CASES[case][1]
     for rank, found in enumerate(ranks(case)[1]):

@@ -9,7 +9,7 @@ from tandem.batch.packing import pack_all, padded
 from tandem.planner.parallelism import Parallelism
 from tandem.system.errors import BadBatch, WrongWeights
 from tests import tiny
-from tests.training import REWARDS, gradients, make_batch, make_trainer, weights
+from tests.training import REWARDS, gradients, make_batch, make_trainer, train_in_parts, weights
 
 pytestmark = pytest.mark.usefixtures("megatron")
 
@@ -66,6 +66,30 @@ def test_the_gradient_is_that_of_plain_transformers(name, options, models, monke
     assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-6)
     assert metrics["logprob_gap"] < 1e-5
     assert metrics["trained_samples"] == (8 if options.get("skip", True) else 12)
+
+
+@pytest.mark.parametrize("average", ["sample", "token"])
+@pytest.mark.parametrize("parts", [[[0], [1], [2]], [[1], [3, 0]], [[3, 2, 0]], [[1]]])  # Group 1 teaches nothing.
+def test_a_gradient_that_is_accumulated_in_parts_is_that_of_the_whole_batch(qwen, parts, average):
+    batch, trainer = make_batch(reference := tiny.load(qwen)), make_trainer(qwen, lr=0, algorithm={"average": average})
+    (loss := tiny.grpo_loss(reference, batch, average=average)).backward()
+    trainer.accumulate(trainer._sharder.shard(batch[:4])[0])  # That of a step which was given up.
+    metrics, ours = train_in_parts(trainer, batch, *parts), gradients(trainer)
+    norm = clip(reference.parameters(), 1e9)
+    assert (metrics["grad_norm"], metrics["trained_samples"]) == (pytest.approx(norm, rel=1e-4), 8)
+    assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-6)
+    for key, gradient in tiny.gradients(reference).items():
+        assert torch.cosine_similarity(ours[key].flatten(), gradient.flatten(), dim=0, eps=0) > 0.999, key
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    [{"name": "dr_grpo"}, {"name": "rloo", "kl": 0.1}, {"average": "group", "entropy": 0.01, "kl": 0.1, "tis": 2}],
+)
+def test_a_step_in_parts_has_the_metrics_of_a_whole_one(qwen, algorithm):
+    batch, trainer = make_batch(tiny.load(qwen), gaps=True), make_trainer(qwen, lr=0, algorithm=algorithm)
+    whole, in_parts = trainer.train(batch, 1), train_in_parts(trainer, batch, [2], [0, 1])
+    assert in_parts == pytest.approx(whole, rel=1e-4, abs=1e-6)
 
 
 @pytest.mark.parametrize(("lr", "diverged"), [(1e-3, False), (1e8, True), (1e30, True)])

@@ -234,3 +234,20 @@ def test_stages_hold_each_layer_once_and_the_last_has_the_fewest(num_stages, mor
     stages = Parallelism(pp=num_stages).stages(num_stages + more)
     assert [layer for stage in stages for layer in stage] == list(range(num_stages + more))
     assert {len(stage) - len(stages[-1]) for stage in stages} <= {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "obstacle"),
+    [
+        ("--rollout.colocate", "rollout.colocate"),
+        ("--rollout.max_staleness 1", "rollout.max_staleness"),
+        ("--run.deterministic", "run.deterministic"),
+        ("--optimizer.updates 2", "optimizer.updates"),
+        ("--algorithm.name ppo", "a critic"),
+        ("--algorithm.name reinforce++", "algorithm.normalize"),
+    ],
+)
+def test_the_trainer_overlaps_on_gpus_of_its_own_unless_that_would_change_the_gradient(arguments, obstacle):
+    assert [layout(*each).overlaps for each in ([H100S], [[(2, 0)]], [H100S, arguments])] == [True, False, False]
+    with pytest.raises(InputError, match=f"trainer.overlap can't go with .*{obstacle}"):
+        layout(H100S, f"{arguments} --trainer.overlap true")
