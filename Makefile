@@ -11,7 +11,7 @@ GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 GPU_TESTS := tests/gpu tests/actors/engine/test_scheduler.py tests/actors/servers/test_contract.py
 
 .PHONY: setup setup-gpu run test test-gpu test-pretend-gpu test-drills test-services test-environments test-newest test-full lint soak
-.PHONY: benchmark benchmark-gpu benchmark-learning benchmark-scale benchmark-memory benchmark-restart benchmark-crash benchmark-long-run benchmark-sync benchmark-models benchmark-data benchmark-agents benchmark-lora benchmark-dpo benchmark-state
+.PHONY: benchmark benchmark-gpu benchmark-learning benchmark-scale benchmark-memory benchmark-restart benchmark-crash benchmark-long-run benchmark-sync benchmark-delta benchmark-models benchmark-data benchmark-agents benchmark-lora benchmark-dpo benchmark-state
 
 setup: $(VENV)/.installed
 
@@ -113,6 +113,9 @@ benchmark-long-run: setup
 
 benchmark-sync: setup
 	$(BIN)/python -m benchmarks.sync_cost $(ARGS)
+
+benchmark-delta: setup
+	$(BIN)/python -m benchmarks.delta_sync $(ARGS)
 
 benchmark-models: setup
 	$(BIN)/python -m benchmarks.conversion

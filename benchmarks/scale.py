@@ -1,4 +1,4 @@
-"""The control plane at a cluster's scale: running ahead, faults, and a very large batch."""
+"""The control plane at a cluster's scale: running ahead, overlap, faults, and a very large batch."""
 
 import argparse
 import os
@@ -40,7 +40,7 @@ class Scale:
         for staleness, first, last in ((0, 1, 3), (STALENESS, 3, 9)):  # Steps after the first count, in whole rounds.
             # Further steps follow, so that the counted ones have the full load beside them.
             settings = {"rollout.prompts": 128, "rollout.max_tokens": LONGEST, "run.steps": last + staleness}
-            name = f"ahead-{staleness}"
+            name, settings["trainer.overlap"] = f"ahead-{staleness}", False
             lines = self._run(name, workload, trainer_seconds, settings | {"rollout.max_staleness": staleness})
             batches = (read_batch(self._scratch / name / "rollouts", line["step"]) for line in lines)
             longest = [max(each.num_trained for each in batch) * workload.token_seconds for batch in batches]
@@ -56,6 +56,44 @@ class Scale:
                 str(max(e.get("max_staleness", 0) for e in lines)),
             ]
         print_table(["Staleness", "Trained tokens/s", "Ratio", "Of the model's", "Trainer idle", "Oldest token"], rows)
+
+    def overlap(self) -> None:
+        """The runs go side by side, as in the next case. Generation alone is a run whose trainer takes no time."""
+        trainer_seconds, steps = LONGEST * self._workload.token_seconds / 2, 5
+        settings = {"rollout.prompts": 128, "rollout.max_tokens": LONGEST, "run.steps": steps}
+        settings["trainer.token_budget"] = 32768
+        cases = {
+            "Generation alone": (0, False),
+            "In turn": (trainer_seconds, False),
+            "Overlap": (trainer_seconds, True),
+        }
+
+        def step_seconds(name: str) -> float:
+            seconds, overlaps = cases[name]
+            lines = self._run(name.replace(" ", "-"), self._workload, seconds, settings | {"trainer.overlap": overlaps})
+            return statistics.fmean(line["step_seconds" if seconds else "generate_seconds"] for line in lines[1:])
+
+        with ThreadPoolExecutor(3) as pool:
+            found = list(pool.map(step_seconds, cases))
+        rows = [[name, f"{each:.1f}", f"{each / found[0]:.2f}"] for name, each in zip(cases, found, strict=True)]
+        print_table(["On-policy", "A step, s", "Ratio"], rows)
+
+    def dynamic(self) -> None:
+        def tokens_per_second(staleness: int, overlaps: bool) -> float:
+            settings: dict[str, object] = {"rollout.prompts": 128, "rollout.max_tokens": LONGEST}
+            first, last = (3, 12) if staleness else (1, 5)
+            settings |= {"run.steps": last + staleness, "rollout.max_staleness": staleness, "trainer.overlap": overlaps}
+            settings |= {"algorithm.dynamic_sampling": True, "reward.name": "benchmarks.simulation.reward:half_differ"}
+            name, seconds = f"dynamic-{staleness}-{overlaps}", LONGEST * self._workload.token_seconds / 2
+            lines = self._run(name, self._workload, seconds, settings | {"trainer.token_budget": 32768})
+            tokens = sum(line["packed_tokens"] for line in lines[first:last])
+            return tokens / (lines[last - 1]["time"] - lines[first - 1]["time"])
+
+        cases = {"0, in turn": (0, False), "0, with overlap": (0, True), str(STALENESS): (STALENESS, False)}
+        with ThreadPoolExecutor(3) as pool:
+            rates = list(pool.map(lambda case: tokens_per_second(*case), cases.values()))
+        rows = [[name, f"{rate:,.0f}", f"{rates[-1] / rate:.2f}"] for name, rate in zip(cases, rates, strict=True)]
+        print_table(["Staleness", "Trained tokens/s", f"Staleness {STALENESS} is faster by"], rows)
 
     def faults(self) -> None:
         """The runs go side by side. They mostly wait."""
@@ -83,19 +121,21 @@ class Scale:
     def batch(self) -> None:
         workload, rows = replace(self._workload, token_seconds=0, median=4096, sigma=0), []
         for groups in (51, 512):
-            settings = {"rollout.prompts": groups, "rollout.max_tokens": 4096, "run.steps": 1}
+            settings = {"rollout.prompts": groups, "rollout.max_tokens": 4096, "run.steps": 1, "trainer.overlap": False}
             [line] = self._run(f"batch-{groups}", workload, 0, settings | {"trainer.token_budget": 16384})
             tokens, seconds, peak = line["packed_tokens"], line["cpu_seconds"], line["peak_bytes"]
             rows.append([f"{groups * 8:,}", f"{seconds:.2f}", f"{tokens / seconds:,.0f}", f"{peak / tokens:.1f}"])
         print_table(["Samples of 4,096 tokens", "CPU seconds", "Tokens a CPU second", "Peak bytes a token"], rows)
 
-    def _run(self, name: str, workload: Workload, seconds: float, settings: Mapping[str, int]) -> Lines:
+    def _run(self, name: str, workload: Workload, seconds: float, settings: Mapping[str, object]) -> Lines:
         return simulate(self._scratch / name, self._model, NUM_SERVERS, workload, seconds, settings, self._env)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=(cases := ["ahead", "faults", "batch"]), default=cases)
+    parser.add_argument(
+        "--cases", nargs="+", choices=(cases := ["ahead", "overlap", "dynamic", "faults", "batch"]), default=cases
+    )
     parser.add_argument("--token-ms", type=float, default=2, help="a real server takes 10 or more, which is easier")
     parser.add_argument("--staleness", type=int, nargs="+", default=[0, STALENESS], help="for the case of faults")
     arguments = parser.parse_args()

@@ -12,6 +12,7 @@ from actors.servers import weight_sync
 from actors.servers.client import Sampling, ServerClient
 from actors.servers.process import ServerProcess, ServerSpec
 from actors.weights.transfer.sender import Sender
+from tandem.config.sglang import DELTA_LOADER
 from tandem.models.config import read_architecture
 from tandem.system.environment import LOOPBACK, torch_network
 from tandem.system.paths import tail
@@ -76,11 +77,19 @@ class RunningServer(weight_sync.ServerGroup):
             sender.broadcast = lambda: (Sender.broadcast(sender), sender.leave_group())
         weight_sync.connect(trainer, self)
         weight_sync.push(trainer, self, mode, version)
+        sender.trainer, sender.tensors = trainer, tensors
         return sender
+
+    def push_changes(self, sender, version):
+        """Sends what a test has changed in `sender.tensors`, after a `push` by delta."""
+        self.up_to_date = [0]
+        weight_sync.push(sender.trainer, self, "delta", version)
+        self.up_to_date = ()
 
 
 @contextmanager
 def running(engine, model, folder, size=1, num_nodes=1, probe="health", **options):
+    options |= {"custom_weight_loader": [DELTA_LOADER]}
     theirs = {"python": sglang.python(), "options": sglang.OPTIONS | options} if engine == "sglang" else {}
     env = shell_env(
         OMP_NUM_THREADS=1,

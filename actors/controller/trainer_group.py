@@ -221,6 +221,10 @@ class TrainerGroup:
 
         return handles
 
+    def delta(self, bucket: int, with_whole: bool) -> Callable[[], tuple[str, str]]:
+        calls = self._send(self._senders, lambda sender: sender.delta(bucket, with_whole=with_whole))
+        return lambda: self._wait(calls, "sending weights")[0]
+
     def unstage(self) -> None:
         self._wait(self._send(self._ranks, lambda sender: sender.unstage()), "sending weights")
 

@@ -50,6 +50,7 @@ class WeightPusher:
         self._num_pushes = Counter[str]()
         self.admitted: dict[str, WeightVersion] = {}
         """The weights that this attempt has left each server with, by its URL."""
+        self._last_sent: WeightVersion | None = None
 
     def push(self, version: WeightVersion) -> None:
         for _ in range(MAX_TRIES):
@@ -64,8 +65,11 @@ class WeightPusher:
         raise RunError(f"The weights did not reach the servers in {MAX_TRIES} tries.{hint}\n{problem}")
 
     def _push_to(self, targets: list[SyncTarget], version: WeightVersion) -> None:
-        urls = [target.url for target in targets]
-        self.admitted = {url: held for url, held in self.admitted.items() if url not in urls}
+        urls, held = [target.url for target in targets], self.admitted
+        up_to_date = [
+            each for each in targets if self._num_pushes[each.id] and held.get(each.url, ()) == self._last_sent
+        ]
+        self.admitted = {url: each for url, each in held.items() if url not in urls}
         new = [target for target in targets if not self._num_pushes[target.id]]
         if lora := self._plan.config.lora.adapter if self._plan.layout.sends_adapter else None:
             config, serialize = peft_config(self._plan.architecture, lora), self._trainer.serialize_adapter
@@ -75,15 +79,18 @@ class WeightPusher:
                 self._compare_logprobs(new, version, "test")
             weight_sync.push_adapter(config, serialize("on"), self._servers(targets), str(version))
         else:
-            self._push_model(targets, version)
+            self._push_model(targets, version, up_to_date)
         if new:
             self._compare_logprobs(new, version)
         self._rollout.call(Fleet.admit, ids := [target.id for target in targets], version)
         self._num_pushes.update(ids)
         self.admitted |= dict.fromkeys(urls, version)
 
-    def _push_model(self, targets: list[SyncTarget], version: WeightVersion) -> None:
-        mode, servers = self._plan.layout.sync, self._servers(targets)
+    def _push_model(
+        self, targets: list[SyncTarget], version: WeightVersion, up_to_date: Sequence[SyncTarget] = ()
+    ) -> None:
+        mode, servers, self._last_sent = self._plan.layout.sync, self._servers(targets), version
+        servers.up_to_date = list(map(targets.index, up_to_date))
         if targets != self._connected:
             self._connected = targets
             if mode == "broadcast":

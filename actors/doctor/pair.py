@@ -45,6 +45,10 @@ class LocalTrainer:
         handles = [self.sender.stage(bucket, [device for _, device in server]) for server in gpus]
         return lambda: handles
 
+    def delta(self, bucket: int, with_whole: bool) -> Callable[[], tuple[str, str]]:
+        encoded = self.sender.delta(bucket, with_whole=with_whole)
+        return lambda: encoded
+
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
         self.sender.write(self._folder, self._origin, self.buckets)
@@ -96,6 +100,7 @@ class Pair(ServerGroup):
 
     def push(self, mode: str, version: str) -> None:
         weight_sync.push(self._trainer_side, self, mode, version)
+        self.up_to_date = [0] * (mode == "delta")
 
     async def _wait_for_server(self) -> None:
         self._client = ServerClient(self.process.info, TIMEOUT_SECONDS, TIMEOUT_SECONDS)

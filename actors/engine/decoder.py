@@ -1,6 +1,7 @@
 """A transformers model with a KV cache. Each running sequence is a row, numbered from 0."""
 
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from actors.compute.batched import BatchedModel
@@ -42,9 +44,11 @@ transformers.AttentionInterface.register("tandem", _attention)
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """Attends within one sequence. Tensors are [tokens, heads, size]."""
+    """Attends within one sequence, whose last tokens the queries are. Tensors are [tokens, heads, size]."""
     q, k, v = (each.transpose(0, 1)[None] for each in (query, key, value))
-    return scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)[0].transpose(0, 1)
+    mask = None if len(query) == len(key) else causal_lower_right(len(query), len(key))
+    output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+    return output[0].transpose(0, 1)
 
 
 def by_stored_name(weights: dict[str, Tensor], model: Architecture) -> dict[str, Tensor]:
@@ -117,20 +121,32 @@ class Decoder:
                 tensor.data = tensor.new_zeros(self._shapes[name])
             self._link_weights()
 
-    def prefill(self, prompts: Sequence[Sequence[int]], rows: Sequence[slice]) -> Tensor:
-        """Computes each prompt once, and caches it in all of its rows. Returns logits, [prompts, vocabulary]."""
+    def prefill(
+        self, prompts: Sequence[Sequence[int]], rows: Sequence[slice], known: Sequence[Tensor | None]
+    ) -> Tensor:
+        """Computes each prompt once, and caches it in all of its rows. Returns logits, [prompts, vocabulary].
+
+        `known` may have the keys and values of a prompt's first tokens, which are then not computed.
+        """
         if isinstance(self.cache, CohortCache):
             return self.cache.prefill(prompts, rows)
         lengths, upload = [len(prompt) for prompt in prompts], self.compute.upload
-        store = self.cache.storing(rows, lengths)
+        fed = [np.arange(0 if own is None else own.shape[2], end) for own, end in zip(known, lengths, strict=True)]
+        store, sizes = self.cache.storing(rows, lengths), list(map(len, fed))
+
+        def whole(layer: int, which: int, new: Tensor) -> Tensor:
+            old = (new[:0] if each is None else each[layer, which].to(new.device) for each in known)
+            return torch.cat(list(chain(*zip(old, new.split(sizes), strict=True))))
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            if sizes != lengths:
+                key, value = whole(layer, 0, key), whole(layer, 1, value)
             store(layer, key, value)
-            parts = zip(*(each.split(lengths) for each in (query, key, value)), strict=True)
+            parts = zip(query.split(sizes), key.split(lengths), value.split(lengths), strict=True)
             return torch.cat([causal_attention(q, k, v, scale) for q, k, v in parts])
 
-        tokens, positions = (upload(np.concatenate(each)) for each in (prompts, list(map(np.arange, lengths))))
-        return self.logits(self.forward(tokens, positions, attend)[upload(np.cumsum(lengths) - 1)])
+        tokens, positions = (upload(np.concatenate(each)) for each in (list(map(np.take, prompts, fed)), fed))
+        return self.logits(self.forward(tokens, positions, attend)[upload(np.cumsum(sizes) - 1)])
 
     def decode(self, tokens: Sequence[int], contexts: Sequence[int], positions: Sequence[int]) -> Tensor:
         """Feeds row i `tokens[contexts[i]]`, and returns logits for each row. Rows of one context are identical."""

@@ -31,6 +31,8 @@ class Generate(BaseModel):
     return_logprob: bool = False
     logprob_start_len: int | list[int] | None = None
     lora_path: str | None = None
+    cache_salt: str | None = None
+    """With any, the request shares no prefix with an earlier or later one."""
     return_sampling_mask: bool = False
     return_flat_raw_sampling_mask_b64: bool = False
     # The embedded engine lacks these options. They are listed so that asking for one is an error.
@@ -71,7 +73,7 @@ class FromDistributed(WeightGroup):
 
 class FromTensor(BaseModel):
     serialized_named_tensors: list[str] = Field(min_length=1, max_length=1)
-    load_format: Literal["flattened_bucket"]
+    load_format: Literal["flattened_bucket", "weight_delta.load_into_sglang"]
     weight_version: str | None = None
 
 

@@ -11,7 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from actors.engine.caches.cohorts import CohortCache
 from actors.engine.caches.interface import Extent
+from actors.engine.caches.prefixes import PrefixCache
 from actors.engine.decoder import Decoder
 from actors.engine.protocol import SamplingParams
 from actors.engine.sampling import Kept, sample
@@ -20,6 +22,7 @@ from actors.engine.scoring import score_prompts
 MAX_RUNNING = 256
 PREFILL_TOKENS = 2048
 """Prompts are computed together up to this many tokens."""
+PREFIX_BYTES = 1 << 30
 
 ABORTED = {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}
 
@@ -52,6 +55,10 @@ class Generation:
     finish_reason: dict[str, Any] | None = None
     images: dict[int, bytes] = field(default_factory=dict)
     """The files of the images in its prompt, by their numbers."""
+    shares_prefixes: bool = True
+    """Whether it may use the keys and values of earlier requests, and leave its own for later ones."""
+    may_continue: bool = False
+    """Whether its response is worth keeping too, since it may be a turn of a conversation."""
 
     @property
     def extent(self) -> Extent:
@@ -69,6 +76,7 @@ class Scheduler:
         self._decoder = decoder
         self._waiting: deque[list[Generation]] = deque()  # Each entry has one context, which it computes once.
         self._running: list[Generation] = []  # Number i owns row i of the cache.
+        self._prefixes = PrefixCache(PREFIX_BYTES)
         self.weight_version = "default"
 
     @property
@@ -113,6 +121,12 @@ class Scheduler:
         self._waiting = deque(filter(None, left))
         self._drop_finished()
 
+    def forget_prefixes(self) -> None:
+        """Call it when the weights change."""
+        self._prefixes.clear()
+        for generation in self._running:
+            generation.may_continue = False
+
     def retract(self) -> None:
         """Drops the cache. The running sequences go back to waiting, and will be prefilled up to where they were."""
         while self._running:
@@ -147,9 +161,23 @@ class Scheduler:
             for follower in entry[1:]:
                 follower.context, follower.cached_tokens = entry[0].context, len(follower.prompt)
         self._hold_images(generations)
-        logits = self._decoder.prefill([entry[0].prompt + entry[0].tokens for entry in entries], rows)
+        contexts = [entry[0].prompt + entry[0].tokens for entry in entries]
+        known = [self._known_prefix(entry[0], context) for entry, context in zip(entries, contexts, strict=True)]
+        logits = self._decoder.prefill(contexts, rows, known)
+        for [first, *_], context, own in zip(entries, contexts, rows, strict=True):
+            if not (first.may_continue and first.cached_tokens):
+                self._keep_prefix(own.start, context)
         owners = np.repeat(np.arange(len(entries)), [len(entry) for entry in entries])
         self._extend(generations, logits[self._decoder.compute.upload(owners)])
+
+    def _known_prefix(self, generation: Generation, context: list[int]) -> Tensor | None:
+        known = self._prefixes.longest(context[:-1]) if generation.shares_prefixes else None
+        generation.cached_tokens = 0 if known is None else min(known.shape[2], len(generation.prompt))
+        return known
+
+    def _keep_prefix(self, row: int, tokens: list[int]) -> None:
+        if self._running[row].shares_prefixes and not isinstance(cache := self._decoder.cache, CohortCache):
+            self._prefixes.add(tokens, cache.read(row, len(tokens)))
 
     def _hold_images(self, generations: Iterable[Generation]) -> None:
         self._decoder.images.store.in_memory = {k: v for each in generations for k, v in each.images.items()}
@@ -187,7 +215,9 @@ class Scheduler:
 
     def _drop_finished(self) -> None:
         for row in reversed(range(len(self._running))):
-            if self._running[row].finish_reason:
+            if reason := (generation := self._running[row]).finish_reason:
+                if generation.may_continue and reason is not ABORTED:
+                    self._keep_prefix(row, generation.prompt + generation.tokens[:-1])
                 self._remove(row)
 
     def _remove(self, row: int) -> Generation:

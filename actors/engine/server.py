@@ -19,6 +19,7 @@ from actors.engine.scheduler import MAX_RUNNING, Generation, Scheduler
 from actors.engine.updates import Updates
 from actors.engine.wire import Wire
 from tandem.chat.tokenizer import Tokenizer
+from tandem.config.sglang import DELTA_LOADER
 
 Body = TypeVar("Body", bound=pydantic.BaseModel)
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -57,7 +58,7 @@ class EngineServer:
             "end_weight_update": (lambda _: self._updates.end(), protocol.WeightGroup),
             "update_weights_from_distributed": (self._updates.from_broadcast, protocol.FromDistributed),
             "update_weights_from_disk": (self._updates.from_disk, protocol.FromDisk),
-            "update_weights_from_tensor": (self._updates.from_handle, protocol.FromTensor),
+            "update_weights_from_tensor": (self._updates.from_tensor, protocol.FromTensor),
             "load_lora_adapter_from_tensors": (partial(self._when_idle, self._adapters.load), protocol.LoadAdapter),
             "unload_lora_adapter": (partial(self._when_idle, self._adapters.unload), protocol.UnloadAdapter),
         }
@@ -91,7 +92,7 @@ class EngineServer:
             {"model_path": str(decoder.folder), "context_length": decoder.architecture.context_length, "tp_size": 1}
             | {"device": decoder.compute.device.type, "dtype": str(decoder.compute.dtype).removeprefix("torch.")}
             | {"max_total_tokens": decoder.cache.max_tokens, "max_running_requests": MAX_RUNNING}
-            | {"enable_lora": True, "lora_strict_loading": True}
+            | {"enable_lora": True, "lora_strict_loading": True, "custom_weight_loader": [DELTA_LOADER]}
         )
 
     async def generate(self, request: web.Request) -> web.Response:
@@ -141,9 +142,9 @@ class EngineServer:
         return _json({"message": "Generation continued successfully.", "status": "ok"})
 
     async def flush_cache(self, _: web.Request) -> web.Response:
-        """Only reports whether the cache is in use, since this engine keeps no prefix cache to flush."""
         if self._scheduler.holds_cache:
             return web.Response(status=400, text="Flush cache failed.\n")
+        await self._in_thread(self._scheduler.forget_prefixes)
         return web.Response(text="Cache flushed.\n")
 
     async def weights_checker(self, request: web.Request) -> web.Response:
@@ -157,6 +158,7 @@ class EngineServer:
             if self._scheduler.busy:
                 raise Refusal("Memory was not released, because requests are running or queued.")
             self._adapters.drop()
+            self._scheduler.forget_prefixes()
             self._decoder.release(weights=not tags or "weights" in tags)
 
         await self._in_thread(release)
@@ -179,6 +181,7 @@ class EngineServer:
         body = await _read(request, body_type)
 
         def act() -> None:  # One call on the model's thread, so that no step runs between the two changes.
+            self._scheduler.forget_prefixes()
             action(body)
             self._scheduler.weight_version = getattr(body, "weight_version", None) or self._scheduler.weight_version
 

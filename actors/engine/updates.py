@@ -1,4 +1,4 @@
-"""Replaces the engine's weights from a broadcast, IPC handles or a folder, and reports their checksums."""
+"""Replaces the engine's weights from a broadcast, IPC handles, changes or a folder, and reports their checksums."""
 
 import pickle
 from collections.abc import Callable
@@ -11,12 +11,14 @@ from actors.cluster.rendezvous import join_store
 from actors.engine import protocol
 from actors.engine.decoder import Decoder
 from actors.engine.protocol import Refusal
+from actors.weights.adapter import deserialize
 from actors.weights.files import read_tensor
-from actors.weights.transfer import flat
+from actors.weights.transfer import flat, weight_delta
 from actors.weights.transfer.broadcast import BroadcastGroup
 from actors.weights.transfer.checksums import served_checksums
 from actors.weights.transfer.handles import open_handle
 from actors.weights.transfer.protocol import JOIN_SECONDS, Sharding
+from tandem.config.sglang import DELTA_LOADER
 from tandem.models.served import served_tensors
 from tandem.models.weights import check_weights
 from tandem.system.errors import InputError
@@ -83,14 +85,15 @@ class Updates:
         if mismatches:
             raise Refusal(f"The model has no tensor {', '.join(mismatches)}. The weights may now be mixed.")
 
-    def from_handle(self, request: protocol.FromTensor) -> None:
+    def from_tensor(self, request: protocol.FromTensor) -> None:
         if not self._open:
             raise Refusal("update_weights_from_tensor must run between begin_weight_update() and its end")
         try:
-            for name, tensor in open_handle(request.serialized_named_tensors[0]):
-                self._decoder.parameters[name].copy_(tensor)
+            [text], is_delta = request.serialized_named_tensors, request.load_format == DELTA_LOADER
+            for name, tensor in weight_delta.decode(deserialize(text)) if is_delta else open_handle(text):
+                (weight_delta.copy_changes if is_delta else torch.Tensor.copy_)(self._decoder.parameters[name], tensor)
         except (RuntimeError, ValueError, KeyError, TypeError, EOFError, pickle.UnpicklingError) as error:
-            raise Refusal(f"The handle can't be used, so the weights may now be mixed: {error!r}") from None
+            raise Refusal(f"The tensors can't be used, so the weights may now be mixed: {error!r}") from None
         if self._decoder.compute.on_gpu:
             torch.cuda.synchronize()  # The trainer fills its buffer anew once we answer.
 

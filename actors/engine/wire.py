@@ -63,7 +63,8 @@ class Wire:
                 generations.append(
                     one := Generation(name, prompt, settings, stop_tokens, random.Random(seed), find_stop)
                 )
-                one.images = files
+                one.images, one.shares_prefixes = files, request.cache_salt is None
+                one.may_continue = len(prompts) * settings.n == 1
                 one.kept, one.score_from = [] if request.return_sampling_mask else None, None if start == -1 else start
         return generations, batched or len(generations) > 1
 

@@ -201,7 +201,7 @@ class RolloutWorker:
 
         def prompt_set(name: str, task: Task, prompts: Prompts, **how: Any) -> PromptSet:
             how |= {"seeded": seeded, "stop_tokens": prompts.stop_tokens, "stop": rollout.stop, "images": self._images}
-            sampling = Sampling(task.max_tokens, task.temperature, **how)
+            sampling = Sampling(task.max_tokens, task.temperature, shares_prefixes=not config.run.deterministic, **how)
             return PromptSet(prompts, task.samples, sampling, name, task.reward, task.agent, rollout.max_sequences)
 
         how: dict[str, Any] = {"top_p": rollout.top_p, "top_k": rollout.mask_size, "ignore_eos": rollout.ignore_eos}

@@ -17,6 +17,7 @@ from actors.servers.prompts import prompt_fields
 from actors.servers.replies import WITH_SAMPLING_MASK, sampled_reply, scored_reply
 from actors.weights.buckets import Bucket
 from actors.weights.transfer.protocol import GROUP_NAME, JOIN_SECONDS, Checksums, Sharding, UpdateGroup
+from tandem.config.sglang import DELTA_LOADER
 from tandem.images.processor import Images
 from tandem.models.architecture import Architecture
 from tandem.models.served import spot_checked
@@ -51,6 +52,8 @@ class Sampling:
     top_k: int | None = None
     seeded: bool = True
     """Whether to send seeds. They are costly: SGLang then draws float64 noise over the vocabulary for each token."""
+    shares_prefixes: bool = True
+    """If not, the embedded engine uses nothing of earlier requests, so that its bits don't depend on them."""
     stop_tokens: tuple[int, ...] = ()
     """Tokens that end a response, in addition to the model's end token."""
     ignore_eos: bool = False
@@ -140,6 +143,7 @@ class ServerClient:
         params = [shared | {"sampling_seed": seed} if seeded else shared for seed in seeds]
         body: dict[str, Any] = self._prompt_fields(prompts, sampling.images) | {"sampling_params": params}
         body |= {"lora_path": ADAPTER} if self._has_adapter else {}
+        body |= {} if sampling.shares_prefixes or "version" in self._info else {"cache_salt": "alone"}
         body |= WITH_SAMPLING_MASK if sampling.with_mask else {}
         if sampling.with_routes:
             body |= {"return_routed_experts": True, "routed_experts_start_len": sampling.num_fed}
@@ -216,6 +220,11 @@ class ServerClient:
         body = {"serialized_named_tensors": handles, "load_format": "flattened_bucket", "flush_cache": False}
         await self._send("update_weights_from_tensor", body | TARGET_ONLY, self._hang_seconds)
 
+    async def take_delta(self, tensors: str) -> None:
+        """Has the server change one bucket's weights. They travel in the request, with a copy for each of its ranks."""
+        body = {"serialized_named_tensors": [tensors] * self.size, "load_format": DELTA_LOADER, "flush_cache": False}
+        await self._send("update_weights_from_tensor", body | TARGET_ONLY, self._timeout_seconds)
+
     async def load_folder(self, folder: Path) -> None:
         body = {"model_path": str(folder), "load_format": "auto", "flush_cache": False}
         await self._send("update_weights_from_disk", body, self._timeout_seconds)
@@ -236,16 +245,17 @@ class ServerClient:
     async def set_version(self, version: str) -> None:
         await self._post("update_weight_version", new_version=version)
 
-    async def inspect_weights(self, model: Architecture) -> ServedWeights:
-        async def ask(**body: object) -> list[dict[str, Any]]:
-            return orjson.loads(await self._send("weights_checker", body, self._timeout_seconds))["ranks"]
+    async def checksums(self, **body: object) -> list[dict[str, Any]]:
+        """Returns each rank's answer to `/weights_checker`."""
+        return orjson.loads(await self._send("weights_checker", body, self._timeout_seconds))["ranks"]
 
-        ranks, checked = await ask(action="checksum"), spot_checked(model)
+    async def inspect_weights(self, model: Architecture) -> ServedWeights:
+        ranks, checked = await self.checksums(action="checksum"), spot_checked(model)
         names = {name for rank in ranks for name in rank["checksums"]}
         sharding = Sharding(self.size, CPU_MLP_MULTIPLE if self._is_sglang_on_cpu else 1)
         if len(ranks) != self.size or not names.issuperset(checked) or self._rearranges(model):
             return ServedWeights(names, sharding, [])
-        raw = await ask(action="raw_checksum", names=checked)
+        raw = await self.checksums(action="raw_checksum", names=checked)
         return ServedWeights(names, sharding, [rank["checksums"] for rank in raw])
 
     async def close(self) -> None:

@@ -14,6 +14,7 @@ from actors.cluster.placement import nodes_of
 from actors.cluster.remote import Actor
 from actors.servers.client import ServerInfo
 from actors.servers.process import ServerProcess, ServerSpec
+from tandem.config.sglang import DELTA_LOADER
 from tandem.models.adapters.lora import module_names
 from tandem.plan import Plan
 from tandem.planner.layout import ServerKey
@@ -47,7 +48,7 @@ def serving_settings(plan: Plan) -> dict[str, Any]:
 
 
 def _policy_options(plan: Plan) -> dict[str, Any]:
-    """Returns the options that SGLang needs to take an adapter, and to tell how it sampled."""
+    """Returns the options that SGLang needs to take an adapter or changes, and to tell how it sampled."""
     layout, options = plan.layout, dict[str, Any]()
     if layout.engine != "sglang":
         return options
@@ -55,6 +56,7 @@ def _policy_options(plan: Plan) -> dict[str, Any]:
         options |= {"enable_lora": True, "lora_strict_loading": True, "max_lora_rank": lora.rank}
         options |= {"lora_target_modules": module_names(plan.architecture, lora), "max_loras_per_batch": 2}
         options |= {"lora_backend": "torch_native"} if layout.device == "cpu" else {}
+    options |= {"custom_weight_loader": [DELTA_LOADER]} if layout.sync == "delta" else {}
     if (size := 2 * (plan.config.rollout.mask_size or 0)) > SGLANG_MASK_TOKENS:  # Ties can exceed top-k.
         options["sampling_mask_max_tokens"] = size
     return options | ({"enable_return_routed_experts": True} if layout.replays_routes else {})

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
 
 def exit_with_owner() -> None:
@@ -27,6 +28,8 @@ def kill_or_exit(pid: int, number: int, kill: Callable[[int, int], None] = os.ki
 if __name__ == "__main__":
     os.kill = kill_or_exit
     threading.Thread(target=exit_with_owner, daemon=True).start()
+    if any(each.startswith("weight_delta.") for each in sys.argv):  # SGLang's processes inherit the path.
+        sys.path.append(str(Path(__file__).parents[1] / "weights" / "transfer"))
     key = os.environ["TANDEM_SERVER_KEY"]
     sys.argv += [f"--api-key={key}", f"--admin-api-key={key}"]
     runpy.run_module("sglang.launch_server", run_name="__main__")

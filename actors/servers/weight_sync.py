@@ -5,7 +5,7 @@ or torch: `TrainerSide` and `ServerGroup` hide whether the two sides are actors 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
@@ -28,7 +28,7 @@ ServerGpus = Sequence[Sequence[tuple[int, int]]]
 
 
 class TrainerSide(Protocol):
-    """The sending side. `begin` and `stage` only start their work, and return a function that waits for it."""
+    """The sending side. `begin`, `stage` and `delta` start their work, and return a function that waits for it."""
 
     buckets: list[Bucket]
     dtype: str
@@ -36,6 +36,7 @@ class TrainerSide(Protocol):
     def open_group(self, size: int) -> UpdateGroup: ...
     def begin(self, collective: Callable[["Sender"], None]) -> Callable[[], object]: ...
     def stage(self, bucket: int, gpus: ServerGpus) -> Callable[[], list[list[str]]]: ...
+    def delta(self, bucket: int, with_whole: bool) -> Callable[[], tuple[str, str]]: ...
     def unstage(self) -> None: ...
     def on_disk(self) -> AbstractContextManager[Path]: ...
 
@@ -47,6 +48,8 @@ class ServerGroup(ABC):
     sizes: list[int]
     gpus: ServerGpus
     may_be_asleep: bool
+    up_to_date: Container[int] = ()
+    """The places in `sizes` of the servers that hold exactly what this trainer last sent."""
 
     @abstractmethod
     def call_each(self, method: ClientMethod[*Args, R], arguments: Sequence[tuple[*Args]]) -> list[R]:
@@ -65,7 +68,7 @@ def connect(trainer: TrainerSide, servers: ServerGroup) -> None:
 
 
 def push(trainer: TrainerSide, servers: ServerGroup, mode: str, version: str) -> None:
-    """Sends the trainer's weights by `broadcast` (after `connect`), by `handles` or through the `disk`."""
+    """Sends the weights by `broadcast` (after `connect`), by `handles`, as a `delta` or through the `disk`."""
     if mode == "broadcast":
         with _updating(servers, version), _alongside(trainer.begin(lambda sender: sender.broadcast())):
             servers.call_all(ServerClient.receive_broadcast, trainer.buckets, trainer.dtype)
@@ -78,6 +81,8 @@ def push(trainer: TrainerSide, servers: ServerGroup, mode: str, version: str) ->
                     staged = trainer.stage(following, servers.gpus)
                 servers.call_each(ServerClient.take_handles, [(each,) for each in handles])
             trainer.unstage()
+    elif mode == "delta":
+        _push_changes(trainer, servers, version)
     else:
         with trainer.on_disk() as folder:
             push_folder(folder, servers, version)
@@ -92,6 +97,17 @@ def push_folder(folder: Path, servers: ServerGroup, version: str) -> None:
     """Makes the servers load a Hugging Face folder."""
     with _updating(servers, version):
         servers.call_all(ServerClient.load_folder, folder)
+
+
+def _push_changes(trainer: TrainerSide, servers: ServerGroup, version: str) -> None:
+    needs_whole = [place not in servers.up_to_date for place in range(len(servers.sizes))]
+    encoding = trainer.delta(0, any(needs_whole))
+    with _updating(servers, version):
+        for following in range(1, len(trainer.buckets) + 1):
+            changes, whole = encoding()
+            if following < len(trainer.buckets):
+                encoding = trainer.delta(following, any(needs_whole))
+            servers.call_each(ServerClient.take_delta, [(whole if each else changes,) for each in needs_whole])
 
 
 @contextmanager

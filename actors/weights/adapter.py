@@ -4,7 +4,7 @@ import base64
 import io
 import json
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +26,12 @@ def write_adapter(target: Path, config: Mapping[str, Any], tensors: dict[str, Te
         (draft / peft_folder.CONFIG).write_text(json.dumps(config, indent=2))
 
 
-def serialize(tensors: dict[str, Tensor]) -> str:
-    """Returns what SGLang's `/load_lora_adapter_from_tensors` takes. Each tensor needs a storage of its own."""
+def serialize(tensors: Mapping[str, Tensor] | Sequence[tuple[str, Tensor]]) -> str:
+    """Returns what SGLang's endpoints for tensors take. Each tensor needs a storage of its own."""
     return base64.b64encode(pickle.dumps(tensors)).decode()
 
 
-def deserialize(text: str) -> dict[str, Tensor]:
+def deserialize(text: str) -> Any:
     return _TensorUnpickler(io.BytesIO(base64.b64decode(text))).load()
 
 
@@ -51,5 +51,5 @@ class _TensorUnpickler(pickle.Unpickler):
         if (module, name) == ("torch.storage", "_load_from_bytes"):
             return lambda data: torch.load(io.BytesIO(data), weights_only=True)
         if (module, name) not in ALLOWED:
-            raise pickle.UnpicklingError(f"{module}.{name} is not allowed in an adapter")
+            raise pickle.UnpicklingError(f"{module}.{name} is not allowed among tensors")
         return super().find_class(module, name)

@@ -1,5 +1,9 @@
-"""`train.py` with a trainer that packs its batch and then only waits: `SECONDS FAULT_EVERY --dotted.key value ...`."""
+"""`train.py` with a trainer that packs its batch and then only waits: `SECONDS FAULT_EVERY --dotted.key value ...`.
 
+It takes SECONDS for a batch. With `trainer.overlap`, each part takes its share of that by its number of tokens.
+"""
+
+import os
 import re
 import sys
 import time
@@ -16,6 +20,7 @@ from actors.controller.rank_pool import RankPool
 from actors.controller.supervisor import supervise
 from actors.controller.trainer_group import TrainerGroup, TrainerLost
 from benchmarks.simulation.faults import RESTART_STEPS, Faults
+from benchmarks.simulation.servers import BATCH_TOKENS
 from driver.entry import enter_job
 from tandem.batch.packing import pack
 from tandem.run import heartbeat
@@ -39,25 +44,30 @@ class SimulatedRanks:
     def __init__(self, pool: RankPool, *_: object) -> None:
         self._plan, self.position = pool.plan, self.in_memory
         self._before: Metrics = {}
+        self._num_packed = 0
         self._loaded = time.monotonic() + bool(self.step) * RESTART_STEPS * float(sys.argv[1])
 
     @property
     def step(self) -> int:
         return self.position.step
 
-    def train(self, shards: Sequence[ray.ObjectRef], cursors: Cursors, poll: Poll) -> Metrics:
-        end, num_packed = time.monotonic() + float(sys.argv[1]), 0
-        for shard in ray.get(list(shards)):
-            num_packed += sum(len(pack(shard, groups).targets) for each in shard.updates for groups in each.packing)
-        used: Metrics = {}
-        if not self.faults.every:  # Or the session may be gone.
-            used = {key: value - self._before[key] for key, value in self._used().items()}
-        while (left := end - time.monotonic()) > 0:
+    def accumulate(self, shards: Sequence[ray.ObjectRef], poll: Poll = lambda: None) -> None:
+        started, own = time.monotonic(), ray.get(list(shards))
+        tokens = sum(len(pack(shard, groups).targets) for shard in own for groups in shard.updates[0].packing)
+        self._num_packed = self._num_packed * own[0].continues + tokens
+        share = tokens / float(os.environ[BATCH_TOKENS]) if self._plan.layout.overlaps else 1
+        while (left := started + share * float(sys.argv[1]) - time.monotonic()) > 0:
             time.sleep(min(left, POLL_SECONDS))
             self.poll()
             poll()
+
+    def train(self, shards: Sequence[ray.ObjectRef], cursors: Cursors, poll: Poll) -> Metrics:
+        self.accumulate(shards, poll)
+        used: Metrics = {}
+        if not self.faults.every:  # Or the session may be gone.
+            used = {key: value - self._before[key] for key, value in self._used().items()}
         self.position = Position(self.step + 1, cursors)
-        return used | {"packed_tokens": num_packed}
+        return used | {"packed_tokens": self._num_packed}
 
     def poll(self) -> None:
         if self.faults.trainer_is_dead.is_set():

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from benchmarks.simulation.servers import Workload
+from benchmarks.simulation.servers import BATCH_TOKENS, Workload
 from driver.display.terminal import stage
 from driver.prepare import derived_models
 from driver.prepare.description import describe
@@ -41,6 +41,8 @@ def simulate(
 ) -> list[dict[str, Any]]:
     """Returns the run's metrics. `env` has the head's address."""
     env, prompts = {**env, **python_path(os.environ), SERVER_KEY: "any"}, folder.with_suffix(".jsonl")
+    num_samples = 8 * int(str(settings["rollout.prompts"])) if "rollout.prompts" in settings else 64
+    env[BATCH_TOKENS] = str(num_samples * workload.mean_length(int(str(settings["rollout.max_tokens"]))))
     rows = ({"prompt": f"Question {number}: think it over.", "label": number % 10} for number in range(20_000))
     prompts.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     arguments = [str(model), str(num_servers), json.dumps(asdict(workload))]

@@ -8,6 +8,7 @@ import asyncio
 import math
 import random
 import socket
+import statistics
 import time
 import zlib
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from tandem.models.served import served_tensors
 from tandem.system.environment import LOOPBACK
 
 MARK, FIRST_DIGIT, BASE, HEAD = 0, 3, 256, 3
+BATCH_TOKENS = "SIMULATED_BATCH_TOKENS"
+"""This variable tells the simulated trainer the mean number of tokens in a batch."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,9 @@ class Workload:
     def length(self, prompt: list[int], number: int) -> int:
         draw = random.Random(zlib.crc32(orjson.dumps([prompt, number]))).gauss(0, self.sigma)
         return max(HEAD, round(self.median * math.exp(draw)))
+
+    def mean_length(self, limit: int) -> float:
+        return statistics.fmean(min(limit, self.length([], number)) for number in range(20_000))
 
 
 class ReplyEntries:

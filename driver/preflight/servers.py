@@ -14,14 +14,14 @@ import requests
 
 from driver.prepare.description import ModelDescription
 from tandem.config.schema import Config
-from tandem.config.sglang import quantizing
+from tandem.config.sglang import DELTA_LOADER, quantizing
 from tandem.models.adapters.lora import module_names
 from tandem.models.architecture import Architecture
 from tandem.models.config import read_architecture
 from tandem.models.served import name_mismatch
 from tandem.models.weights import StoredTensor, stored_tensors
 from tandem.planner.layout import Layout
-from tandem.planner.serving import replays_routes, takes_adapter
+from tandem.planner.serving import check_delta_sync, replays_routes, takes_adapter
 from tandem.system.environment import SERVER_KEY
 from tandem.system.errors import InputError
 
@@ -39,8 +39,12 @@ def attach(layout: Layout, config: Config, key: str, description: ModelDescripti
     for url, info in zip(rollout.urls, found, strict=True):
         if layout.trains and (option := quantizing(info)):
             raise InputError(f"The server at {url} has `{option}` set, so it can't take a trainer's weights.")
+        if sync == "delta":
+            check_delta_sync(model, colocated=False, on_sglang="version" in info)
+            if DELTA_LOADER not in (info.get("custom_weight_loader") or ()):
+                raise InputError(f"For rollout.sync delta, start {url} with --custom-weight-loader {DELTA_LOADER}.")
         if any((info.get(name) or 1) > 1 for name in ("dp_size", "pp_size")):
-            if rollout.sync == "broadcast":
+            if rollout.sync in ("broadcast", "delta"):
                 raise InputError(f"The server at {url} is data or pipeline parallel, which needs --rollout.sync disk.")
             sync = "disk"
     # NCCL refuses two members on one GPU, and a server on this machine may be on the trainer's.

@@ -104,8 +104,8 @@ class RolloutConfig(Section):
     """Options to pass to SGLang, such as `--rollout.sglang.mem_fraction_static 0.8`."""
     urls: Annotated[kinds.Urls, SERVING] = ()
     """Running servers to use in place of our own, separated by commas. `TANDEM_SERVER_KEY` holds their API key."""
-    sync: Literal["auto", "broadcast", "handles", "disk"] = "auto"
-    """How weights reach the servers. `auto` is `handles` on shared GPUs, and otherwise `broadcast` where it works."""
+    sync: Literal["auto", "broadcast", "handles", "delta", "disk"] = "auto"
+    """How [weights](servers.md#weights) reach the servers. `auto` is `handles` on shared GPUs, or `broadcast`."""
     sync_adapter: Annotated[bool, SERVING] = True
     """With LoRA, sends only the adapter to servers that can take one. `false` always sends merged weights."""
     bucket_mib: float | None = Field(None, gt=0)

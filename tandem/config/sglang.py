@@ -17,6 +17,8 @@ RESERVED = {
 }
 """These are the options that Tandem sets itself, by where it takes their values from."""
 QUANTIZING = ("quantization", "modelopt_quant", "quantize_and_serve")
+DELTA_LOADER = "weight_delta.load_into_sglang"
+"""The `custom_weight_loader` that `rollout.sync delta` needs."""
 
 
 def check_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -52,7 +52,9 @@ class HostFit:
         memory, on_gpus = self.memory, self.layout.device == "cuda"
         # A checkpoint on disk is written from a copy, and a colocated optimizer is offloaded during rollout.
         own = 2 * memory.offloaded + memory.optimizer * (1 + self.layout.colocated) if on_gpus else memory.total
-        return self._ranks_per_node * (own + memory.weights * len(self.config.frozen_roles))
+        parallel = self.layout.parallel
+        last_sent = memory.weights * parallel.pp * max(parallel.tp, parallel.ep) * (self.layout.sync == "delta")
+        return self._ranks_per_node * (own + memory.weights * len(self.config.frozen_roles)) + last_sent
 
     @property
     def _checkpoints(self) -> int:

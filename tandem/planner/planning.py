@@ -15,7 +15,7 @@ from tandem.planner.memory import ITEM_BYTES, RankMemory, gib
 from tandem.planner.overlap import overlaps
 from tandem.planner.parallelism import Parallelism, server_problem
 from tandem.planner.server_memory import weight_bytes
-from tandem.planner.serving import replays_routes, takes_adapter
+from tandem.planner.serving import check_delta_sync, replays_routes, takes_adapter
 from tandem.system.errors import InputError
 from tandem.system.hardware import HARDWARE, Node
 from tandem.system.messages import count
@@ -56,6 +56,8 @@ def plan_layout(config: Config, nodes: Sequence[Node], model: Architecture) -> P
             "With rollout.max_staleness, servers generate while the trainer trains, but here they take turns on the "
             "same GPUs. Give each its own (--rollout.colocate false), or set it to 0."
         )
+    if layout.sync == "delta":
+        check_delta_sync(model, colocated=layout.colocated, on_sglang=layout.engine == "sglang")
     memory = fitting.memory(layout.parallel, layout.token_budget)
     host = HostFit(config, layout, memory, planner.host_bytes)
     layout = replace(layout, checkpoints_in_memory=host.keeps_checkpoints(), overlaps=overlaps(config, layout))

@@ -1,4 +1,4 @@
-"""What the policy's servers can do for the trainer: take an adapter, and tell which experts they chose."""
+"""What the policy's servers can do for the trainer: take an adapter or changes, and tell which experts they chose."""
 
 from tandem.config.schema import Config
 from tandem.models.adapters.lora import adapter_rules, module_names
@@ -25,6 +25,16 @@ def takes_adapter(config: Config, model: Architecture, engine: str, size: int) -
     is_dense = model.has_known_names and all(type(each.attention) is GroupedQueryAttention for each in model.layers)
     is_dense &= "gate_up_proj" not in names
     return is_whole and is_dense and not (model.experts and names - QKV - {"o_proj"})
+
+
+def check_delta_sync(model: Architecture, *, colocated: bool, on_sglang: bool) -> None:
+    if colocated:
+        raise InputError("rollout.sync delta can't go with rollout.colocate, where servers give up their weights.")
+    is_plain = model.has_known_names and all(type(each.attention) is GroupedQueryAttention for each in model.layers)
+    if on_sglang and (model.experts or not is_plain):
+        raise InputError(
+            "On SGLang, rollout.sync delta needs a dense model with plain attention. It rearranges others."
+        )
 
 
 def replays_routes(config: Config, model: Architecture, *, servers_tell: bool) -> bool:

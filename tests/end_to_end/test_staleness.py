@@ -65,10 +65,14 @@ def test_among_many_simulated_servers_no_long_response_is_lost_or_too_old(regula
     assert [line["packed_tokens"] for line in lines] == [line["response_tokens"] for line in lines]
 
 
-def test_a_trainer_that_starts_on_finished_groups_has_the_gradient_of_whole_batches(drill, qwen):
+def test_overlap_and_delta_syncs_train_as_transformers_does(drill, qwen):
     drill.settings |= {"run.deterministic": False, "trainer.overlap": True, "trainer.token_budget": 1}
     drill.settings |= {"rollout.prompts": 4, "rollout.samples": 2, "rollout.concurrency": 1, "run.steps": 4}
-    drill.arm("slow-decode")
-    drill.run()
+    drill.settings |= {"rollout.sync": "delta", "rollout.servers": 2}
+    drill.arm("slow-decode", "optimizer-2")
+    drill.start()
+    with drill.at("optimizer-2"):
+        drill.send("server")  # The new one needs all weights, and the other only the changes.
+    drill.ends(0)
     check_transformers_retraces(drill.dir, qwen, 4)
     assert any("overlap_seconds" in line for line in steps_of(drill.dir))

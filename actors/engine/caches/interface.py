@@ -38,6 +38,9 @@ class SlotCache(Protocol):
     def move(self, source: int, target: int, length: int) -> None:
         """Moves a sequence from one row to another."""
 
+    def read(self, row: int, length: int) -> Tensor:
+        """Returns the keys and values of a row's first tokens, [layers, 2, tokens, heads, size]. It may be a view."""
+
     def storing(self, rows: Sequence[slice], lengths: Sequence[int]) -> Store:
         """Returns the Store for concatenated prompts of these lengths, which writes each prompt to all of its rows."""
 

@@ -79,6 +79,10 @@ class PackedCache:
     def move(self, source: int, target: int, length: int) -> None:
         self._rows[target] = self._rows[source]
 
+    def read(self, row: int, length: int) -> Tensor:
+        start = self._rows[row].start
+        return torch.stack([each[start : start + length] for each in self._tensors]).unflatten(0, (-1, 2))
+
     def storing(self, rows: Sequence[slice], lengths: Sequence[int]) -> Store:
         starts = (self._compute.upload(np.array([row.start for row in self._rows[span]])) for span in rows)
         device = self._compute.device

@@ -33,6 +33,9 @@ class PaddedCache:
     def move(self, source: int, target: int, length: int) -> None:
         self._cache[:, :, target, :, :length] = self._cache[:, :, source, :, :length]
 
+    def read(self, row: int, length: int) -> Tensor:
+        return self._cache[:, :, row, :, :length].transpose(2, 3)
+
     def storing(self, rows: Sequence[slice], lengths: Sequence[int]) -> Store:
         def store(layer: int, *keys_and_values: Tensor) -> None:
             for cache, tokens in zip(self._cache[layer], keys_and_values, strict=True):

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from actors.cluster.rendezvous import host_store
+from actors.weights.adapter import serialize
 from actors.weights.buckets import Bucket, buckets_of
 from actors.weights.files import write_model
 from actors.weights.transfer import flat, handles
 from actors.weights.transfer.broadcast import BroadcastGroup
 from actors.weights.transfer.checksums import served_checksums
 from actors.weights.transfer.protocol import GROUP_NAME, JOIN_SECONDS, Checksums, Sharding, SyncInterrupted, UpdateGroup
+from actors.weights.transfer.weight_delta import encode
 from tandem.chat.export import Chat
 from tandem.models.architecture import Architecture
 from tandem.models.served import served_tensors, spot_checked
@@ -47,6 +49,7 @@ class Sender:
         self._entries = [flat.entries(bucket, dtype) for bucket in self.buckets]
         self._group: BroadcastGroup | None = None
         self._stages: list[Tensor] = []
+        self._last_sent: dict[int, Tensor] = {}
 
     def open_group(self, address: str, backend: str, size: int, timeout: timedelta) -> UpdateGroup:
         self.leave_group()
@@ -85,6 +88,16 @@ class Sender:
     def unstage(self) -> None:
         self._stages = []
         handles.collect()
+
+    def delta(self, number: int, *, with_whole: bool) -> tuple[str, str]:
+        """Returns what has changed in a bucket since this was last called for it, and the whole bucket if asked."""
+        bucket, entries = self._gather(self.buckets[number], None), self._entries[number]
+        if not self._is_source:
+            return "", ""
+        new, last = flat.views(bucket, entries), self._last_sent.get(number)
+        changes = "" if last is None else serialize(encode(new, flat.views(last.to(self._device), entries)))
+        self._last_sent[number] = bucket.to("cpu", copy=True) if last is None else last.copy_(bucket)
+        return changes, serialize(encode(new, None)) if with_whole else ""
 
     def write(self, target: Path, origin: Path, shards: list[Bucket] | None = None, chat: Chat | None = None) -> None:
         tensors = (each for bucket in self.buckets for each in self._tensors(bucket))

@@ -2,7 +2,10 @@ import random
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
+from actors.engine.caches.prefixes import PrefixCache
 from actors.engine.decoder import Decoder
 from actors.engine.protocol import SamplingParams
 from actors.engine.sampling import sample
@@ -112,3 +115,33 @@ def test_each_row_of_a_batch_is_cut_by_its_own_settings(compute):
     params = [SamplingParams(**each) for each in ({}, {"top_k": 2}, {"top_p": 0.4}, {"temperature": 0})]
     assert sample(logits, params, [0.01, 0.01, 0.99, 0.99], compute)[0] == [0, 1, 1, 1]
     assert sample(logits, params, [0.99] * 4, compute)[0] == [2, 2, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["qwen", "deepseek"])
+def test_a_conversation_computes_each_token_once_and_has_the_logprobs_of_transformers(name, compute, models):
+    scheduler, reference = Scheduler(Decoder(models(name), compute)), tiny.load(models(name))
+    contexts, cached = [[*range(10, 30), 40 + number] for number in range(3)], []
+    for turn in range(3):
+        turns = [wanted(context, [turn], max_new_tokens=3 + n)[0] for n, context in enumerate(contexts)]
+        turns[0].may_continue = turns[1].may_continue = True
+        turns[2].shares_prefixes = False
+        scheduler.add(turns)
+        drain(scheduler)
+        for each in turns:
+            assert each.logprobs == pytest.approx(tiny.logprobs(reference, each.prompt, each.tokens).tolist(), abs=5e-5)
+        contexts = [[*each.prompt, *each.tokens, 7, 8] for each in turns]
+        cached.append([each.cached_tokens for each in turns])
+    assert cached == [[0, 0, 0], [23, 24, 0], [28, 30, 0]]
+
+
+@given(st.lists(st.lists(st.integers(255, 257), min_size=1, max_size=6), min_size=1), st.integers(40, 400))
+def test_the_prefix_cache_finds_the_longest_prefix_that_it_holds_and_keeps_to_its_size(tails, max_bytes):
+    cache = PrefixCache(max_bytes)
+    for tokens in ([1] * 7 + tail for tail in tails):
+        held = [each.flatten().tolist() for each in cache._entries.values()]
+        starts = (tokens[:size] for size in range(len(tokens) + 1))
+        expected = max((own for own in starts for each in held if each[: len(own)] == own), key=len, default=[])
+        found = cache.longest(tokens)
+        assert ([] if found is None else found.flatten().tolist()) == (expected if len(expected) >= 8 else [])
+        cache.add(tokens, torch.tensor(tokens, dtype=torch.int32)[None, None])
+        assert sum(each.nbytes for each in cache._entries.values()) <= max_bytes

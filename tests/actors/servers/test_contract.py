@@ -168,13 +168,38 @@ def test_a_second_trainer_takes_over_from_one_that_died_while_sending(server, qw
         assert (gap < 1e-4, versions) == (True, {version})
 
 
-@pytest.mark.parametrize("mode", ["broadcast", "handles", "disk"])
+@pytest.mark.parametrize("mode", ["broadcast", "handles", "delta", "disk"])
 def test_each_way_to_sync_wakes_a_server_with_exactly_the_new_weights(mode, server, qwen, other_qwen):
     for number, folder in enumerate((other_qwen, qwen)):
         server.ask(ServerClient.sleep)
         sender = server.push(folder, version := f"{mode}-{number}", mode)
         gap, versions = server.gap(folder)
         assert (gap < 1e-4, versions, problem_of(server, sender, folder)) == (True, {version}, None)
+
+
+def check_a_delta(server, folder):
+    sender = server.push(folder, "whole", "delta")
+    for tensor in sender.tensors.values():
+        tensor.view(-1)[3::97] *= 1.5
+    assert "has other values" in problem_of(server, sender, folder)
+    server.push_changes(sender, "changed")
+    assert problem_of(server, sender, folder) is None
+    server.push(folder, "again")
+
+
+def test_a_delta_changes_exactly_the_weights_that_changed(server, qwen):
+    check_a_delta(server, qwen)
+
+
+def test_a_later_turn_reuses_an_earlier_one_until_the_weights_change(server, qwen, other_qwen):
+    first = server.generate(prompt := list(range(50, 80)), max_new_tokens=6, ignore_eos=True).json()
+    context = [*prompt, *first["output_ids"], 90, 91]
+    for folder, cached in ((qwen, 35), (other_qwen, 0)):
+        reply = server.generate(context, max_new_tokens=4, ignore_eos=True).json()
+        expected = tiny.logprobs(tiny.load(folder), context, reply["output_ids"]).tolist()
+        assert [each[0] for each in reply["meta_info"]["output_token_logprobs"]] == pytest.approx(expected, abs=1e-4)
+        assert reply["meta_info"]["cached_tokens"] == cached
+        server.push(qwen if folder == other_qwen else other_qwen, f"after-{cached}")
 
 
 def test_a_tensor_under_an_unknown_name_is_refused_or_found_missing(server, qwen, other_qwen):
@@ -226,6 +251,11 @@ def test_a_server_across_two_nodes_holds_the_shards_that_we_expect(mode, spannin
     server, folders = spanning
     sender = server.push(folders[mode], mode, mode)
     assert (server.gap(folders[mode])[0] < 1e-4, problem_of(server, sender, folders[mode])) == (True, None)
+
+
+@pytest.mark.services
+def test_each_rank_of_a_server_takes_its_shard_of_a_delta(spanning):
+    check_a_delta(spanning[0], spanning[1]["first"])
 
 
 @pytest.fixture(scope="module")
