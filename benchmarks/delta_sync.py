@@ -60,7 +60,10 @@ def main() -> None:
     start_megatron(compute, Parallelism())
     trainer, spec, rows = make_trainer(model, compute), ServerSpec("embedded", model, "cpu", "bfloat16"), []
     trainer.optimizer.settings = trainer.optimizer.settings.model_copy(update={"lr": arguments.lr})
-    prompt, size = Tokenizer(model).encode("Once upon a time"), sum(each.nbytes for _, each in trainer.tensors())
+    prompt, size = (
+        Tokenizer(model).encode("Once upon a time", rendered=False),
+        sum(each.nbytes for _, each in trainer.tensors()),
+    )
     with tempfile.TemporaryDirectory() as scratch, Pair(trainer, spec, os.environ, Path(scratch), 128 << 20) as pair:
         for step in range(arguments.steps + 1):
             if step:

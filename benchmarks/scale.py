@@ -18,6 +18,7 @@ from driver.cluster import head
 from tandem.run.journal import read_batch
 
 LONGEST, NUM_SERVERS, STALENESS, FAULT_EVERY = 16_000, 64, 2, 10
+MANY_SERVERS = 512
 
 
 def ideal_ends(longest: list[float], trainer_seconds: float, staleness: int) -> list[float]:
@@ -118,6 +119,19 @@ class Scale:
         rows = [[str(n), f"{clean:,.0f}", f"{hit:,.0f}", f"{hit / clean:.1%}"] for n, (clean, hit) in rates.items()]
         print_table(["Staleness", "Trained tokens/s without faults", "With faults", "Ratio"], rows)
 
+    def many(self) -> None:
+        """There are always more samples than slots, so a slot is idle only if the control plane leaves it so."""
+        workload, first, last = replace(self._workload, token_seconds=0.01), 3, 7
+        settings = {"rollout.prompts": 2 * MANY_SERVERS, "rollout.max_tokens": 2048, "rollout.concurrency": 8}
+        settings |= {"run.steps": last + 3, "rollout.max_staleness": 3, "trainer.token_budget": 32768}
+        lines = simulate(self._scratch / "many", self._model, MANY_SERVERS, workload, 5, settings, self._env)
+        counted = lines[first:last]
+        rate = sum(line["packed_tokens"] for line in counted) / (lines[last - 1]["time"] - lines[first - 1]["time"])
+        most = MANY_SERVERS * workload.slots / workload.token_seconds
+        busy = 1 - statistics.fmean(line["server_idle"] for line in counted)
+        row = [str(MANY_SERVERS), f"{rate:,.0f}", f"{rate / most:.1%}", f"{busy:.1%}"]
+        print_table(["Servers", "Trained tokens/s", "Of all slots' rate", "Time with a request"], [row])
+
     def batch(self) -> None:
         workload, rows = replace(self._workload, token_seconds=0, median=4096, sigma=0), []
         for groups in (51, 512):
@@ -134,7 +148,10 @@ class Scale:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--cases", nargs="+", choices=(cases := ["ahead", "overlap", "dynamic", "faults", "batch"]), default=cases
+        "--cases",
+        nargs="+",
+        choices=(cases := ["ahead", "overlap", "dynamic", "faults", "many", "batch"]),
+        default=cases,
     )
     parser.add_argument("--token-ms", type=float, default=2, help="a real server takes 10 or more, which is easier")
     parser.add_argument("--staleness", type=int, nargs="+", default=[0, STALENESS], help="for the case of faults")

@@ -1,10 +1,11 @@
-"""The three shapes of a step, with prompts already rendered as ChatML so that both systems get the same tokens."""
+"""The shapes of a step. Without an agent, prompts are already ChatML, so that both systems get the same tokens."""
 
 import json
 import random
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks import six_turns
 from tandem.data.builtin.lookup import PREFILL, THINGS, lookup_rows, pair_rows
 
 NAMES = ("Amy", "Ann", "Ben", "Bob", "Dan", "Eva", "Joe", "Kim", "Max", "Sam", "Sue", "Tom")
@@ -22,10 +23,12 @@ class StepShape:
     steps: int
     trl_micro_batches: tuple[int, ...]
     """TRL runs with each, and its best counts."""
+    is_agent: bool = False
 
     def settings(self, prompts: Path) -> dict[str, object]:
         """Tandem's."""
-        settings: dict[str, object] = {"data.train": prompts, "data.chat_template": False, "checkpoint.every": 0}
+        settings: dict[str, object] = {"data.train": prompts, "checkpoint.every": 0}
+        settings |= {"rollout.agent": f"{six_turns.__file__}:agent"} if self.is_agent else {"data.chat_template": False}
         settings |= {"rollout.prompts": self.prompts, "rollout.samples": SAMPLES_PER_PROMPT}
         return settings | {"rollout.max_tokens": self.max_tokens, "optimizer.lr": LEARNING_RATE}
 
@@ -34,19 +37,21 @@ SHAPES = {
     "short": StepShape(prompts=4, max_tokens=8, steps=12, trl_micro_batches=(16, 32)),
     "long-prompts": StepShape(prompts=4, max_tokens=64, steps=3, trl_micro_batches=(8,)),
     "long-answers": StepShape(prompts=2, max_tokens=160, steps=3, trl_micro_batches=(8,)),
+    "agent": StepShape(prompts=2, max_tokens=400, steps=3, trl_micro_batches=(8,), is_agent=True),
 }
 
 
 def write_prompts(shape: str, path: Path, gsm8k: Path | None = None, *, held_out: bool = False) -> Path:
     if shape == "short":
         rows = [(row["prompt"][0]["content"], PREFILL, row["label"]) for row in lookup_rows(held_out=held_out)]
-    elif shape == "long-prompts":
+    elif shape in ("long-prompts", "agent"):
         rows = [_notes(random.Random(seed)) for seed in range(64)]
     else:
         rows = [(row["question"], "", row["answer"].rpartition("####")[2].strip()) for row in _gsm8k(gsm8k)[:64]]
     with path.open("w") as file:
         for question, prefill, label in rows:
-            prompt = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{prefill}"
+            prompt: object = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{prefill}"
+            prompt = [{"role": "user", "content": question}] if SHAPES[shape].is_agent else prompt
             print(json.dumps({"prompt": prompt, "label": label}), file=file)
     return path
 

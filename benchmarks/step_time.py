@@ -31,6 +31,12 @@ def floor_flops(run: Timed, model: Path) -> float:
     return statistics.fmean(totals)
 
 
+def response_tokens(run: Timed) -> float:
+    """With those of tools, as TRL counts them."""
+    batches = (read_batch(run.folder / "rollouts", line["step"]) for line in run.steps[1:])
+    return statistics.fmean(sum(len(each.response_tokens) for each in batch) for batch in batches)
+
+
 def other_share(run: Timed) -> float:
     """Of the steps' time, that in which no server has a request and the ranks don't compute."""
     steps = run.steps[1:]
@@ -55,7 +61,7 @@ class Comparison:
         for skip in (True, False):
             compute = device.choose("cuda" if self._arguments.gpu else "cpu", self._dtype)
             self.rate, run = max(self.rate, compute.peak_flops), self._tandem(name, prompts, steps, skip)
-            if len(tokens := {each.mean("response_tokens") for each in (run, *peers)}) > 1:
+            if len(tokens := {response_tokens(run), *(each.mean("response_tokens") for each in peers)}) > 1:
                 sys.exit(f"Tandem and TRL generated different numbers of tokens a step: {sorted(tokens)}.")
             seconds = run.mean("step_seconds")
             ratios = [*(f"{peer.mean('step_seconds') / seconds:.2f}" for peer in peers), "", ""][:2]

@@ -13,8 +13,10 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
+from trl.trainer import grpo_trainer
 
 from actors.compute import cpu_matmul
+from benchmarks import six_turns
 from benchmarks.shapes import EVAL_EVERY, GOAL, LEARNING_RATE, SAMPLES_PER_PROMPT, SHAPES
 from tandem.rewards.builtin import first_number
 from tandem.run import metrics
@@ -42,9 +44,9 @@ class Recorder(TrainerCallback):
         self._path, self._held_out, self._max_tokens, self._line = path, held_out, max_tokens, dict[str, float]()
 
     def reward(
-        self, completions: list[str], completion_ids: list[list[int]], label: list[str], **_: Any
+        self, completions: list[Any], completion_ids: list[list[int]], label: list[str], **_: Any
     ) -> list[float]:
-        rewards = rewards_of(completions, label)
+        rewards = rewards_of([each if isinstance(each, str) else each[-1]["content"] for each in completions], label)
         self._line = {"reward": statistics.fmean(rewards), "response_tokens": sum(map(len, completion_ids))}
         return rewards
 
@@ -90,7 +92,25 @@ def config_of(arguments: argparse.Namespace) -> GRPOConfig:
         "bf16": arguments.dtype == "bfloat16",
         "beta": 0.0,  # No reference model.
     }
+    if shape.is_agent:
+        settings["max_tool_calling_iterations"] = six_turns.TURNS - 1
+        settings["generation_kwargs"] = dict.fromkeys(("min_new_tokens", "max_new_tokens"), six_turns.TURN_TOKENS)
     return GRPOConfig(**settings | FOR_SPEED | arguments.options)
+
+
+def call_the_tool_in_every_turn(tokenizer: Any) -> None:
+    """So small a model writes no call, and its template shows none. TRL's loop itself stays as it is."""
+
+    def parse(_: Any, ids: list[int], **__: Any) -> dict[str, Any]:
+        call = {"type": "function", "function": {"name": "search", "arguments": {}}}
+        return {"role": "assistant", "content": tokenizer.decode(ids), "tool_calls": [call]}
+
+    def with_end_token(trainer: Any, messages: Any, suffix: Any = GRPOTrainer._get_tool_suffix_ids) -> list[int]:
+        return [tokenizer.eos_token_id, *suffix(trainer, messages)]  # The turn was cut off, so it has none.
+
+    tokenizer.response_template = {}
+    vars(grpo_trainer).update(parse_response=parse, supports_tool_calling=lambda _: True)
+    cast(Any, GRPOTrainer)._get_tool_suffix_ids = with_end_token
 
 
 def main() -> None:
@@ -114,9 +134,13 @@ def main() -> None:
 
     held_out = read_rows(arguments.held_out) if arguments.held_out else []
     recorder = Recorder(arguments.folder / "metrics.jsonl", held_out, SHAPES[arguments.shape].max_tokens)
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model, padding_side="left")
+    if is_agent := SHAPES[arguments.shape].is_agent:
+        call_the_tool_in_every_turn(tokenizer)
     GRPOTrainer(
         model=AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype, attn_implementation="sdpa"),
-        processing_class=AutoTokenizer.from_pretrained(arguments.model, padding_side="left"),
+        processing_class=tokenizer,
+        tools=[six_turns.search] if is_agent else None,
         train_dataset=Dataset.from_list(read_rows(arguments.prompts_file)),
         reward_funcs=recorder.reward,
         args=config_of(arguments),

@@ -88,12 +88,12 @@ class RunningServer(weight_sync.ServerGroup):
 
 
 @contextmanager
-def running(engine, model, folder, size=1, num_nodes=1, probe="health", **options):
+def running(engine, model, folder, size=1, num_nodes=1, probe="health", imports=ROOT, dtype="float32", **options):
     options |= {"custom_weight_loader": [DELTA_LOADER]}
     theirs = {"python": sglang.python(), "options": sglang.OPTIONS | options} if engine == "sglang" else {}
     env = shell_env(
         OMP_NUM_THREADS=1,
-        PYTHONPATH=ROOT,
+        PYTHONPATH=imports,
         **torch_network(LOOPBACK),
         **(sglang.TWO_RANKS if size * options.get("dp_size", 1) > 1 else {}),
     )
@@ -107,7 +107,7 @@ def running(engine, model, folder, size=1, num_nodes=1, probe="health", **option
 
     try:
         for node, log in enumerate(logs := [folder / f"server-{node}.log" for node in range(num_nodes)]):
-            launch = ServerSpec(engine, model, DEVICE, "float32", size, num_nodes, node, **theirs)
+            launch = ServerSpec(engine, model, DEVICE, dtype, size, num_nodes, node, **theirs)
             parts.append(ServerProcess(launch, LOOPBACK, log, env, parts[0].info if parts else None))
         server = RunningServer(parts[0], launch)
         wait_for(answers, 400)

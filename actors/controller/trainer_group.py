@@ -57,7 +57,8 @@ class TrainerGroup:
         self._source: Path | None = None
         self._sending: list[Ref[None]] = []
         self._saved_step, self.position = 0, Position()
-        self.buckets, self.dtype = buckets_of(plan.architecture, layout.dtype, layout.bucket_bytes), layout.dtype
+        self.dtype = layout.served_dtype
+        self.buckets = buckets_of(plan.architecture, self.dtype, layout.bucket_bytes)
         self.intact = False
         """Whether the ranks hold the weights of a whole step, which the disk may lack, and can save them."""
         self.save_seconds = 0.0

@@ -20,6 +20,7 @@ from actors.servers.client import ServerInfo
 from tandem.config.sglang import as_arguments
 from tandem.models.config import read_architecture
 from tandem.models.served import config_overrides
+from tandem.models.table import FP8_BLOCK
 from tandem.planner.server_memory import COLOCATED_FRACTION
 from tandem.system.environment import LOOPBACK, SERVER_KEY
 from tandem.system.processes import kill
@@ -128,7 +129,11 @@ def _sglang_command(spec: ServerSpec, address: str, port: int, rendezvous: str |
     if (model := read_architecture(spec.model)).image_options:
         options["mm_process_config"] = {"image": model.image_options}
     options |= spec.options
-    if overrides := config_overrides(model, read_json(spec.model / "config.json")):
+    overrides = config_overrides(model, read_json(spec.model / "config.json"))
+    if (options.get("quantization"), options.get("load_format")) == ("fp8", "dummy"):
+        blocks = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [FP8_BLOCK] * 2}
+        overrides["quantization_config"] = blocks
+    if overrides:
         given = options.get("json_model_override_args") or {}
         given = json.loads(given) if isinstance(given, str) else given
         options["json_model_override_args"] = overrides | given

@@ -48,7 +48,7 @@ def serving_settings(plan: Plan) -> dict[str, Any]:
 
 
 def _policy_options(plan: Plan) -> dict[str, Any]:
-    """Returns the options that SGLang needs to take an adapter or changes, and to tell how it sampled."""
+    """Returns the options that SGLang needs to take what the trainer sends, and to tell how it sampled."""
     layout, options = plan.layout, dict[str, Any]()
     if layout.engine != "sglang":
         return options
@@ -57,6 +57,8 @@ def _policy_options(plan: Plan) -> dict[str, Any]:
         options |= {"lora_target_modules": module_names(plan.architecture, lora), "max_loras_per_batch": 2}
         options |= {"lora_backend": "torch_native"} if layout.device == "cpu" else {}
     options |= {"custom_weight_loader": [DELTA_LOADER]} if layout.sync == "delta" else {}
+    if layout.serves_fp8:  # It starts with random weights, since the model's files are not quantized.
+        options |= {"quantization": "fp8", "load_format": "dummy"}
     if (size := 2 * (plan.config.rollout.mask_size or 0)) > SGLANG_MASK_TOKENS:  # Ties can exceed top-k.
         options["sampling_mask_max_tokens"] = size
     return options | ({"enable_return_routed_experts": True} if layout.replays_routes else {})

@@ -111,6 +111,7 @@ class Rank:
         from actors.trainer.model.specs import suits_transformer_engine
         from actors.trainer.patches.setup import start_megatron
         from actors.trainer.trainer import StepSettings, Trainer
+        from actors.weights.transfer.quantize import gather_as_fp8
         from actors.weights.transfer.sender import Sender
 
         plan, config, layout = self.plan, self.plan.config, self.plan.layout
@@ -143,9 +144,11 @@ class Rank:
             optimizer = "with its" if self._load(source, with_optimizer) else "with a fresh"
         loaded = f"Loaded {source or 'the checkpoint in memory'} {optimizer} optimizer"
         print(f"{loaded}: {compute}. {self._trainer.policy.description}", flush=True)
-        self._compute, rest = compute, (compute.device, layout.dtype, layout.bucket_bytes, self.rank == 0)
-        self._sender = Sender(plan.architecture, partial(self._trainer.gather, merged=not layout.sends_adapter), *rest)
-        self._exporter = Sender(plan.architecture, self._trainer.gather, *rest)
+        self._compute, rest = compute, (layout.bucket_bytes, self.rank == 0)
+        gather = partial(self._trainer.gather, merged=not layout.sends_adapter)
+        served = partial(gather_as_fp8, gather) if layout.serves_fp8 else gather
+        self._sender = Sender(plan.architecture, served, compute.device, layout.served_dtype, *rest)
+        self._exporter = Sender(plan.architecture, self._trainer.gather, compute.device, layout.dtype, *rest)
         return 3 * (time.monotonic() - started)
 
     def accumulate(self, shard: TrainingShard, step: int) -> None:

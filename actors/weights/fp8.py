@@ -8,14 +8,14 @@ from torch import Tensor
 
 from actors.weights.buckets import make_buckets
 from actors.weights.files import SHARD_ELEMENTS, read_tensor, write_folder
+from tandem.models.table import FP8_BLOCK, FP8_SCALE
 from tandem.models.weights import StoredTensor, stored_tensors
 from tandem.system.errors import InputError
 from tandem.system.progress import with_progress
 from tandem.system.publish import check_vacant
 from tandem.system.text import read_json
 
-SCALE = "_scale_inv"
-DEFAULT_BLOCK = [128, 128]
+DEFAULT_BLOCK = [FP8_BLOCK, FP8_BLOCK]
 
 
 def cast_to_bfloat16(source: Path, target: Path, *, replace: bool = False) -> None:
@@ -26,19 +26,19 @@ def cast_to_bfloat16(source: Path, target: Path, *, replace: bool = False) -> No
     block = (quantization.get("weight_block_size") if isinstance(quantization, dict) else None) or DEFAULT_BLOCK
     if not isinstance(block, list) or len(block) != 2 or not all(type(size) is int and size > 0 for size in block):
         raise InputError(f"{source / 'config.json'}: weight_block_size should be two sizes, but is {block!r}.")
-    weights = {name: each for name, each in stored.items() if not name.endswith(SCALE)}
+    weights = {name: each for name, each in stored.items() if not name.endswith(FP8_SCALE)}
     quantized = {name for name, each in weights.items() if each.dtype.startswith("F8")}
     if not quantized:
         raise InputError(f"{source} holds no FP8 tensor, so it needs no cast.")
     for name in sorted(quantized):
-        if problem := _scale_problem(stored[name], stored.get(name + SCALE), block):
+        if problem := _scale_problem(stored[name], stored.get(name + FP8_SCALE), block):
             raise InputError(f"{source}: {name} {problem}.")
-    if stray := sorted(stored.keys() - weights.keys() - {name + SCALE for name in quantized}):
+    if stray := sorted(stored.keys() - weights.keys() - {name + FP8_SCALE for name in quantized}):
         raise InputError(f"{source}: {stray[0]} is a scale, but there is no FP8 tensor for it.")
 
     def cast(name: str) -> tuple[str, Tensor]:
         tensor = read_tensor(stored[name])
-        return name, dequantize(tensor, read_tensor(stored[name + SCALE]), block) if name in quantized else tensor
+        return name, dequantize(tensor, read_tensor(stored[name + FP8_SCALE]), block) if name in quantized else tensor
 
     shapes = {name: each.shape for name, each in weights.items()}
     names = with_progress("Casting", list(weights), lambda name: math.prod(shapes[name]))
@@ -56,7 +56,7 @@ def dequantize(weight: Tensor, scales: Tensor, block: list[int]) -> Tensor:
 
 def _scale_problem(weight: StoredTensor, scales: StoredTensor | None, block: list[int]) -> str | None:
     if scales is None:
-        return f"is FP8, and no shard has its {SCALE} tensor. Only block-scaled FP8 can be cast"
+        return f"is FP8, and no shard has its {FP8_SCALE} tensor. Only block-scaled FP8 can be cast"
     if len(weight.shape) != 2:
         return f"has shape {weight.shape}, and only a matrix can be cast"
     if not scales.dtype.startswith(("F", "BF")):

@@ -27,7 +27,7 @@ def conflicts(config: Config) -> Iterator[str]:
     if config.algorithm.filter and config.algorithm.dynamic_sampling is False:
         yield "algorithm.filter is for dynamic sampling, but algorithm.dynamic_sampling is false."
     if not config.eval.only and (option := quantizing(rollout.sglang)):
-        yield f"With rollout.sglang.{option}, SGLang can't take the trainer's weights. It is for `tandem eval` alone."
+        yield f"With rollout.sglang.{option}, SGLang can't take the trainer's weights. To train, use rollout.fp8."
     if config.data.sources and config.data.train != BUILTIN_TRAIN:
         yield "Give data.train or data.sources, not both."
     if rollout.stop and rollout.sglang.get("skip_tokenizer_init"):

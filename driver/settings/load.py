@@ -285,14 +285,15 @@ def _with_wandb_variables(settings: Settings) -> Settings:
 def _with_defaults(settings: Settings, source: str | None) -> Settings:
     if not settings.get("model"):
         raise InputError("Which model? Give --model smollm2, --model qwen, a Hub id or a folder.")
-    only_evaluates = str(settings.get("eval.only")).lower() == "true"
+    only_evaluates = _is_true(settings, "eval.only")
     has_sets = any(key.startswith(("data.eval", "eval.sets")) for key in settings)
     has_sources = any(key.startswith("data.sources") and value for key, value in settings.items())
     if settings.get("data.train", BUILTIN_TRAIN) == BUILTIN_TRAIN and not (
         has_sources or (only_evaluates and has_sets)
     ):
         settings = read_yaml(shipped("experiments/lookup.yaml")) | settings
-    if str(settings.get("rollout.max_staleness", 0)) != "0" and settings.get("algorithm.name") not in ("sft", "dpo"):
+    is_stale, is_quantized = str(settings.get("rollout.max_staleness", 0)) != "0", _is_true(settings, "rollout.fp8")
+    if (is_stale or is_quantized) and settings.get("algorithm.name") not in ("sft", "dpo"):
         settings["algorithm.tis"] = settings.get("algorithm.tis") or 2.0
     model = str(settings["model"])
     settings["model"] = model_name(model)
@@ -363,3 +364,7 @@ def describe_problem(problem: Any) -> str:
         return f"{key} is missing."
     # SGLang's options are not shown, since they may hold an API key.
     return f"{key} {what}." if key == SGLANG else f"{key} is {problem['input']!r}, but it {what}."
+
+
+def _is_true(settings: dict[str, Any], key: str) -> bool:
+    return str(settings.get(key)).lower() == "true"

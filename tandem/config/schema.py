@@ -106,6 +106,8 @@ class RolloutConfig(Section):
     """Running servers to use in place of our own, separated by commas. `TANDEM_SERVER_KEY` holds their API key."""
     sync: Literal["auto", "broadcast", "handles", "delta", "disk"] = "auto"
     """How [weights](servers.md#weights) reach the servers. `auto` is `handles` on shared GPUs, or `broadcast`."""
+    fp8: Annotated[bool, LEARNING, SERVING] = False
+    """Serves [in FP8](servers.md#fp8): the trainer stays in bfloat16, and quantizes the weights as it sends them."""
     sync_adapter: Annotated[bool, SERVING] = True
     """With LoRA, sends only the adapter to servers that can take one. `false` always sends merged weights."""
     bucket_mib: float | None = Field(None, gt=0)

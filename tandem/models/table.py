@@ -10,6 +10,9 @@ from tandem.models.rule import Rule, Shape
 
 VOCABULARY_MULTIPLE = 128
 
+FP8_MATRIX, FP8_SCALE, FP8_BLOCK = "_proj.weight", "_scale_inv", 128
+"""In the dtype `fp8`, a layer's matrices have a scale for each square block, and the other tensors stay bfloat16."""
+
 
 @cache
 def rules(model: Architecture) -> list[Rule]:
@@ -64,7 +67,9 @@ def tensor_shapes(model: Architecture) -> dict[str, Shape]:
 
 def tensor_dtype(name: str, dtype: str) -> str:
     """The router's bias is float32 in any model, since its entries differ by less than bfloat16 can resolve."""
-    return "float32" if name.endswith(EXPERT_BIAS) else dtype
+    if name.endswith((EXPERT_BIAS, FP8_SCALE)):
+        return "float32"
+    return dtype if dtype != "fp8" else "float8_e4m3fn" if name.endswith(FP8_MATRIX) else "bfloat16"
 
 
 def padded_vocabulary(model: Architecture, tp: int) -> int:

@@ -42,8 +42,13 @@ class Layout:
     replays_routes: bool = False
     gpu_bytes: int | None = None
     checkpoints_in_memory: bool = False
+    serves_fp8: bool = False
     overlaps: bool = False
     """Whether the trainer works on a batch's finished groups while the servers generate the rest."""
+
+    @property
+    def served_dtype(self) -> str:
+        return "fp8" if self.serves_fp8 else self.dtype
 
     @property
     def frozen_engine(self) -> str:
@@ -121,6 +126,7 @@ class Layout:
         parts = f"{' and '.join(count(*side) for side in sides if side[0])} in {self.dtype}"
         parts += f"{', taking turns' * self.colocated}. Weights go by {self.sync}." if all(n for n, _ in sides) else "."
         parts += " After the first sync, only the adapter is sent." * self.sends_adapter
+        parts += " The servers get them in FP8." * self.serves_fp8
         parts += " The trainer starts on finished groups." * self.overlaps
         parts += " The trainer replays the servers' routes." * self.replays_routes
         parts += "".join(f" The {role} has a server of its own." for role in self.frozen_sizes)

@@ -15,7 +15,7 @@ from tandem.planner.memory import ITEM_BYTES, RankMemory, gib
 from tandem.planner.overlap import overlaps
 from tandem.planner.parallelism import Parallelism, server_problem
 from tandem.planner.server_memory import weight_bytes
-from tandem.planner.serving import check_delta_sync, replays_routes, takes_adapter
+from tandem.planner.serving import check_delta_sync, check_fp8, replays_routes, takes_adapter
 from tandem.system.errors import InputError
 from tandem.system.hardware import HARDWARE, Node
 from tandem.system.messages import count
@@ -56,6 +56,9 @@ def plan_layout(config: Config, nodes: Sequence[Node], model: Architecture) -> P
             "With rollout.max_staleness, servers generate while the trainer trains, but here they take turns on the "
             "same GPUs. Give each its own (--rollout.colocate false), or set it to 0."
         )
+    if layout.serves_fp8:
+        kinds = {config.cluster.hardware, *(node.kind for node in planner.gpu_nodes)}
+        check_fp8(model, layout, {HARDWARE[kind].generation for kind in kinds if kind})
     if layout.sync == "delta":
         check_delta_sync(model, colocated=layout.colocated, on_sglang=layout.engine == "sglang")
     memory = fitting.memory(layout.parallel, layout.token_budget)
@@ -143,6 +146,7 @@ class _Planner:
             and takes_adapter(self._config, self._model, self._engine, max(sizes)),
             replays_routes=syncs and replays_routes(self._config, self._model, servers_tell=tell),
             gpu_bytes=self.fitting.gpu_bytes,
+            serves_fp8=rollout.fp8,
         )
 
     def problem(self, layout: Layout) -> str | None:

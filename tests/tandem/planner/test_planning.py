@@ -251,3 +251,25 @@ def test_the_trainer_overlaps_on_gpus_of_its_own_unless_that_would_change_the_gr
     assert [layout(*each).overlaps for each in ([H100S], [[(2, 0)]], [H100S, arguments])] == [True, False, False]
     with pytest.raises(InputError, match=f"trainer.overlap can't go with .*{obstacle}"):
         layout(H100S, f"{arguments} --trainer.overlap true")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "arguments", "problem"),
+    [
+        ([(2, 0)], "--rollout.fp8", "needs SGLang servers"),
+        (H100S, "--rollout.fp8 --rollout.sync disk", "needs rollout.sync broadcast"),
+        (H100S, "--rollout.fp8 --trainer.dtype float32", "needs a trainer in bfloat16"),
+        ([(2, 0)], "--rollout.fp8 --cluster.hardware GB200 --cluster.autoscale", "needs Hopper"),
+        (H100S, "--rollout.sync delta --rollout.colocate", "can't go with rollout.colocate"),
+    ],
+)
+def test_a_sync_that_servers_could_not_take_is_refused(nodes, arguments, problem):
+    with pytest.raises(InputError, match=problem):
+        layout(nodes, arguments)
+
+
+def test_fp8_needs_whole_blocks_on_each_gpu_and_corrects_for_the_servers_logprobs():
+    assert layout([(64, 8)] * 2, "--rollout.fp8 --cluster.nodes 2 --rollout.tp 2", "qwen3-30B-A3B").serves_fp8
+    with pytest.raises(InputError, match=r"shape \[768, 2048\], and rollout\.tp is 4"):
+        layout([(64, 8)] * 2, "--rollout.fp8 --cluster.nodes 2 --rollout.tp 4", "qwen3-30B-A3B")
+    assert parse(["--model", "qwen", "--rollout.fp8"]).config.algorithm.tis == 2
