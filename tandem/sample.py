@@ -24,6 +24,12 @@ FAILED = "reward_failed"
 """Among a sample's `parts`, this marks a reward that `reward.on_failure` gave."""
 
 
+def num_shared(one: Tokens, other: Tokens) -> int:
+    """Returns the length of the common prefix."""
+    length = min(len(one), len(other))
+    return int(np.append(one[:length] != other[:length], True).argmax())
+
+
 def join_versions(versions: Versions, offset: int, more: Versions) -> Versions:
     """Appends the versions of the tokens that follow from `offset` on."""
     later = [(offset + first, version) for first, version in more]

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tandem.batch.shard import Indices, num_shared
+from tandem.batch.shard import Indices
 from tandem.columns import LOGPROBS, pad_columns
-from tandem.sample import Sample
+from tandem.sample import Sample, num_shared
 
 
 def sequences_of(samples: Sequence[Sample]) -> tuple[list[Sample], Indices]:

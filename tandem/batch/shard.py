@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tandem.algorithms.advantages import Floats, GroupMetrics, Scores
 from tandem.columns import ROUTES, SAMPLING_MASK, Columns, join_columns
-from tandem.sample import Sample, Tokens
+from tandem.sample import Sample, Tokens, num_shared
 
 Indices = NDArray[np.int64]
 
@@ -112,8 +112,3 @@ class TrainingShard(Shard):
     denominator: int  # of the whole batch's mean loss, which `weights` are already divided by
     continues: bool
     """Whether its batch is only a further part of a step's, whose earlier parts the ranks have accumulated."""
-
-
-def num_shared(one: Tokens, other: Tokens) -> int:
-    length = min(len(one), len(other))
-    return int(np.append(one[:length] != other[:length], True).argmax())

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from tandem.batch.shard import num_shared
+from tandem.sample import num_shared
 
 MIN_TOKENS = 8
 """A shorter prefix is computed again, since copying it saves nothing."""
