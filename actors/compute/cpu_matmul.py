@@ -16,6 +16,8 @@ from torch import Tensor
 
 FEW_ROWS = 64
 """With up to this many rows, a product is 2 or 3 times as fast if the weights come first, as they aren't repacked."""
+BLOCK_ROWS = (96, 64)
+"""MKL is then faster on blocks of the weights that fit in a core's cache."""
 
 
 @cache
@@ -40,7 +42,9 @@ def linear(inputs: Tensor, weight: Tensor) -> Tensor:
         return torch.mm(inputs, weight.T)
     if prefers_onednn():
         return _onednn(weight, inputs.contiguous()).T
-    return torch.mm(weight, inputs.contiguous().T, out=weight.new_empty(len(weight), len(inputs))).T
+    size = next((each for each in BLOCK_ROWS if len(weight) % each == 0), len(weight))
+    blocks = weight.unflatten(0, (-1, size))
+    return torch.bmm(blocks, inputs.T.contiguous().expand(len(blocks), -1, -1)).flatten(0, 1).T
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -5,7 +5,9 @@ newest open step, whose weights are new enough for all earlier ones, and is give
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import math
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -40,6 +42,8 @@ class GroupTasks:
         """A batch may take the groups of `reach` later steps. `in_order` runs a function in the journal's thread."""
         self._sampler, self._journal, self._in_order, self.reach = sampler, journal, in_order, reach
         self._open: dict[int, _OpenStep] = {}
+        self._longest = defaultdict[str, dict[int, int]](dict)
+        """The longest response that each row of each source had last time."""
 
     def open_after(self, step: int) -> list[int]:
         """Returns the later steps for which the batch of this one begins groups."""
@@ -59,19 +63,29 @@ class GroupTasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
+    def begin(self, step: int, source: PromptSet, draws: Iterable[Draw]) -> None:
+        """Begins the longest first, so that they don't wait for a slot and then keep the batch waiting."""
+        longest = self._longest[source.name]
+        for draw in sorted(draws, key=lambda draw: -longest.get(draw.prompt.row.index, math.inf)):
+            self._task(step, source, draw)
+
     async def get(self, step: int, source: PromptSet, draw: Draw) -> Group:
         """The group goes on if this call is cancelled."""
+        return await asyncio.shield(self._task(step, source, draw))
+
+    def _task(self, step: int, source: PromptSet, draw: Draw) -> asyncio.Task[Group]:
         choices = sorted([step, *self.open_after(step)])
         label = next((each for each in choices if self._open[each].has(draw.group)), choices[-1])
         if draw.group not in (tasks := self._open[label].tasks):
             tasks[draw.group] = asyncio.create_task(self._make(label, self._open[label], source, draw))
-        return await asyncio.shield(tasks[draw.group])
+        return tasks[draw.group]
 
     async def _make(self, step: int, opened: _OpenStep, source: PromptSet, draw: Draw) -> Group:
         if draw.group in opened.saved:
             return list(map(Scored, opened.saved[draw.group]))
         request = GroupToSample(draw.group, draw.prompt, (draw.seed, draw.epoch), opened.turns)
         group = await self._sampler.filtered(await self._sampler.groups(opened.steps, source, [request]))
+        self._longest[source.name][draw.prompt.row.index] = max(each.sample.num_trained_in_episode for each in group)
         if has_a_reward(group):
             with trace.span("journal"):
                 await self._in_order(self._journal.write_group, step, [each.sample for each in group])

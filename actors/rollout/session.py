@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain, starmap
+from itertools import chain, islice, starmap
 from typing import Any
 
 from actors.rollout.dynamic_sampling import DynamicSampler
@@ -260,8 +260,9 @@ class Session:
                 return sum(mixture.quotas(each)[name] for each in self._groups.open_after(step))
 
             assert cursors is not None
-            get = partial(self._groups.get, step, self._spec.sources[name])
-            upcoming = (partial(get, draw) for draw in mixture.draws(name, cursors))
+            source, draws = self._spec.sources[name], mixture.draws(name, cursors)
+            self._groups.begin(step, source, first := list(islice(draws, quota)))
+            upcoming = (partial(self._groups.get, step, source, draw) for draw in chain(first, draws))
             return await self._dynamic_samplers[name].fill(quota, upcoming, drawn[name], wanted_later)
 
         try:

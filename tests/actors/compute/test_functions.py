@@ -67,9 +67,10 @@ def test_in_bfloat16_a_nearly_certain_token_keeps_its_small_gradient(megatron, c
 
 @pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("num_rows", [0, 1, 7, 100])
-def test_each_makers_products(onednn, num_rows, cpu, monkeypatch):
+@pytest.mark.parametrize("width", [9, 192])
+def test_each_makers_products(onednn, num_rows, width, cpu, monkeypatch):
     monkeypatch.setattr(cpu_matmul, "prefers_onednn", lambda: onednn)
-    inputs, weight, total = torch.randn(num_rows, 24), torch.randn(9, 24), torch.ones(num_rows, 9)
+    inputs, weight, total = torch.randn(num_rows, 24), torch.randn(width, 24), torch.ones(num_rows, width)
     expected = (inputs.double() @ weight.double().T).float()
     cpu_matmul.add_product(total, inputs, weight.T)
     products = [inputs @ weight.T, total - 1, inputs.T.contiguous().T @ weight.T.contiguous()]

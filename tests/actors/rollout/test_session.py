@@ -268,3 +268,14 @@ async def test_dynamic_sampling_ahead_keeps_the_order_of_the_prompts_and_the_bou
             position = Position(step, {"": groups[-1] + 1})
             await give_weights(session.fleet, step)
         assert groups == list(range(len(groups)))
+
+
+async def test_the_prompts_that_were_longest_last_time_are_asked_first(session_with, prompts):
+    async with session_with(last_step=7) as (session, server):
+        session.fleet._limits = replace(session.fleet._limits, samples_per_server=1)
+        tokens = [prompts[row].tokens.tolist() for row in range(10)]
+        server.length = lambda prompt: {1: 5, 2: 5}.get(tokens.index(prompt), 1)
+        for step in range(1, 8):
+            await give_weights(session.fleet, step - 1)
+            assert [each.row for each in (await batch(session, step))[::3]] == [(2 * step + n) % 10 for n in (-2, -1)]
+        assert list(map(tokens.index, server.prompts)) == [*range(10), 1, 0, 2, 3]

@@ -12,7 +12,7 @@ from actors.servers.monitor import ServerLimits, WeightVersion
 
 
 class ScriptedServer:
-    """Answers each prompt with one token that is made of the sample's seed."""
+    """Answers each prompt with a token that is made of the sample's seed."""
 
     def __init__(self, exits_with=None):
         self.exits_with, self.num_starts, self.version, self._http = exits_with, 0, "none", None
@@ -23,6 +23,7 @@ class ScriptedServer:
         """Gives a status for one request, or "reset" to break its connection."""
         self.holds = lambda prompt: False
         """Requests wait for as long as this is true of their first prompt."""
+        self.length = lambda prompt: 1
 
     async def start(self):
         self.num_starts, self.version, self._http = self.num_starts + 1, "none", RawTestServer(self._handle)
@@ -54,7 +55,7 @@ class ScriptedServer:
             return web.json_response({"weight_version": self.version})
         self.prompts.append(prompt := body["input_ids"][0])
         await until(lambda: not self.holds(prompt))
-        tokens = [[[-1.0, 40 + each["sampling_seed"] % 50, None]] for each in body["sampling_params"]]
+        tokens = [[[-1.0, 40 + each["sampling_seed"] % 50, None]] * self.length(prompt) for each in body["sampling_params"]]
         shared = {"finish_reason": {"type": "length"}, "weight_version": self.version}
         return web.json_response([{"meta_info": shared | {"output_token_logprobs": each}} for each in tokens])
 
