@@ -45,7 +45,7 @@ $(ENVIRONMENTS_VENV)/.installed: tests/services/install_environments.sh $(VENV)/
 	touch $@
 
 run: setup
-	$(BIN)/python -m driver.execute --model smollm2 $(ARGS)
+	$(BIN)/python -m driver.execute steady --run.dir runs/smollm2 $(ARGS)
 
 test: setup
 	$(BIN)/pytest -m 'not slow and not services' $(ARGS)

@@ -1,9 +1,11 @@
 """The lookup task: the time from the command to 75% held-out accuracy beside TRL's, or how well staleness learns."""
 
 import argparse
-import statistics
+import math
+import shutil
 import sys
 from pathlib import Path
+from statistics import fmean, median, variance
 from typing import Any, NamedTuple
 
 from benchmarks import timed
@@ -14,9 +16,11 @@ from driver.cluster import head
 from driver.display.terminal import stage
 from driver.prepare.conversion import converted
 from driver.prepare.hub import ModelSource
+from driver.settings.load import read_yaml
+from tandem.system.paths import shipped
 
 MOST_STEPS = 40
-STALE_STEPS = (12, 24)
+STALE_STEPS = (16, 32)
 
 
 def at_goal(lines: Lines) -> dict[str, Any] | None:
@@ -46,7 +50,7 @@ class Lap(NamedTuple):
 def print_race(laps: dict[int, tuple[Lap, Lap]]) -> None:
     rows = [[str(seed), *theirs.cells(), *ours.cells()] for seed, (theirs, ours) in laps.items()]
     print_table(["Seed", "TRL: steps", "s", "start, s", "Tandem: steps", "s", "start, s"], rows)
-    for name, middle in (("sums", sum), ("medians", statistics.median)):
+    for name, middle in (("sums", sum), ("medians", median)):
         theirs, ours = (middle([lap.seconds for lap in side]) for side in zip(*laps.values(), strict=True))
         print(f"\nBy the {name} of those seconds, Tandem is {theirs / ours:.2f} times faster.")
 
@@ -66,31 +70,39 @@ class LookupTask:
             flags = {"model": self._model, "shape": "short", "prompts-file": self._prompts, "held-out": self._held_out}
             flags |= {"steps": MOST_STEPS, "micro-batch": micro_batch, "kernel": kernel, "seed": seed}
             theirs = timed.trl(self._scratch / f"trl-{seed}", flags)
-            ours = self._tandem(f"tandem-{seed}", seed, MOST_STEPS, {"eval.every": EVAL_EVERY})
-            laps[seed] = Lap.of(theirs), Lap.of(ours)
+            laps[seed] = Lap.of(theirs), Lap.of(self._to_goal(seed))
             print(f"seed {seed}: {laps[seed]}", file=sys.stderr)
         print_race(laps)
 
     def staleness(self, seeds: list[int], staleness: int) -> None:
+        found = {ahead: [self._accuracies(ahead, seed) for seed in seeds] for ahead in (0, staleness)}
         rows = []
-        for ahead in (0, staleness):
-            settings: dict[str, object] = {"rollout.max_staleness": ahead, "eval.every": STALE_STEPS[0]}
-            runs = [self._tandem(f"ahead-{ahead}-{n}", n, STALE_STEPS[-1], settings, stop=False) for n in seeds]
-            rows.append([str(ahead), f"{statistics.fmean(run.mean('step_seconds') for run in runs):.2f}"])
-            for step in STALE_STEPS:
-                lines = [line for run in runs for line in run.lines if line["step"] == step and "eval/seconds" in line]
-                values = [line["eval/accuracy"] for line in lines]
-                rows[-1].append(f"{statistics.fmean(values):.0%} ({', '.join(f'{each:.0%}' for each in values)})")
-            print(*rows[-1], sep=", ", file=sys.stderr)
-        print_table(["Staleness", "Step, s", *(f"Accuracy at step {step}" for step in STALE_STEPS)], rows)
+        for at, step in enumerate(STALE_STEPS):
+            on_policy, stale = sides = [[100 * run[at] for run in runs] for runs in found.values()]
+            cells = [f"{fmean(side):.1f} ({', '.join(f'{each:.0f}' for each in side)})" for side in sides]
+            error = math.sqrt((variance(on_policy) + variance(stale)) / len(seeds))
+            rows.append([str(step), *cells, f"{fmean(stale) - fmean(on_policy):+.1f}", f"{error:.1f}"])
+        print_table(["Step", "Staleness 0, %", f"Staleness {staleness}, %", "Difference", "Its standard error"], rows)
 
-    def _tandem(self, name: str, seed: int, steps: int, more: dict[str, object], *, stop: bool = True) -> Timed:
+    def _accuracies(self, staleness: int, seed: int) -> list[float]:
+        def evaluations(lines: Lines) -> list[float]:
+            return [line["eval/accuracy"] for line in lines if "eval/accuracy" in line and line["step"] in STALE_STEPS]
+
+        settings = read_yaml(shipped("experiments/steady.yaml")) | {"cluster.gpus_per_node": 0, "run.seed": seed}
+        settings |= {"rollout.max_staleness": staleness, "eval.every": STALE_STEPS[0], "checkpoint.every": 0}
+        found = evaluations(timed.tandem(folder := self._scratch / f"ahead-{staleness}-{seed}", settings).lines)
+        shutil.rmtree(folder)
+        print(f"staleness {staleness}, seed {seed}: {found}", file=sys.stderr)
+        return found
+
+    def _to_goal(self, seed: int) -> Timed:
+        settings = self._settings | {"run.seed": seed, "run.steps": MOST_STEPS + 1, "eval.every": EVAL_EVERY}
+
         def enough(lines: Lines) -> bool:
-            return any("eval/seconds" in e and e["step"] == steps for e in lines) or bool(stop and at_goal(lines))
+            return any("eval/seconds" in e and e["step"] == MOST_STEPS for e in lines) or bool(at_goal(lines))
 
         try:
-            settings = self._settings | {"run.seed": seed, "run.steps": steps + 1} | more
-            return timed.tandem(self._scratch / name, settings, enough)
+            return timed.tandem(self._scratch / f"tandem-{seed}", settings, enough)
         finally:
             head.down()  # So each run starts its own.
 
@@ -102,6 +114,8 @@ def main() -> None:
     parser.add_argument("--trl-micro-batch", type=int, default=32, help="take step_time's fastest")
     parser.add_argument("--trl-kernel", choices=["stock", "Tandem's"], default="Tandem's", help="likewise")
     arguments = parser.parse_args()
+    if arguments.staleness and len(arguments.seeds) < 2:
+        parser.error("a standard error needs at least two --seeds")
     with scratch_home() as scratch:
         if arguments.staleness:
             LookupTask(scratch).staleness(arguments.seeds, arguments.staleness)

@@ -12,6 +12,8 @@ from benchmarks.shapes import SHAPES, write_prompts
 from benchmarks.subject import scratch_home
 from benchmarks.timed import Timed, print_table
 from driver.cluster import head
+from driver.display.terminal import stage
+from driver.prepare.conversion import converted
 from driver.prepare.hub import ModelSource
 from driver.settings.load import model_name
 from tandem.batch.packing import pack_all
@@ -19,7 +21,7 @@ from tandem.models.config import read_architecture
 from tandem.run.journal import read_batch
 
 HEADER = ["Shape", "Skipping", "Step, s", "Times faster", "With our kernel in TRL"]
-HEADER += ["Floor, s", "Of the floor", "Other work", "Start, s", "GiB"]
+HEADER += ["Floor, s", "Of the floor", "Other work", "Start, s", "To step 10, s", "GiB"]
 
 
 def floor_flops(run: Timed, model: Path) -> float:
@@ -44,10 +46,16 @@ def other_share(run: Timed) -> float:
     return other / sum(line["step_seconds"] for line in steps)
 
 
+def start_and_memory(run: Timed) -> list[str]:
+    tenth = "".join(f"{line['time'] - run.started:.1f}" for line in run.steps[9:10])
+    return [f"{run.start_up:.1f}", tenth, f"{run.peak_gib:.1f}"]
+
+
 class Comparison:
     def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
         self._arguments, self._scratch = arguments, scratch
         self._model = ModelSource.of(model_name(arguments.model)).fetch(weights=True)
+        converted(self._model, stage)
         self._dtype = arguments.dtype or ("bfloat16" if arguments.gpu else "float32")
         self.rate = 0.0
         """The best so far, since a shared machine's varies."""
@@ -75,7 +83,7 @@ class Comparison:
         for cells, run, flops in self._ours:
             floor = flops / self.rate
             rows.append([*cells, f"{floor:.2f}", f"{run.mean('step_seconds') / floor:.2f}", f"{other_share(run):.1%}"])
-            rows[-1] += [f"{run.start_up:.1f}", f"{run.peak_gib:.1f}"]
+            rows[-1] += start_and_memory(run)
         return rows
 
     def _peers(self, name: str, prompts: Path, steps: int) -> list[Timed]:
@@ -87,7 +95,7 @@ class Comparison:
             flags |= {"micro-batch": size, "kernel": kernel, "device": "cuda" if arguments.gpu else "cpu"}
             flags |= {"options": json.dumps(arguments.trl), "lora": arguments.lora}
             found = timed.trl(self._scratch / f"{name}-trl-{kernel}-{size}", flags)
-            self.theirs.append([name, kernel, str(size), f"{found.mean('step_seconds'):.2f}", f"{found.peak_gib:.1f}"])
+            self.theirs.append([name, kernel, str(size), f"{found.mean('step_seconds'):.2f}", *start_and_memory(found)])
             print("TRL", *self.theirs[-1], sep=", ", file=sys.stderr)
             return found
 
@@ -104,8 +112,7 @@ class Comparison:
         try:
             return timed.tandem(self._scratch / f"{name}-tandem-{skip}", settings)
         finally:
-            if not skip:  # The second run finds the head up. An idle one would take a little of the peer's cores.
-                head.down()
+            head.down()  # Each run starts its own, and an idle one would take a little of the peer's cores.
 
 
 def main() -> None:
@@ -130,7 +137,7 @@ def main() -> None:
         comparison = Comparison(arguments, scratch)
         for name in arguments.shapes:
             comparison.add(name)
-    print_table(["Shape", "TRL's products", "Micro-batch", "Step, s", "GiB"], comparison.theirs)
+    print_table(["Shape", "TRL's products", "Micro-batch", "Step, s", *HEADER[-3:]], comparison.theirs)
     print_table(HEADER, comparison.ours())
     print(f"\nThe floors are at {comparison.rate / 1e9:,.0f} GFLOP/s.")
 

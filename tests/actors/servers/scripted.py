@@ -55,7 +55,9 @@ class ScriptedServer:
             return web.json_response({"weight_version": self.version})
         self.prompts.append(prompt := body["input_ids"][0])
         await until(lambda: not self.holds(prompt))
-        tokens = [[[-1.0, 40 + each["sampling_seed"] % 50, None]] * self.length(prompt) for each in body["sampling_params"]]
+        tokens = [
+            [[-1.0, 40 + each["sampling_seed"] % 50, None]] * self.length(prompt) for each in body["sampling_params"]
+        ]
         shared = {"finish_reason": {"type": "length"}, "weight_version": self.version}
         return web.json_response([{"meta_info": shared | {"output_token_logprobs": each}} for each in tokens])
 
