@@ -206,7 +206,8 @@ def _data_advice(config: Config, data: DataCheck, layout: Layout) -> Iterator[st
     for name, rows in training_only(data.rows).items():
         epochs = apportion(weights, config.run.steps * config.rollout.prompts)[name] / len(rows)
         which = f"rows of {name}" if name else "training rows"
-        yield f"The run covers at least {float(f'{epochs:.3g}'):,g} epochs of the {len(rows):,} {which}."
+        shown = float(f"{epochs:.3g}")
+        yield f"The run covers at least {shown:,g} epoch{'s' * (shown != 1)} of the {len(rows):,} {which}."
     if layout.device == "cuda" and not config.data.max_tokens and data.longest > layout.token_budget / 2:
         yield (
             f"WARNING: A row has {data.longest:,} tokens, and the trainer's memory is planned for short ones. Set "

@@ -37,7 +37,7 @@ class HostFit:
     def advice(self) -> Iterator[str]:
         size = f"{gib(self._checkpoints)} GiB of each node's memory"
         if keeps := self.keeps_checkpoints():
-            yield f"A checkpoint of every step takes {size}, so a new trainer retrains nothing."
+            yield f"A checkpoint of every step takes {size}, so a new trainer rarely retrains a step."
         elif self.layout.trains and self.config.checkpoint.in_memory is None:
             yield f"A checkpoint of every step can't have {size}, so a new trainer retrains from the one on disk."
         if self.host_bytes and (need := self._trainer + keeps * self._checkpoints) > self.host_bytes:

@@ -32,10 +32,14 @@ def takes_adapter(config: Config, model: Architecture, engine: str, size: int) -
 
 def check_delta_sync(model: Architecture, *, colocated: bool, on_sglang: bool) -> None:
     if colocated:
-        raise InputError("rollout.sync delta can't go with rollout.colocate, where servers give up their weights.")
+        raise InputError(
+            "rollout.sync delta can't go with rollout.colocate, which is the default on one GPU: colocated servers "
+            "give up their weights in each step. Leave rollout.sync out."
+        )
     if on_sglang and (model.experts or not _is_plain(model)):
         raise InputError(
-            "On SGLang, rollout.sync delta needs a dense model with plain attention. It rearranges others."
+            "On SGLang, rollout.sync delta needs a dense model with plain attention, because SGLang rearranges the "
+            "weights of experts and of other attention. Leave rollout.sync out."
         )
 
 
@@ -55,7 +59,9 @@ def check_fp8(model: Architecture, layout: Layout, generations: Collection[str])
             parts = min(size, model.num_kv_heads) if name.endswith(("k_proj.weight", "v_proj.weight")) else size
             split, whole = shape[::-1] if name.endswith(("o_proj.weight", "down_proj.weight")) else shape
             if split % (parts * FP8_BLOCK) or whole % FP8_BLOCK:
-                problem = f"{name} has the shape {list(shape)}, and rollout.tp is {size}"
+                problem = f"{name} has the shape {list(shape)}"
+                if not (split % FP8_BLOCK or whole % FP8_BLOCK):
+                    problem += f", and rollout.tp is {size}. Choose one that divides {split // FP8_BLOCK}"
                 raise InputError(f"rollout.fp8 needs whole blocks of {FP8_BLOCK} on each GPU, but {problem}.")
 
 
