@@ -9,7 +9,6 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from actors.compute.batched import BatchedModel
@@ -46,7 +45,8 @@ transformers.AttentionInterface.register("tandem", _attention)
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """Attends within one sequence, whose last tokens the queries are. Tensors are [tokens, heads, size]."""
     q, k, v = (each.transpose(0, 1)[None] for each in (query, key, value))
-    mask = None if len(query) == len(key) else causal_lower_right(len(query), len(key))
+    known = len(key) - len(query)
+    mask = query.new_ones(len(query), len(key), dtype=torch.bool).tril(known) if known else None
     output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
     return output[0].transpose(0, 1)
 
