@@ -38,7 +38,7 @@ def test_logprobs_are_those_of_transformers_as_the_cache_grows_and_overflows(
     folder, generator, generations = bf16_models(family, **SHARP), random.Random(0), []
     scheduler = Scheduler(decoder := Decoder(folder, half, cache_tokens))
     prefills, prefill = [], decoder.prefill
-    monkeypatch.setattr(decoder, "prefill", lambda prompts, rows: prefills.extend(prompts) or prefill(prompts, rows))
+    monkeypatch.setattr(decoder, "prefill", lambda new, *rest: prefills.extend(new) or prefill(new, *rest))
     for _ in range(6):
         prompt = generator.choices(range(256), k=generator.randint(1, 20))
         generations += (new := wanted(prompt, range(3), stop=range(8), max_new_tokens=generator.randint(20, 40)))
