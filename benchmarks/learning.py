@@ -85,12 +85,10 @@ class LookupTask:
         print_table(["Step", "Staleness 0, %", f"Staleness {staleness}, %", "Difference", "Its standard error"], rows)
 
     def _accuracies(self, staleness: int, seed: int) -> list[float]:
-        def evaluations(lines: Lines) -> list[float]:
-            return [line["eval/accuracy"] for line in lines if "eval/accuracy" in line and line["step"] in STALE_STEPS]
-
         settings = read_yaml(shipped("experiments/steady.yaml")) | {"cluster.gpus_per_node": 0, "run.seed": seed}
         settings |= {"rollout.max_staleness": staleness, "eval.every": STALE_STEPS[0], "checkpoint.every": 0}
-        found = evaluations(timed.tandem(folder := self._scratch / f"ahead-{staleness}-{seed}", settings).lines)
+        lines = timed.tandem(folder := self._scratch / f"ahead-{staleness}-{seed}", settings).lines
+        found = [line["eval/accuracy"] for line in lines if "eval/accuracy" in line and line["step"] in STALE_STEPS]
         shutil.rmtree(folder)
         print(f"staleness {staleness}, seed {seed}: {found}", file=sys.stderr)
         return found

@@ -121,16 +121,19 @@ class Scale:
 
     def many(self) -> None:
         """There are always more samples than slots, so a slot is idle only if the control plane leaves it so."""
-        workload, first, last = replace(self._workload, token_seconds=0.01), 3, 7
-        settings = {"rollout.prompts": 2 * MANY_SERVERS, "rollout.max_tokens": 2048, "rollout.concurrency": 8}
-        settings |= {"run.steps": last + 3, "rollout.max_staleness": 3, "trainer.token_budget": 32768}
-        lines = simulate(self._scratch / "many", self._model, MANY_SERVERS, workload, 5, settings, self._env)
-        counted = lines[first:last]
-        rate = sum(line["packed_tokens"] for line in counted) / (lines[last - 1]["time"] - lines[first - 1]["time"])
-        most = MANY_SERVERS * workload.slots / workload.token_seconds
-        busy = 1 - statistics.fmean(line["server_idle"] for line in counted)
-        row = [str(MANY_SERVERS), f"{rate:,.0f}", f"{rate / most:.1%}", f"{busy:.1%}"]
-        print_table(["Servers", "Trained tokens/s", "Of all slots' rate", "Time with a request"], [row])
+        workload, rows = replace(self._workload, token_seconds=0.01), []
+        for prompts, staleness, first, last in ((2 * MANY_SERVERS, 3, 3, 7), (8 * MANY_SERVERS, 1, 1, 4)):
+            settings = {"rollout.prompts": prompts, "rollout.max_tokens": 2048, "rollout.concurrency": 8}
+            settings |= {"run.steps": last + staleness, "rollout.max_staleness": staleness}
+            folder, settings["trainer.token_budget"] = self._scratch / f"many-{prompts}", 32768
+            lines = simulate(folder, self._model, MANY_SERVERS, workload, 5, settings, self._env)
+            counted, seconds = lines[first:last], lines[last - 1]["time"] - lines[first - 1]["time"]
+            rate = sum(line["packed_tokens"] for line in counted) / seconds
+            most = MANY_SERVERS * workload.slots / workload.token_seconds
+            busy = 1 - statistics.fmean(line["server_idle"] for line in counted)
+            step = f"{seconds / len(counted):.0f}"
+            rows.append([f"{8 * prompts:,}", step, f"{rate:,.0f}", f"{rate / most:.1%}", f"{busy:.1%}"])
+        print_table(["Samples", "A step, s", "Trained tokens/s", "Of all slots' rate", "Time with a request"], rows)
 
     def batch(self) -> None:
         workload, rows = replace(self._workload, token_seconds=0, median=4096, sigma=0), []

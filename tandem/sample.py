@@ -27,7 +27,8 @@ FAILED = "reward_failed"
 def num_shared(one: Tokens, other: Tokens) -> int:
     """Returns the length of the common prefix."""
     length = min(len(one), len(other))
-    return int(np.append(one[:length] != other[:length], True).argmax())
+    differs = one[:length] != other[:length]
+    return first if length and differs[first := int(differs.argmax())] else length
 
 
 def join_versions(versions: Versions, offset: int, more: Versions) -> Versions:

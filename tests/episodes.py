@@ -48,7 +48,7 @@ async def running_agents(prompts, agents, answer, *, seconds=60, gib=None, worke
     reward = reward or RewardConfig(name="from_agent", workers=1)
     rewards = RewardPool(RewardSetup([reward.name], reward), code)
 
-    async def generate(contexts, seeds, sampling):
+    async def generate(contexts, seeds, sampling, limits):
         return [await ask(contexts[0], sampling.max_tokens, sampling.stop)]
 
     fleet = SimpleNamespace(generate=lambda steps, request, *_: request(SimpleNamespace(generate=generate)))

@@ -47,11 +47,9 @@ def request_group(plan: Plan, name: str, sizes: list[int], beside: str | None = 
     for bundle in bundles if plan.one_node else bundles[: is_trainers and storage.needs_commits()]:
         bundle["node:__internal_head__"] = 0.001
     lifetime = None if is_trainers else "detached"
-    if layout.device == "cpu" and layout.num_nodes > 1:  # GPUs spread by themselves.
-        return ray.util.placement_group(bundles, "SPREAD", name, lifetime)
-    if len(bundles) == 1:
+    if len(bundles) == 1 and (beside or not _spreads(plan)):
         return ray.util.placement_group(bundles, "STRICT_PACK", name, lifetime, _soft_target_node_id=beside)
-    return ray.util.placement_group(bundles, "PACK", name, lifetime)
+    return ray.util.placement_group(bundles, "SPREAD" if _spreads(plan) else "PACK", name, lifetime)
 
 
 def slots_of(plan: Plan, group: PlacementGroup, poll: Poll) -> list[Slot]:
@@ -103,6 +101,9 @@ def _place_groups(plan: Plan, wanted: dict[str, list[int]], poll: Poll) -> None:
                 if not placed(group, until):
                     break
                 last_node = nodes_of(group).get(len(sizes) - 1)
+                if _spreads(plan):  # Ray spreads the bundles of one group, but may put several groups on one node.
+                    nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"])
+                    last_node = next((each for each in nodes if each > (last_node or "")), nodes[0])
         if len(groups) == len(wanted) and all(placed(group, until) for group in groups):
             return
         for group in groups:
@@ -112,6 +113,11 @@ def _place_groups(plan: Plan, wanted: dict[str, list[int]], poll: Poll) -> None:
         if turn == 0:
             say(f"Waiting up to {cluster.wait_minutes:g} minutes (cluster.wait_minutes). {_shortage(plan)}")
         time.sleep(random.uniform(0, 2))
+
+
+def _spreads(plan: Plan) -> bool:
+    """GPUs spread by themselves."""
+    return plan.layout.device == "cpu" and plan.layout.num_nodes > 1
 
 
 def _shortage(plan: Plan) -> str:

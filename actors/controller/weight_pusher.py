@@ -1,7 +1,7 @@
 """Syncs a run's weights: picks the servers that need them, tries again if one dies, and verifies them afterwards."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from actors.cluster.remote import Args, Poll, R
 from actors.controller.rollout_client import RolloutClient
@@ -65,10 +65,10 @@ class WeightPusher:
         raise RunError(f"The weights did not reach the servers in {MAX_TRIES} tries.{hint}\n{problem}")
 
     def _push_to(self, targets: list[SyncTarget], version: WeightVersion) -> None:
-        urls, held = [target.url for target in targets], self.admitted
-        up_to_date = [
+        urls, held = {target.url for target in targets}, self.admitted
+        up_to_date = {
             each for each in targets if self._num_pushes[each.id] and held.get(each.url, ()) == self._last_sent
-        ]
+        }
         self.admitted = {url: each for url, each in held.items() if url not in urls}
         new = [target for target in targets if not self._num_pushes[target.id]]
         if lora := self._plan.config.lora.adapter if self._plan.layout.sends_adapter else None:
@@ -87,10 +87,10 @@ class WeightPusher:
         self.admitted |= dict.fromkeys(urls, version)
 
     def _push_model(
-        self, targets: list[SyncTarget], version: WeightVersion, up_to_date: Sequence[SyncTarget] = ()
+        self, targets: list[SyncTarget], version: WeightVersion, up_to_date: Container[SyncTarget] = ()
     ) -> None:
         mode, servers, self._last_sent = self._plan.layout.sync, self._servers(targets), version
-        servers.up_to_date = list(map(targets.index, up_to_date))
+        servers.up_to_date = {place for place, target in enumerate(targets) if target in up_to_date}
         if targets != self._connected:
             self._connected = targets
             if mode == "broadcast":

@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from itertools import takewhile
 from typing import Any
 
-from actors.rollout.failures import Group, has_a_reward, require_a_reward
+from actors.rollout.review.failures import Group, has_a_reward, require_a_reward
 from tandem.algorithms.advantages import is_informative
 from tandem.algorithms.presets import Algorithm
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from actors.agents.protocol import ToolRequest, TurnRequest
-from tandem.run.turns import EpisodeId, Recorded
+from tandem.run.turns import Entry, EpisodeId, Recorded
 from tandem.sample import Reply
 
 
@@ -20,7 +20,10 @@ class TurnJournal:
 
     earlier: dict[EpisodeId, Recorded] = field(default_factory=dict)
     """What earlier sessions recorded."""
-    append: Callable[[EpisodeId, str, Reply | str], Awaitable[None]] = _keep_nothing
+    append: Callable[[list[Entry]], Awaitable[None]] = _keep_nothing
+
+    async def record(self, entries: list[Entry]) -> None:
+        await self.append(entries)
 
 
 class EpisodeServer:
@@ -51,5 +54,5 @@ class EpisodeServer:
         return reply
 
     async def _record(self, key: str, value: Reply | str) -> None:
-        await self._journal.append(self._place, key, value)
+        await self._journal.record([(self._place, key, value)])
         self._recorded[key] = value

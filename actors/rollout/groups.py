@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from actors.rollout.episodes import TurnJournal
-from actors.rollout.failures import Group, has_a_reward
+from actors.rollout.review.failures import Group, has_a_reward
 from actors.rollout.sampler import GroupToSample, PromptSet, Sampler
 from tandem.data.order import Draw
 from tandem.rewards.pool import Scored

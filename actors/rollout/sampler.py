@@ -3,18 +3,18 @@
 import asyncio
 import inspect
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
-
-import numpy as np
+from typing import Any
 
 from actors.agents.pool import AgentPool
 from actors.agents.protocol import EpisodeResult, EpisodeSpec, TurnRequest
 from actors.rollout.episodes import EpisodeServer, TurnJournal
+from actors.rollout.generation import Continuation, Generator, gather
 from actors.servers.client import Sampling, TooLong
-from actors.servers.fleet import Affinity, Fleet
+from actors.servers.fleet import Fleet
+from actors.servers.router import Affinity
 from tandem.agents.episode import EpisodeLimits
 from tandem.algorithms.advantages import KEPT
 from tandem.data.order import sample_seed
@@ -22,11 +22,9 @@ from tandem.data.prompts import Prompt, Prompts
 from tandem.plugins import users_traceback
 from tandem.rewards.pool import RewardPool, Scored
 from tandem.run import trace
-from tandem.run.turns import EpisodeId
-from tandem.sample import Reply, Sample, Tokens
+from tandem.sample import Reply, Sample
 from tandem.system.messages import count
 
-T = TypeVar("T")
 Filter = Callable[[list[Sample]], Any]
 
 
@@ -64,30 +62,6 @@ class GroupToSample:
         return sample_seed(*self.seeds, self.prompt.row.index, sample, turn) if self.seeds else 0
 
 
-@dataclass(frozen=True, eq=False)
-class Continuation:
-    """A context for a server to continue, and where its reply is journalled if a weight sync interrupts its group."""
-
-    context: Tokens
-    seed: int
-    journal: TurnJournal = field(default_factory=TurnJournal)
-    place: EpisodeId = (0, 0)
-    is_resumed: bool = False
-
-    def take_recorded(self) -> Reply | None:
-        recorded = self.journal.earlier.get(self.place, {}).pop(self._key, None)
-        return recorded if isinstance(recorded, Reply) else None
-
-    async def record(self, reply: Reply) -> Reply:
-        if len(reply.tokens):
-            await self.journal.append(self.place, self._key, reply)
-        return reply
-
-    @property
-    def _key(self) -> str:
-        return f"after {len(self.context)} tokens"
-
-
 @dataclass
 class Sampler:
     fleet: Fleet
@@ -104,11 +78,12 @@ class Sampler:
             scored = await gather(self._with_agent(steps, task, request) for request in requests)
         else:
             wanted = [
-                Continuation(each.prompt.tokens, each.seed(number), each.turns, (each.group, number))
+                Continuation(each.prompt.tokens, each.seed(number), (each.group, number))
                 for each in requests
                 for number in range(task.samples)
             ]
-            replies = iter(await self._generate(steps, task, wanted, task.sampling, Affinity()))
+            generator = Generator(self.fleet, steps, task.sampling, task.prompts.text_of, turns=requests[0].turns)
+            replies = iter(await generator.complete(wanted))
             groups = [[self.sample(task, each, next(replies)) for _ in range(task.samples)] for each in requests]
             scored = await gather(self._score(task, group) for group in groups)
         if task.ask_teacher:
@@ -133,7 +108,7 @@ class Sampler:
         return [each._replace(sample=replace(each.sample, parts=each.sample.parts | kept)) for each in group]
 
     def sample(self, task: PromptSet, request: GroupToSample, reply: Reply) -> Sample:
-        return request.prompt.as_sample(request.group, reply, task.prompts.text_of(reply.tokens.tolist()), task.name)
+        return request.prompt.as_sample(request.group, reply, task.prompts.text_of(reply.tokens), task.name)
 
     async def close(self) -> None:
         await asyncio.gather(self.rewards.close(), *[self.agents.close()] if self.agents else [])
@@ -143,40 +118,6 @@ class Sampler:
             await self.before_scoring()
         with trace.span("score"):
             return await self.rewards.score(group, task.reward, *returned)
-
-    async def _generate(
-        self, steps: range, task: PromptSet, wanted: list[Continuation], sampling: Sampling, affinity: Affinity
-    ) -> list[Reply]:
-        """Continues each reply that a server aborts, as it does for a weight sync, so no token is sampled twice.
-
-        What has come back by then is journalled, so a new session goes on from the last sync.
-        """
-
-        def has_stopped(tokens: list[int]) -> bool:
-            return any(each in task.prompts.text_of(tokens) for each in sampling.stop)
-
-        async def finish(reply: Reply, begun: Continuation) -> Reply:
-            if reply.finish_reason != "abort":
-                return reply
-            if not (left := sampling.max_tokens - (size := len(reply.tokens))):
-                return replace(reply, finish_reason="length")
-            so_far = np.concatenate([begun.context, reply.tokens])
-            further = replace(begun, context=so_far, seed=begun.seed and begun.seed ^ size, is_resumed=True)
-            limited = replace(sampling, max_tokens=left, num_fed=len(so_far) - 1 if size else sampling.num_fed)
-            [rest] = await self._generate(steps, task, [further], limited, affinity)
-            return reply.continued(rest).until(has_stopped)  # No server sees a stop string that spans the two.
-
-        replies = {each: reply for each in wanted if (reply := each.take_recorded())}
-        if new := [each for each in wanted if each not in replies]:
-            contexts, seeds = [each.context for each in new], [each.seed for each in new]
-            sampled = await self.fleet.generate(
-                steps, lambda client: client.generate(contexts, seeds, sampling), len(new), affinity
-            )
-            replies |= zip(new, sampled, strict=True)
-        if not any(each.is_resumed or reply.finish_reason == "abort" for each, reply in replies.items()):
-            return [replies[each] for each in wanted]
-        recording = [each.record(replies[each]) for each in new]
-        return (await gather([*(finish(replies[each], each) for each in wanted), *recording]))[: len(wanted)]
 
     async def _with_agent(self, steps: range, task: PromptSet, request: GroupToSample) -> list[Scored]:
         affinity, row = Affinity(), request.prompt.row
@@ -204,7 +145,7 @@ class Sampler:
             stop = task.sampling.stop + turn.stop
             sampling = replace(task.sampling, max_tokens=turn.max_tokens, stop=stop, num_fed=turn.num_fed)
             wanted = Continuation(turn.context, request.seed(number, turn.key))
-            return (await self._generate(steps, task, [wanted], sampling, affinity))[0]
+            return (await Generator(self.fleet, steps, sampling, task.prompts.text_of, affinity).complete([wanted]))[0]
 
         place, prompt = (request.group, number), request.prompt
         spec = EpisodeSpec(task.agent, prompt, place, task.limits(prompt), task.sampling.stop_tokens)
@@ -227,13 +168,3 @@ def describe(failed: Scored) -> str:
     sample = failed.sample
     row = f"row {sample.row}{f' of {sample.source}' * bool(sample.source)}"
     return f"{row}, with the response {sample.response[:200]!r}:\n{failed.failure}"
-
-
-async def gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like asyncio.gather, but the first error cancels the other coroutines."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(coroutine) for coroutine in coroutines]
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return [task.result() for task in tasks]

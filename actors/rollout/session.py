@@ -11,9 +11,10 @@ from itertools import chain, islice, starmap
 from typing import Any
 
 from actors.rollout.dynamic_sampling import DynamicSampler
-from actors.rollout.failures import FailureLimit, Group, require_a_reward
+from actors.rollout.generation import gather
 from actors.rollout.groups import GroupTasks
-from actors.rollout.sampler import GroupToSample, PromptSet, Sampler, gather
+from actors.rollout.review.failures import FailureLimit, Group, require_a_reward
+from actors.rollout.sampler import GroupToSample, PromptSet, Sampler
 from actors.servers.fleet import Fleet, NeedsWeights
 from actors.servers.monitor import WeightVersion
 from tandem.algorithms.presets import Algorithm

@@ -1,5 +1,6 @@
 """The Ray actor of the session. It prepares the process, and carries calls to a RolloutWorker and its parts."""
 
+import gc
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -35,6 +36,9 @@ class SessionActor:
         self._worker = RolloutWorker(plan, row_copies, self._notify)
         Heartbeat(plan.folder.heartbeat("session"), self._worker.status)
         await self._worker.start(servers, fence, partial(other_hosts, plan), is_first=is_first)
+        # Thousands of requests are in flight, and by default the collector would scan them all several times a second.
+        gc.freeze()
+        gc.set_threshold(50_000)
         if handover and self._worker.session:
             await self._worker.session.take_over(handover)
 

@@ -13,9 +13,9 @@ from actors.agents.host import AgentHost, LocalHost, spread
 from actors.agents.pool import AgentPool
 from actors.agents.protocol import AgentSetup
 from actors.rollout import conversations
-from actors.rollout.failures import Group
 from actors.rollout.judge import ServedJudge
-from actors.rollout.review import Reviewer
+from actors.rollout.review.failures import Group
+from actors.rollout.review.reviewer import Reviewer
 from actors.rollout.sampler import PromptSet, Sampler
 from actors.rollout.session import Session, SessionSpec
 from actors.rollout.teacher import RemoteTeacher, with_teacher_logprobs

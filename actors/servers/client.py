@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from operator import add
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +113,7 @@ class ServerClient:
         self._http = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {server.key}", "Content-Type": "application/json"},
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            cookie_jar=aiohttp.DummyCookieJar(),
         )
 
     @property
@@ -126,21 +128,30 @@ class ServerClient:
     async def describe(self) -> None:
         self._info = orjson.loads(await self._send("server_info", None, self._hang_seconds))
 
-    async def generate(self, prompts: Sequence[Tokens], seeds: Sequence[int], sampling: Sampling) -> list[Reply]:
-        """Sends all prompts in one request, so that equal ones reach the server together and are computed once."""
-        if self.max_length and (longest := max(map(len, prompts)) + sampling.max_tokens) > self.max_length:
+    async def generate(
+        self, prompts: Sequence[Tokens], seeds: Sequence[int], sampling: Sampling, limits: Sequence[int] = ()
+    ) -> list[Reply]:
+        """Sends all prompts in one request, so that equal ones reach the server together and are computed once.
+
+        `limits` gives each prompt a `max_tokens` of its own.
+        """
+        limits = limits or [sampling.max_tokens] * len(prompts)
+        if self.max_length and (longest := max(map(add, map(len, prompts), limits))) > self.max_length:
             raise TooLong(
                 f"The server at {self.server.url} has room for {self.max_length} tokens a request, but a prompt and "
                 f"its response may come to {longest}. Give it more context or memory, or lower data.max_tokens."
             )
-        shared: dict[str, Any] = {"max_new_tokens": sampling.max_tokens, "temperature": sampling.temperature}
-        shared |= {"top_p": sampling.top_p, "top_k": sampling.top_k or -1}
+        shared: dict[str, Any] = {"temperature": sampling.temperature, "top_p": sampling.top_p}
+        shared |= {"top_k": sampling.top_k or -1}
         shared |= {"stop_token_ids": sampling.stop_tokens} if sampling.stop_tokens else {}
         shared |= {"stop": sampling.stop} if sampling.stop else {}
         shared |= {"ignore_eos": True} if sampling.ignore_eos else {}
         # A deterministic SGLang gives one seed to all that have none, and a group's samples would be equal.
         seeded = sampling.seeded or self._info.get("enable_deterministic_inference")
-        params = [shared | {"sampling_seed": seed} if seeded else shared for seed in seeds]
+        params = [
+            shared | {"max_new_tokens": limit} | ({"sampling_seed": seed} if seeded else {})
+            for limit, seed in zip(limits, seeds, strict=True)
+        ]
         body: dict[str, Any] = self._prompt_fields(prompts, sampling.images) | {"sampling_params": params}
         body |= {"lora_path": ADAPTER} if self._has_adapter else {}
         body |= {} if sampling.shares_prefixes or "version" in self._info else {"cache_salt": "alone"}

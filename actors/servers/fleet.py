@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from actors.servers.client import RequestFailed, ServerClient, ServerError
 from actors.servers.monitor import FleetServer, ServerLimits, ServerMonitor, ServerOwner, ServerState, WeightVersion
+from actors.servers.router import Affinity, Router
 from actors.weights.transfer.protocol import SyncInterrupted
 from tandem.run import trace
 from tandem.sample import Reply
@@ -25,13 +25,6 @@ class NeedsWeights(RunError):
     """A server is up, but lacks the weights that the work is for."""
 
 
-@dataclass
-class Affinity:
-    """Keeps a group's requests on one server, whose cache has their earlier turns."""
-
-    server: FleetServer | None = None
-
-
 class Fleet:
     def __init__(
         self,
@@ -44,8 +37,10 @@ class Fleet:
         """With `first_start`, the first sync waits for all the servers. Otherwise each gets weights once it is up."""
         self._limits, self._notify = limits, notify
         self._change = asyncio.Event()
-        self._queues: dict[int | None, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._router = Router(self._serving, limits.samples_per_server)
+        self._serving_by_steps: dict[range, list[FleetServer]] = {}
         self._busy_seconds, self._busy_since = 0.0, dict[FleetServer, float]()
+        self._num_requests = Counter[FleetServer]()
         self._may_use_gpus = asyncio.Event()
         self._may_use_gpus.set()
         self._monitors = {index: self._monitor(index, owner, first_start) for index, owner in owners.items()}
@@ -74,8 +69,7 @@ class Fleet:
     async def until(self, condition: Callable[[], object]) -> None:
         """Waits for a condition, which is tested whenever a server changes. Raises if all servers are given up."""
         while True:
-            if all(monitor.given_up for monitor in self._monitors.values()):
-                raise RunError(f"No server is left. {self._monitors[min(self._monitors)].given_up}")
+            self._require_a_server()
             if condition():
                 return
             await self._change.wait()
@@ -105,23 +99,14 @@ class Fleet:
     async def generate(self, steps: range, request: Request, size: int, affinity: Affinity) -> list[Reply]:
         """Sends a request to the least busy server with the weights of one of `steps`. A failed one is sent again."""
         tried = set[FleetServer]()
-
-        def free() -> list[FleetServer]:
-            serving = [each for each in self.servers if each.serves(steps)]
-            serving = [each for each in serving if each not in tried] or serving
-            serving = [each for each in serving if each is affinity.server] or serving
-            return [each for each in serving if each.load < self._limits.samples_per_server]
-
         for _ in range(MAX_TRIES):
-            # Only the head of a queue waits for a change, or each finished request would wake all the others.
-            async with self._queues[affinity.server.index if affinity.server else None]:
-                await self.until(free)
-            affinity.server = min(free(), key=lambda each: (each.load + size) / each.client.size)
-            tried.add(affinity.server)
+            tried.add(server := await self._router.acquire(steps, size, affinity, tried))
             try:
-                return await self._ask(affinity.server, request, size)
+                return await self._ask(server, request, size)
             except ServerError as error:
                 last = error
+            finally:
+                self._router.release(server, size)
         raise RunError(f"One request failed {MAX_TRIES} times in a row. {last}")
 
     async def update(self, action: Callable[..., Awaitable[Any]], arguments: Mapping[str, Sequence[Any]]) -> list[Any]:
@@ -194,9 +179,19 @@ class Fleet:
     def _monitor(self, index: int, owner: ServerOwner, first_start: bool) -> ServerMonitor:
         return ServerMonitor(index, owner, self._limits, self._may_use_gpus, self._changed, self._notify, first_start)
 
+    def _require_a_server(self) -> None:
+        if all(monitor.given_up for monitor in self._monitors.values()):
+            raise RunError(f"No server is left. {self._monitors[min(self._monitors)].given_up}")
+
+    def _serving(self, steps: range) -> list[FleetServer]:
+        self._require_a_server()
+        if steps not in self._serving_by_steps:
+            self._serving_by_steps[steps] = [server for server in self.servers if server.serves(steps)]
+        return self._serving_by_steps[steps]
+
     async def _ask(self, server: FleetServer, request: Request, size: int = 1) -> list[Reply]:
         version, num_pauses = str(server.version), server.num_pauses
-        server.load += size
+        self._num_requests[server] += 1
         self._busy_since.setdefault(server, time.monotonic())
         try:
             with trace.span(f"server {server.index}", samples=size, weights=version):
@@ -219,10 +214,10 @@ class Fleet:
                 raise
             return [Reply.empty("abort")] * size  # It may have arrived while the adapter that it names was replaced.
         finally:
-            server.load -= size
-            if not server.load:
+            self._num_requests[server] -= 1
+            if not self._num_requests[server]:
+                del self._num_requests[server]
                 self._busy_seconds += (time.monotonic() - self._busy_since.pop(server)) / len(self._monitors)
-            self._changed()
         server.has_worked |= server.state is ServerState.SERVING
         return replies
 
@@ -245,12 +240,15 @@ class Fleet:
         self._set(server, ServerState.ASLEEP)
 
     def _with_ids(self, ids: list[str]) -> list[FleetServer]:
-        return [server for server in self.servers if server.id in ids]
+        wanted = set(ids)
+        return [server for server in self.servers if server.id in wanted]
 
     def _set(self, server: FleetServer, state: ServerState) -> None:
         server.state = state
         self._changed()
 
     def _changed(self) -> None:
+        self._serving_by_steps.clear()
+        self._router.look_again()
         self._change.set()  # This wakes all that are waiting now.
         self._change.clear()

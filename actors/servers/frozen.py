@@ -5,8 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from actors.servers.client import ServerClient
-from actors.servers.fleet import Affinity, Fleet, Request
+from actors.servers.fleet import Fleet, Request
 from actors.servers.monitor import ServerLimits, ServerOwner, WeightVersion
+from actors.servers.router import Affinity
 from actors.weights.transfer.protocol import SyncInterrupted
 from tandem.sample import Reply
 from tandem.system.errors import RunError

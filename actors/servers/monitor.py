@@ -82,7 +82,8 @@ class FleetServer:
     failure: asyncio.Future[RunError] = field(default_factory=asyncio.Future)
 
     def serves(self, steps: range) -> bool:
-        return self.state is ServerState.SERVING and self.version is not None and self.version.step in steps
+        is_serving = self.state is ServerState.SERVING and not self.failure.done()
+        return is_serving and self.version is not None and self.version.step in steps
 
     @property
     def in_transition(self) -> bool:
@@ -169,6 +170,7 @@ class ServerMonitor:
         watching = asyncio.create_task(self._watch(server))
         try:
             problem = await server.failure
+            self._changed()
         finally:
             watching.cancel()
             await client.close()  # This fails its running requests, which then go to another server.
@@ -205,7 +207,8 @@ class ServerMonitor:
     async def _check_health(self, server: FleetServer) -> None:
         limit, last_answer, num_misses = self._limits.hang_seconds, time.monotonic(), 0
         while True:
-            await asyncio.sleep(PROBE_SECONDS)
+            # A death breaks the server's requests, so one that has any is only checked for a hang.
+            await asyncio.sleep(max(PROBE_SECONDS, limit / 10) if server.load else PROBE_SECONDS)
             # A paused SGLang fails /health, so one that isn't serving only has to answer.
             before = server.state is ServerState.SERVING, server.version
             try:

@@ -62,7 +62,7 @@ def logs(
 
 def scale(
     run_dir: Path,
-    servers: Annotated[int, typer.Argument(min=1, max=MAX_SERVERS, help="How many servers the run should have.")],
+    servers: Annotated[int, typer.Option(min=1, max=MAX_SERVERS, help="How many servers the run should have.")],
     wait_minutes: Annotated[float, typer.Option(min=0, help="How long to wait for them. 0 returns at once.")] = 30,
 ) -> None:
     """The number holds until the job ends. The next job starts rollout.servers."""

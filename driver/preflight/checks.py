@@ -38,6 +38,7 @@ from tandem.run.folder import ANOTHER_RUN, RunFolder
 from tandem.system.environment import SERVER_KEY, TEACHER_KEY
 from tandem.system.errors import InputError, naming_bad_paths
 from tandem.system.hardware import Node
+from tandem.system.messages import count
 from tandem.system.publish import check_vacant
 
 
@@ -206,8 +207,7 @@ def _data_advice(config: Config, data: DataCheck, layout: Layout) -> Iterator[st
     for name, rows in training_only(data.rows).items():
         epochs = apportion(weights, config.run.steps * config.rollout.prompts)[name] / len(rows)
         which = f"rows of {name}" if name else "training rows"
-        shown = float(f"{epochs:.3g}")
-        yield f"The run covers at least {shown:,g} epoch{'s' * (shown != 1)} of the {len(rows):,} {which}."
+        yield f"The run covers at least {count(float(f'{epochs:.3g}'), 'epoch')} of the {len(rows):,} {which}."
     if layout.device == "cuda" and not config.data.max_tokens and data.longest > layout.token_budget / 2:
         yield (
             f"WARNING: A row has {data.longest:,} tokens, and the trainer's memory is planned for short ones. Set "

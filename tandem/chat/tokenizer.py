@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,7 +12,7 @@ import tokenizers
 
 from tandem.chat.control_tokens import ControlTokens
 from tandem.chat.messages import refuse_image
-from tandem.chat.vocabulary import read_vocabulary
+from tandem.chat.vocabulary import Decode, read_vocabulary
 from tandem.images.processor import Images
 from tandem.images.tokens import MARK
 from tandem.sample import Messages
@@ -110,7 +110,7 @@ class Tokenizer:
         has_bos = "bos_token" in self._special and text.startswith(self._special["bos_token"])
         return self._vocabulary.encode(text, add_special=not (rendered or has_bos))
 
-    def reply_decoder(self, ends: Collection[int]) -> Callable[[Sequence[int]], str]:
+    def reply_decoder(self, ends: Collection[int]) -> Decode:
         """Returns a decoder that drops only BOS, end and padding tokens. Tags like `<think>` stay, even if special."""
         named = (self._vocabulary.id_of(self._special.get(f"{name}_token", "")) for name in ("bos", "eos", "pad"))
         return self._vocabulary.decoder(self.special & {*named, *self.stop_tokens, *ends})

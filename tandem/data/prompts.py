@@ -1,7 +1,7 @@
 """Renders rows into the exact tokens that a server will get, or that SFT trains on."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tandem.chat.template import ChatTemplate
 from tandem.chat.tokenizer import Tokenizer
 from tandem.chat.turns import render_conversation
+from tandem.chat.vocabulary import Decode
 from tandem.config.schema import Config
 from tandem.config.task import NO_REWARD, DataConfig, Task
 from tandem.data.pairs import Replies
@@ -150,7 +151,7 @@ class Prompts:
         return tuple(self.template.ends.keys() - self._tokenizer.stop_tokens)
 
     @cached_property
-    def text_of(self) -> Callable[[Sequence[int]], str]:
+    def text_of(self) -> Decode:
         """The function that decodes a reply's tokens for rewards and agents."""
         return self._tokenizer.reply_decoder(self.stop_tokens)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 import pickle
 import re
@@ -24,7 +25,11 @@ from tandem.system.messages import Recovery, duration
 IMPORT_SECONDS, STOP_SECONDS = 300, 60
 GRACE_SECONDS = 1
 """A worker gets this much extra time, so that an async function can time out without the worker being killed."""
+QUICK_SECONDS = 0.005
+"""A plain function that is quicker than this gets a group in one message. Slower ones share it among the workers."""
 FIRST_PAUSE, LONGEST_PAUSE, NOTICE_SECONDS = 1, 30, 300
+Timed = tuple[list[Score], float]
+"""A worker's scores, and the seconds that they took."""
 
 
 class Scored(NamedTuple):
@@ -62,7 +67,7 @@ class Worker:
             raise (MissingPackage if reply["missing"] else InputError)(reply["error"])
         return reply
 
-    async def score(self, name: str, samples: Sequence[Sample], seconds: float, key: str | None) -> list[Score]:
+    async def score(self, name: str, samples: Sequence[Sample], seconds: float, key: str | None) -> Timed:
         if self._process is None:
             try:
                 await self.start()
@@ -105,11 +110,11 @@ class RewardPool:
         self._reward, self._notify = setup.reward, notify
         self._answered: dict[str, Sequence[Sample]] = {}
         """What each reward last scored. Sending that again tells an outage from a sample that breaks the server."""
-        self._quiet_until = 0.0
+        self._quiet_until, self._seconds_a_sample = 0.0, dict[str, float]()
         size = setup.reward.workers or min(max(num_cores(), 2), 16)
         self._workers = [Worker(setup, code, env) for _ in range(size)]
         self._idle: asyncio.Queue[Worker] = asyncio.Queue()
-        self._in_flight: set[asyncio.Task[list[Score]]] = set()
+        self._in_flight: set[asyncio.Task[Timed]] = set()
         for worker in self._workers:
             self._idle.put_nowait(worker)
 
@@ -167,13 +172,14 @@ class RewardPool:
 
     async def _score(self, name: str, samples: Sequence[Sample], key: str | None) -> list[Score]:
         kind = self._kinds[name]
-        if kind != "plain" or len(samples) == 1:
+        if kind != "plain" or len(samples) == 1 or self._seconds_a_sample.get(name, math.inf) < QUICK_SECONDS:
             try:
                 return await self._ask(name, samples, key) if samples else []
             except WorkerLost as error:
+                self._seconds_a_sample.pop(name, None)
                 if kind == "group" or len(samples) == 1:
                     return [{"error": str(error)}] * len(samples)
-        # One sample at a time. That also retries an async function that killed its worker, so only the culprit fails.
+        # One sample at a time. That also retries a group that killed its worker, so only the culprit fails.
         return [score for [score] in await asyncio.gather(*(self._score(name, [each], key) for each in samples))]
 
     async def _ask(self, name: str, samples: Sequence[Sample], key: str | None) -> list[Score]:
@@ -181,13 +187,15 @@ class RewardPool:
         seconds = self._reward.timeout_seconds or (600 if name in ("code", "judge") else 10 if name in REWARDS else 60)
         worker = await self._idle.get()
 
-        def done(task: asyncio.Task[list[Score]]) -> None:
+        def done(task: asyncio.Task[Timed]) -> None:
             self._in_flight.discard(task)
             self._idle.put_nowait(worker)
 
         self._in_flight.add(task := asyncio.create_task(worker.score(name, samples, seconds, key)))
         task.add_done_callback(done)
-        return await asyncio.shield(task)
+        scores, seconds_taken = await asyncio.shield(task)
+        self._seconds_a_sample[name] = seconds_taken / len(samples)
+        return scores
 
     def _combine(self, sample: Sample, scores: Sequence[Score], names: list[str], weights: list[float]) -> Scored:
         """A sample has failed if any of its rewards has."""

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import pickle
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -154,4 +155,5 @@ def main() -> None:
     loop = asyncio.new_event_loop()
     while requests.peek(1):
         name, samples, seconds, key = pickle.load(requests)
-        reply(score(rewards[name].function, samples, seconds, key, loop))
+        started = time.monotonic()
+        reply([score(rewards[name].function, samples, seconds, key, loop), time.monotonic() - started])

@@ -47,6 +47,7 @@ OTHERS = "other_sequences"
 ROWS_AT_A_TIME = 128
 AS_JSON = ("parts", "label", "metadata", "messages", "later_versions")
 """These are stored as JSON text, because their types differ from file to file, and even from row to row."""
+_as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def read_batch(folder: Path, step: int) -> list[Sample]:
@@ -140,7 +141,7 @@ def _as_rows(step: int, samples: Sequence[Sample], schema: pa.Schema) -> pa.Reco
     for name in LISTS.keys() & columns.keys():
         columns[name] = _nested_lists(name, columns[name])
     for name in AS_JSON:
-        columns[name] = [json.dumps(value, ensure_ascii=False) for value in columns[name]]
+        columns[name] = list(map(_as_json, columns[name]))
     columns["response"] = [text.encode() for text in columns["response"]]  # pyarrow would leave a copy in each.
     if OTHERS in schema.names:
         nested = [each for sample in samples for each in sample.other_sequences]

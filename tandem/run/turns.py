@@ -5,6 +5,7 @@ The parts of a response that weight syncs have interrupted are kept as turns too
 
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -18,6 +19,7 @@ Recorded = dict[str, Reply | str]
 """What an episode has been given so far, by the keys of its requests: turns, and tools' results as JSON."""
 EpisodeId = tuple[int, int]
 """The number of an episode's group, and its index in the group."""
+Entry = tuple[EpisodeId, str, Reply | str]
 
 
 class TurnFiles:
@@ -26,22 +28,15 @@ class TurnFiles:
     def __init__(self, fence: Fence) -> None:
         self._fence, self.folder = fence, fence.folder / "_turns"
 
-    def append(self, step: int, episode: EpisodeId, key: str, value: Reply | str) -> None:
+    def append(self, step: int, entries: Sequence[Entry]) -> None:
         self._fence.check()
         path = self.folder / f"step_{step:07d}_{self._fence.drafts.name[-8:]}.jsonl"
         if not path.exists():
             self.folder.mkdir(exist_ok=True)
             self._fence.write(path, b"", durable=False)
-        stored: object = value
-        if isinstance(value, Reply):
-            columns: dict[str, object] = {
-                name: (each.dtype.name, each.tolist()) for name, each in value.columns.items()
-            }
-            columns |= {name: flattened(value.columns, name) for name in LISTS.keys() & columns.keys()}
-            stored = vars(value) | {"tokens": value.tokens.tolist(), "columns": columns}
-        line = orjson.dumps([episode, key, stored], option=orjson.OPT_SERIALIZE_NUMPY)
+        lines = [orjson.dumps([*where, _stored(value)], option=orjson.OPT_SERIALIZE_NUMPY) for *where, value in entries]
         with os.fdopen(os.open(path, os.O_WRONLY | os.O_APPEND), "wb") as file:
-            file.write(b"\n" + line)  # The break ends a line that a full disk cut.
+            file.write(b"\n".join([b"", *lines]))  # The first break ends a line that a full disk cut.
 
     def read(self, step: int) -> defaultdict[EpisodeId, Recorded]:
         episodes = defaultdict[EpisodeId, Recorded](dict)
@@ -51,6 +46,16 @@ class TurnFiles:
                     (group, index), key, stored = orjson.loads(line)
                     episodes[group, index][key] = stored if isinstance(stored, str) else _as_reply(**stored)
         return episodes
+
+
+def _stored(value: object) -> object:
+    if not isinstance(value, Reply):
+        return value
+    columns = {
+        name: flattened(value.columns, name) if name in LISTS else (each.dtype.name, each)
+        for name, each in value.columns.items()
+    }
+    return vars(value) | {"columns": columns}
 
 
 def _as_reply(tokens: list, columns: dict, finish_reason: str, weight_version: str, later_versions: list) -> Reply:

@@ -38,7 +38,7 @@ def copy_to(log: Path) -> None:
 
 
 def count(number: float, noun: str) -> str:
-    return f"{number:g} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,g} {noun}{'' if number == 1 else 's'}"
 
 
 def duration(seconds: float) -> str:

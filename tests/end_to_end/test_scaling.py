@@ -21,12 +21,12 @@ def scale_up_and_down(drill):
     drill.start("--reward.timeout_seconds=600")
     drill.until((drill.task / "reached-2").exists)
     [first] = drill.server_pids
-    assert "The run has 3 servers" in succeeded(drill.user.tandem("scale", drill.dir, 3)).stdout
+    assert "The run has 3 servers" in succeeded(drill.user.tandem("scale", drill.dir, "--servers", 3)).stdout
     pids = serving(drill)
     assert (len(pids), pids[0]) == (3, first)
     (drill.task / "hold-2").unlink()
     drill.until((drill.task / "reached-6").exists)
-    succeeded(drill.user.tandem("scale", drill.dir, 1))
+    succeeded(drill.user.tandem("scale", drill.dir, "--servers", 1))
     (drill.task / "hold-6").unlink()
     drill.until((drill.task / "reached-8").exists)
     assert serving(drill) == [first]
@@ -40,7 +40,7 @@ def test_a_run_goes_from_one_server_to_three_and_back(drill, qwen):
     scale_up_and_down(drill)
     assert sorted(Counter(seed for [seed] in drill.log("generated")).values()) == [1] * 48
     check_transformers_retraces(drill.dir, qwen)
-    refused = drill.user.tandem("scale", drill.dir, 2)
+    refused = drill.user.tandem("scale", drill.dir, "--servers", 2)
     assert (refused.returncode, "its command with --rollout.servers 2" in refused.stderr) == (2, True)
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from actors.monitor import step_logger
-from actors.rollout.review import Reviewer
+from actors.rollout.review.reviewer import Reviewer
 from driver.settings.load import parse
 from tandem.algorithms.presets import Algorithm
 from tandem.run.checkpoints import Position

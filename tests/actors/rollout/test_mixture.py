@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actors.rollout.review import Reviewer
+from actors.rollout.review.reviewer import Reviewer
 from actors.rollout.sampler import PromptSet, Sampler
 from actors.rollout.session import Session, SessionSpec
 from actors.servers.client import Sampling

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from actors.rollout.dynamic_sampling import DynamicSampler
 from actors.rollout.episodes import TurnJournal
-from actors.rollout.failures import FailureLimit
-from actors.rollout.review import Reviewer
+from actors.rollout.review.failures import FailureLimit
+from actors.rollout.review.reviewer import Reviewer
 from actors.rollout.sampler import GroupToSample, PromptSet, Sampler
 from actors.servers.client import Sampling
 from tandem.algorithms.presets import Algorithm
@@ -33,11 +33,13 @@ def prompts(tmp_path, qwen):
     return prompts_of([{"prompt": "q"}], tmp_path, qwen)
 
 
-def group_from(prompts, answer, stop=(), samples=1, turns=None):
-    """`answer` gets a context and its limit, and gives tokens and why they ended."""
+def group_from(prompts, answer, stop=(), samples=1, turns=None, requests=None):
+    """`answer` gets a context and its limit, and gives tokens and why they ended. `requests` gets the limits."""
+    requests = [] if requests is None else requests
 
-    async def generate(contexts, seeds, sampling):
-        replies = [await answer(context.tolist(), sampling.max_tokens) for context in contexts]
+    async def generate(contexts, seeds, sampling, limits):
+        requests.append(limits)
+        replies = [await answer(context.tolist(), limit) for context, limit in zip(contexts, limits, strict=True)]
         return [
             Reply(np.array(each, np.int32), {"logprobs": -np.array(each, np.float32)}, why, "1.0")
             for each, why in replies
@@ -65,6 +67,19 @@ def test_a_request_that_was_aborted_after_6_of_10_tokens_asks_for_4(prompts):
     assert asked == [([], 10), ([7] * 6, 4)]
     assert found.response_tokens.tolist() == (-found.logprobs).tolist() == [7] * 6 + [8] * 4
     assert found.finish_reason == "length"
+
+
+def test_a_groups_interrupted_responses_go_on_in_one_request(prompts):
+    script = [([5], "stop"), ([7] * 3, "abort"), ([], "abort"), ([], "abort"), ([], "abort")]
+    script, requests = iter([*script, ([8] * 7, "abort"), ([9], "stop")]), []
+
+    async def answer(context, limit):
+        return next(script)
+
+    group = group_from(prompts, answer, samples=3, requests=requests)
+    assert requests == [[10, 10, 10], [7, 10], [7, 10]]
+    found = [(each.response_tokens.tolist(), each.finish_reason) for each, _ in group]
+    assert found == [([5], "stop"), ([7] * 3 + [8] * 7, "length"), ([9], "stop")]
 
 
 def test_a_new_session_goes_on_from_what_came_back_at_the_last_sync(prompts, tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from actors.servers.client import Sampling, ServerClient
-from actors.servers.fleet import Affinity
+from actors.servers.router import Affinity
 from actors.weights.transfer.protocol import SyncInterrupted
 from tandem.system.errors import RunError
 from tests.actors.servers.scripted import ScriptedServer, fleet_of, give_weights, is_waiting, until
@@ -15,13 +15,14 @@ from tests.actors.servers.scripted import ScriptedServer, fleet_of, give_weights
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("quick_probes")]
 
 
-def ask(fleet, token=5, step=0, size=1, affinity=None):
+def ask(fleet, token=5, step=0, size=1, affinity=None, staleness=0):
     """Starts a request whose prompt is that one token."""
 
     def request(client):
         return client.generate([np.array([token], np.int32)] * size, range(size), Sampling(1, 1.0))
 
-    return asyncio.create_task(fleet.generate(range(step, step + 1), request, size, affinity or Affinity()))
+    steps = range(step - staleness, step + 1)
+    return asyncio.create_task(fleet.generate(steps, request, size, affinity or Affinity()))
 
 
 async def test_a_request_goes_to_the_least_busy_server_or_waits_until_one_has_room():
@@ -37,6 +38,20 @@ async def test_a_request_goes_to_the_least_busy_server_or_waits_until_one_has_ro
         assert one.prompts == [[0], [4]]
         two.holds = lambda _: False
         await asyncio.gather(*requests)
+
+
+async def test_the_oldest_batchs_requests_go_first_and_a_cancelled_one_leaves_no_load():
+    async with fleet_of(server := ScriptedServer(), samples_per_server=1) as fleet:
+        await give_weights(fleet, 2)
+        server.holds = lambda _: True
+        first = ask(fleet, 9, step=2)
+        await until(lambda: server.prompts)
+        waiting = [ask(fleet, last, step=last, staleness=2) for last in (4, 2, 3, 2)]
+        assert await is_waiting(waiting[1])
+        waiting.pop().cancel()
+        server.holds = lambda _: False
+        await asyncio.gather(first, *waiting)
+        assert (server.prompts, fleet.servers[0].load) == ([[9], [2], [3], [4]], 0)
 
 
 async def test_a_groups_later_turns_go_to_the_same_server_even_if_another_is_idle():

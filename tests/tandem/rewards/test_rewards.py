@@ -195,7 +195,7 @@ def test_a_daemon_that_a_reward_started_ends_with_its_worker(tmp_path):
 def test_a_daemon_ends_even_if_the_sessions_children_are_killed_as_ray_kills_them(tmp_path):
     async def start_and_kill():
         worker = Worker(RewardSetup([name], RewardConfig(name=name)), UserCode(tmp_path), os.environ)
-        [score] = await worker.score(name, [sample()], 60, None)
+        [score], _ = await worker.score(name, [sample()], 60, None)
         worker._process.kill()
         await worker.stop()
         return int(score["reward"])
@@ -212,3 +212,23 @@ def test_an_import_that_fails_once_in_a_new_worker_costs_one_sample(file):
     file.write_text(text + "def reward(s): return s.response == 'crash' and (open('armed', 'w'), os._exit(1))")
     crashed, lost, fine = scores(file.parent, ["crash", "a", "b"], name=f"{file}:reward")
     assert (crashed, "ZeroDivisionError" in lost, fine) == ("Its process died.", True, 0)
+
+
+def test_a_quick_reward_gets_whole_groups_and_a_crash_still_costs_one_sample(tmp_path):
+    file = tmp_path / "pid.py"
+    file.write_text("import os\ndef pid(sample): return os._exit(1) if sample.response else os.getpid()")
+        "import os\ndef pid(sample): return os._exit(1) if sample.response else os.getpid()"
+    )
+
+    async def rewards():
+        pool = RewardPool(setup_of(name=f"{file}:pid", workers=2), UserCode(tmp_path))
+        try:
+            await pool.start()
+            groups = [[sample()] * 4] * 6 + [[sample(), sample(text="crash"), sample()]]
+            return [[each.sample.reward for each in await pool.score(group)] for group in groups]
+        finally:
+            await pool.close()
+
+    first, *later, last = asyncio.run(rewards())
+    assert (len(set(first)), min(len(set(each)) for each in later)) == (2, 1)
+    assert [each is None for each in last] == [False, True, False]

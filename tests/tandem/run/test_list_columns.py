@@ -42,5 +42,5 @@ def test_a_batch_keeps_its_lists_and_other_readers_see_integers(tmp_path_factory
 def test_a_turn_keeps_its_lists(tmp_path_factory, lists):
     turns, size = Journal(Fence.take(tmp_path_factory.mktemp("turns"))).turns, len(lists)
     reply = Reply(np.ones(size, np.int32), columns_of(lists) | {LOGPROBS: np.zeros(size, np.float32)}, "stop", "1.0")
-    turns.append(1, (0, 0), "key", reply)
+    turns.append(1, [((0, 0), "key", reply)])
     assert as_plain(turns.read(1)[0, 0]["key"].columns) == as_plain(reply.columns)
