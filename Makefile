@@ -11,7 +11,7 @@ GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 GPU_TESTS := tests/gpu tests/actors/engine/test_scheduler.py tests/actors/servers/test_contract.py
 
 .PHONY: setup setup-gpu run test test-gpu test-pretend-gpu test-drills test-services test-environments test-newest test-full lint soak
-.PHONY: benchmark benchmark-gpu benchmark-learning benchmark-scale benchmark-memory benchmark-restart benchmark-crash benchmark-long-run benchmark-sync benchmark-delta benchmark-models benchmark-data benchmark-agents benchmark-lora benchmark-dpo benchmark-state
+.PHONY: benchmark benchmark-gpu benchmark-learning benchmark-scale benchmark-memory benchmark-restart benchmark-crash benchmark-long-run benchmark-sync benchmark-delta benchmark-models benchmark-data benchmark-agents benchmark-lora benchmark-dpo benchmark-state benchmark-entropy benchmark-report
 
 setup: $(VENV)/.installed
 
@@ -65,7 +65,7 @@ test-pretend-gpu: setup
 test-drills: setup
 	$(BIN)/pytest -m drill tests/end_to_end $(ARGS)
 
-# Real SGLang, Slurm, W&B and Chromium. It needs root, and the Debian packages in .ci/run.
+# Real SGLang, Slurm, trackers, Jupyter and Chromium, and a sweep. It needs root, and the Debian packages in .ci/run.
 test-services: setup $(SGLANG_VENV)/.installed test-environments
 	$(BIN)/pytest -m 'services and not slow' --ignore tests/tandem/environments $(ARGS)
 
@@ -136,6 +136,12 @@ benchmark-dpo: setup
 
 benchmark-state: setup
 	$(BIN)/python -m benchmarks.shared_state $(ARGS)
+
+benchmark-entropy: setup
+	$(BIN)/python -m benchmarks.entropy_cost $(ARGS)
+
+benchmark-report: setup
+	$(BIN)/python -m benchmarks.report_time $(ARGS)
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)

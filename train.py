@@ -14,7 +14,7 @@ def train(attempt: Attempt) -> None:
 
     attempt.sync_weights()
     attempt.save()
-    if trainer.step == 0 or attempt.due(config.eval.every):
+    if trainer.is_at_start or attempt.due(config.eval.every):
         attempt.evaluate()
 
     while trainer.step < config.run.steps:

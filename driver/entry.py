@@ -90,6 +90,8 @@ def _plan(arguments: Sequence[str]) -> Plan:
         secrets=credentials,
         chat=checked.chat,
         served_folders=prepared.served_folders,
+        initial_position=checked.start,
+        users_config=checked.request.users_config,
         model_name=str(prepared.model_folder) if config.override or config.random_weights else checked.model.name,
     )
 

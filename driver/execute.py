@@ -24,14 +24,14 @@ from driver.settings.load import RunRequest, parse
 from driver.staging import ray_upload
 from tandem.config.schema import ClusterConfig, RunConfig
 from tandem.planner.layout import declared_nodes
-from tandem.run import heartbeat, secrets
+from tandem.run import secrets
 from tandem.run.folder import RunFolder
 from tandem.run.status import status_of
 from tandem.system import paths
 from tandem.system.environment import STARTED_AT, forwarded
 from tandem.system.errors import STOPPED, InputError, RunError
 from tandem.system.hardware import Node, this_node
-from tandem.system.messages import how_to_resume
+from tandem.system.messages import STARTED, how_to_resume
 
 
 def execute(
@@ -44,14 +44,19 @@ def execute(
     site: Path | None = None,
     before_submit: Callable[[], object] | None = None,
     submit: bool = True,
+    adapt: Callable[[RunRequest], RunRequest] = lambda request: request,
+    until_started: bool = False,
 ) -> int:
-    """Returns the exit status. `before_submit` is called once the model is ready and the head is up."""
+    """Returns the exit status. `before_submit` is called once the model is ready and the head is up.
+
+    `adapt` changes what the arguments ask for. With `until_started`, `detach` waits for the job on any Ray cluster.
+    """
     if on:
         flags, arguments = split_site_flags(arguments)
-        return launch_run(Destination(on, site, flags, dry_run, as_json, detach), arguments)
+        return launch_run(Destination(on, site, flags, dry_run, as_json, detach), arguments, adapt)
     if site:
         raise InputError("--site goes with --on.")
-    request = parse(arguments)
+    request = adapt(parse(arguments))
     config = request.config
     os.environ.update({name: value for name, value in (config.env | request.secrets).items() if name.startswith("HF_")})
     foreign = connection.foreign_address(config.cluster.address)
@@ -73,13 +78,11 @@ def execute(
     if not submit:
         return 0
     _store_secrets(request)
-    read_heartbeat = partial(heartbeat.read, RunFolder(config.run.dir).heartbeat("job"))
-    earlier = (None, read_heartbeat())  # A frozen earlier job's heartbeat doesn't count.
     with ray_upload.working_dir_for(request) if foreign else nullcontext() as working_dir:
         name = job.submit(target, entrypoint, env | {STARTED_AT: str(psutil.Process().create_time())}, working_dir)
     show(f"Submitted job {name} to {target.client.get_address()}. The run's folder is {config.run.dir}.")
     if detach:  # On our own head, wait the few seconds until `tandem status` and `tandem stop` can find the run.
-        return 0 if foreign else job.follow(target, name, show, lambda: read_heartbeat() not in earlier).exit_code
+        return 0 if foreign and not until_started else _wait_for_start(target, name)
     exit_code = _follow(target, name, config.run)
     if not (foreign or _launched()):
         show("The Ray head stays up for the next run. `tandem down` ends it, and all that is on it.")
@@ -149,6 +152,16 @@ def _homes(*, foreign: bool) -> dict[str, str]:
     if not foreign:
         return {"HOME": str(Path.home()), "TANDEM_HOME": str(paths.home())}
     return {"TANDEM_HOME": str(paths.home())} if os.environ.get("TANDEM_HOME") else {}
+
+
+def _wait_for_start(target: connection.Cluster, name: str) -> int:
+    shown: list[str] = []
+
+    def show_and_keep(text: str) -> None:
+        show(text)
+        shown.append(text)
+
+    return job.follow(target, name, show_and_keep, lambda: any(each.startswith(STARTED) for each in shown)).exit_code
 
 
 def _follow(target: connection.Cluster, name: str, run: RunConfig) -> int:

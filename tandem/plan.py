@@ -12,6 +12,7 @@ from tandem.images.store import ImageStore
 from tandem.models.architecture import Architecture
 from tandem.planner.layout import Layout
 from tandem.plugins import UserCode
+from tandem.run.checkpoints import Position
 from tandem.run.folder import RunFolder
 
 
@@ -40,6 +41,10 @@ class Plan:
     """The files of each frozen model that has a server of its own, by its role."""
     model_name: str | None = None
     """The model's Hub id or folder, by which an adapter names its base."""
+    initial_position: Position = field(default_factory=Position)
+    """Where `initial_checkpoint` is in the steps and the data. Only a branch starts anywhere but at 0."""
+    users_config: Config | None = None
+    """`config` with the user's paths, if it names copies that were uploaded with the job."""
 
     @property
     def max_logprob_gap(self) -> float:

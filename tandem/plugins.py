@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from tandem.config.hidden import revealed
-from tandem.system.errors import InputError, MissingPackage, did_you_mean
+from tandem.system.errors import InputError, MissingPackage, did_you_mean, install_command
 from tandem.system.paths import CODE_ROOT
 
 OUR_FILES = ("actors/", "tandem/rewards/worker.py", "tandem/slime/", "tandem/algorithms/", "tandem/plugins.py")
@@ -55,8 +55,10 @@ def load_plugin(kind: str, name: str, code: UserCode, argument: str) -> Plugin:
         module = _import(source, code)
     except (Exception, SystemExit) as error:
         lacks = isinstance(error, ModuleNotFoundError)
-        hint = ". docs/slime.md says what to import in its place" * (getattr(error, "name", None) == "slime")
-        raise (MissingPackage if lacks and not hint else InputError)(
+        package = getattr(error, "name", None) if lacks else None
+        hint = ". docs/slime.md says what to import in its place" * (package == "slime")
+        hint += f". To install it: {install_command('openai')}" * (package == "openai")
+        raise (MissingPackage if lacks and package != "slime" else InputError)(
             f"The {kind} {name} can't be imported: {type(error).__name__}: {error}{hint}"
         ) from None
     function = getattr(module, attribute, None)

@@ -6,7 +6,7 @@ The other two are in `tandem.batch`: a replica's `Shard`, and a `MicroBatch`.
 import bisect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ Versions = list[tuple[int, str]]
 """Weight versions, each with the index of the first token that it sampled."""
 Cursors = Mapping[str, int]
 """How many rows have been drawn from each training source. `data.train` has the empty name."""
+Limit = Literal["max_tokens", "turn", "tool_results", "context", "max_sequences"]
 FAILED = "reward_failed"
 """Among a sample's `parts`, this marks a reward that `reward.on_failure` gave."""
 
@@ -103,7 +104,7 @@ class Sample:
     logprobs: NDArray[np.float32]
     """The server's log-prob of each response token, after temperature, top-k and top-p, or 0 if it sampled none."""
     finish_reason: str
-    """`stop` if the model ended the response, `length` if `rollout.max_tokens` did, `error` if its agent failed."""
+    """`stop` if the model ended the response, `length` if a limit on tokens did, `error` if its agent failed."""
     weight_version: str
     """The weights that sampled the first token."""
     label: Any = None
@@ -124,6 +125,8 @@ class Sample:
     """The name of the training source or the evaluation set, if it has one."""
     other_sequences: list["Sample"] = field(default_factory=list)
     """The sequences of an episode besides this one, which has its last turn. They share this one's reward."""
+    cut_by: Limit | None = None
+    """Which limit cut off an agent's episode. The journal doesn't keep it."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "columns", self.columns | {LOGPROBS: self.logprobs})

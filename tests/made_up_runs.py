@@ -1,12 +1,13 @@
 """Run folders that no run wrote."""
 
 import json
+from dataclasses import replace
 
 from tandem.run.fence import Fence
 from tandem.run.folder import RunFolder
 from tandem.run.journal import Journal
 from tests import tiny
-from tests.commands import write_lines
+from tests.commands import read_lines, write_lines
 
 HOSTILE = '</script><script>document.title = "ran"</script><img src=x onerror="document.title = 1"><!-- $data \x1b[2J'
 
@@ -34,4 +35,33 @@ def make_run(path, num_steps, lr=1e-6):
             tiny.sample(group, reward=reward, text=text, label=[7]) for group in range(10) for text, reward in texts
         ]
         journal.write(step, samples)
+    return folder
+
+
+def make_agent_run(path, num_steps):
+    """Three sources of ten rows, drawn in turn. Row 0 is never solved, row 1 always, and the rest half from step 50."""
+    folder, names = make_run(path, num_steps), ("code", "games", "math")
+    lines = read_lines(folder.metrics)
+    for line in filter(lambda each: "reward" in each, lines):
+        line |= {f"source/{name}/{key}": line["reward"] for name in names for key in ("reward", "response_length")}
+    write_lines(folder.metrics, lines)
+    journal = Journal(Fence.take(folder.rollouts))
+
+    def episode(step, number, place):
+        row, source = (step - 1) % 10, names[number]
+        solved, text = row == 1 or (row > 1 and step >= 50 and place == 1), f"{source} at step {step} of row {row}"
+        call = {"function": {"name": "search", "arguments": {"for": "<b>needle" if place == 0 else "hay"}}}
+        messages = [
+            {"role": "user", "content": f"Question {row}"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+        messages += [{"role": "tool", "content": HOSTILE}, {"role": "assistant", "content": text}]
+        fields = {"row": row, "source": source, "messages": messages, "metadata": {HOSTILE: row}, "text": text}
+        parts = {"accuracy": float(solved), "<i>style": 0.5}
+        return replace(
+            tiny.sample(3 * step + number, reward=float(solved), parts=parts, **fields), prompt=f"Question {row}"
+        )
+
+    for step in range(1, num_steps + 1):
+        journal.write(step, [episode(step, number, place) for number in range(3) for place in (0, 1)])
     return folder

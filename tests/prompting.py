@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from actors.rollout.review.reviewer import Reviewer
+from driver.settings.load import parse
 from tandem.agents.episode import ChatModel, Episode, EpisodeLimits
 from tandem.chat.tokenizer import Tokenizer
 from tandem.config.schema import DataConfig
@@ -32,3 +34,11 @@ def episode_of(prompts, ask, max_tokens=2000, max_sequences=64):
     """An episode of the first row."""
     limits = EpisodeLimits(max_tokens, prompts.model.context_length, max_sequences)
     return Episode(prompts[0], ChatModel(prompts.template, prompts.text_of, prompts.model), limits, ask)
+
+
+def reviewer_of(algorithm, prompts, notify, *flags):
+    return Reviewer(
+        algorithm,
+        parse(["--model=qwen", "--data.train=rows.jsonl", f"--rollout.prompts={prompts}", *flags]).config,
+        notify,
+    )

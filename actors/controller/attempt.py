@@ -56,7 +56,8 @@ class Attempt:
         self._writer, self._stopper, self._alerts, self._rollout = writer, stopper, alerts, rollout
         self._skipped = SkippedSteps(plan.config, writer)
         self._attempt = writer.begin_attempt()
-        self._logger = StepLogger(plan.config, plan.max_logprob_gap)
+        routes_may_differ = bool(plan.architecture.experts) and not plan.layout.replays_routes
+        self._logger = StepLogger(plan.config, plan.max_logprob_gap, routes_may_differ=routes_may_differ)
         say(f"Attempt {self._attempt}: starting the trainer{' and the servers' * plan.config.generates}...")
         self.trainer = start_trainer(self._attempt)
         self._pusher = WeightPusher(plan, self.trainer, rollout, self._poll)
@@ -96,12 +97,12 @@ class Attempt:
         if last_valid is not None:
             self._skipped.forget_after(step)
         since = writer.record.get("learning_since", 0) if last_valid is None else step
-        writer.save_config(plan.config)
-        writer.update(learning=plan.learning, learning_since=since, setup=changes.setup_of(plan.config), step=step)
+        writer.save_config(given := plan.users_config or plan.config)
+        writer.update(learning=plan.learning, learning_since=since, setup=changes.setup_of(given), step=step)
         ahead = min(batch_files.last_step(plan.folder.rollouts), self.config.run.steps) - step
         if in_memory:
             say(f"Resuming after step {step}, from the checkpoint in memory.")
-        elif step or ahead > 0:
+        elif not self.trainer.is_at_start or ahead > 0:
             say(f"Resuming after step {step}, with {count(max(0, ahead), 'step')} to retrain from the journal.")
         self._first_step, self._spikes = step, SpikeDetector(plan, since)
         if plan.layout.colocated:  # The servers finish their batch first, and then free the GPUs.
@@ -191,8 +192,9 @@ class Attempt:
         self._timer.write_trace(self.trainer.step, lambda since: self._rollout.call(RolloutWorker.trace_events, since))
 
     def export(self) -> None:
-        say("Writing the model...")
-        self.trainer.export()
+        if not self.config.run.preview:
+            say("Writing the model...")
+            self.trainer.export()
 
     def _wait_for_batch(self, taken: dict[int, int]) -> Batch:
         """Meanwhile the trainer computes the gradient of the groups that have finished, if the run overlaps."""
@@ -231,7 +233,9 @@ class Attempt:
 
     def _record_step(self, values: Metrics) -> None:
         step = self.trainer.step
-        values = values | self._alerts.on_step(step)
+        if faults := self._alerts.on_step(step):
+            values = values | {"recoveries": len(faults)}
+            self._writer.note_faults(step, faults)
         self._writer.add_metrics({"step": step, **values})
         self._writer.update(step=step)
         self._spikes.add(step, values)

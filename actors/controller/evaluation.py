@@ -39,7 +39,7 @@ def evaluate_alone(plan: Plan, writer: RunWriter, rollout: RolloutClient, poll: 
     """Evaluates without a trainer. The run's own servers have loaded the model, and external ones are told to."""
     version = WeightVersion(writer.begin_attempt(), 0)
     rollout.start_session(None, poll)
-    writer.save_config(plan.config)
+    writer.save_config(plan.users_config or plan.config)
     writer.update(state="running")
     while True:
         servers = RemoteServers(plan, rollout, rollout.call(Session.servers_to_update, version, poll=poll), poll)

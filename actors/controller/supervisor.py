@@ -22,14 +22,14 @@ from actors.controller.trainer_group import TrainerGroup, TrainerLost
 from actors.monitor.alerts import Alerts
 from actors.monitor.hub_uploads import Uploader
 from actors.monitor.step_logger import final_summary
-from actors.monitor.wandb_process import tracking
+from actors.monitor.tracking import tracking
 from tandem.plan import Plan
 from tandem.report.page import reporting
 from tandem.run.fence import Fence
 from tandem.run.folder import RunWriter
 from tandem.system import paths
 from tandem.system.errors import RunError, summary_of
-from tandem.system.messages import Recovery, count, how_to_resume, say
+from tandem.system.messages import STARTED, Recovery, count, how_to_resume, say
 
 
 def supervise(plan: Plan, train: Callable[[Attempt], None], ranks: type[TrainerGroup] = TrainerGroup) -> None:
@@ -70,7 +70,7 @@ def _run_attempts(
     ranks: type[TrainerGroup],
 ) -> None:
     rollout, limit = RolloutClient(plan, writer.fence, alerts.notify), plan.config.run.max_restarts
-    say(f"The job has started. Its logs are in {plan.folder.logs}.")
+    say(f"{STARTED} Its logs are in {plan.folder.logs}.")
     rollout.free_outdated_servers(stopper.check)
     reservation = reserve(plan, stopper.check)
     with ExitStack() as held:

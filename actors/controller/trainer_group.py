@@ -69,6 +69,11 @@ class TrainerGroup:
         """How many batches the weights have been trained on."""
         return self.position.step
 
+    @property
+    def is_at_start(self) -> bool:
+        """Whether this run has trained on nothing yet. A branch starts after its parent's steps."""
+        return self.step == self._plan.initial_position.step
+
     def choose_checkpoint(self, lineage: str, last_step: int, poll: Poll) -> bool:
         """Picks the newest whole state for `load`, and returns whether that is in memory.
 
@@ -78,7 +83,7 @@ class TrainerGroup:
         importing, files = self._all(Rank.import_trainer), self._pool.memory_files(poll)
         self._wait(importing, "starting", poll)
         first, *others = self._find_in_memory(files, lineage, poll) or [None]
-        self._saved_step = checkpoints.latest_step(self._plan.folder.checkpoints)
+        self._saved_step = checkpoints.latest_step(self._plan.folder.checkpoints) or self._plan.initial_position.step
         if first and all(each == first for each in others) and self._saved_step < first.step <= last_step:
             self.position, self._source = first, None
         else:
@@ -87,7 +92,7 @@ class TrainerGroup:
         return self._source is None
 
     def load(self) -> None:
-        with_optimizer = self.step > 0 or self._plan.config.checkpoint.load_optimizer
+        with_optimizer = not self.is_at_start or self._plan.config.checkpoint.load_optimizer
         rendezvous = as_argument(self._ranks[0].submit(Rank.host_rendezvous))
         self._background = self._all(Rank.start, rendezvous, self._source, with_optimizer), "loading"
         self.intact = self._source is None
@@ -179,7 +184,7 @@ class TrainerGroup:
         """Saves a checkpoint. Without `wait`, the ranks copy their state during generation, and a thread writes it."""
         self.wait()
         what = f"saving step {self.step}"
-        if self.step != self._saved_step:
+        if self.step != self._saved_step and not self._plan.config.run.preview:
             self.check_weights()
             calls = self._all(Rank.save, self._fence, self.position, wait)
             if self._plan.config.checkpoint.hub_repo:
@@ -297,7 +302,8 @@ class TrainerGroup:
                 return path
             aside = checkpoints.set_aside(self._fence, step)
             say(f"WARNING: {path} is damaged: {damage}. It is now {aside.name}. Going back to the one before.")
-        source, self._saved_step = self._plan.initial_checkpoint, 0
+        source, self.position = self._plan.initial_checkpoint, self._plan.initial_position
+        self._saved_step = self.step
         if source is None:
             raise RunError(f"No checkpoint in {folder} is whole. The same command trains the run from its start.")
         if (source / checkpoints.MANIFEST).exists() and (damage := self._find_damage(source, poll)):

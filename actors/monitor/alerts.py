@@ -15,7 +15,6 @@ from pathlib import Path
 
 from tandem.config.hidden import revealed
 from tandem.plan import Plan
-from tandem.run.metrics import Metrics
 from tandem.system.messages import Recovery, count, duration, say
 
 POLL_SECONDS, POST_SECONDS, TRIES = 1, 10, 3
@@ -53,7 +52,7 @@ class Alerts:
 
     def __init__(self, plan: Plan) -> None:
         self._webhook = Webhook(revealed(plan.config.run.webhook, os.environ), plan.folder.path)
-        self._unsent, self._num_recoveries = deque[str](), 0
+        self._unsent, self._since_last_step = deque[str](), list[str]()
         self._step: int | None = None
         self._last_step_at, self._intervals = time.monotonic(), deque[float](maxlen=TIMED_STEPS)
         self._closing = threading.Event()
@@ -68,14 +67,14 @@ class Alerts:
     def notify(self, text: str) -> None:
         say(text)
         if isinstance(text, Recovery):
-            self._num_recoveries += 1
-            self._unsent.append(text.partition("\n")[0])
+            self._since_last_step.append(summary := text.partition("\n")[0])
+            self._unsent.append(summary)
 
-    def on_step(self, step: int) -> Metrics:
-        """Returns the number of recoveries since the step before, if there were any."""
+    def on_step(self, step: int) -> list[str]:
+        """Returns the recoveries since the step before."""
         self._intervals.append(time.monotonic() - self._last_step_at)
-        number, self._num_recoveries, self._step, self._last_step_at = self._num_recoveries, 0, step, time.monotonic()
-        return {"recoveries": number} if number else {}
+        found, self._since_last_step, self._step, self._last_step_at = self._since_last_step, [], step, time.monotonic()
+        return found
 
     def on_end(self, state: str, message: str) -> None:
         self.close()

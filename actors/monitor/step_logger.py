@@ -11,13 +11,14 @@ from tandem.run.metrics import Metrics
 from tandem.system.messages import duration
 
 SHOWN = {"reward": "reward {:.3f}", "teacher_kl": "teacher KL {:.3f}", "value_loss": "value loss {:.3f}"}
-SHOWN |= {"margin": "margin {:.3f}", "grad_norm": "grad norm {:.3g}", "logprob_gap": "log-prob gap {:.1e}"}
+SHOWN |= {"margin": "margin {:.3f}", "entropy": "entropy {:.3g}", "grad_norm": "grad norm {:.3g}"}
+SHOWN |= {"logprob_gap": "log-prob gap {:.1e}"}
 TIMED_STEPS, GAP_STEPS, GAP_GROWTH = 20, 5, 3
 
 
 class StepLogger:
-    def __init__(self, config: Config, max_gap: float) -> None:
-        self._config, self._max_gap = config, max_gap
+    def __init__(self, config: Config, max_gap: float, *, routes_may_differ: bool = False) -> None:
+        self._config, self._max_gap, self._routes_may_differ = config, max_gap, routes_may_differ
         self._ends = deque[float](maxlen=TIMED_STEPS + 1)
         self._gaps, self._usual_gap = deque[float](maxlen=GAP_STEPS), 0.0
 
@@ -45,19 +46,26 @@ class StepLogger:
         if now <= max(GAP_GROWTH * usual, self._max_gap / 10):
             return []
         self._usual_gap = now
-        if self._config.rollout.max_staleness:
-            cause = "The weights move far in rollout.max_staleness steps: lower that or optimizer.lr, with --resume."
-        else:
-            remedy = "a lower optimizer.lr" if self._config.algorithm.tis else "--algorithm.tis 2"
-            cause = (
-                "Trainer and servers round differently, and a model that grows sharper magnifies that, often before a "
-                f"collapse. Try {remedy}, with --resume."
-            )
-        return [f"WARNING: The log-prob gap has grown from {usual:.1e} to {now:.1e}. {cause}"]
+        return [f"WARNING: The log-prob gap has grown from {usual:.1e} to {now:.1e}. {self._cause_of_gap()}"]
+
+    def _cause_of_gap(self) -> str:
+        """Names each part of this run that makes the servers differ from the trainer."""
+        rollout, causes = self._config.rollout, []
+        if rollout.max_staleness:
+            causes.append("The weights move in rollout.max_staleness steps: lower that or optimizer.lr.")
+        if rollout.fp8:
+            causes.append("The servers' weights are rounded to FP8: try --rollout.fp8 false.")
+        if self._routes_may_differ:
+            causes.append("The trainer may choose other experts than the servers did: see rollout.replay_routes.")
+        remedy = "a lower optimizer.lr" if self._config.algorithm.tis else "--algorithm.tis 2"
+        rounding = "Trainer and servers round differently, and a model that grows sharper magnifies that, often before"
+        return " ".join([*(causes or [f"{rounding} a collapse. Try {remedy}."]), "Add --resume to the command."])
 
 
 def final_summary(plan: Plan) -> str:
     folder = plan.folder
+    if plan.config.run.preview:
+        return f"Finished. The report is {folder.report}."
     if plan.config.eval.only:
         return f"Finished. The figures are in {folder.metrics}, and the responses in {folder.rollouts}/_eval."
     lines, gains = metrics.read(folder.metrics), []

@@ -59,8 +59,7 @@ class RolloutWorker:
         self._plan, self._notify, config = plan, notify, plan.config
         self._sharder, self._images = BatchSharder.of(plan), plan.images()
         self._algorithm = self._sharder.algorithm
-        muted = (*config.run.mute, *["cut_off"] * config.rollout.ignore_eos)
-        self._reviewer = Reviewer(self._algorithm, config.rollout.prompts, notify, muted)
+        self._reviewer = Reviewer(self._algorithm, config, notify)
         self.session: Session | None = None
         """SFT and DPO have none, since they generate nothing."""
         self._judge: ServedJudge | None = None

@@ -9,7 +9,7 @@ from typing import Any
 
 from actors.servers.client import RequestFailed, ServerClient, ServerError
 from actors.servers.monitor import FleetServer, ServerLimits, ServerMonitor, ServerOwner, ServerState, WeightVersion
-from actors.servers.router import Affinity, Router
+from actors.servers.router import Affinity, RequestRouter
 from actors.weights.transfer.protocol import SyncInterrupted
 from tandem.run import trace
 from tandem.sample import Reply
@@ -37,7 +37,7 @@ class Fleet:
         """With `first_start`, the first sync waits for all the servers. Otherwise each gets weights once it is up."""
         self._limits, self._notify = limits, notify
         self._change = asyncio.Event()
-        self._router = Router(self._serving, limits.samples_per_server)
+        self._router = RequestRouter(self._serving, limits.samples_per_server)
         self._serving_by_steps: dict[range, list[FleetServer]] = {}
         self._busy_seconds, self._busy_since = 0.0, dict[FleetServer, float]()
         self._num_requests = Counter[FleetServer]()

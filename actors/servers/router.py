@@ -26,7 +26,7 @@ class _Waiting:
     given: asyncio.Future[FleetServer] = field(default_factory=asyncio.Future)
 
 
-class Router:
+class RequestRouter:
     def __init__(self, serving: Callable[[range], list[FleetServer]], samples_per_server: int) -> None:
         """`serving` lists the servers with the weights of one of these steps, and raises if none can ever have them."""
         self._serving, self._samples_per_server = serving, samples_per_server

@@ -39,7 +39,8 @@ class Objective:
         lengths, weights = upload(shard.lengths[samples]), upload(shard.weights[samples])
         by_sample = partial(self._sum_by, samples)
         by_pair = partial(self._sum_by, samples // 2) if algorithm.trains_pairs else None
-        tokens = TrainedTokens(logprobs, old, advantages, lengths, by_sample, columns, algorithm, entropy, by_pair)
+        bonus = entropy if algorithm.entropy else None
+        tokens = TrainedTokens(logprobs, old, advantages, lengths, by_sample, columns, algorithm, bonus, by_pair)
         losses, metrics = token_losses(tokens)
         loss, zero = (weights * losses).sum(), detached.new_zeros(())
 

@@ -80,6 +80,7 @@ class Trainer:
         self._passes = Passes(compute, parallel, step.temperature, on_progress)
         self.frozen = {role: FrozenModel(model, compute, parallel, step.images) for role in step.frozen_roles}
         options = ModelOptions(step.lora, step.seed, images=step.images, train_vision=step.train_vision)
+        options = replace(options, trains_entropy=bool(algorithm.entropy))
         self.policy = build_model(model, compute, parallel, options)
         self.trained = {"policy": TrainedModel(self.policy, optimizer, compute)}
         self._critic: Critic | None = None
@@ -92,7 +93,7 @@ class Trainer:
             self._critic = Critic(self.trained["critic"], step.critic, algorithm, self._passes)
         self.optimizer, self.offload = self.trained["policy"].optimizer, Offload(self.trained.values(), compute.device)
         self._gather, self._dtype = Gather(self.policy), str(compute.dtype).removeprefix("torch.")
-        self._replica, self._with_entropy = parallel_state.get_data_parallel_rank(), bool(algorithm.entropy)
+        self._replica = parallel_state.get_data_parallel_rank()
         self._sharder = BatchSharder(
             algorithm, model, parallel, step.token_budget, optimizer.updates, step.skip_zero_advantage
         )
@@ -110,7 +111,7 @@ class Trainer:
             if self._early.objective:
                 objective.include(self._early.objective, 1)
             with (policy := self.trained["policy"]).without_reduction():
-                self._passes.gradient(policy, batches, objective, learns=True, entropy=self._with_entropy)
+                self._passes.gradient(policy, batches, objective, learns=True, entropy=True)
             self._early.objective = objective
 
     def train(self, batch: TrainingShard | Sequence[Sample], step: int, max_gap: float | None = None) -> Metrics:
@@ -254,7 +255,7 @@ class Trainer:
             policy.ddp.scale_gradients(self._early.correction)
         else:
             policy.zero_gradient()
-        self._passes.gradient(policy, batches, objective, learns=learns, entropy=self._with_entropy)
+        self._passes.gradient(policy, batches, objective, learns=learns, entropy=True)
         metrics = objective.metrics()
         if algorithm.router_loss:
             dist.all_reduce(router_loss)
@@ -291,7 +292,6 @@ def _combined(updates: list[Metrics], algorithm: Algorithm) -> Metrics:
         "logprob_gap": not algorithm.supervised,
         "clipped": len(updates) > 1 and not algorithm.supervised,
         "kl": algorithm.kl,
-        "entropy": algorithm.entropy,
         "masked": algorithm.token_mask or algorithm.sequence_mask,
         "teacher_kl": algorithm.distill,
     }

@@ -51,6 +51,10 @@ class SimulatedRanks:
     def step(self) -> int:
         return self.position.step
 
+    @property
+    def is_at_start(self) -> bool:
+        return not self.step
+
     def accumulate(self, shards: Sequence[ray.ObjectRef], poll: Poll = lambda: None) -> None:
         started, own = time.monotonic(), ray.get(list(shards))
         tokens = sum(len(pack(shard, groups).targets) for shard in own for groups in shard.updates[0].packing)

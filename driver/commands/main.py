@@ -12,6 +12,8 @@ from tandem.system.errors import as_command
 
 VERBS = {
     "run": ("run:run", "Run and follow a job. The same command again resumes it."),
+    "preview": ("run:preview", "Sample a few groups, and estimate a step's time, before a real run."),
+    "sweep": ("run:sweep", "Train a run for each combination of values. The same command again resumes."),
     "eval": ("run:evaluate", "Evaluate a model on --data.eval or --eval.sets.NAME."),
     "torchrun": ("torchrun:run_script", "Run any torch script on a launcher's nodes, or on this machine."),
     "data": ("data:show_data", "Show what the model will see of a dataset."),

@@ -1,4 +1,4 @@
-"""`tandem run`, and `tandem eval`, which is a run with servers and no trainer."""
+"""The verbs that take a run's settings: `run`, `preview`, `sweep`, and `eval`, which has servers and no trainer."""
 
 import json
 from pathlib import Path
@@ -10,11 +10,13 @@ from driver.commands.options import Arguments, AsJson
 from driver.settings.launchers import LAUNCHERS
 from tandem.run import metrics
 from tandem.run.folder import RunFolder
-from tandem.system.errors import InputError
+from tandem.system.errors import STOPPED, InputError
+from tandem.system.messages import printable
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check everything, and start nothing.")]
 On = Annotated[str | None, typer.Option(metavar="SERVICE", help=f"Where to run: {', '.join(LAUNCHERS)}.")]
 Site = Annotated[Path | None, typer.Option(metavar="FILE", help="The site's settings. Defaults to site.yaml.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Resume even though learning settings changed.")]
 
 
 def run(
@@ -24,7 +26,7 @@ def run(
     detach: Annotated[bool, typer.Option("--detach", help="Return once the job is submitted.")] = False,
     on: On = None,
     site: Site = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Resume even though learning settings changed.")] = False,
+    resume: Resume = False,
     extra_env_vars: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="JSON, or quoted K=V words.")] = None,
 ) -> None:
     """FILE is a YAML file or an experiment's name. `tandem settings` lists every key.
@@ -38,6 +40,44 @@ def run(
         raise InputError("--json goes with --dry-run.")
     arguments = [*arguments, *(f"--extra-env-vars={text}" for text in extra_env_vars or []), *["--resume"] * resume]
     raise typer.Exit(execute(arguments, dry_run=dry_run, as_json=as_json, detach=detach, on=on, site=site))
+
+
+def preview(
+    arguments: Arguments,
+    groups: Annotated[int, typer.Option(min=1, help="The most prompts in each of its two steps.")] = 8,
+    as_json: AsJson = False,
+    on: On = None,
+    site: Site = None,
+) -> None:
+    """It takes `tandem run`'s arguments. It trains nothing, and leaves the run's own folder alone."""
+    from driver.api.preview import preview_folder, preview_in
+    from driver.display.terminal import show
+
+    found = preview_in(preview_folder(arguments), arguments, groups, on, site, show)
+    print(json.dumps({"run_dir": str(found.run.path), **found.figures}) if as_json else printable(str(found)))
+
+
+def sweep(
+    arguments: Arguments,
+    over: Annotated[list[str] | None, typer.Option(metavar="KEY=A,B", help="A key that varies. Repeat it.")] = None,
+    at_once: Annotated[int | None, typer.Option(min=1, help="How many run at a time. Defaults to what fits.")] = None,
+    dry_run: DryRun = False,
+    on: On = None,
+    site: Site = None,
+    resume: Resume = False,
+) -> None:
+    """It takes `tandem run`'s arguments. --run.dir is the folder for all the runs and their report."""
+    from driver.api.grid import Grid, read_over
+    from driver.api.sweep import Sweep
+    from driver.display.terminal import show
+
+    whole = Sweep(Grid.of([*arguments, *["--resume"] * resume], read_over(over or [])), on, site, show)
+    at_once = whole.check(at_once)
+    try:
+        if not dry_run:
+            whole.train(at_once)
+    except KeyboardInterrupt:
+        raise typer.Exit(STOPPED) from None
 
 
 def evaluate(

@@ -2,13 +2,14 @@
 
 import json
 import time
-from collections.abc import Callable
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from driver.api.run import Run
+from driver.api.state import has_job
 from driver.cluster import head
 from driver.commands.options import AsJson
 from driver.display.tail import POLL_SECONDS, tail_lines
@@ -21,7 +22,6 @@ from tandem.system.messages import count, printable
 from tandem.system.paths import absolute
 from tandem.system.publish import write_file
 
-FREE_SECONDS = 90
 MAX_SERVERS = 1024
 
 
@@ -30,7 +30,7 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     if run_dir:
-        found = _status(RunFolder(absolute(run_dir)))
+        found = Run(run_dir).status()
         print(json.dumps(asdict(found), indent=2) if as_json else printable(_describe(found)))
         return
     ours, alive = head.running(), [folder for folder in registered() if status_of(folder).on_cluster]
@@ -57,7 +57,8 @@ def logs(
     status_of(folder)  # Fails if the folder holds no run.
     if (process := process or "job") not in (known := sorted(path.stem for path in folder.logs.glob("*.log"))):
         raise InputError(f"{folder.logs} has no log of {process!r}. It has: {', '.join(known) or 'none'}.")
-    return tail_lines(folder.logs / f"{process}.log", 0, lambda: follow and _has_job(folder), _print)
+    tail_lines(folder.logs / f"{process}.log", 0, lambda: follow and has_job(folder), _print)
+    return None
 
 
 def scale(
@@ -83,7 +84,7 @@ def scale(
         of_policy = [each for each in versions if not (each or "").startswith("of the")]
         if (serving := sum(map(bool, of_policy))) == len(of_policy) == servers:
             return print(f"The run has {count(servers, 'server')}.")
-        if not _has_job(folder):
+        if not has_job(folder):
             raise RunError(f"The run is {status_of(folder).state}.")
         if time.monotonic() > deadline:
             raise RunError(f"The run has {serving} serving. The request stands, and a server starts once it gets GPUs.")
@@ -96,59 +97,12 @@ def stop(
     wait_minutes: Annotated[float, typer.Option(min=0, help="How long to wait for the step and the checkpoint.")] = 30,
     keep: Annotated[bool, typer.Option("--keep", help="Leave servers and nodes for the next command.")] = False,
 ) -> None:
-    folder, deadline = RunFolder(absolute(run_dir)), time.monotonic() + wait_minutes * 60
-    launch, before = LaunchRecord.of(folder.path), _status(folder)
-    if not before.on_cluster:
-        print(f"Nothing of the run is on a cluster. It is {before.state}, at step {before.step}.")
-        return
-    if keep and launch and not launch.job().can_keep_nodes:
-        raise InputError(f"{launch.service.title()} can't keep servers for a later job. Leave out --keep.")
-    if folder.record() and (here := status_of(folder)).on_cluster:
-        read_from = (log := folder.logs / "job.log").stat().st_size
-        (folder.pause_request if keep else folder.stop_request).touch()
-        if here.job_pid:
-            print("Asked the job to checkpoint and exit.", flush=True)
-            tail_lines(log, read_from, lambda: _has_job(folder) and time.monotonic() < deadline, _print)
-        if not keep:
-            _wait(lambda: status_of(folder), min(deadline, time.monotonic() + FREE_SECONDS), POLL_SECONDS)
-    if keep:
-        print(printable(_describe(_status(folder))))
-        return
-    if launch and launch.job().status().alive:
-        print(f"Asked {launch.service.title()} job {launch.id} to stop.", flush=True)
-        launch.job().stop()
-    now = _wait(lambda: _status(folder), deadline, 2)
-    saved = f", with a checkpoint at step {now.checkpoint_step}," if folder.record() or now.checkpoint_step else ""
-    print(f"The run is {now.state}{saved} and holds nothing.")
-
-
-def _status(folder: RunFolder) -> Status:
-    """Combines what the run's folder says with what the launcher's service says."""
-    if not (launch := LaunchRecord.of(folder.path)):
-        return status_of(folder, with_lost_fraction=True)
-    job, there = launch.job().status(), RunFolder(Path(launch.run_dir or ""))
-    about = {"service": launch.service, "id": launch.id, "name": launch.name, "state": job.detail}
-    if there.record():
-        found = status_of(there, with_lost_fraction=True)
-        # Between two jobs, as while it is requeued, the folder only knows how the last one ended.
-        state = job.state if job.alive and not found.job_pid and found.state != "finished" else found.state
-        state = "stopped" if job.state == "stopped" and state == "failed" and not found.job_pid else state
-    else:
-        reported = {each.name: job.run[each.name] for each in fields(Status) if each.name in job.run}
-        found, state = replace(Status(str(there.path), job.state), **reported), job.state
-        state = found.state if state == "finished" and found.state == "stopped" else state  # run.hours ended it early.
-        found = replace(found, on_cluster=False)
-    error = found.error if state == "failed" else None
-    return replace(found, state=state, error=error, on_cluster=found.on_cluster or job.alive, launch=about)
-
-
-def _wait(poll: Callable[[], Status], deadline: float, seconds: float) -> Status:
-    while (now := poll()).on_cluster:
-        if time.monotonic() > deadline:
-            at_once = "cancel its job" if now.launch else "run `tandem down`"
-            raise RunError(f"The run is still stopping. To end it now, {at_once}.\n{_describe(now)}")
-        time.sleep(seconds)
-    return now
+    if not (before := (run := Run(run_dir)).status()).on_cluster:
+        return print(f"Nothing of the run is on a cluster. It is {before.state}, at step {before.step}.")
+    now = run.stop(keep=keep, wait_minutes=wait_minutes, show=_print)
+    has_saved = RunFolder(run.path).record() or now.checkpoint_step
+    saved = f", with a checkpoint at step {now.checkpoint_step}," if has_saved else ""
+    return print(printable(_describe(now)) if keep else f"The run is {now.state}{saved} and holds nothing.")
 
 
 def _describe(status: Status) -> str:
@@ -182,10 +136,6 @@ def _describe(status: Status) -> str:
 
 def _processes(pids: list[int]) -> str:
     return f"{'process' if len(pids) == 1 else 'processes'} {', '.join(map(str, pids))}"
-
-
-def _has_job(folder: RunFolder) -> bool:
-    return bool(heartbeat.read(folder.heartbeat("job")))
 
 
 def _print(line: str) -> None:

@@ -8,7 +8,8 @@ from pathlib import Path
 POLL_SECONDS = 0.25
 
 
-def tail_lines(log: Path, offset: int, more_to_come: Callable[[], bool], show: Callable[[str], None]) -> None:
+def tail_lines(log: Path, offset: int, more_to_come: Callable[[], bool], show: Callable[[str], None]) -> int:
+    """Returns the offset at which it has stopped."""
     while True:
         growing = more_to_come()
         with suppress(FileNotFoundError), log.open("rb") as file:  # On NFS, only opening it again shows more.
@@ -18,5 +19,5 @@ def tail_lines(log: Path, offset: int, more_to_come: Callable[[], bool], show: C
                     offset += len(line)
                     show(line.decode(errors="replace").removesuffix("\n"))
         if not growing:
-            return
+            return offset
         time.sleep(POLL_SECONDS)

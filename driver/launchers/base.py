@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from driver.launchers.job_spec import JobSpec
 from tandem.run.folder import RunFolder
 from tandem.system import paths
-from tandem.system.errors import STOPPED, InputError, RunError
+from tandem.system.errors import STOPPED, InputError, RunError, install_command
 from tandem.system.publish import write_file
 
 if TYPE_CHECKING:  # `tandem status` would wait for these.
@@ -161,7 +161,7 @@ def launcher_module(service: str, part: str = "launcher") -> ModuleType:
         module = import_module(f"driver.launchers.{service}")
         return import_module(f"{module.__name__}.{part}") if hasattr(module, "__path__") else module
     except ModuleNotFoundError as error:
-        remedy = "write that module" if "driver." in str(error.name) else f"pip install 'tandem-rl[{service}]'"
+        remedy = "write that module" if "driver." in str(error.name) else install_command(service)
         raise InputError(f"{service.title()} needs {error.name}: {remedy}") from None
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -21,7 +21,7 @@ from driver.prepare.conversion import download
 from driver.settings import dotenv_file
 from driver.settings.load import RunRequest, parse
 from driver.staging import code_source
-from driver.staging.relocation import paths_in, python_path_entries, relocated
+from driver.staging.relocation import paths_in, python_path_entries, relocated, without_python_path
 from driver.staging.snapshot import CODE, Snapshot, holds_tandem
 from tandem.config.schema import ClusterConfig, Config
 from tandem.run import secrets
@@ -47,11 +47,11 @@ class Destination:
     detach: bool = False
 
 
-def launch_run(to: Destination, arguments: Sequence[str]) -> int:
+def launch_run(to: Destination, arguments: Sequence[str], adapt: Callable[[RunRequest], RunRequest]) -> int:
     if _is_extra_srun_task(to):
         return 0
     submission = _Submission(to)
-    request = parse(submission.with_experiment(arguments))
+    request = adapt(parse(submission.with_experiment(arguments)))
     return submission.run(replace(request, config=relocated(request.config, submission.fetched, submission.fetched)))
 
 
@@ -84,7 +84,7 @@ class _Submission:
         config, to = request.config, self._to
         if config.cluster.address:
             raise InputError(f"--on {to.service} starts a cluster of its own, so it can't go with cluster.address.")
-        self._open(config.cluster)
+        self._open(config.cluster, config.env)
         checked = self._check(request)
         if checked and checked.finished and not to.dry_run:
             show("\n".join(checked.notes))
@@ -113,7 +113,7 @@ class _Submission:
         return self._follow(launch, hint)
 
     def script(self, cluster: ClusterConfig, ranks_per_node: int | None, words: Sequence[str]) -> int:
-        self._open(cluster)
+        self._open(cluster, {})
         script, workdir = paths.absolute(self.fetched(words[0])), self.fetched(paths.absolute("."))
         if not self._snapshot.is_persistent(script):
             self._snapshot.add(script)
@@ -135,16 +135,17 @@ class _Submission:
         show(dry_run.CLOSING_LINE)
         return 0
 
-    def _open(self, cluster: ClusterConfig) -> None:
+    def _open(self, cluster: ClusterConfig, env: Mapping[str, str]) -> None:
         launcher: Launcher = launcher_module(self._to.service).LAUNCHER(self._site, cluster)
         self._launcher = launcher
         tandem = self._code if self._code and holds_tandem(self._code) else paths.CODE_ROOT
         snapshot = Snapshot(tandem, shares_disk=launcher.shares_disk, persistent_dirs=launcher.persistent_dirs)
         for folder in [*map(self.fetched, self._site.folders), *filter(None, [self._code])]:
             snapshot.add(folder)
-        entries = map(self.fetched, python_path_entries(os.environ))
-        self._snapshot, self._libraries = snapshot, [each for each in entries if each.is_dir() and each != tandem]
-        for entry in self._libraries:
+        entries = [each for each in map(self.fetched, python_path_entries({**os.environ, **env})) if each != tandem]
+        # An entry of `env` that is not on this machine may be on the nodes.
+        self._snapshot, self._libraries = snapshot, [each for each in entries if each.is_dir() or "PYTHONPATH" in env]
+        for entry in filter(Path.is_dir, self._libraries):
             snapshot.add_code(entry)
 
     def _check(self, request: RunRequest) -> checks.CheckedRun | None:
@@ -171,6 +172,7 @@ class _Submission:
     def _stage_run(self, config: Config) -> Config:
         """Adds the run's files to the snapshot, and returns the settings with paths as the nodes see them."""
         self._snapshot.add_user_code(config)
+        config = without_python_path(config)  # The spec has it. As a setting, each new copy would restart the servers.
         if not self._launcher.shares_disk:
             self._snapshot.add_data(config)
         staged = partial(self._snapshot.path_on_nodes, self._launcher.staged_at(self._snapshot))
@@ -205,7 +207,7 @@ class _Submission:
             if launcher.shares_disk or not (value.startswith(("/", "~")) or MACHINE_SPECIFIC.search(name))
         }
         base = launcher.staged_at(self._snapshot)
-        entries = [str(self._snapshot.path_on_nodes(base, entry)) for entry in self._libraries]
+        entries = [str(self._snapshot.path_on_nodes(base, each) if each.is_dir() else each) for each in self._libraries]
         libraries = {"PYTHONPATH": os.pathsep.join(entries)} if entries else {}
         return JobSpec(
             service=self._to.service,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from driver.preflight import features, software
+from driver.preflight import branch, features, software
 from driver.preflight.data import DataCheck
 from driver.preflight.frozen_models import check_served
 from driver.preflight.lora import check_lora, with_loaded_adapter
@@ -20,7 +20,7 @@ from driver.settings.load import RunRequest
 from driver.settings.slime import args_for_hooks
 from tandem.algorithms.presets import Algorithm
 from tandem.chat.export import Chat
-from tandem.config.schema import KEYS, LEARNING, CheckpointConfig, Config
+from tandem.config.schema import KEYS, LEARNING, Config
 from tandem.data.order import apportion
 from tandem.data.prompts import datasets_of, training_only
 from tandem.data.rows import Files
@@ -62,6 +62,7 @@ class CheckedRun:
     chat: Chat = field(default_factory=Chat)
     blockers: tuple[str, ...] = ()
     """The problems that a dry run has found, and that would stop a real run."""
+    start: checkpoints.Position = field(default_factory=checkpoints.Position)
 
 
 @naming_bad_paths()
@@ -73,7 +74,7 @@ def check(
     folder = RunFolder(config.run.dir)
     if runs_here:
         folder.check_usable()
-    model, origin = ModelSource.of(config.model), _origin(config.checkpoint, folder)
+    model, origin = ModelSource.of(config.model), branch.origin(config.checkpoint, folder)
     env = {**os.environ, **config.env, **request.secrets}
     data = DataCheck(config, env, may_skip=dry_run or not runs_here)
     data.read("builtin", "file", "environment")
@@ -95,6 +96,7 @@ def check(
     blockers: list[str] = []
     if runs_here and not config.cluster.autoscale:
         blockers, notes = software.review(layout, config.rollout)
+        blockers += software.missing_trackers(config)
         if blockers and not dry_run:  # A dry run may be made on another machine, so it shows the plan first.
             raise InputError("\n".join(blockers))
         advice += notes
@@ -114,12 +116,14 @@ def check(
     features.check_sglang(config, description.architecture, layout)
     advice += _data_advice(config, data, layout)
     learning = _learning(config, data, plugins) | {"checkpoint.load": origin}
-    advice += data.notes
+    start = branch.start_of(config, learning)
+    learning |= {"checkpoint.load_position": start.continues}
+    advice += [*data.notes, *start.notes]
     blockers += [*data.blockers, *filter(None, [description.unchecked])]
     if config.cluster.hardware or not runs_here:  # The run is meant for other machines, which may have what it takes.
         advice, blockers = [*advice, *(f"On this machine: {each}" for each in blockers)], []
     found = request, model, description, nodes, layout, planned.memory, learning, data.files, code
-    checked = CheckedRun(*found, advice=tuple(advice), chat=data.chat, blockers=tuple(blockers))
+    checked = CheckedRun(*found, advice=tuple(advice), chat=data.chat, blockers=tuple(blockers), start=start.position)
     if description.unchecked:
         return checked
 
@@ -162,27 +166,14 @@ def check_against_run(checked: CheckedRun, weights: Path | None, *, every_byte: 
         )
     if step > config.run.steps:
         raise InputError(f"{folder.path} is at step {step}, past run.steps {config.run.steps}. {ANOTHER_RUN}")
-    notes = tuple(f"Changed {change}. It holds from step {step + 1} on." for change in changed.values())
-    notes += tuple(changes.explain_setup(record.get("setup", {}), config))
+    first = max(step, checked.start.step) + 1
+    notes = tuple(f"Changed {change}. It holds from step {first} on." for change in changed.values())
+    notes += tuple(changes.explain_setup(record.get("setup", {}), checked.request.users_config))
     finished = record.get("state") == "finished" and step == config.run.steps and folder.hf.is_dir()
     finished &= not (config.checkpoint.hub_repo and any(folder.uploads.glob("step-*")))  # A job has to upload those.
     if finished:
         notes = (f"The run has finished its {step} steps, and its model is in {folder.hf}. Raise run.steps to go on.",)
     return replace(checked, learning=learning, notes=notes, finished=finished)
-
-
-def _origin(settings: CheckpointConfig, folder: RunFolder) -> str | None:
-    """Returns the checkpoint that the run starts from. Once the run has its own, that one need no longer exist."""
-    asked, loaded = settings.load, "" if settings.load_optimizer else " without its optimizer"
-    if not checkpoints.latest_step(folder.checkpoints):
-        return f"{checkpoints.find(asked)}{loaded}" if asked else None
-    recorded = folder.record().get("learning", {}).get("checkpoint.load")
-    if asked and not Path((recorded or "").removesuffix(loaded)).is_relative_to(asked):
-        raise InputError(
-            f"checkpoint.load starts a new run, but {folder.path} holds one that did not start from {asked}. "
-            f"{ANOTHER_RUN}"
-        )
-    return recorded
 
 
 def _check_other_checkpoints(config: Config, model: ModelSource) -> None:

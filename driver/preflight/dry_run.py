@@ -34,8 +34,10 @@ def print_run(
         report: dict[str, object] = {"config": config.model_dump(mode="json"), "env": env}
         report |= {"entrypoint": entrypoint, "files": files}
         if checked:
-            report["layout"] = asdict(checked.layout) | {"num_ranks": checked.layout.num_ranks}
+            report["layout"] = asdict(layout := checked.layout) | {"num_ranks": layout.num_ranks}
             report["memory"] = asdict(checked.memory)
+            needed = sum(layout.trainer_bundles + layout.server_bundles) * (layout.device != "cpu")
+            report["gpus"] = {"run": needed, "cluster": sum(node.gpus for node in checked.nodes)}
         print(json.dumps(report, indent=2))
     else:
         print(yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, width=1000))

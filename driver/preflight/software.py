@@ -4,12 +4,13 @@ import json
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tandem.config.schema import RolloutConfig
+from tandem.config.schema import Config, RolloutConfig
 from tandem.planner.layout import Layout
-from tandem.system.errors import InputError
+from tandem.system.errors import InputError, install_command
 from tandem.system.processes import output_of
 from tandem.system.text import read_json
 
@@ -46,8 +47,9 @@ def review(layout: Layout, rollout: RolloutConfig) -> tuple[list[str], list[str]
     needed = ["sglang", *SGLANG_ON_GPUS * on_gpus, *["torch-memory-saver"] * (on_gpus and layout.colocated)]
     if missing := [name for name in needed if name not in theirs]:
         problems.append(
-            f"The SGLang servers need {', '.join(missing)}, which {rollout.python or sys.executable} lacks. Run `make "
-            "setup-gpu`, name another venv's interpreter as --rollout.python, or use --rollout.engine embedded."
+            f"The SGLang servers need {', '.join(missing)}, which {rollout.python or sys.executable} lacks. Run "
+            f"`{install_command('sglang')}` or `make setup-gpu`, name another venv's interpreter as --rollout.python, "
+            "or use --rollout.engine embedded."
         )
     elif theirs["sglang"].startswith("0."):
         problems.append(f"SGLang {theirs['sglang']} is too old to take weights from Tandem. Install sglang=={SGLANG}.")
@@ -60,6 +62,17 @@ def review(layout: Layout, rollout: RolloutConfig) -> tuple[list[str], list[str]
             "version. Install the same torch in both, or add --rollout.sync disk."
         )
     return problems, notes
+
+
+def missing_trackers(config: Config) -> list[str]:
+    wanted = {"tensorboard": ["tensorboard"] * config.tensorboard.enabled}
+    if uri := config.mlflow.uri:
+        wanted["mlflow"] = ["mlflow", *["sqlalchemy", "alembic"] * uri.startswith("sqlite:")]
+    return [
+        f"--{extra} needs the package {missing[0]}: {install_command(extra)}"
+        for extra, names in wanted.items()
+        if (missing := [name for name in names if not find_spec(name)])
+    ]
 
 
 def check_remote_code(folder: Path, options: Mapping[str, Any]) -> None:

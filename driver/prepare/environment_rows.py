@@ -12,7 +12,7 @@ from tandem.config.data_source import EnvironmentName, Source
 from tandem.environments import listing
 from tandem.system import paths
 from tandem.system.environment import bypass_proxy
-from tandem.system.errors import InputError, MissingPackage
+from tandem.system.errors import InputError, MissingPackage, install_command
 
 SECONDS = 3600
 QUIET_SECONDS = 10
@@ -47,7 +47,7 @@ def _kept_name(source: Source) -> str | None:
     try:
         version = "" if library == "openenv" else metadata.version(library)
     except metadata.PackageNotFoundError:
-        raise MissingPackage(f"{source} needs the package {library}: pip install 'tandem-rl[{library}]'") from None
+        raise MissingPackage(f"{source} needs the package {library}: {install_command(library)}") from None
     if library != "reasoning-gym":
         return None
     code = [Path(listing.__file__).with_name(name).read_bytes() for name in ("listing.py", "reasoning_gym.py")]

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,7 +38,7 @@ OPEN_KEYS = (f"{SGLANG}.", f"{OVERRIDE}.", "data.template_options.", "reward.add
 URL_KEYS = ("reward.", "data.sources", "eval.sets", "judge.url", "run.webhook")
 """These may hold a URL whose end is a secret."""
 COMMAND_FLAGS = ("resume", "extra-env-vars", "dry-run", "detach", "json", "on", "site")
-OWN_FLAGS = {*COMMAND_FLAGS, "profile", "wandb"}
+OWN_FLAGS = {*COMMAND_FLAGS, "profile", "wandb", "tensorboard", "mlflow"}
 WANDB_VARIABLES = {"mode": "MODE", "project": "PROJECT", "entity": "ENTITY", "group": "RUN_GROUP", "name": "NAME"}
 WANDB_VARIABLES |= {"host": "BASE_URL"}
 
@@ -54,11 +54,17 @@ class RunRequest:
     model_args: tuple[str, ...] = ()
     """Megatron's flags for the model's shape, which are checked against its config."""
     notes: tuple[str, ...] = ()
+    restore_paths: Callable[[Config], Config] | None = None
+    """If `config` names copies that were uploaded with the job, this puts the user's paths back."""
+
+    @property
+    def users_config(self) -> Config:
+        return self.restore_paths(self.config) if self.restore_paths else self.config
 
     def arguments(self) -> list[str]:
         """Returns a command line that gives the same config from any folder."""
         # Every key is spelt out: on the cluster, a default may be another folder or another version's.
-        flags = [_as_flag(key, value) for key, value in self.config.flat().items()]
+        flags = [as_flag(key, value) for key, value in self.config.flat().items()]
         return [*flags, *(["--resume"] if self.resume else [])]
 
 
@@ -69,6 +75,7 @@ def parse(arguments: Sequence[str]) -> RunRequest:
     slime_given, arguments = slime_flags.split(arguments, _is_ours)
     source, flags = _split(arguments)
     settings = read_yaml(_find_experiment(source)) if source else {}
+    in_file = {key: settings.get(key) for key in ("run.dir", "run.tag")}
     has_own_rows = any(flag == "data.train" and not str(value).startswith("builtin:") for flag, value in flags)
     if has_own_rows and str(settings.get("data.eval")).startswith("builtin:") and source in experiments():
         del settings["data.eval"]  # A toy task's held-out rows say nothing about these.
@@ -88,6 +95,10 @@ def parse(arguments: Sequence[str]) -> RunRequest:
             settings["run.profile"] = value or "2"
         elif flag == "wandb":
             settings["wandb.mode"] = value or "online"
+        elif flag == "tensorboard":
+            settings["tensorboard.enabled"] = value or True
+        elif flag == "mlflow":
+            settings["mlflow.uri"] = value or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
         elif flag == "env":
             variables |= environment.parse_variables(_required(flag, value))
         elif flag.startswith("env."):
@@ -103,6 +114,8 @@ def parse(arguments: Sequence[str]) -> RunRequest:
             if key == "run.steps":
                 settings.pop("run.epochs", None)  # It would override run.steps.
 
+    if (tag := dict(flags).get("run.tag")) and "run.dir" not in dict(flags) and in_file.get("run.dir"):
+        settings["run.dir"] = _retagged(in_file, None if tag == "null" else tag)
     variables = environment.check_variables(variables | extra)
     if "CUDA_VISIBLE_DEVICES" in variables:
         raise InputError(
@@ -144,6 +157,12 @@ def read_yaml(path: Path) -> Settings:
     if not isinstance(settings["env"], dict):
         raise InputError(f"{path}: `env` should hold `NAME: value` lines.")
     return settings
+
+
+def _retagged(in_file: Settings, tag: str | None) -> str:
+    """A saved file names its run's folder. Another tag must lead to another folder, as it does without a file."""
+    folder, old = str(in_file["run.dir"]).rstrip("/"), in_file["run.tag"]
+    return folder if tag == str(old) else folder.removesuffix(f"-{old}") + f"-{tag}" * bool(tag)
 
 
 def _is_ours(flag: str) -> bool:
@@ -226,7 +245,7 @@ def _json_or_text(text: str) -> Any:
     return text
 
 
-def _as_flag(key: str, value: Any) -> str:
+def as_flag(key: str, value: Any) -> str:
     """Writes a setting as a flag. `:=` takes JSON, for text that a plain flag would misread."""
     if value in ("", "null"):
         return f"--{key}:={json.dumps(value)}"
@@ -313,6 +332,8 @@ def _validate(settings: Settings) -> Config:
     for key, variable in (("judge.url", environment.JUDGE_KEY), ("teacher.url", environment.TEACHER_KEY)):
         if environment.URL_WITH_LOGIN.search(str(settings.get(key))):
             raise InputError(f"{key} can't hold a login. Set {variable}, its API key.")
+    if environment.URL_WITH_LOGIN.search(str(settings.get("mlflow.uri"))):
+        raise InputError("mlflow.uri can't hold a login. Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD.")
     if (webhook := settings.get("run.webhook")) and not hidden.is_url(str(webhook)):  # Pydantic would show the value.
         raise InputError("run.webhook should look like https://HOST/PATH, with no spaces and no login.")
     with_rewards = [each for each in settings.items() if each[0].startswith(URL_KEYS)]

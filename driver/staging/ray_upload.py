@@ -12,7 +12,7 @@ from pathlib import Path
 
 from driver.preflight.data import names_something
 from driver.settings.load import RunRequest
-from driver.staging.relocation import paths_in, python_path_entries, relocated
+from driver.staging.relocation import paths_in, python_path_entries, relocated, without_python_path
 from driver.staging.snapshot import CODE, FILES, Snapshot
 from tandem.config.hidden import required_secrets
 from tandem.config.schema import Config
@@ -81,11 +81,18 @@ def with_uploaded_paths(request: RunRequest) -> RunRequest:
     """In the job, points the settings at the uploaded files, unless the cluster has the same at the same paths."""
     if not os.environ.pop(SHIPPED, None):
         return request
-    env = {name: value for name, value in request.config.env.items() if name != "PYTHONPATH"}  # The job has it already.
-    request = replace(request, config=request.config.model_copy(update={"env": env}))
-    copies = paths.CODE_ROOT.parent / FILES
+    copies, env = paths.CODE_ROOT.parent / FILES, request.config.env
+
+    def original(path: Path) -> Path:
+        return "/" / path.relative_to(copies) if path.is_relative_to(copies) else path
+
+    def restore_paths(config: Config) -> Config:
+        return relocated(config.model_copy(update={"env": env}), original, original)
+
+    # The job has its PYTHONPATH already.
+    request = replace(request, config=without_python_path(request.config), restore_paths=restore_paths)
     files = [each for each in copies.rglob("[!.]*") if each.is_file()]
-    if all(_same(each, "/" / each.relative_to(copies)) for each in files):
+    if all(_same(each, original(each)) for each in files):
         return request
 
     def moved(path: Path) -> Path:

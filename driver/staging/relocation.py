@@ -24,6 +24,10 @@ def python_path_entries(env: Mapping[str, str]) -> list[Path]:
     return [path for each in entries if each and (path := paths.absolute(each)) != paths.CODE_ROOT]
 
 
+def without_python_path(config: Config) -> Config:
+    return config.model_copy(update={"env": {name: each for name, each in config.env.items() if name != "PYTHONPATH"}})
+
+
 def relocated(config: Config, code: PathMap, data: PathMap) -> Config:
     """Maps the working folder and the plug-ins' files with `code`, and the model and data files with `data`."""
 

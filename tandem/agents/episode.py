@@ -17,7 +17,7 @@ from tandem.chat.template import ChatTemplate, Tools
 from tandem.chat.tool_calls import with_parsed_content
 from tandem.data.prompts import Prompt
 from tandem.models.architecture import Architecture
-from tandem.sample import Message, Messages, Reply, Sample, Tokens
+from tandem.sample import Limit, Message, Messages, Reply, Sample, Tokens
 
 CHARACTERS_PER_TOKEN = 32
 """Text with more characters than this for each token that is left is refused without being tokenized."""
@@ -111,6 +111,7 @@ class Episode:
         self.at_limit = False
         """Whether the last request was refused or cut off for one of the episode's limits."""
         self._histories, self._num_sequences = _History(), 0
+        self._refused_by: Limit = "max_tokens"
 
     async def sample(
         self, messages: Messages, tools: Tools, max_tokens: int | None = None, stop: tuple[str, ...] = ()
@@ -129,7 +130,7 @@ class Episode:
             prompt, given = self._new_prompt(messages, tools, tools_key)
             used, length, left = 0, len(given), min(self.limits.max_tokens, self.limits.max_length - len(given))
         if left < 1:
-            raise self._too_long()
+            raise self._too_long(parent)
         self._count_sequence(parent)
 
         earlier = [part for turn in (parent.path() if parent else ()) for part in (turn.given, turn.reply.tokens)]
@@ -153,6 +154,7 @@ class Episode:
         for each in turn.messages:
             node = node.child(_message_key(each))
         node.turn, self.at_limit = turn, turn.at_limit
+        self._refused_by = self._limit_of(turn) if turn.at_limit else self._refused_by
         self.turns.append(turn)
 
     def as_sample(self) -> Sample:
@@ -165,7 +167,8 @@ class Episode:
         *others, last = map(sequences.__getitem__, leaves)
         finish_reason = "length" if self.at_limit else last.finish_reason
         others = [replace(each, label=None, metadata={}) for each in others]
-        return replace(last, finish_reason=finish_reason, other_sequences=others)
+        cut_by = self._refused_by if self.at_limit else "turn" if finish_reason == "length" else None
+        return replace(last, finish_reason=finish_reason, other_sequences=others, cut_by=cut_by)
 
     def _sequence(self, leaf: SampledTurn, trained: set[SampledTurn]) -> Sample:
         path, whole, masks, text = leaf.path(), Reply.empty("error"), [], ""
@@ -203,7 +206,7 @@ class Episode:
         else:
             is_same = _message_key(messages[-1]) == _message_key(parent.messages[-1])
             prefill = "" if is_same else messages[-1]["content"].removeprefix(parent.text)
-        self._check_size([*new, prefill], room)
+        self._check_size([*new, prefill], room, parent)
         if num_known < len(messages):
             *earlier, reply = parent.messages
             reply = with_parsed_content(reply, self.template.tokenizer, tools)
@@ -221,19 +224,26 @@ class Episode:
             return row.text, row.tokens
         if not messages:
             raise ValueError("There are no messages to answer.")
-        self._check_size([*messages, *tools], self.limits.max_length)
+        self._check_size([*messages, *tools], self.limits.max_length, None)
         text, tokens = self.template.prompt(*self.template.escaped([self._parsed(messages, tools), list(tools)]))
         return text, np.array(tokens, np.int32)
 
     def _parsed(self, messages: Messages, tools: Tools) -> Messages:
         return [with_parsed_content(each, self.template.tokenizer, tools) for each in messages]
 
-    def _check_size(self, parts: list[Any], room: int) -> None:
+    def _check_size(self, parts: list[Any], room: int, parent: SampledTurn | None) -> None:
         if _num_characters(parts) > CHARACTERS_PER_TOKEN * room:
-            raise self._too_long()
+            raise self._too_long(parent)
 
-    def _too_long(self) -> OutOfTokens:
-        self.at_limit = True
+    def _limit_of(self, turn: SampledTurn) -> Limit:
+        """Returns the limit that a sequence meets first after this turn."""
+        if self.limits.max_length - turn.length < self.limits.max_tokens - turn.used:
+            return "context"
+        generated = sum(len(each.reply.tokens) for each in turn.path())
+        return "max_tokens" if 2 * generated >= self.limits.max_tokens else "tool_results"
+
+    def _too_long(self, parent: SampledTurn | None) -> OutOfTokens:
+        self.at_limit, self._refused_by = True, self._limit_of(parent) if parent else "context"
         return OutOfTokens(
             f"The prompt is too long: a sequence's maximum context length is {self.limits.max_length} tokens, of which "
             f"{self.limits.max_tokens} may follow its first prompt (rollout.max_tokens)."
@@ -245,7 +255,7 @@ class Episode:
         elif self._num_sequences < self.limits.max_sequences:
             self._num_sequences += 1
         else:
-            self.at_limit = True
+            self.at_limit, self._refused_by = True, "max_sequences"
             raise OutOfTokens(f"The episode has {self._num_sequences} sequences, which is rollout.max_sequences.")
 
 

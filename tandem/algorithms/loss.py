@@ -41,7 +41,7 @@ class TrainedTokens:
     """The server's `logprobs`, and any `reference_logprobs`, `teacher_logprobs`, `values` and `returns`."""
     algorithm: Algorithm
     entropy: "Tensor | None" = None
-    """It is computed only if `algorithm.entropy` is set."""
+    """It is there only if `algorithm.entropy` is set."""
     sum_by_pair: Callable[["Tensor"], "Tensor"] | None = None
     """In DPO, this is `sum_by_sample` over both replies of a pair."""
 

@@ -45,6 +45,10 @@ def count_tokens(samples: Sequence[Sample]) -> Metrics:
     return {"prompt_tokens": total - trained, "response_tokens": trained}
 
 
+def rewards_differ(group: Sequence[Sample]) -> bool:
+    return len({each.reward for each in group} - {None}) > 1
+
+
 def approx_entropy(samples: Sequence[Sample]) -> float:
     """Estimates the sampler's entropy, as the mean negative log-prob of the tokens that it drew."""
     total = sum(float(each.logprobs[each.trained].sum()) for sample in samples for each in sample.sequences)

@@ -26,13 +26,14 @@ from tandem.config.task import (
     Task,
     TaskSettings,
 )
+from tandem.config.tracking import MlflowConfig, TensorBoardConfig, WandbConfig
 
 
 class RunConfig(Section):
     dir: Folder
     """The run's folder. Defaults to `runs/NAME` or `runs/NAME-TAG`, after the experiment or the model."""
     tag: str | None = Field(None, pattern=r"^[\w.=+-]+$")
-    """A suffix that tells apart runs of the same experiment or model."""
+    """A suffix that tells apart runs of one experiment or model. As a flag, it also applies to a file's `run.dir`."""
     steps: int = Field(100, ge=1)
     """The number of training steps. Each step trains on one rollout batch."""
     epochs: float | None = Field(None, gt=0)
@@ -57,6 +58,8 @@ class RunConfig(Section):
     """Steps to trace into `profiles/`, such as `3,10`. `--profile` is short for it, and alone means step 2."""
     mute: Annotated[tuple[Literal["equal_rewards", "cut_off", "gap"], ...], BeforeValidator(kinds.listed)] = ()
     """[Warnings](training.md#in-the-terminal) to suppress: `equal_rewards`, `cut_off` or `gap`."""
+    preview: bool = False
+    """Saves no checkpoint and no model. `tandem preview` sets this."""
     workdir: Folder = Field(default_factory=Path.cwd)
     """The folder from which your modules are imported, and where `data.prepare` runs. Defaults to the current one."""
 
@@ -224,6 +227,8 @@ class CheckpointConfig(Section):
     """Starts a new run from another run's folder, its `checkpoints/`, or one `iter_...` in there."""
     load_optimizer: bool = True
     """Whether to load the optimizer's state from `checkpoint.load` too. `false` loads only the weights."""
+    load_position: bool | None = None
+    """Whether to [go on](restarts.md#branching) from that checkpoint's step and rows. By default, on the same data."""
     reference: Annotated[Folder | None, LEARNING] = None
     """The checkpoint of the reference model for `algorithm.kl` and DPO. Defaults to `model`."""
     export: kinds.StepFolder | None = None
@@ -238,23 +243,6 @@ class CheckpointConfig(Section):
     def export_of(self, step: int) -> Path | None:
         """Returns a step's export folder. slime's placeholders, `{}` and `{rollout_id}`, count from 0."""
         return Path(self.export.format(step - 1, step=step, rollout_id=step - 1)) if self.export else None
-
-
-class WandbConfig(Section):
-    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
-    """`auto` logs metrics but no samples to W&B, if `WANDB_API_KEY` is set. `--wandb` is short for `online`."""
-    project: str = Field("tandem", pattern=r"^[^/\\#?%:]{1,128}$")
-    """The W&B project."""
-    entity: str | None = None
-    """The W&B team. Defaults to that of the API key."""
-    group: str | None = None
-    """The W&B group. Defaults to the run's name without `run.tag`."""
-    name: str | None = None
-    """The run's name in W&B. Defaults to the name of `run.dir`, with `run.tag`."""
-    host: str | None = Field(None, pattern=r"^https?://[^@\s]+$")
-    """The URL of a self-hosted W&B server."""
-    samples_every: int = Field(20, ge=0)
-    """The number of steps between tables of samples. The first and last step log one too; 0 logs none."""
 
 
 class ClusterConfig(Section):
@@ -305,6 +293,8 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     cluster: ClusterConfig = ClusterConfig()
     wandb: WandbConfig = WandbConfig()
+    tensorboard: TensorBoardConfig = TensorBoardConfig()
+    mlflow: MlflowConfig = MlflowConfig()
 
     @property
     def generates(self) -> bool:

@@ -3,54 +3,57 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
 from tandem.config.documents import read_document
 from tandem.config.hidden import Hider
-from tandem.report import excerpts
-from tandem.run import batch_files, metrics
+from tandem.report.samples import SELECTION, Wanted, samples_of
+from tandem.report.timeline import faults, timeline
+from tandem.run import metrics
 from tandem.run.folder import RunFolder
 from tandem.run.status import status_of
 from tandem.system.errors import InputError
 
 Line = dict[str, Any]
 
-MAX_POINTS, MAX_BATCHES = 1000, 24
+MAX_POINTS = 1000
 NOT_CURVES = ("step", "attempt", "time", "flops")
 PHASES = {"generate_seconds": "generating", "train_seconds": "training", "sync_seconds": "syncing weights"}
 
 
-def summarize(folder: RunFolder, steps: Sequence[int] = ()) -> dict[str, Any]:
-    """Includes the batches of `steps` in full or, without `steps`, the first groups of a selection of batches."""
-    status, lines = status_of(folder), metrics.read(folder.metrics)
-    attempts = _attempts(folder.record().get("attempts", []), lines, alive=bool(status.job_pid))
+def summarize(folder: RunFolder, wanted: Wanted = SELECTION, num_runs: int = 1) -> dict[str, Any]:
+    """A page with many runs shows fewer samples of each."""
+    status, lines, record = status_of(folder), metrics.read(folder.metrics), folder.record()
+    attempts = _attempts(record.get("attempts", []), lines, alive=bool(status.job_pid))
     return {
         "state": status.state,
         "error": status.error,
         "step": status.step,
         "steps": status.steps,
-        "settings": _settings(folder),
+        "settings": shown_settings(folder),
         "curves": curves(lines),
         "seconds": seconds_spent(lines, attempts),
         "attempts": attempts,
-        "batches": list(_batches(folder, steps)),
+        "timeline": timeline(lines, attempts),
+        "faults": faults(lines, attempts, record.get("faults", [])),
+        **samples_of(folder, wanted, num_runs),
     }
+
+
+def values_by_key(lines: list[Line]) -> dict[str, list[tuple[int, float]]]:
+    by_key = defaultdict(list)
+    for line in metrics.latest(lines):
+        for key, value in line.items():
+            if key not in NOT_CURVES and isinstance(value, int | float) and math.isfinite(value):
+                by_key[key].append((line["step"], value))
+    return by_key
 
 
 def curves(lines: list[Line]) -> dict[str, list[list[float]]]:
     """Returns each metric's points: [step, value], or [last step, mean, min, max] where steps are merged."""
-    # Steps later than the last line's were discarded by a restart, and may never be trained again.
-    latest = {(line["step"], metrics.is_step(line)): line for line in lines if line["step"] <= lines[-1]["step"]}
-    by_key = defaultdict(list)
-    for (step, _), line in sorted(latest.items(), key=lambda each: each[0]):
-        for key, value in line.items():
-            if key not in NOT_CURVES and isinstance(value, int | float) and math.isfinite(value):
-                by_key[key].append((step, value))
-    return {key: _downsampled(points) for key, points in by_key.items()}
+    return {key: _downsampled(points) for key, points in values_by_key(lines).items()}
 
 
 def seconds_spent(lines: list[Line], attempts: list[Line]) -> dict[str, float]:
@@ -93,13 +96,18 @@ def _attempts(recorded: list[Line], lines: list[Line], *, alive: bool) -> list[L
     ]
 
 
-def _settings(folder: RunFolder) -> dict[str, str]:
+def saved_settings(folder: RunFolder) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
     with suppress(InputError):  # A run that is starting has none yet.
-        flat: dict[str, Any] = {}
         for name, value in read_document(folder.config_file).items():
             flat |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
-        return {key: _display_value(key, value) for key, value in flat.items() if value not in (None, [], {})}
-    return {}
+    return flat
+
+
+def shown_settings(folder: RunFolder) -> dict[str, str]:
+    return {
+        key: _display_value(key, each) for key, each in saved_settings(folder).items() if each not in (None, [], {})
+    }
 
 
 def _display_value(key: str, value: Any) -> str:
@@ -109,20 +117,3 @@ def _display_value(key: str, value: Any) -> str:
     if key == "reward.add":
         return str({Hider().url(name): weight for name, weight in value.items()})
     return Hider().url(value) if key == "reward.name" else str(value)
-
-
-def _batches(folder: RunFolder, wanted: Sequence[int]) -> Iterator[Line]:
-    kept = batch_files.steps_in(folder.rollouts)
-    if missing := [step for step in wanted if step not in kept]:
-        has = f"steps {kept[0]} to {kept[-1]}" if kept else "no step"
-        raise InputError(f"{folder.rollouts} has no step {missing[0]}. It has {has}.")
-    stride = 2 ** math.ceil(math.log2(max(1, len(kept) / MAX_BATCHES)))  # The same steps stay as the run grows.
-    spread = [step for step in kept if step % stride == 0 or step in (kept[0], kept[-1])]
-    places = [(f"step {step}", folder.rollouts, step) for step in wanted or spread]
-    for held_out in [] if wanted else [folder.rollouts / "_eval", *sorted(folder.rollouts.glob("_eval/*/"))]:
-        name = "held out" if held_out.parent == folder.rollouts else held_out.name
-        steps = batch_files.steps_in(held_out)
-        places += [(f"{name}, step {step}", held_out, step) for step in sorted({*steps[:1], *steps[-1:]})]
-    for title, place, step in places:
-        if groups := excerpts.of_step(place, step, excerpts.AMPLE if wanted else excerpts.BRIEF):
-            yield {"title": title, "trained": place == folder.rollouts, "groups": list(map(asdict, groups))}

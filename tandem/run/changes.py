@@ -17,7 +17,8 @@ TRAINER_SECTIONS = ("algorithm.", "optimizer.", "trainer.", "critic.")
 def setup_of(config: Config) -> dict[str, Any]:
     """Returns the code digests and the settings that don't affect learning, which `run.json` records as `setup`."""
     settings = {key: value for key, value in config.flat().items() if LEARNING not in KEYS[key].metadata}
-    for key in ("run.dir", "run.tag", "run.workdir", "checkpoint.load", "checkpoint.load_optimizer", "hook_args"):
+    of_the_start = ("checkpoint.load", "checkpoint.load_optimizer", "checkpoint.load_position")
+    for key in ("run.dir", "run.tag", "run.workdir", *of_the_start, "hook_args"):
         del settings[key]
     return settings | {f"{part} code": code_digest(part) for part in CODE}
 

@@ -17,10 +17,11 @@ from tandem.run.fence import Fence
 from tandem.system.errors import InputError
 from tandem.system.text import read_json
 
-FORMAT = 4
+FORMAT = 5
 """Each format only adds to the one before, so an older folder opens unchanged."""
 RESERVE_BYTES = 16 << 10
 """Disk space that a job holds, beyond the record's own size, so that it can still record that the disk is full."""
+FAULTS_KEPT = 200
 ANOTHER_RUN = "To start another run, give another --run.dir, or none and --run.tag NAME."
 
 
@@ -38,6 +39,8 @@ class RunFolder:
         self.hf = path / "hf"
         self.adapter = path / "adapter"
         self.uploads = path / "uploads"  # Hugging Face models that have yet to reach `checkpoint.hub_repo`.
+        self.inputs = path / "inputs"  # The functions and rows that a script or a notebook gave.
+        self.tensorboard = path / "tensorboard"
         self.logs = path / "logs"
         self.live = path / "live"
         self.stop_request = self.live / "stop"
@@ -148,6 +151,11 @@ class RunWriter:
             attempts[-1]["end"] = how
             with suppress(OSError):  # The attempt may have ended because the disk is full.
                 self.update()
+
+    def note_faults(self, step: int, texts: list[str]) -> None:
+        """Records what the job recovered from on its way to this step."""
+        fault = {"step": step, "attempt": self.record["attempt"], "what": " ".join(dict.fromkeys(texts))[:500]}
+        self.update(faults=[*self.record.get("faults", []), fault][-FAULTS_KEPT:])
 
     def save_config(self, config: Config) -> None:
         text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)

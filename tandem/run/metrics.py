@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tandem.run import trace
 
@@ -45,24 +45,44 @@ def is_step(line: dict[str, Any]) -> bool:
     return "step_seconds" in line
 
 
-def lost_fraction(lines: list[dict[str, Any]], stopped: Collection[int]) -> float | None:
-    """Returns the fraction of the time between new steps that faults cost. `stopped` attempts ended on purpose.
+def latest(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Returns the lines that count, in order: each step's last, and then its last evaluation."""
+    # Steps later than the last line's were discarded by a restart, and may never be trained again.
+    found = {(line["step"], not is_step(line)): line for line in lines if line["step"] <= lines[-1]["step"]}
+    return [found[place] for place in sorted(found)]
 
-    A fault costs the time from the last new step before it to the first one after it, less the usual time of a step.
-    """
-    usual, with_fault, newest, had_fault = list[float](), list[float](), None, False
+
+class Delay(NamedTuple):
+    """The time from the last new step before a fault to the first one after it, less the usual time of a step."""
+
+    before: dict[str, Any]
+    after: dict[str, Any]
+    seconds: float
+
+
+def delays(lines: list[dict[str, Any]], stopped: Collection[int]) -> tuple[list[Delay], float]:
+    """Returns what faults have cost, and the whole time between new steps. `stopped` attempts ended on purpose."""
+    usual, with_fault, newest, had_fault = list[float](), list[Delay](), None, False
     for line in (each for each in lines if is_step(each) and "time" in each):
         had_fault |= "recoveries" in line
         if newest and line["step"] <= newest["step"]:
             continue
         is_restart = newest and line["attempt"] != newest["attempt"]
         if newest and not (is_restart and newest["attempt"] in stopped):
-            (with_fault if is_restart or had_fault else usual).append(line["time"] - newest["time"])
+            if is_restart or had_fault:
+                with_fault.append(Delay(newest, line, line["time"] - newest["time"]))
+            else:
+                usual.append(line["time"] - newest["time"])
         newest, had_fault = line, False
     if not sum(usual):
-        return None
-    step_seconds = statistics.median(usual)
-    return sum(max(0, each - step_seconds) for each in with_fault) / sum(usual + with_fault)
+        return [], 0
+    step_seconds, total = statistics.median(usual), sum(usual) + sum(each.seconds for each in with_fault)
+    return [each._replace(seconds=max(0, each.seconds - step_seconds)) for each in with_fault], total
+
+
+def lost_fraction(lines: list[dict[str, Any]], stopped: Collection[int]) -> float | None:
+    found, total = delays(lines, stopped)
+    return sum(each.seconds for each in found) / total if total else None
 
 
 def eval_key(set_name: str, key: str) -> str:

@@ -89,9 +89,12 @@ def registered() -> list[RunFolder]:
     return sorted((folder for folder in folders if folder.record_file.exists()), key=lambda folder: folder.path)
 
 
+def ended_on_purpose(attempts: list[dict[str, Any]]) -> set[int]:
+    return {each["number"] for each in attempts if each.get("end", "").startswith(("Stopped", "Finished"))}
+
+
 def _lost_fraction(folder: RunFolder, attempts: list[dict[str, Any]]) -> float | None:
-    stopped = {each["number"] for each in attempts if each.get("end", "").startswith(("Stopped", "Finished"))}
-    return metrics.lost_fraction(metrics.read(folder.metrics), stopped)
+    return metrics.lost_fraction(metrics.read(folder.metrics), ended_on_purpose(attempts))
 
 
 def _numbered(folder: RunFolder, kind: str) -> list[heartbeat.Facts]:

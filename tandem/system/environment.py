@@ -13,7 +13,7 @@ from tandem.system import paths
 from tandem.system.errors import InputError
 from tandem.system.hidden_values import is_harmless
 
-FORWARDED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "NVTE_", "PYTORCH_", "HF_", "WANDB_")
+FORWARDED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "NVTE_", "PYTORCH_", "HF_", "WANDB_", "MLFLOW_")
 """Variables with these prefixes are forwarded from the submitting shell to the job."""
 NODE_SPECIFIC = re.compile(r"NCCL_(HOSTID|COMM_ID|TOPO_FILE|GRAPH_FILE|MNNVL_(UUID|CLIQUE_ID))")
 """These describe a single node, and are not forwarded. NCCL would take nodes with equal ids for one host."""

@@ -58,6 +58,10 @@ def full_disk(error: BaseException | None) -> RunError | None:
     return None
 
 
+def install_command(extra: str) -> str:
+    return f"pip install 'tandem-rl[{extra}]'"
+
+
 def reason_of(error: Exception) -> str:
     """Shortens a library's error to one line."""
     return next(iter(str(error.__cause__ or error).strip().splitlines()), type(error).__name__)[:300]

@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 
 PREFIX = "tandem: "
+STARTED = "The job has started."
+"""The job says this once it owns the run's folder."""
 STEP = re.compile(r"step (\d+)/(\d+) ")
 STAGE = re.compile(r"([A-Z][a-z]+ .*[^.])\.\.\.(?: (\d+)%)?")
 """A sentence that ends in `...`, perhaps with a percentage, announces a stage. A terminal shows it as a bar."""

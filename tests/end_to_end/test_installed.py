@@ -92,4 +92,6 @@ def test_a_cluster_without_our_disk_gets_the_code_the_reward_and_the_data(visito
     succeeded(visitor.run(*command, PYTHONPATH=laptop / "checkout"))
     assert (len(steps_of(tmp_path / "run")), list(laptop.iterdir())) == (6, [])
     assert (tmp_path / "run" / FINAL).read_bytes() == (unbroken / FINAL).read_bytes()
+    assert "working_dir_files" not in (saved := (tmp_path / "run/config.yaml").read_text())
+    assert (f"{laptop}/task/reward.py:even" in saved, f"{laptop}/task/train.jsonl" in saved) == (True, True)
     assert "working_dir_files" in variables_in(tmp_path / "run/logs/trainer-0.log")["PYTHONPATH"]

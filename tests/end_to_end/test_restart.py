@@ -42,6 +42,7 @@ def servers_at(drill, moment, *words):
 @pytest.mark.slow
 def test_a_reward_that_always_fails_is_shown_with_the_users_line_and_idle_servers_go(drill, unbroken):
     drill.settings |= {"run.idle_minutes": 0.05, "checkpoint.load": unbroken, "data.eval": "null"}
+    drill.settings["checkpoint.load_position"] = False
     drill.settings["reward.name"] = drill.settings["reward.name"].replace(":even", ":broken")
     drill.arm("generation-1")
     drill.start()
@@ -181,8 +182,10 @@ def test_a_changed_server_setting_restarts_only_the_servers(drill, unbroken):
 
 
 @slow
-def test_a_branch_starts_from_any_checkpoint_with_its_optimizer(drill, unbroken):
-    drill.run("--run.steps=1", "--checkpoint.load", unbroken / "checkpoints/iter_0000004")
+def test_a_branch_may_count_from_0_with_its_parents_optimizer(drill, unbroken):
+    drill.run(
+        "--run.steps=1", "--checkpoint.load_position=false", "--checkpoint.load", unbroken / "checkpoints/iter_0000004"
+    )
     [line] = steps_of(drill.dir)
     assert line["logprob_gap"] < 1e-4
     assert "iter_0000004" in succeeded(drill.user.tandem("logs", drill.dir, "trainer-0")).stdout

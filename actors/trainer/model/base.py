@@ -27,6 +27,8 @@ class ModelOptions:
     is_critic: bool = False
     images: Images | None = None
     train_vision: bool = False
+    trains_entropy: bool = True
+    """If not, the entropy is only a metric, and the backward pass does no work for it."""
 
     def rules(self, model: Architecture) -> list[Rule]:
         adapter = adapter_rules(model, self.lora) if self.lora else []

@@ -72,7 +72,8 @@ class GenericModel(RankModel):
         if self.options.is_critic:
             return output[upload(rows[pack.predictors])].T
         logprobs = (output / temperature).log_softmax(dim=1)
-        entropies = [-(logprobs.exp() * logprobs).sum(dim=1)] if with_entropy else []
+        of_entropy = logprobs if self.options.trains_entropy else logprobs.detach()
+        entropies = [-torch.linalg.vecdot(of_entropy.exp(), of_entropy)] if with_entropy else []
 
         def score(predictors: Indices, targets: Indices) -> Tensor:
             at = upload(rows[predictors])

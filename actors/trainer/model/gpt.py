@@ -99,7 +99,8 @@ class PackedGPT(RankModel, GPTModel):
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         weight = self.shared_embedding_or_output_weight() if model.tied_embeddings else self.output_layer.weight
-        head = OutputHead(weight, model.vocab_size, model.tied_embeddings and self.pre_process, compute)
+        is_embedding = model.tied_embeddings and self.pre_process
+        head = OutputHead(weight, model.vocab_size, is_embedding, compute, self.options.trains_entropy)
         return scores_of(partial(head, hidden.squeeze(1), temperature, with_entropy), pack, compute)
 
     def _params(self, pack: MicroBatch) -> PackParams:

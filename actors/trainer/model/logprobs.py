@@ -27,6 +27,7 @@ class OutputHead:
     is_embedding: bool
     """Whether the weight is also this rank's input embedding, and so gets a second gradient."""
     compute: Compute
+    trains_entropy: bool = True
 
     def __call__(
         self, hidden: Tensor, temperature: float, with_entropy: bool, predictors: Indices, targets: Indices
@@ -114,6 +115,8 @@ class _Logprobs(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         (hidden, totals, scores), plan = ctx.saved_tensors, ctx.plan
         weight, of_hidden = plan.head.weight, torch.empty_like(hidden)
+        if not plan.head.trains_entropy:
+            totals, gradient = totals[:, :1].contiguous(), gradient[:1]
         by_row = torch.zeros_like(totals).index_add_(0, plan.rows, gradient.T)
         # A likely token's two terms nearly cancel, so they are added before they are rounded.
         at_picks = _through_softmax(scores[0, :, None], totals[plan.rows], by_row[plan.rows])[:, 0] + gradient[0]
@@ -134,11 +137,13 @@ class _Logprobs(torch.autograd.Function):
 def _normalizers(logits: Tensor, scale: float, with_entropy: bool) -> Tensor:
     """Returns each row's logsumexp and maybe its entropy, [rows, 1 or 2]."""
     logits = _scaled(logits, scale)
-    total = logits.logsumexp(dim=1, keepdim=True)
     if not with_entropy:
-        return total
-    logprobs = logits - total
-    return torch.cat([total, -(logprobs.exp() * logprobs).sum(dim=1, keepdim=True)], dim=1)
+        return logits.logsumexp(dim=1, keepdim=True)
+    largest = logits.amax(dim=1, keepdim=True)
+    shifted = logits - largest
+    odds = shifted.exp()  # Both results share this, which is most of their cost.
+    total = odds.sum(dim=1, keepdim=True)
+    return torch.cat([largest + total.log(), total.log() - shifted.mul_(odds).sum(dim=1, keepdim=True) / total], dim=1)
 
 
 @fused

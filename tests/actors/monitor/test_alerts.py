@@ -28,12 +28,12 @@ def watched(tmp_path, monkeypatch):
 def test_recoveries_are_counted_and_those_that_come_together_share_a_post(watched):
     with watched() as (run, posts):
         run.notify("Dropped 1 prompt.")
-        assert run.on_step(1) == {}
+        assert run.on_step(1) == []
         run.notify(Recovery("Server 0 died.\nIts log."))
         wait_for(lambda: posts)
         for index in (1, 2, 3):
             run.notify(Recovery(f"Server {index} died."))
-        assert (run.on_step(2), run.on_step(3)) == ({"recoveries": 4}, {})
+        assert (run.on_step(2), run.on_step(3)) == ([f"Server {n} died." for n in range(4)], [])
         run.on_end("failed", "It wrote <!channel>.")
     assert [(each["event"], each["step"], each["message"]) for each in posts] == [
         ("recovery", 1, "Server 0 died."),

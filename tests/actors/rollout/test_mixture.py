@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actors.rollout.review.reviewer import Reviewer
 from actors.rollout.sampler import PromptSet, Sampler
 from actors.rollout.session import Session, SessionSpec
 from actors.servers.client import Sampling
@@ -23,7 +22,7 @@ from tandem.run.fence import Fence
 from tandem.run.journal import Journal
 from tandem.system.errors import RunError
 from tests.actors.servers.scripted import ScriptedServer, fleet_of, give_weights
-from tests.prompting import prompts_of
+from tests.prompting import prompts_of, reviewer_of
 
 pytestmark = pytest.mark.usefixtures("quick_probes")
 TOO_LONG = 1
@@ -78,7 +77,9 @@ async def test_three_to_one_is_exact_with_no_row_skipped_or_repeated(dynamic, st
             for step in steps:
                 await give_weights(session.fleet, step - 1)
                 drawn[step] = await session.batch(after := positions[step - 1])
-                _, lines[step] = Reviewer(algorithm, 3, print).review(drawn[step], after, mixture)
+                _, lines[step] = reviewer_of(algorithm, 3, print, "--run.mute=cut_off").review(
+                    drawn[step], after, mixture
+                )
                 positions[step:] = [Position(step, mixture.advanced(after.cursors, drawn[step]))]
     rows = {
         name: [s.row for batch in drawn.values() for s in batch[::2] if s.source == name] for name in mixture.prompts

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from actors.rollout.dynamic_sampling import DynamicSampler
 from actors.rollout.episodes import TurnJournal
 from actors.rollout.review.failures import FailureLimit
-from actors.rollout.review.reviewer import Reviewer
 from actors.rollout.sampler import GroupToSample, PromptSet, Sampler
 from actors.servers.client import Sampling
 from tandem.algorithms.presets import Algorithm
@@ -24,7 +23,7 @@ from tandem.run.fence import Fence
 from tandem.run.turns import TurnFiles
 from tandem.sample import Reply
 from tandem.system.errors import RunError, summary_of
-from tests.prompting import mixture_of, prompts_of
+from tests.prompting import mixture_of, prompts_of, reviewer_of
 from tests.tiny import sample
 
 
@@ -153,7 +152,7 @@ def test_a_batch_on_which_every_reward_fails_is_an_error(dynamic):
 
 def test_the_trainer_gets_the_groups_that_differ_and_the_figures_are_of_all(prompts):
     [drawn], told = batches([False, True, None], [0], 2, algorithm := Algorithm(dynamic_sampling=True)), []
-    samples, metrics = Reviewer(algorithm, 2, told.append).review(drawn[2:], Position(), mixture_of(prompts))
+    samples, metrics = reviewer_of(algorithm, 2, told.append).review(drawn[2:], Position(), mixture_of(prompts))
     assert [each.group for each in samples] == [1, 1, 4, 4]
     assert (
         metrics.items() >= {"reward": 2 / 6, "filtered_groups": 2, "reward_failures": 2, "dropped_prompts": 1}.items()
@@ -162,7 +161,7 @@ def test_the_trainer_gets_the_groups_that_differ_and_the_figures_are_of_all(prom
 
 
 def test_whole_batches_of_zero_are_warned_of_with_a_response(prompts):
-    reviewer = Reviewer(Algorithm(), 1, (told := []).append)
+    reviewer = reviewer_of(Algorithm(), 1, (told := []).append)
     for step in range(5):
         texts = ["It is 4, I think."] * 2
         batch = [sample(step, text=text, reward=float("</think>" in text)) for text in texts]
@@ -192,7 +191,7 @@ def test_a_reward_that_keeps_failing_on_most_samples_stops_the_run():
 
 
 def test_groups_with_one_scored_sample_are_not_taken_for_equal_rewards(prompts):
-    reviewer = Reviewer(Algorithm(), 1, (told := []).append)
+    reviewer = reviewer_of(Algorithm(), 1, (told := []).append)
     for step in range(3):
         batch = [sample(step, reward=each) for each in (1, None)]
         reviewer.review(batch, Position(step, {"": step}), mixture_of(prompts))

@@ -164,3 +164,15 @@ def test_a_refused_batch_leaves_no_trace(qwen):
     for each in (trainer, spared):
         each.train(batch, 1, max_gap=0.1)
     torch.testing.assert_close(weights(trainer), weights(spared), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["qwen", "phi3"])
+def test_the_entropy_is_logged_without_a_bonus(name, models):
+    reference, entropies = tiny.load(models(name)), []
+    batch = [each for each in make_batch(reference, temperature=0.7, gaps=True) if each.reward is not None]
+    for each in batch:
+        tokens = torch.tensor([[*each.prompt_tokens, *each.response_tokens[:-1]]])
+        logits = reference(tokens).logits[0, len(each.prompt_tokens) - 1 :] / 0.7
+        entropies += torch.distributions.Categorical(logits=logits).entropy()[each.mask].tolist()
+    found = make_trainer(models(name), temperature=0.7, skip=False).train(batch, 1)
+    assert found["entropy"] == pytest.approx(sum(entropies) / len(entropies), rel=1e-4)

@@ -178,6 +178,11 @@ def test_what_an_import_finds_is_staged_and_this_machines_variables_stay(tandem,
         set(),
     )
     assert re.fullmatch(f"/tandem/staged/\\w+/files{tmp_path}/src", env["PYTHONPATH"])
+    Path("lib").mkdir()
+    Path("lib/mine.py").touch()
+    found = json.loads(tandem("run", "--model", qwen, *words, "--env.PYTHONPATH=lib:/only/on/the/nodes")[1])
+    assert re.fullmatch(f"/tandem/staged/\\w+/files{tmp_path}/lib:/only/on/the/nodes", found["env"]["PYTHONPATH"])
+    assert "PYTHONPATH" not in found["config"]["env"]
 
 
 def test_code_comes_from_a_git_revision_or_a_hub_repo(user):

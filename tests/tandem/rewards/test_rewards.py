@@ -217,8 +217,6 @@ def test_an_import_that_fails_once_in_a_new_worker_costs_one_sample(file):
 def test_a_quick_reward_gets_whole_groups_and_a_crash_still_costs_one_sample(tmp_path):
     file = tmp_path / "pid.py"
     file.write_text("import os\ndef pid(sample): return os._exit(1) if sample.response else os.getpid()")
-        "import os\ndef pid(sample): return os._exit(1) if sample.response else os.getpid()"
-    )
 
     async def rewards():
         pool = RewardPool(setup_of(name=f"{file}:pid", workers=2), UserCode(tmp_path))
