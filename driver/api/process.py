@@ -26,6 +26,7 @@ def print_line(text: str) -> None:
 def execute_elsewhere(arguments: Sequence[str], show: Show, **options: Any) -> str:
     """Shows the messages and returns the standard output. A failure's message is raised."""
     command, env, error = [sys.executable, "-P", "-m", __name__], os.environ | python_path(os.environ), list[str]()
+    env.pop("FORCE_COLOR", None)  # Jupyter sets it, and the process would then draw its progress bars into the pipe.
     with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output:
         pickle.dump((list(arguments), options), given)
         given.seek(0)

@@ -26,6 +26,7 @@ class Run:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path, self._log_offset = absolute(path), 0
+        self._launched: tuple[Sequence[str], str, Path | None] | None = None
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -69,11 +70,15 @@ class Run:
         """Starts the run again with its saved settings. A change to what it learns needs `accept_changes`."""
         from driver.api.inputs import flags_of
 
+        more = [*flags_of(changes or {}, RunFolder(self.path).inputs), *["--resume"] * accept_changes]
+        if LaunchRecord.of(self.path):  # Its config.yaml names staged copies, and lacks the site's settings.
+            if not self._launched:
+                raise InputError(f"A launcher has run {self.path}. To resume it, repeat its `start` or its command.")
+            arguments, on, site = self._launched
+            return self.submit([*(each for each in arguments if each != "--resume"), *more], on, site, show)
         if not (saved := self.folder.config_file).exists():
             raise InputError(f"The run in {self.path} ended before it saved its settings. Call `start` again.")
-        flags, launch = flags_of(changes or {}, RunFolder(self.path).inputs), LaunchRecord.of(self.path)
-        arguments = [str(saved), *flags, f"--run.dir={self.path}", *["--resume"] * accept_changes]
-        return self.submit(arguments, launch.service if launch else None, None, show)
+        return self.submit([str(saved), *more, f"--run.dir={self.path}"], None, None, show)
 
     def metrics(self) -> "DataFrame":
         """Returns a row for each step, indexed by `step`, with that step's evaluation in the `eval/...` columns."""
@@ -104,7 +109,7 @@ class Run:
             execute_elsewhere(arguments, show, detach=True, until_started=True, on=on, site=site)
         except InputError as error:
             raise InputError(str(error).replace("add --resume.", "give accept_changes=True (--resume).")) from None
-        log = RunFolder(self.path).logs / "job.log"
+        log, self._launched = RunFolder(self.path).logs / "job.log", (arguments, on, site) if on else None
         self._log_offset = log.stat().st_size if log.exists() else 0
         return self
 

@@ -175,6 +175,7 @@ class _Translator:
     def _checkpoints(self) -> None:
         args, settings = self._args, self._settings
         settings |= {"checkpoint.every": args.save_interval or 0, "checkpoint.keep": None}
+        settings["checkpoint.load_position"] = False
         reference = args.ref_load and absolute(args.ref_load)
         has_checkpoint = args.save and checkpoints.latest_step(absolute(args.save) / "checkpoints")
         converted_name = f"{Path(args.hf_checkpoint or '').name}_torch_dist"

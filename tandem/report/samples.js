@@ -15,7 +15,7 @@ const OUTCOMES = {
 
 const idOf = ({ source, row, heldOut }) => `${heldOut ? "eval/" : ""}${source}:${row}`;
 const rowName = ({ source, row }) => `row ${row}${source ? ` of ${source}` : ""}`;
-const glimpse = (prompt) => prompt.replace(/<\|[^|]*\|>\w*/g, " ").trim().slice(-90);
+const glimpse = (prompt) => prompt.replace(/^<\|[^|]*\|>system[^]*?<\|[^|]*\|>/, "").replace(/<\|[^|]*\|>\w*/g, " ").trim().slice(-90);
 const pre = (text, kind = "") => html("pre", { class: kind }, text);
 const pictures = (sources) => sources.map((src) => html("img", { src, alt: "An image that the model saw" }));
 const textOf = (each) => [each.text, each.metadata, ...each.turns.flatMap((turn) => [turn.text, ...turn.calls])].join("\n");

@@ -54,13 +54,13 @@ def test_the_example_notebook_trains_and_plots_from_the_wheel(wheel, user, qwen)
     succeeded(user.run(python, "-m", "pip", "install", "--ignore-installed", *ALONE, wheel))
     jupyter = {"JUPYTER_PATH": user.folder, "JUPYTER_DATA_DIR": user.folder, "IPYTHONDIR": user.folder / "ipython"}
     done = succeeded(user.run(python, "-c", EXECUTE, ROOT / "examples/notebook.ipynb", qwen, **jupyter))
-    outputs, folder = json.loads(done.stdout), user.folder / "runs/sums"
+    outputs, folder = json.loads(done.stdout), user.folder / "runs/second"
     assert outputs[-1]["text"].startswith(str(user.folder / "venv"))
     assert "step 3/3" in "".join(each.get("text", "") for each in outputs)
     assert sum("image/png" in each.get("data", {}) for each in outputs) == 1
-    for each in read_batch(folder / "rollouts", 3):
-        digits = len(re.findall("[0-9]", each.response)) / max(1, len(each.response))
-        assert each.parts["digits"] == pytest.approx(digits) or not each.response.isascii()
+    samples = read_batch(folder / "rollouts", 3)
+    assert [each.parts["is_number"] for each in samples] == [each.response.strip().isdigit() for each in samples]
+    assert not any("\x1b" in each.get("text", "") for each in outputs)
     assert (folder / FINAL).exists()
 
 

@@ -12,6 +12,7 @@ from tandem.sample import FAILED, Limit, Sample
 FLAT_BATCHES = 3
 """So many batches in a row must have equal rewards in every group before a warning, since one may be chance."""
 LOW_TEMPERATURE, FEW_TOKENS = 0.5, 4
+COLLAPSED = "the model has collapsed, which `entropy` shows and a lower optimizer.lr may prevent"
 CUT_BY: dict[Limit, str] = {
     "max_tokens": "{} is too low, or the model loops or never writes its end token, as a base model under a chat "
     "template does.",
@@ -26,6 +27,8 @@ class Warner:
     def __init__(self, algorithm: Algorithm, config: Config, notify: Callable[[str], None]) -> None:
         self._algorithm, self._config, self._notify = algorithm, config, notify
         self._num_unrewarded = self._num_flat = self._num_cut = self._num_short = 0
+        self._has_varied = False
+        """Whether an earlier batch's responses differed. If they no longer do, the settings are not the cause."""
 
     def check(self, groups: list[list[Sample]]) -> None:
         scored, muted = [each for group in groups for each in group if each.reward is not None], self._config.run.mute
@@ -34,6 +37,7 @@ class Warner:
             self._warn_if_flat(groups, scored)
         if not ("cut_off" in muted or self._config.rollout.ignore_eos or self._num_unrewarded):
             self._warn_if_cut_off(scored)
+        self._has_varied = self._has_varied or not all(map(_are_the_same, groups))
 
     def check_kept(self, num_kept: int, groups: list[list[Sample]]) -> None:
         """Warns if dynamic sampling has run out of draws."""
@@ -96,14 +100,14 @@ class Warner:
         rewards, solved = {each.reward or 0 for each in scored}, {each.parts.get("accuracy", 0) >= 1 for each in scored}
         if len(rewards) == 1 and solved == {True}:
             return "All samples scored the same: the task is solved, or the reward doesn't look at the response."
-        if all(len({each.response_tokens.tobytes() for each in group}) == 1 for group in groups):
+        if all(map(_are_the_same, groups)):
             causes = {
                 "rollout.temperature is too low": rollout.temperature < LOW_TEMPERATURE,
                 "rollout.top_p or rollout.top_k leaves too little choice": rollout.mask_size,
                 "they are too short to differ": max(each.num_trained for each in scored) <= FEW_TOKENS,
             }
-            cause = ", or ".join(each for each, holds in causes.items() if holds) or "the model has collapsed"
-            return f"A prompt's responses are all the same: {cause}."
+            named = [each for each, holds in causes.items() if holds and not self._has_varied]
+            return f"A prompt's responses are all the same: {', or '.join([*named, COLLAPSED])}."
         if len(rewards) > 2:
             return "The reward differs between prompts and not between responses: check that it looks at the response."
         if len(rewards) == 2:
@@ -127,6 +131,10 @@ class Warner:
         key = f"data.sources.{name}.max_tokens" if own and own.max_tokens else "rollout.max_tokens"
         setting = f"{key} ({tasks[name].max_tokens})"
         return f"{len(cut) / len(scored):.0%} of the responses were cut off. {CUT_BY[limit].format(setting)}"
+
+
+def _are_the_same(group: list[Sample]) -> bool:
+    return len({each.response_tokens.tobytes() for each in group}) == 1
 
 
 def _has_failed(sample: Sample) -> bool:

@@ -16,6 +16,8 @@ from tandem.batch.packing import Indices, MicroBatch
 from tandem.columns import SAMPLING_MASK, flattened
 from tandem.planner.memory import LOGITS_PER_CHUNK
 
+CACHED_LOGITS = 1 << 18
+"""A CPU makes a pass for each operation, so it takes as many logits at a time as stay in its cache."""
 PADDING_LOGIT = -1e30
 """The logit of the vocabulary's padding. It is finite, so that its product with a probability of 0 is 0."""
 
@@ -100,7 +102,10 @@ class _Logprobs(torch.autograd.Function):
             ctx.logits = None
             ctx.logits = plan.logits(hidden, chunk)
             picked[chunk.picks] = ctx.logits[chunk.rows, chunk.columns].float()
-            parts.append(_normalizers(ctx.logits, plan.scale, plan.with_entropy))
+            rows = max(1, CACHED_LOGITS // ctx.logits.shape[1])
+            blocks = [ctx.logits] if plan.head.compute.on_gpu else ctx.logits.split(rows)
+            parts += [_normalizers(block, plan.scale, plan.with_entropy) for block in blocks]
+            del blocks
         totals = torch.cat(parts)  # [rows, 1 or 2]
         if (group := parallel_state.get_tensor_model_parallel_group()).size() > 1 and len(picked):
             dist.all_reduce(picked, group=group)

@@ -13,7 +13,7 @@ from tandem.run.checkpoints import Position
 from tandem.sample import FAILED
 from tests import tiny
 from tests.episodes import scripted_model
-from tests.prompting import episode_of, prompts_of, reviewer_of
+from tests.prompting import episode_of, mixture_of, prompts_of, reviewer_of
 
 MUTED = "--run.mute=equal_rewards,cut_off"
 
@@ -66,9 +66,14 @@ def by_response(_, place):
         (lambda *_: 0.5, [], {"parts": {FAILED: 1}}, "they got reward.on_failure"),
         (lambda group, _: group / 4, [], {}, "differs between prompts and not between responses"),
         (by_prompt, [], {}, "always solved or never"),
-        (by_prompt, [], {"same": 8}, "all the same: the model has collapsed."),
-        (by_prompt, [], {"same": 2}, "all the same: they are too short to differ."),
-        (by_prompt, ["--rollout.temperature=0.1"], {"same": 8}, "all the same: rollout.temperature is too low."),
+        (by_prompt, [], {"same": 8}, "all the same: the model has collapsed"),
+        (by_prompt, [], {"same": 2}, "all the same: they are too short to differ, or the model"),
+        (
+            by_prompt,
+            ["--rollout.temperature=0.1"],
+            {"same": 8},
+            "all the same: rollout.temperature is too low, or the model",
+        ),
         (by_prompt, ["--rollout.top_p=0.1"], {"same": 8}, "all the same: rollout.top_p or"),
         (by_response, [], {"finish_reason": "length"}, "rollout.max_tokens (8) is too low"),
         (by_response, [], {"finish_reason": "length", "length": 5}, "own limit on a turn's tokens"),
@@ -77,6 +82,14 @@ def by_response(_, place):
 def test_a_warning_names_its_cause_and_can_be_muted(reward, flags, case, cause):
     assert cause in warnings_of(reward, *flags, **case)[0]
     assert warnings_of(reward, *flags, MUTED, **case) == []
+
+
+def test_short_responses_that_used_to_differ_have_collapsed():
+    reviewer = reviewer_of(Algorithm(), 2, (told := []).append)
+    for step in range(4):
+        drawn = [tiny.sample(n // 2, response=[n * (not step)], reward=n // 2) for n in range(4)]
+        reviewer.review(drawn, Position(step), mixture_of(None))
+    assert "all the same: the model has collapsed" in told[-1]
 
 
 def test_a_healthy_batch_has_no_warning():
