@@ -2,6 +2,7 @@
 
 import base64
 import dis
+import functools
 import hashlib
 import inspect
 import io
@@ -22,6 +23,7 @@ from tandem.system.errors import InputError, naming_bad_paths
 from tandem.system.publish import write_file
 
 MAX_BYTES, MIN_SECRET_CHARS = 64 << 20, 8
+CACHED: Any = type(functools.cache(len))
 FILE = '''"""Tandem saved this function from a script or a notebook, with the values that it uses."""
 
 import base64, linecache, pickle, sys
@@ -46,10 +48,10 @@ def name_for(key: str, function: Callable[..., Any], folder: Path) -> str:
         return f"{module.__file__ if is_alone else module.__name__}:{name}"
     name = name if name.isidentifier() else key.partition(".")[0]
     try:
-        _WithFileNames(file := io.BytesIO()).dump(function)
+        _FunctionPickler(file := io.BytesIO()).dump(function)
         payload, fingerprint = file.getvalue(), _Fingerprint(function)
     except Exception as error:  # Each object may refuse in its own way.
-        remedy = "Create such an object inside the function, or move both into a file."
+        remedy = "A client, a lock or a decorator may hold it. Create that inside the function, or use a file."
         raise InputError(
             f"{key}: {name} uses something that can't be sent to another process: {error}. {remedy}"
         ) from None
@@ -69,14 +71,18 @@ def _check(what: str, payload: bytes) -> None:
             raise InputError(f"{what} holds the value of {name}, which would be saved. Read os.environ inside it.")
 
 
-class _WithFileNames(cloudpickle.Pickler):
-    """cloudpickle gives all code one file name, under which a traceback can't find its lines."""
-
+class _FunctionPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        return (marshal.loads, (marshal.dumps(value),)) if type(value) is CodeType else super().reducer_override(value)
+        if type(value) is CodeType:  # cloudpickle gives all code one file name, so a traceback can't find its lines.
+            return marshal.loads, (marshal.dumps(value),)
+        if type(value) is CACHED and not _is_importable(value):  # It would be pickled by its name.
+            return functools.lru_cache(**value.cache_parameters()), (value.__wrapped__,)
+        if type(value) is functools.cached_property:
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
+        return super().reducer_override(value)
 
 
-class _Fingerprint(cloudpickle.Pickler):
+class _Fingerprint(_FunctionPickler):
     """A digest of a function's code and values that is the same in a new interpreter, so that its run resumes.
 
     A pickle isn't: it has the cell's temporary file, a set's order, and which equal strings are one object.
@@ -118,7 +124,7 @@ class _Fingerprint(cloudpickle.Pickler):
         return [value.__code__, value.__defaults__, value.__kwdefaults__, cells, used]
 
 
-def _is_importable(value: FunctionType | type) -> bool:
+def _is_importable(value: Any) -> bool:
     return value.__module__ != "__main__" and "<" not in value.__qualname__
 
 

@@ -90,7 +90,7 @@ def _labels(over: Over) -> list[str]:
 
 def _as_name(value: str) -> str:
     """A value that is changed to fit a folder's name gets a digest, so that it meets no other."""
-    name = re.sub(r"[^\w.+-]+", "-", value.rstrip("/").rpartition("/")[2])[:MAX_NAME_CHARS]
+    name = re.sub(r"[^\w.+-]+", "-", re.split("[/:]", value.rstrip("/"))[-1])[:MAX_NAME_CHARS]
     return name if name == value else f"{name}-{hashlib.sha256(value.encode()).hexdigest()[:6]}"
 
 

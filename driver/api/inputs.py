@@ -49,6 +49,8 @@ def _plain(key: str, value: Any, folder: Path | None) -> Any:
     is_data = key in ("data.train", "data.eval") or key.startswith(tuple(TASK_KEYS))
     if _is_splits(value):
         raise InputError(f"{key} has several splits. Give one of them, such as data[{next(iter(value))!r}].")
+    if is_data and isinstance(value, Mapping) and value:
+        raise InputError(f"{key} is a dict, as a slice of a Dataset is. Give a list of rows, or data.select(range(N)).")
     if is_data and (isinstance(value, list | tuple) or hasattr(value, "to_parquet")):
         return _saved_rows(key, value, folder) if folder else "rows.jsonl"
     if callable(value):

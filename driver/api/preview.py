@@ -98,7 +98,8 @@ def expected_seconds(config: Config, timed: metrics.Metrics, scale: float, signa
         step = [max(generate[0] / (1 + staleness), train) + sync, max(generate[1], train) + sync]
     else:
         step = [each + train + sync for each in generate]
-    return {"step_seconds": step, "generate_seconds": generate, "train_seconds": train, "sync_seconds": sync}
+    times = {"step_seconds": step, "generate_seconds": generate, "train_seconds": train, "sync_seconds": sync}
+    return times | {"draws": draws}
 
 
 def _as_preview(folder: Path, groups: int, request: RunRequest) -> RunRequest:

@@ -12,7 +12,7 @@ from driver.launchers.base import LaunchRecord, Show
 from tandem.run.folder import RunFolder
 from tandem.run.status import Status
 from tandem.system.errors import InputError, RunError
-from tandem.system.messages import printable
+from tandem.system.messages import STARTED, printable
 from tandem.system.paths import absolute
 
 if TYPE_CHECKING:  # `tandem status` would wait for these, so the methods import what they need.
@@ -53,6 +53,9 @@ class Run:
             launch.job().follow(show_printable)
         else:
             log = (folder := self.folder).logs / "job.log"
+            if not self._log_offset and log.exists():  # Earlier jobs' messages are left out.
+                text = log.read_bytes()
+                self._log_offset = text.rfind(b"\n", 0, max(0, text.rfind(STARTED.encode()))) + 1
             self._log_offset = tail_lines(log, self._log_offset, lambda: has_job(folder), show_printable)
         if (status := self.status()).state == "failed":
             raise RunError(f"The run in {self.path} has failed at step {status.step}. {status.error or ''}".strip())
@@ -97,11 +100,12 @@ class Run:
 
         return tables.samples_of(self.folder, [steps] if isinstance(steps, int) else steps, evaluation, tokens)
 
-    def report(self, *others: "Run", output: str | os.PathLike[str] | None = None) -> Path:
+    def report(self, *others: "Run | str | os.PathLike[str]", output: str | os.PathLike[str] | None = None) -> Path:
         """Writes the report, or one that compares this run with `others`, and returns its path."""
         from tandem.report.page import write_report
 
-        return write_report([each.folder for each in (self, *others)], None if output is None else absolute(output))
+        folders = [(each if isinstance(each, Run) else Run(each)).folder for each in (self, *others)]
+        return write_report(folders, None if output is None else absolute(output))
 
     def submit(self, arguments: Sequence[str], on: str | None, site: Path | None, show: Show) -> "Run":
         """Submits a job with `tandem run`'s arguments, which must name this folder, and returns once it runs."""

@@ -19,7 +19,7 @@ from tandem.report import seeds
 from tandem.report.page import write_report
 from tandem.run.folder import RunFolder
 from tandem.run.status import Status
-from tandem.system.errors import InputError, RunError, TandemError
+from tandem.system.errors import InputError, TandemError
 from tandem.system.hardware import num_cores
 from tandem.system.messages import count
 
@@ -41,6 +41,11 @@ class Sweep:
                 found = dict(zip(self.runs, pool.map(self._dry_run, self.runs), strict=True))
             finally:
                 pool.shutdown(cancel_futures=True)
+        by_settings: dict[str, str] = {}
+        for name, each in found.items():
+            settings = json.dumps(each["config"] | {"run": each["config"]["run"] | {"dir": ""}})
+            if (first := by_settings.setdefault(settings, name)) != name and not self._on:  # A site's keys may vary.
+                raise InputError(f"The runs {first} and {name} have the same settings.")
         self._steps = {name: each["config"]["run"]["steps"] for name, each in found.items()}
         if any(each["config"]["rollout"]["urls"] for each in found.values()) and (at_once := at_once or 1) > 1:
             raise InputError("The servers of rollout.urls hold one run's weights, so --at-once has to be 1.")
@@ -52,8 +57,8 @@ class Sweep:
         self._show("\n".join(f"  {name}{f' ({s.state})' if (s := self._status(name)) else ''}" for name in self.runs))
         return at_once
 
-    def train(self, at_once: int) -> None:
-        """One run's failure doesn't stop the others. It raises at the end."""
+    def train(self, at_once: int) -> bool:
+        """Returns whether no run has failed. One that does fail doesn't stop the others."""
         # A run that a killed sweep has left going holds its GPUs, so it takes its place first.
         waiting = sorted(self.runs, key=lambda name: not _is_live(self._status(name)))
 
@@ -79,9 +84,8 @@ class Sweep:
             self._show("This machine sees none of the runs. Run `tandem report` on one that does.")
         if unfinished := [name for name in self.runs if name in self._failed or not self._is_finished(name)]:
             problem = f"{count(len(unfinished), 'run')} of {len(self.runs)} did not finish: {', '.join(unfinished)}."
-            if self._failed:
-                raise RunError(f"{problem} The same command resumes them.")
-            self._show(f"{problem} The same command resumes them.")
+            self._show(f"WARNING: {problem} The same command resumes them.")
+        return not self._failed
 
     def _dry_run(self, name: str) -> dict[str, Any]:
         options = {"dry_run": True, "as_json": True, "on": self._on, "site": self._site}
@@ -153,7 +157,7 @@ def sweep(
     accept_changes: bool = False,
     show: Show = print_line,
 ) -> list[Run]:
-    """Trains a run for each combination of the values in `over`, and returns the runs once all have ended."""
+    """Trains a run for each combination of the values in `over`, and returns all once they have ended or failed."""
     if wrong := [key for key, values in over.items() if isinstance(values, str) or not hasattr(values, "__len__")]:
         raise InputError(f"`over` should have a list of values for {wrong[0]}.")
     source = [os.fspath(experiment)] if experiment else []

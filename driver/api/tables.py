@@ -32,7 +32,8 @@ def samples_of(
     place = folder.rollouts if evaluation is None else folder.rollouts / "_eval" / evaluation
     if evaluation is not None and not batch_files.steps_in(place):
         known = list(batch_files.evaluation_sets(folder.rollouts))
-        raise InputError(f"The run has no samples of the evaluation set {evaluation!r}. It has those of {known}.")
+        has = f"It has those of {', '.join(map(repr, known))}." if known else "It has not been evaluated."
+        raise InputError(f"The run has no samples of the evaluation set {evaluation!r}. {has}")
     paths = [batch_files.path_of(place, step) for step in batch_files.require_steps(place, steps)]
     parts = [pq.ParquetFile(path).read(None if tokens else PLAIN) for path in paths]
     table = pa.concat_tables(parts or [SCHEMA.empty_table().select(PLAIN)], promote_options="default").to_pandas()

@@ -74,8 +74,7 @@ def sweep(
     whole = Sweep(Grid.of([*arguments, *["--resume"] * resume], read_over(over or [])), on, site, show)
     at_once = whole.check(at_once)
     try:
-        if not dry_run:
-            whole.train(at_once)
+        raise typer.Exit(0 if dry_run or whole.train(at_once) else 1)
     except KeyboardInterrupt:
         raise typer.Exit(STOPPED) from None
 

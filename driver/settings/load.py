@@ -176,7 +176,7 @@ def _split(arguments: Sequence[str]) -> tuple[str | None, list[tuple[str, str | 
         if word.startswith("--"):
             flag, equals, value = word[2:].partition("=")
             flags.append((flag, value if equals else None))
-        elif flags and flags[-1][1] is None and flags[-1][0] != "resume":
+        elif flags and flags[-1][1] is None and _takes(flags[-1][0], word):
             flags[-1] = (flags[-1][0], word)
         elif re.match(r"[\w.]+=", word):  # Its value is not shown: it may be a secret.
             raise InputError(
@@ -190,6 +190,13 @@ def _split(arguments: Sequence[str]) -> tuple[str | None, list[tuple[str, str | 
     return source, flags
 
 
+def _takes(flag: str, word: str) -> bool:
+    """Whether the word after a flag is its value, and not a recipe or a file."""
+    if flag in ("tensorboard", "mlflow", "wandb", "profile"):
+        return not (word in experiments() or word.lower().endswith((".yaml", ".yml")))
+    return flag != "resume"
+
+
 def experiments() -> dict[str, Path]:
     return {path.stem: path for path in sorted(shipped("experiments").glob("*.yaml"))}
 
@@ -198,6 +205,8 @@ def _find_experiment(source: str) -> Path:
     if source.lower().endswith((".yaml", ".yml")) or Path(source).is_file():
         return absolute(source)
     named = experiments()
+    if source not in named and (saved := Path(source) / "config.yaml").is_file():
+        raise InputError(f"{source} is a run's folder. Its settings are {saved}.")
     if source not in named:
         raise InputError(
             f"{source!r} is neither a YAML file nor an experiment ({', '.join(named)}). "

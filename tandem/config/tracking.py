@@ -32,12 +32,14 @@ class TensorBoardConfig(Section):
     """Writes the metrics into the run's `tensorboard/`. `--tensorboard` is short for it."""
 
 
-def _with_absolute_file(uri: str) -> str:
+def _tracking_uri(uri: str) -> str:
+    if "://" not in uri and not uri.startswith(("databricks", "arn:")):
+        raise ValueError("should look like http://HOST:5000 or sqlite:///mlflow.db")
     return f"{SQLITE}{absolute(uri.removeprefix(SQLITE))}" if uri.startswith(SQLITE) else uri
 
 
 class MlflowConfig(Section):
-    uri: Annotated[str, AfterValidator(_with_absolute_file)] | None = None
+    uri: Annotated[str, AfterValidator(_tracking_uri)] | None = None
     """MLflow's tracking URI. `--mlflow` alone takes `MLFLOW_TRACKING_URI`, or else `sqlite:///mlflow.db`."""
     experiment: str = "tandem"
     """The MLflow experiment, which is created if need be."""

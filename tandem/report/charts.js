@@ -15,13 +15,13 @@ function chart(key, lines) {
   const values = series.flatMap(({ points }) => points.flatMap((point) => point.slice(1)));
   const [low, high] = [values.reduce((a, b) => Math.min(a, b)), values.reduce((a, b) => Math.max(a, b))];
   const margin = high > low ? 0 : Math.abs(low) / 2 || 1;
-  const levels = ticks(low && low - margin, high + margin);
+  const shown = /accuracy|pass@|truncated|idle|equal_groups|mfu/.test(key) ? percent : number;
+  const levels = ticks(low && low - margin, shown === percent && high <= 1 ? Math.min(1, high + margin) : high + margin);
   const lastStep = Math.max(1, ...series.map(({ run, points }) => Math.max(run?.step ?? 0, points.at(-1)[0])));
   const x = (step) => PLOT.left + ((PLOT.right - PLOT.left) * step) / lastStep;
   const y = (value) => PLOT.bottom - ((PLOT.bottom - PLOT.top) * (value - levels[0])) / (levels.at(-1) - levels[0]);
   const upright = (step, kind) => svg("line", { class: kind, x1: x(step), x2: x(step), y1: PLOT.top, y2: PLOT.bottom });
   const path = (points, column) => points.map((point) => `${x(point[0]).toFixed(1)},${y(point[column]).toFixed(1)}`).join(" ");
-  const shown = /accuracy|pass@|truncated|idle|equal_groups|mfu/.test(key) ? percent : number;
 
   const cursor = svg("g", {});
   const plot = svg("svg", { viewBox: `0 0 ${PLOT.width} ${PLOT.height}`, role: "img", "aria-label": key });

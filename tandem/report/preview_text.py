@@ -24,6 +24,10 @@ def describe(folder: RunFolder, figures: Mapping[str, Any]) -> str:
         "A step": f"about {_span(figures['step_seconds'])}: generating {_span(figures['generate_seconds'])}, training "
         f"{_span([figures['train_seconds']])}, the weight sync {_span([figures['sync_seconds']])}",
     }
+    if (draws := figures["draws"]) > 1:
+        rows["A step"] += (
+            f"\n{'':9}That has {draws:.2g} times the prompts, for dynamic sampling, if this signal is typical."
+        )
     if steps := figures["steps"]:
         rows["The run"] = (
             f"about {_span([steps * each for each in figures['step_seconds']])} for {count(steps, 'step')}"

@@ -48,8 +48,12 @@ def samples_of(folder: RunFolder, wanted: Wanted, num_runs: int) -> dict[str, An
         sizes |= {(group["source"], group["row"]): GROUPS_FOLLOWED for group in last}
     drawings = history.of([*sizes, *((group["source"], group["row"]) for group in trained)])
     if wanted.prompt and not drawings[wanted.prompt]:
-        source, row = wanted.prompt
-        known = f" Its sources are {', '.join(names)}." if (names := list(filter(None, history.counts()))) else ""
+        (source, row), names = wanted.prompt, history.counts()
+        known = (
+            f" Write it as {' or '.join(f'{each}:{row}' for each in names)}."
+            if source not in names and any(names)
+            else ""
+        )
         raise InputError(f"{folder.rollouts} has no sample of row {row}{f' of {source}' * bool(source)}.{known}")
     by_step, shown = defaultdict(set), {(group["step"], group["number"]) for group in trained}
     for each in (each for prompt, size in sizes.items() for each in _spread(drawings[prompt], size)):

@@ -37,8 +37,9 @@ def over_seeds(folders: Sequence[RunFolder], *, always: bool = False) -> list[di
 def as_text(folders: Sequence[RunFolder]) -> str:
     merged = over_seeds(folders, always=True)
     keys = list(dict.fromkeys(key for each in merged for key in each["final"]))
-    rows = [[each["name"], str(each["finished"]), *(each["final"].get(key, "") for key in keys)] for each in merged]
-    table = [["", "seeds", *keys], *rows]
+    table = [["", "finished", *keys]]
+    for each in merged:
+        table.append([each["name"], f"{each['finished']} of {each['runs']}", *(each["final"].get(k, "") for k in keys)])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
 

@@ -94,7 +94,7 @@ def test_a_sweep_that_is_killed_half_way_ends_in_four_runs_and_one_report(regula
     assert (len(set(weights)), weights[0] == (unbroken / FINAL).read_bytes()) == (4, True)
     one, two = (steps_of(each)[-1]["reward"] for each in folders[2:])
     spread = f"{(one + two) / 2:.3f} ± {abs(one - two) / 2**0.5:.3f}"
-    assert re.search(rf"optimizer.lr 0.01 +2 +{spread}", said), said
+    assert re.search(rf"optimizer.lr 0.01 +2 of 2 +{spread}", said), said
     assert json.dumps(spread) in (settings["run.dir"] / "report.html").read_text()
 
 

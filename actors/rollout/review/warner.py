@@ -52,9 +52,12 @@ class Warner:
             cause = "algorithm.filter refuses too many, or algorithm.max_draws is too low."
         else:
             flat = [group for group in groups if not is_informative(group)]
-            cause = f"{self._why_equal(flat)} A higher algorithm.max_draws would draw more."
+            why = self._why_equal(flat)
+            cause = (
+                f"In the {len(flat)} skipped, {why[0].lower()}{why[1:]} A higher algorithm.max_draws would draw more."
+            )
         problem = f"Dynamic sampling kept only {num_kept} of {len(groups)} groups, and a step wants {wanted}."
-        self._notify(f"WARNING: {problem} It trains on those. {cause}")
+        self._notify(f"WARNING: {problem}{' It trains on those.' * bool(num_kept)} {cause}")
 
     def _warn_if_unrewarded(self, scored: list[Sample]) -> None:
         first = scored[0]
@@ -126,11 +129,12 @@ class Warner:
         limits = Counter((limit, each.source) for each in cut if (limit := limit_of(each)))
         if 2 * len(cut) <= len(scored) or not limits:
             return None
-        [((limit, name), _)] = limits.most_common(1)
+        [((limit, name), number)] = limits.most_common(1)
         own = self._config.data.sources.get(name)
         key = f"data.sources.{name}.max_tokens" if own and own.max_tokens else "rollout.max_tokens"
         setting = f"{key} ({tasks[name].max_tokens})"
-        return f"{len(cut) / len(scored):.0%} of the responses were cut off. {CUT_BY[limit].format(setting)}"
+        some = f" That is the cause for {number / len(cut):.0%} of them." * (number < len(cut))
+        return f"{len(cut) / len(scored):.0%} of the responses were cut off. {CUT_BY[limit].format(setting)}{some}"
 
 
 def _are_the_same(group: list[Sample]) -> bool:

@@ -19,7 +19,7 @@ from tandem.system.errors import InputError
 from tests.commands import shell_env
 
 SCRIPT = """
-import dataclasses, enum, re, sys
+import dataclasses, enum, functools, re, sys
 from pathlib import Path
 import numpy as np
 from driver.api.functions import name_for
@@ -30,12 +30,17 @@ WORDS, NUMBER, TABLE = {"red", "green", "blue", "grey"}, re.compile(r"\\d+"), np
 class Weights:
     colour: float = 2
 
+    @functools.cached_property
+    def own(self):
+        return self.colour
+
     def of(self, text):
-        return self.colour * (text in WORDS)
+        return self.own * (text in WORDS)
 
 class Kind(enum.Enum):
     GOOD = 1
 
+@functools.cache
 def depth(n):
     return n and 1 + depth(n - 1)
 
@@ -79,7 +84,7 @@ def test_a_function_runs_elsewhere_with_all_that_it_uses_and_shows_its_lines(tmp
 
 def test_the_same_code_has_the_same_name_in_any_process_and_each_edit_gives_another(tmp_path):
     [name] = {saved(SCRIPT, tmp_path, seed) for seed in (1, 2, 3)}
-    edits = {"scaled(10)": "scaled(11)", '"grey"': '"gray"', "= 2": "= 3", "colour * ": "colour + ", "1 + d": "2 + d"}
+    edits = {"scaled(10)": "scaled(11)", '"grey"': '"gray"', "= 2": "= 3", "own * ": "own + ", "1 + d": "2 + d"}
     edits |= {"arange(3)": "arange(4)", "GOOD = 1": "GOOD = 2"}
     assert len({name, *(saved(SCRIPT.replace(*each), tmp_path) for each in edits.items())}) == 1 + len(edits)
 
@@ -116,6 +121,7 @@ def test_mistakes_are_named_and_no_key_is_saved(tmp_path, monkeypatch):
         r"several splits.*data\['train'\]": {
             "data.train": datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS))
         },
+        "is a dict, as a slice of a Dataset is": {"data.train": datasets.Dataset.from_list(ROWS)[:1]},
         "should be a dict": "gsm8k",
     }
     for message, settings in cases.items():

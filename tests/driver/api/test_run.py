@@ -30,7 +30,7 @@ def test_samples_have_their_json_decoded(tmp_path):
     assert run.samples(2, tokens=True)["response_tokens"][0].tolist() == [7]
     for arguments, message in (
         ({"steps": 9}, "It has steps 1 to 5"),
-        ({"evaluation": "aime"}, r"It has those of \[\]"),
+        ({"evaluation": "aime"}, "has not been evaluated"),
     ):
         with pytest.raises(InputError, match=message):
             run.samples(**arguments)
@@ -72,7 +72,7 @@ def test_a_grid_has_a_folder_and_a_command_for_each_combination(tmp_path):
         (lr, folder, ("a,b",)) for lr in (1e-6, 3e-6) for folder in "ab"
     ]
     assert [each.run.dir for each in configs] == [tmp_path / "runs/gsm8k-x-sweep" / name for name in grid.runs]
-    assert next(iter(grid.runs)).startswith("lr-1e-6_reward.name-grade.py-f-")
+    assert next(iter(grid.runs)).startswith("lr-1e-6_reward.name-f-")
     assert {(each.run.on_failure, each.wandb.group) for each in configs} == {("free", "gsm8k-x-sweep")}
     assert not any(parse(each).notes for each in grid.runs.values())
 
@@ -85,6 +85,7 @@ def test_a_grid_has_a_folder_and_a_command_for_each_combination(tmp_path):
         (["--over", "run.seed=0,0"], "each of them once"),
         (["--over", "run.seed=0", "--over", "run.seed=1"], "has run.seed twice"),
         (["--over", "optimizer.lrr=1,2"], "Did you mean optimizer.lr"),
+        (["--over", "optimizer.lr=1e-5,0.00001"], "lr-1e-5 and lr-0.00001 have the same settings"),
         (["--over", "run.tag=a,b"], "can't vary"),
         (["--over", f"run.seed={list(range(300))}"], "the limit is 256"),
         (["--over", "run.seed=0,1", "--checkpoint.export", "out/{step}"], "can't share checkpoint.export"),

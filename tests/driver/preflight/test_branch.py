@@ -64,3 +64,10 @@ def test_a_tracker_that_is_missing_gets_the_command_that_installs_it(extra, tand
     monkeypatch.setitem(sys.modules, extra, None)
     code, _, errors = tandem("run", "--model", qwen, f"--{extra}")
     assert (code, f"pip install 'tandem-rl[{extra}]'" in errors) == (2, True)
+
+
+def test_a_trackers_flag_leaves_a_recipe_alone_and_a_uri_needs_its_scheme():
+    config = parse(["--tensorboard", "gsm8k"]).config
+    assert (config.tensorboard.enabled, config.run.dir.name) == (True, "gsm8k")
+    with pytest.raises(InputError, match="should look like http://HOST:5000"):
+        parse(["gsm8k", "--mlflow", "localhost:5000"])
