@@ -7,6 +7,7 @@ import hashlib
 import inspect
 import io
 import marshal
+import operator
 import os
 import pickle
 import sys
@@ -125,7 +126,10 @@ class _Fingerprint(_FunctionPickler):
 
 
 def _is_importable(value: Any) -> bool:
-    return value.__module__ != "__main__" and "<" not in value.__qualname__
+    with suppress(AttributeError):
+        found = operator.attrgetter(value.__qualname__)(sys.modules.get(value.__module__))
+        return found is value and value.__module__ != "__main__"
+    return value.__module__ == "builtins"  # Types such as None's have no name there, and cloudpickle knows them.
 
 
 def _names(code: CodeType) -> Iterator[str]:

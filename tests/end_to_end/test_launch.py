@@ -32,7 +32,7 @@ def test_the_run_folder(run):
         "iter_0000006",
         "latest_checkpointed_iteration.txt",
     ]
-    assert record_of(run.dir).items() >= {"format": 4, "state": "finished", "step": 6}.items()
+    assert record_of(run.dir).items() >= {"format": 5, "state": "finished", "step": 6}.items()
     assert sorted(pq.read_table(run.dir / "rollouts")["row"].to_pylist()) == sorted(list(range(12)) * 4)
     evaluated = [line["step"] for line in read_lines(run.dir / "metrics.jsonl") if "eval/reward" in line]
     assert evaluated == ([0, 4, 6] if "eval.every" in run.settings else [0, 6])

@@ -19,7 +19,7 @@ from tandem.system.errors import InputError
 from tests.commands import shell_env
 
 SCRIPT = """
-import dataclasses, enum, functools, re, sys
+import collections, dataclasses, enum, functools, re, sys
 from pathlib import Path
 import numpy as np
 from driver.api.functions import name_for
@@ -37,6 +37,8 @@ class Weights:
     def of(self, text):
         return self.own * (text in WORDS)
 
+Pair = collections.namedtuple("Pair", "a b")
+
 class Kind(enum.Enum):
     GOOD = 1
 
@@ -48,7 +50,7 @@ def scaled(factor):
     def reward(sample):
         if sample in {"a", "b", "c"}:
             raise KeyError(sample)
-        return factor * Weights().of(sample) + depth(3) + len(NUMBER.findall(sample)) + TABLE[2] + Kind.GOOD.value
+        return factor * Weights().of(sample) + depth(3) + len(NUMBER.findall(sample)) + TABLE[Pair(1, 2).b] + Kind.GOOD.value
     return reward
 
 print(name_for("reward.name", scaled(10), Path(sys.argv[1])))
