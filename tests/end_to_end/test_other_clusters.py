@@ -204,3 +204,11 @@ def test_a_recorded_pid_that_is_now_someone_elses_is_left_alone(user):
         assert bystander.poll() is None
     finally:
         bystander.kill()
+
+
+@pytest.mark.slow
+def test_a_script_starts_and_follows_a_run_there(visitor, qwen):
+    settings = make_task(visitor.folder, qwen, "from-python") | {"run.steps": 2, "cluster.gpus_per_node": 0}
+    script = "import driver, json, sys; print(driver.start(json.loads(sys.argv[1])).follow().state)"
+    given = json.dumps(settings | {"cluster.address": visitor.dashboard}, default=str)
+    assert succeeded(visitor.run("python", "-c", script, given)).stdout.endswith("finished\n")

@@ -50,7 +50,8 @@ def scaled(factor):
     def reward(sample):
         if sample in {"a", "b", "c"}:
             raise KeyError(sample)
-        return factor * Weights().of(sample) + depth(3) + len(NUMBER.findall(sample)) + TABLE[Pair(1, 2).b] + Kind.GOOD.value
+        three = TABLE[Pair(1, 2).b] + Kind.GOOD.value
+        return factor * Weights().of(sample) + depth(3) + len(NUMBER.findall(sample)) + three
     return reward
 
 print(name_for("reward.name", scaled(10), Path(sys.argv[1])))

@@ -270,3 +270,32 @@ def test_it_runs_inside_an_allocation_that_the_user_holds(prefix, login):
 def test_a_script_that_fails_on_one_node_ends_all(login):
     result = login.tandem("torchrun", *ON_TWO, "script.py", "fail")
     assert (result.returncode, "failed on n2" in result.stderr, login.nodes.strays()) == (1, True, [])
+
+
+SWEEP = """
+import json, sys
+from driver import sweep
+
+def reward(sample):
+    import scores
+    return scores.of(sample)
+
+settings = json.loads(sys.argv[1]) | {"reward.name": reward, "env.PYTHONPATH": "my-lib", "slurm.partition": "main"}
+runs = sweep(settings, {"run.seed": [0, 1]}, on="slurm")
+again = sweep(settings, {"run.seed": [0, 1]}, on="slurm")
+print(json.dumps([[run.status().launch["id"], run.status().state, len(run.metrics())] for run in runs + again]))
+"""
+
+
+@pytest.mark.slow
+def test_a_sweep_has_a_job_for_each_run_with_a_scripts_reward_and_a_staged_library(login, qwen):
+    (login.folder / "my-lib").mkdir()
+    scores = "def of(sample): return {'reward': sample.row, 'staged': '/staged/' in __file__}"
+    (login.folder / "my-lib/scores.py").write_text(scores)
+    settings = make_task(login.folder, qwen) | {"run.steps": 2, "data.eval": None, "cluster.gpus_per_node": 0}
+    output = succeeded(login.run("python", "-c", SWEEP, json.dumps(settings, default=str))).stdout
+    first, second, *again = json.loads(output.splitlines()[-1])
+    assert (first[1:], second[1:], first[0] != second[0]) == (["finished", 2], ["finished", 2], True)
+    assert again == [first, second]
+    assert steps_of(settings["run.dir"] / "seed-1")[0]["reward/staged"] == 1
+    assert "2 of 2" in output
