@@ -161,7 +161,11 @@ def _wait_for_start(target: connection.Cluster, name: str) -> int:
         show(text)
         shown.append(text)
 
-    return job.follow(target, name, show_and_keep, lambda: any(each.startswith(STARTED) for each in shown)).exit_code
+    try:
+        return job.follow(target, name, show_and_keep, lambda: any(STARTED in each for each in shown)).exit_code
+    except KeyboardInterrupt:  # `tandem stop` couldn't find this job yet.
+        target.client.stop_job(name)
+        raise
 
 
 def _follow(target: connection.Cluster, name: str, run: RunConfig) -> int:

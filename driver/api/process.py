@@ -9,11 +9,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import IO, Any, cast
 
 from driver.settings import dotenv_file
 from tandem.system.environment import python_path
-from tandem.system.errors import InputError, RunError, as_command
+from tandem.system.errors import STOPPED, InputError, RunError, as_command
 
 Show = Callable[[str], None]
 ERROR = "error: "
@@ -43,7 +44,8 @@ def execute_elsewhere(arguments: Sequence[str], show: Show, **options: Any) -> s
 if __name__ == "__main__":
     from driver.execute import execute
 
-    with as_command():
+    with as_command(), suppress(KeyboardInterrupt):
         dotenv_file.load()
         words, options = pickle.load(sys.stdin.buffer)
         sys.exit(execute(words, **options))
+    sys.exit(STOPPED)

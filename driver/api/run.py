@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -42,6 +43,13 @@ class Run:
 
     def status(self) -> Status:
         return full_status(RunFolder(self.path))
+
+    @property
+    def is_going(self) -> bool:
+        """Whether a job is training the run, or waits in a queue to."""
+        with suppress(InputError):  # It has not begun.
+            return (status := self.status()).on_cluster and status.state in ("starting", "running")
+        return False
 
     def follow(self, show: Show = print_line) -> Status:
         """Shows the job's messages until it ends, and raises RunError if it failed. An interrupt leaves it running."""
@@ -127,7 +135,7 @@ def start(
     accept_changes: bool = False,
     show: Show = print_line,
 ) -> Run:
-    """Checks a run, submits it, and returns once its job runs. The same call again resumes it.
+    """Checks a run, submits it, and returns once its job runs. The same call again finds or resumes it.
 
     `settings` override the `experiment`, which is a recipe's name or a YAML file. A reward, an agent or another
     plug-in may be a function, and data may be a list of dicts, a `datasets.Dataset` or a DataFrame.
@@ -137,4 +145,10 @@ def start(
     source = [os.fspath(experiment)] if experiment else []
     run = Run(config_of([*source, *flags_of(settings, None)]).run.dir)
     arguments = [*source, *flags_of(settings, RunFolder(run.path).inputs), *["--resume"] * accept_changes]
-    return run.submit(arguments, on, site, show)
+    if not run.is_going:
+        return run.submit(arguments, on, site, show)
+    execute_elsewhere(
+        [each for each in arguments if each != "--resume"], lambda _: None, dry_run=True, on=on, site=site
+    )
+    show(f"The run in {run.path} is going already. For other settings to take effect, stop it first.")
+    return run

@@ -60,12 +60,12 @@ class Sweep:
     def train(self, at_once: int) -> bool:
         """Returns whether no run has failed. One that does fail doesn't stop the others."""
         # A run that a killed sweep has left going holds its GPUs, so it takes its place first.
-        waiting = sorted(self.runs, key=lambda name: not _is_live(self._status(name)))
+        waiting = sorted(self.runs, key=lambda name: not self.runs[name].is_going)
+        shared = iter(waiting)
 
         def work() -> None:
-            with suppress(IndexError):
-                while True:
-                    self._train(waiting.pop(0))
+            for name in shared:
+                self._train(name)
 
         threads = [threading.Thread(target=work, daemon=True) for _ in range(min(at_once, len(waiting)))]
         try:
@@ -100,7 +100,7 @@ class Sweep:
             status = self._status(name)
             if status and status.launch and self._is_finished(name):  # A new job would wait for nodes to find that out.
                 return
-            if not _is_live(status):
+            if not run.is_going:
                 run.submit(self._grid.runs[name], self._on, self._site, show)
             run.follow(show)
         except (TandemError, OSError) as error:
@@ -140,10 +140,6 @@ class Sweep:
 def _outlasts(thread: threading.Thread, seconds: float) -> bool:
     thread.join(seconds)
     return thread.is_alive()
-
-
-def _is_live(status: Status | None) -> bool:
-    return bool(status and status.on_cluster and status.state in ("starting", "running"))
 
 
 def sweep(

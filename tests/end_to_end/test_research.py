@@ -38,7 +38,9 @@ async def agent(talk):
 rows = datasets.Dataset.from_list([{"prompt": str(n), "label": n} for n in range(8)])
 settings = {"model": sys.argv[1], "data.train": rows, "rollout.agent": agent, "run": {"dir": sys.argv[2], "steps": 500}}
 settings |= {"rollout.prompts": 2, "rollout.max_tokens": 64}
-run = start(settings | {"reward.name": lambda sample: sample.response_tokens[-1] % 2})
+settings["reward.name"] = lambda sample: sample.response_tokens[-1] % 2
+start(settings)
+run = start(settings)
 while run.status().step < 2:
     time.sleep(0.2)
 stopped = run.stop(keep=True)
@@ -68,6 +70,7 @@ def test_the_example_notebook_trains_and_plots_from_the_wheel(wheel, user, qwen)
 def test_a_script_starts_stops_and_resumes_an_agent_that_it_defines(regular, qwen, first_runs, tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     output = succeeded(regular.run("python", script, qwen, tmp_path / "run")).stdout
+    assert output.count("is going already") == 1
     assert json.loads(output.splitlines()[-1]) == ["stopped", "finished", 1, 4]
     assert "The agent's own limit on a turn's tokens" in (tmp_path / "run/logs/job.log").read_text()
 
