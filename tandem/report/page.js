@@ -4,7 +4,7 @@
 const PHASES = ["generating", "training", "syncing weights", "evaluating", "saving and other", "starting", "training again"];
 const FEATURED = [
   /^reward$/, /^(teacher_kl|value_loss|margin)$/, /^eval\/(.*\/)?(accuracy|loss)$/, /^response_length$/, /^truncated$/,
-  /^entropy$/, /^loss$/, /^grad_norm$/, /^logprob_gap$/, /^step_seconds$/, /^tokens_per_second$/,
+  /^entropy$/, /^loss$/, /^grad_norm$/, /^logprob_gap$/, /^step_seconds$/,
 ];
 const DOING = {
   training: "#e07b1a", generating: "#2f6fde", "syncing weights": "#1f9d55", evaluating: "#c2409a", "saving and other": "#7a5af8",
