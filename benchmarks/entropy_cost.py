@@ -2,17 +2,12 @@
 
 import argparse
 import statistics
-import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
-from actors.compute import device
+from actors.compute.device import Compute
 from actors.doctor import fixtures
-from actors.trainer.patches.setup import start_megatron
-from tandem.planner.parallelism import Parallelism
+from benchmarks.lone_trainer import lone_trainer
 from tandem.sample import Sample
 
 SIZES = {"num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152}
@@ -25,11 +20,11 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     arguments = parser.parse_args()
 
-    compute = device.choose(arguments.device, "float32" if arguments.device == "cpu" else "bfloat16")
-    dist.init_process_group(compute.backend, store=dist.HashStore(), rank=0, world_size=1)
-    start_megatron(compute, Parallelism())
-    with tempfile.TemporaryDirectory() as folder:
-        trainer: Any = fixtures.make_trainer(fixtures.save_model(Path(folder), SIZES), compute, lr=0)
+    with lone_trainer(arguments.device, SIZES) as (trainer, compute):
+        compare(trainer, compute, arguments)
+
+
+def compare(trainer: Any, compute: Compute, arguments: argparse.Namespace) -> None:
     prompt, gradient = fixtures.random_tokens(16, 0), trainer._passes.gradient
     batch = [Sample.of_tokens(prompt, fixtures.random_tokens(120, n), reward=n % 2) for n in range(1, 9)]
 
@@ -46,7 +41,6 @@ def main() -> None:
     print(
         f"{compute}: a step of {step:.2f} s takes {statistics.fmean(costs):+.1%}, with a standard error of {error:.1%}."
     )
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

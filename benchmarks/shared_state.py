@@ -2,15 +2,12 @@
 
 import argparse
 import statistics
-import tempfile
 import time
-from pathlib import Path
 
-import torch.distributed as dist
-
-from actors.compute import device
+from actors.compute.device import Compute
 from actors.doctor import fixtures
-from actors.trainer.patches.setup import start_megatron
+from actors.trainer.trainer import Trainer
+from benchmarks.lone_trainer import lone_trainer
 from tandem.algorithms.presets import Algorithm
 from tandem.batch.sharder import BatchSharder
 from tandem.models.architecture import Architecture
@@ -35,11 +32,11 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     arguments = parser.parse_args()
 
-    compute = device.choose(arguments.device, "float32" if arguments.device == "cpu" else "bfloat16")
-    dist.init_process_group(compute.backend, store=dist.HashStore(), rank=0, world_size=1)
-    start_megatron(compute, Parallelism())
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = fixtures.make_trainer(fixtures.save_model(Path(folder), SIZES, "qwen3_5_text"), compute, lr=0)
+    with lone_trainer(arguments.device, SIZES, "qwen3_5_text") as (trainer, compute):
+        compare(trainer, compute, arguments)
+
+
+def compare(trainer: Trainer, compute: Compute, arguments: argparse.Namespace) -> None:
     prompt, answers = fixtures.random_tokens(arguments.prompt, 0), range(1, 9)
     batch = [Sample.of_tokens(prompt, fixtures.random_tokens(arguments.answer, n), reward=n % 2) for n in answers]
     budget, layouts = arguments.prompt + 8 * arguments.answer, {"shared": Parallelism(), "unshared": Unshared()}
@@ -53,7 +50,6 @@ def main() -> None:
             print(f"{name}: {seconds[name][-1]:.2f} s, {tokens:,} tokens, gradient norm {norm:.5f}", flush=True)
     shared, unshared = (statistics.median(each[1:]) for each in seconds.values())
     print(f"{compute}: {shared:.2f} s shared and {unshared:.2f} s unshared, a ratio of {unshared / shared:.2f}.")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -9,13 +9,12 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 from tandem.config.schema import Config
 from tandem.run import metrics
 from tandem.run.folder import RunFolder
+from tandem.run.metrics import Line
 
-Line = dict[str, Any]
 POLL_SECONDS = 1
 FIRST_PAUSE, LONGEST_PAUSE = 5, 300
 

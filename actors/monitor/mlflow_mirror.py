@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from actors.monitor.mirror import FIRST_PAUSE, LONGEST_PAUSE, Line, Mirror, scalars_of, tell_job
+from actors.monitor.mirror import FIRST_PAUSE, LONGEST_PAUSE, Mirror, scalars_of, tell_job
 from tandem.run import metrics
+from tandem.run.metrics import Line
 from tandem.system.errors import reason_of
 
 ID_TAG, LINES_TAG = "tandem.id", "tandem.lines"

@@ -6,8 +6,9 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-from actors.monitor.mirror import Line, Mirror, scalars_of, tell_job
+from actors.monitor.mirror import Mirror, scalars_of, tell_job
 from tandem.run import metrics
+from tandem.run.metrics import Line
 
 
 class TensorBoardMirror(Mirror):

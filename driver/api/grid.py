@@ -12,6 +12,7 @@ from pathlib import Path
 
 from driver.api.inputs import config_of
 from driver.settings.load import as_flag
+from tandem.run.folder import RunFolder
 from tandem.system.errors import InputError
 
 MAX_RUNS, MAX_NAME_CHARS = 256, 40
@@ -49,7 +50,7 @@ def sweep_folder(arguments: Sequence[str]) -> Path:
     folder = config_of(arguments).run.dir
     if _without(arguments, ["run.dir"]) == list(arguments):
         folder = folder.with_name(f"{folder.name}-sweep")
-    if (folder / "run.json").exists():
+    if RunFolder(folder).record_file.exists():
         raise InputError(f"{folder} holds one run, and a sweep needs a folder for its runs. Give another --run.dir.")
     return folder
 

@@ -8,15 +8,15 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO, Any, cast
 
+from driver.launchers.base import Show
 from driver.settings import dotenv_file
 from tandem.system.environment import python_path
 from tandem.system.errors import STOPPED, InputError, RunError, as_command
 
-Show = Callable[[str], None]
 ERROR = "error: "
 
 

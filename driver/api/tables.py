@@ -29,9 +29,8 @@ def metrics_of(folder: RunFolder) -> pandas.DataFrame:
 def samples_of(
     folder: RunFolder, steps: Iterable[int] | None, evaluation: str | None, tokens: bool
 ) -> pandas.DataFrame:
-    place = folder.rollouts if evaluation is None else folder.rollouts / "_eval" / evaluation
-    if evaluation is not None and not batch_files.steps_in(place):
-        known = list(batch_files.evaluation_sets(folder.rollouts))
+    known = {} if evaluation is None else batch_files.evaluation_sets(folder.rollouts)
+    if not (place := folder.rollouts if evaluation is None else known.get(evaluation)):
         has = f"It has those of {', '.join(map(repr, known))}." if known else "It has not been evaluated."
         raise InputError(f"The run has no samples of the evaluation set {evaluation!r}. {has}")
     paths = [batch_files.path_of(place, step) for step in batch_files.require_steps(place, steps)]

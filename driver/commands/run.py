@@ -83,9 +83,8 @@ def evaluate(
     arguments: Arguments, dry_run: DryRun = False, as_json: AsJson = False, on: On = None, site: Site = None
 ) -> None:
     """FILE is a YAML file, an experiment's name, or a run's folder, which gives its settings and its final model."""
+    from driver.api.inputs import config_of
     from driver.execute import execute
-    from driver.launchers.site import split_site_flags
-    from driver.settings.load import parse
 
     if arguments and (folder := RunFolder(Path(arguments[0]).absolute())).record_file.exists():
         if not folder.hf.is_dir():
@@ -97,6 +96,6 @@ def evaluate(
     arguments = [*arguments, "--eval.only=true"]
     code = execute(arguments, dry_run=dry_run, as_json=as_json, on=on, site=site)
     if as_json and not (code or dry_run):
-        run_dir = parse(split_site_flags(arguments)[1]).config.run.dir
+        run_dir = config_of(arguments).run.dir
         print(*map(json.dumps, metrics.read(RunFolder(run_dir).metrics)[-1:]))
     raise typer.Exit(code)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from driver.api.run import Run
-from driver.api.state import has_job
+from driver.api.state import full_status, has_job, stop_run
 from driver.cluster import head
 from driver.commands.options import AsJson
 from driver.display.tail import POLL_SECONDS, tail_lines
@@ -97,10 +97,11 @@ def stop(
     wait_minutes: Annotated[float, typer.Option(min=0, help="How long to wait for the step and the checkpoint.")] = 30,
     keep: Annotated[bool, typer.Option("--keep", help="Leave servers and nodes for the next command.")] = False,
 ) -> None:
-    if not (before := (run := Run(run_dir)).status()).on_cluster:
+    folder = RunFolder(absolute(run_dir))
+    if not (before := full_status(folder)).on_cluster:
         return print(f"Nothing of the run is on a cluster. It is {before.state}, at step {before.step}.")
-    now = run.stop(keep=keep, wait_minutes=wait_minutes, show=_print)
-    has_saved = RunFolder(run.path).record() or now.checkpoint_step
+    now = stop_run(folder, _print, keep=keep, wait_minutes=wait_minutes)
+    has_saved = folder.record() or now.checkpoint_step
     saved = f", with a checkpoint at step {now.checkpoint_step}," if has_saved else ""
     return print(printable(_describe(now)) if keep else f"The run is {now.state}{saved} and holds nothing.")
 

@@ -117,7 +117,7 @@ def check(
     advice += _data_advice(config, data, layout)
     learning = _learning(config, data, plugins) | {"checkpoint.load": origin}
     start = branch.start_of(config, learning)
-    learning |= {"checkpoint.load_position": start.continues}
+    learning |= {branch.KEY: start.continues}
     advice += [*data.notes, *start.notes]
     blockers += [*data.blockers, *filter(None, [description.unchecked])]
     if config.cluster.hardware or not runs_here:  # The run is meant for other machines, which may have what it takes.

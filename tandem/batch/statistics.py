@@ -20,7 +20,7 @@ def summarize(samples: Sequence[Sample]) -> Metrics:
     return {
         "reward": statistics.fmean(rewards),
         **{name: statistics.fmean(values) for name, values in parts.items()},
-        "reward_failures": sum(sample.reward is None or FAILED in sample.parts for sample in samples),
+        "reward_failures": sum(map(has_failed, samples)),
         "response_length": statistics.fmean(sample.num_trained_in_episode for sample in samples),
         "truncated": statistics.fmean(sample.finish_reason == "length" for sample in samples),
         **count_tokens(samples),
@@ -43,6 +43,10 @@ def count_tokens(samples: Sequence[Sample]) -> Metrics:
     trained = sum(sample.num_trained_in_episode for sample in samples)
     total = sum(len(each.prompt_tokens) + len(each.response_tokens) for sample in samples for each in sample.sequences)
     return {"prompt_tokens": total - trained, "response_tokens": trained}
+
+
+def has_failed(sample: Sample) -> bool:
+    return sample.reward is None or FAILED in sample.parts
 
 
 def rewards_differ(group: Sequence[Sample]) -> bool:

@@ -42,11 +42,8 @@ class PromptHistory:
     def counts(self) -> dict[str, dict[str, int]]:
         """Returns how many prompts of each source were `drawn`, and how many were solved `never` and `always`."""
         found = defaultdict[str, dict[str, int]](lambda: dict.fromkeys(("drawn", "never", "always"), 0))
-        for kind, table in {
-            "drawn": self._prompts,
-            "never": self._solved("never"),
-            "always": self._solved("always"),
-        }.items():
+        by_kind = {"drawn": self._prompts, "never": self._solved("never"), "always": self._solved("always")}
+        for kind, table in by_kind.items():
             for each in table["source"].value_counts().to_pylist():
                 found[each["values"]][kind] = each["counts"]
         return dict(sorted(found.items()))

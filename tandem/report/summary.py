@@ -13,10 +13,9 @@ from tandem.report.samples import SELECTION, Wanted, samples_of
 from tandem.report.timeline import faults, timeline
 from tandem.run import metrics
 from tandem.run.folder import RunFolder
+from tandem.run.metrics import Line
 from tandem.run.status import status_of
 from tandem.system.errors import InputError
-
-Line = dict[str, Any]
 
 MAX_POINTS = 1000
 NOT_CURVES = ("step", "attempt", "time", "flops")

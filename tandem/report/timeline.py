@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from tandem.run import metrics
+from tandem.run.metrics import Line
 from tandem.run.status import ended_on_purpose
 
-Line = dict[str, Any]
 Phases = list[tuple[str, float]]
 """What one side did, in order, each with its seconds."""
 COLUMNS, LONGEST_DOWN = 400, 0.1

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 from tandem.run import trace
 
 Metrics = dict[str, float]
+Line = dict[str, Any]
+"""A line of `metrics.jsonl`."""
 
 
-def append(path: Path, line: dict[str, Any]) -> None:
+def append(path: Path, line: Line) -> None:
     with path.open("a+b") as file:
         if file.tell():
             file.seek(-1, 2)
@@ -23,11 +25,11 @@ def append(path: Path, line: dict[str, Any]) -> None:
         file.write(json.dumps(line).encode() + b"\n")
 
 
-def read(path: Path) -> list[dict[str, Any]]:
+def read(path: Path) -> list[Line]:
     return read_from(path, 0)[0]
 
 
-def read_from(path: Path, offset: int) -> tuple[list[dict[str, Any]], int]:
+def read_from(path: Path, offset: int) -> tuple[list[Line], int]:
     """Returns the complete lines after `offset` bytes, and the offset of the next line."""
     lines, text = [], b""
     with suppress(FileNotFoundError), path.open("rb") as file:
@@ -40,12 +42,12 @@ def read_from(path: Path, offset: int) -> tuple[list[dict[str, Any]], int]:
     return lines, offset + text.rfind(b"\n") + 1
 
 
-def is_step(line: dict[str, Any]) -> bool:
+def is_step(line: Line) -> bool:
     """Says whether the line is a training step's, and not an evaluation's."""
     return "step_seconds" in line
 
 
-def latest(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def latest(lines: list[Line]) -> list[Line]:
     """Returns the lines that count, in order: each step's last, and then its last evaluation."""
     # Steps later than the last line's were discarded by a restart, and may never be trained again.
     found = {(line["step"], not is_step(line)): line for line in lines if line["step"] <= lines[-1]["step"]}
@@ -55,12 +57,12 @@ def latest(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
 class Delay(NamedTuple):
     """The time from the last new step before a fault to the first one after it, less the usual time of a step."""
 
-    before: dict[str, Any]
-    after: dict[str, Any]
+    before: Line
+    after: Line
     seconds: float
 
 
-def delays(lines: list[dict[str, Any]], stopped: Collection[int]) -> tuple[list[Delay], float]:
+def delays(lines: list[Line], stopped: Collection[int]) -> tuple[list[Delay], float]:
     """Returns what faults have cost, and the whole time between new steps. `stopped` attempts ended on purpose."""
     usual, with_fault, newest, had_fault = list[float](), list[Delay](), None, False
     for line in (each for each in lines if is_step(each) and "time" in each):
@@ -80,7 +82,7 @@ def delays(lines: list[dict[str, Any]], stopped: Collection[int]) -> tuple[list[
     return [each._replace(seconds=max(0, each.seconds - step_seconds)) for each in with_fault], total
 
 
-def lost_fraction(lines: list[dict[str, Any]], stopped: Collection[int]) -> float | None:
+def lost_fraction(lines: list[Line], stopped: Collection[int]) -> float | None:
     found, total = delays(lines, stopped)
     return sum(each.seconds for each in found) / total if total else None
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tandem.algorithms.advantages import is_informative
 from tandem.algorithms.presets import Algorithm
-from tandem.batch.statistics import rewards_differ
+from tandem.batch.statistics import has_failed, rewards_differ
 from tandem.config.schema import Config
 from tandem.sample import FAILED, Limit, Sample
 
@@ -45,7 +45,7 @@ class Warner:
         self._num_short = (self._num_short + 1) * (num_kept < wanted)
         if self._num_short.bit_count() != 1:
             return
-        num_failed = sum(sum(not _has_failed(each) for each in group) < min(2, len(group)) for group in groups)
+        num_failed = sum(sum(not has_failed(each) for each in group) < min(2, len(group)) for group in groups)
         if 2 * num_failed >= len(groups) - num_kept:
             cause = f"In {num_failed}, the reward or the agent failed: see logs/session.log."
         elif self._config.algorithm.filter:
@@ -139,10 +139,6 @@ class Warner:
 
 def _are_the_same(group: list[Sample]) -> bool:
     return len({each.response_tokens.tobytes() for each in group}) == 1
-
-
-def _has_failed(sample: Sample) -> bool:
-    return sample.reward is None or FAILED in sample.parts
 
 
 def _abridged(value: object, each_end: int) -> str:
